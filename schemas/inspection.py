@@ -1,0 +1,25 @@
+"""What an artifact holds."""
+
+from pydantic import BaseModel, Field
+
+from schemas.problem import Obstacle
+
+
+class Tensor(BaseModel):
+    name: str = Field(description="As in the model's signature, in samples and in reports.")
+    shape: list[int | str] = Field(description="A symbolic dimension is its expression, such as `2*b`.")
+    dtype: str = Field(description="The type in the model.")
+    jax_dtype: str = Field(description="The type in the artifact.")
+
+
+class Inspection(BaseModel):
+    function: str
+    jax_version: str | None = Field(description="Recorded by JAX 0.11 and later.")
+    platforms: list[str]
+    devices: int
+    has_gradient: bool = Field(description="Whether the artifact was serialized with `vjp_order`.")
+    dimensions: list[str] = Field(description="Symbolic dimensions that are not pinned.")
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    ops: dict[str, int] = Field(description="StableHLO ops, counted.")
+    obstacles: list[Obstacle] = Field(description="All that would not convert. Empty when the artifact converts.")

@@ -1,0 +1,85 @@
+"""Refusals: exceptions inside the program, RFC 9457 problem documents outside it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+from pydantic import BaseModel, Field
+
+
+class Source(BaseModel, frozen=True):
+    """Where the user's JAX program made an op."""
+
+    file: str | None = None
+    line: int | None = None
+    name: str = Field("", description="JAX's name stack, such as `jit(apply)/Encoder/Dense_0/dot_general`.")
+
+    def __str__(self) -> str:
+        place = f"{self.file}:{self.line}" if self.file else "an unrecorded line"
+        return f"{place} ({self.name})" if self.name else place
+
+
+class Obstacle(BaseModel, frozen=True):
+    """One op that does not convert."""
+
+    op: str
+    reason: str = Field(description="The cause, and a way around it.")
+    source: Source = Source()
+
+    def __str__(self) -> str:
+        return f"{self.op} at {self.source}: {self.reason}"
+
+
+class Problem(BaseModel):
+    title: str
+    status: int
+    code: str = Field(description="Stable; match on this.")
+    detail: str = Field(description="The cause and the remedy.")
+    obstacles: list[Obstacle] = Field([], description="For `unsupported`: every op that does not convert.")
+    links: dict[str, str] = Field({}, description="For `parity_failed`: the report and the model.")
+
+
+class Refusal(Exception):
+    """A request that cannot be met. The message names the cause and the remedy."""
+
+    status: ClassVar[int]
+    code: ClassVar[str]
+
+    def problem(self) -> Problem:
+        title = self.code.replace("_", " ").capitalize()
+        return Problem(title=title, status=self.status, code=self.code, detail=str(self))
+
+
+class InvalidArtifact(Refusal):
+    status, code = 400, "invalid_artifact"
+
+
+class InvalidOption(Refusal):
+    status, code = 400, "invalid_option"
+
+
+class InvalidSamples(Refusal):
+    status, code = 400, "invalid_samples"
+
+
+class InvalidWeights(Refusal):
+    status, code = 400, "invalid_weights"
+
+
+class LimitExceeded(Refusal):
+    status, code = 422, "limit_exceeded"
+
+
+class Unsupported(Refusal):
+    status, code = 422, "unsupported"
+
+    def __init__(self, obstacles: Sequence[Obstacle]) -> None:
+        self.obstacles = list(dict.fromkeys(obstacles))
+        super().__init__(self.obstacles)
+
+    def __str__(self) -> str:
+        return "\n".join(["These ops do not convert:", *(f"- {obstacle}" for obstacle in self.obstacles)])
+
+    def problem(self) -> Problem:
+        return super().problem().model_copy(update={"obstacles": self.obstacles})

@@ -67,6 +67,46 @@ class InvalidWeights(Refusal):
     status, code = 400, "invalid_weights"
 
 
+class InvalidEvent(Refusal):
+    status, code = 400, "invalid_event"
+
+
+class Unauthorized(Refusal):
+    status, code = 401, "unauthorized"
+
+
+class NotFound(Refusal):
+    status, code = 404, "not_found"
+
+
+class NotReady(Refusal):
+    status, code = 409, "not_ready"
+
+
+class Cancelled(Refusal):
+    status, code = 409, "cancelled"
+
+
+class TooLarge(Refusal):
+    status, code = 413, "too_large"
+
+
+class Busy(Refusal):
+    status, code = 429, "busy"
+
+
+class Internal(Refusal):
+    status, code = 500, "internal"
+
+
+class Unavailable(Refusal):
+    status, code = 503, "unavailable"
+
+
+class ParityFailed(Refusal):
+    status, code = 422, "parity_failed"
+
+
 class LimitExceeded(Refusal):
     status, code = 422, "limit_exceeded"
 

@@ -1,0 +1,99 @@
+"""What a sandboxed child is asked to do, and what comes of it. Both are stored, so fields are only ever added."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path, PurePosixPath
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from schemas.options import Options
+from schemas.problem import InvalidArtifact, InvalidOption, InvalidWeights, Problem, Refusal
+
+Kind = Literal["convert", "inspect", "verify"]
+
+# The files that a task may leave.
+MODEL = "model"
+REPORT = "report.json"
+INSPECTION = "inspection.json"
+FAILING_INPUTS = "failing_inputs.npz"
+RESULTS = (MODEL, REPORT, INSPECTION, FAILING_INPUTS)
+
+# The files that each kind of task takes, by the name of their part in a form.
+PARTS: dict[Kind, tuple[str, ...]] = {
+    "convert": ("artifact", "samples", "weights"),
+    "inspect": ("artifact",),
+    "verify": ("artifact", "model", "samples", "weights"),
+}
+
+
+class Input(BaseModel, frozen=True):
+    part: str
+    filename: str
+    """What the user called the file. Never used as a path."""
+    path: Path
+    """Absolute, or within the task's folder."""
+
+    @property
+    def stem(self) -> str:
+        return PurePosixPath(self.filename).stem
+
+
+class Task(BaseModel, frozen=True):
+    kind: Kind
+    options: Options
+    inputs: list[Input]
+
+    @classmethod
+    def of(cls, kind: Kind, options: Options, inputs: Sequence[Input]) -> Task:
+        """A task from a user's files, which must be the ones that its kind takes."""
+        task = cls(kind=kind, options=options, inputs=list(inputs))
+        artifacts = len(task.paths("artifact"))
+        if not artifacts:
+            raise InvalidArtifact("There is no artifact. Send it as the body, or as the form's part `artifact`.")
+        if artifacts > 1 and kind != "convert":
+            raise InvalidArtifact(f"There are {artifacts} artifacts, and {kind} takes one.")
+        if len(task.signatures) < artifacts or (artifacts > 1 and "" in task.signatures):
+            names = ", ".join(repr(file.filename) for file in inputs if file.part == "artifact")
+            raise InvalidArtifact(f"Each signature is named after its file, so these need distinct names: {names}.")
+        if len(task.paths("weights")) > 1:
+            raise InvalidWeights("There are several files of weights. Merge them into one .safetensors or .npz.")
+        if kind == "verify" and len(task.paths("model")) != 1:
+            raise InvalidOption("Send the one .tflite to verify as the form's part `model`.")
+        return task
+
+    def paths(self, part: str) -> list[Path]:
+        return [file.path for file in self.inputs if file.part == part]
+
+    @property
+    def signatures(self) -> Mapping[str, Path]:
+        return {file.stem: file.path for file in self.inputs if file.part == "artifact"}
+
+    @property
+    def filenames(self) -> list[str]:
+        return [file.filename for file in self.inputs if file.part == "artifact" and file.filename]
+
+
+class Outcome(BaseModel):
+    problem: Problem | None = None
+    verdict: str | None = None
+    summary: str | None = None
+    repeatable: bool = False
+    """Whether the request alone decided this, so that an identical one may be given the same."""
+
+    @classmethod
+    def refusing(cls, refusal: Refusal, *, repeatable: bool = False) -> Outcome:
+        return cls(problem=refusal.problem(), repeatable=repeatable)
+
+
+class Protections(BaseModel):
+    """What confines a job's process, beyond its clean environment and its limits of time and memory."""
+
+    files: bool = Field(description="It can open only its job's files and the installed software (Landlock).")
+    network: bool = Field(description="It cannot open a socket (seccomp).")
+    signals: bool = Field(description="It cannot signal processes outside its job (Landlock).")
+
+
+Watcher = Callable[[str | None], None]
+"""Told a running task's stage several times a second. It ends the task by raising."""

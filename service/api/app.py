@@ -1,0 +1,87 @@
+"""The application: its routers, its error handling and its access log."""
+
+import time
+from collections.abc import Iterator
+from http import HTTPMethod
+from typing import Any
+
+import structlog
+from fastapi import FastAPI
+from starlette.datastructures import MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from schemas import VERSION
+from service import metrics
+from service.api import operations, problems, routes
+from service.api.context import Context
+
+log = structlog.get_logger()
+
+_PROBES = ("/healthz", "/readyz", "/metrics")
+
+
+def create_app(context: Context) -> FastAPI:
+    app = _Application(
+        title="jax2tflite",
+        version=VERSION,
+        summary="Converts jax.export artifacts to TFLite models, and checks them against JAX.",
+        redoc_url=None,
+        redirect_slashes=False,
+        generate_unique_id_function=lambda route: route.name,
+    )
+    app.state.context = context
+    app.include_router(routes.router)
+    app.include_router(operations.router)
+    app.add_middleware(_Observed)
+    problems.handle_errors(app)
+    return app
+
+
+class _Application(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        """Without FastAPI's own 422, which `problems` answers as `invalid_option`."""
+        schema = super().openapi()
+        for responses in _responses(schema):
+            if "application/json" in responses.get("422", {}).get("content", {}):
+                del responses["422"]
+        for unused in ("HTTPValidationError", "ValidationError"):
+            schema["components"]["schemas"].pop(unused, None)
+        return schema
+
+
+def _responses(schema: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    return (operation["responses"] for path in schema["paths"].values() for operation in path.values())
+
+
+class _Observed:
+    """Logs and counts each request."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        started, status, job = time.monotonic(), 500, None
+
+        async def observe(message: Message) -> None:
+            nonlocal status, job
+            if message["type"] == "http.response.start":
+                headers = MutableHeaders(scope=message)
+                headers["X-Content-Type-Options"] = "nosniff"
+                status, job = int(message["status"]), headers.get("X-Job-Id")
+            await send(message)
+
+        try:
+            await self._app(scope, receive, observe)
+        finally:
+            seconds = time.monotonic() - started
+            # Labels come from fixed sets, or a client could make a series per request.
+            method = scope["method"] if scope["method"] in HTTPMethod.__members__ else "other"
+            route = getattr(scope.get("route"), "path", "other")
+            metrics.request_seconds.labels(method, route, status).observe(seconds)
+            if route not in _PROBES or status != 200:
+                job = job or scope.get("path_params", {}).get("id")
+                log.info(
+                    "request", method=method, path=scope["path"], status=status, job=job, seconds=round(seconds, 3)
+                )

@@ -1,0 +1,56 @@
+"""What handlers depend on: the node, and a caller with a token."""
+
+import asyncio
+import hmac
+import time
+from dataclasses import dataclass
+from typing import Annotated
+
+from fastapi import Depends, Request
+from fastapi.concurrency import run_in_threadpool
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+
+from schemas.job import Job
+from schemas.problem import Unauthorized
+from service.jobs.worker import Worker
+from service.node import Node
+
+_SHORTEST_POLL, _LONGEST_POLL = 0.01, 0.25
+
+
+@dataclass
+class Context:
+    node: Node
+    worker: Worker | None
+    closing: bool = False
+    """Set once the node has drained: whoever still waits for a job must ask another."""
+
+    async def wait(self, request: Request, job: Job, seconds: float) -> Job:
+        """The job once it has ended, or as it stands when the time is up, the node closes or the client leaves."""
+        started = time.monotonic()
+        while not job.finished and (waited := time.monotonic() - started) < seconds:
+            last_look = self.closing or await request.is_disconnected()
+            # Looking at a twentieth of the time spent adds little to a short job's latency or a long one's load.
+            await asyncio.sleep(min(max(waited / 20, _SHORTEST_POLL), _LONGEST_POLL))
+            job = await run_in_threadpool(self.node.ledger.get, job.id)
+            if last_look:
+                break
+        return job
+
+
+async def _context(request: Request) -> Context:
+    return request.app.state.context
+
+
+Service = Annotated[Context, Depends(_context)]
+_bearer = HTTPBearer(auto_error=False, description="One of JAX2TFLITE_TOKENS, where that is set.")
+
+
+async def authorize(
+    service: Service, credentials: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]
+) -> None:
+    tokens = [token.get_secret_value().encode() for token in service.node.settings.tokens]
+    offered = credentials.credentials.encode("latin-1") if credentials else b""
+    if tokens and not any(hmac.compare_digest(offered, token) for token in tokens):
+        cause = "The token is not one of this service's" if offered else "This service needs a token"
+        raise Unauthorized(f"{cause}. Send `Authorization: Bearer TOKEN`; the command line reads JAX2TFLITE_TOKEN.")

@@ -1,0 +1,163 @@
+"""A request for a task: its options, and its files streamed to disk.
+
+FastAPI's own form handling would spool every part before we could count or hash it, and then we would copy it again.
+"""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from fastapi import Request
+from fastapi.concurrency import run_in_threadpool
+from python_multipart import MultipartParser
+from python_multipart.exceptions import FormParserError
+from python_multipart.multipart import parse_options_header
+
+from schemas.options import Options
+from schemas.problem import InvalidArtifact, InvalidOption, TooLarge
+from schemas.task import PARTS, Kind
+from service.hooks import callback
+from service.intake import Intake
+from service.jobs.errands import Errand
+from service.jobs.ledger import Submission
+from service.settings import Settings
+
+_CALLBACK = "callback_url"
+_FIELD_BYTES = 1 << 20
+_BINARY = {"type": "string", "format": "binary"}
+_ABOUT_PARTS = {
+    "artifact": "The bytes of `jax.export.Exported.serialize()`.",
+    "model": "The .tflite to check.",
+    "samples": "An .npz with an array per input. Repeat the part for more samples.",
+    "weights": "A .safetensors or .npz of the arguments to bind as constants.",
+}
+
+Fields = list[tuple[str, str]]
+
+
+async def receive(request: Request, kind: Kind, query: Fields, folder: Path, settings: Settings) -> Submission:
+    media_type, parameters = parse_options_header(request.headers.get("Content-Type"))
+    with Intake(folder, settings.upload_bytes) as intake:
+        intake.expect(int(request.headers.get("Content-Length", 0)))
+        if media_type.lower() == b"multipart/form-data":
+            form = _Form(parameters.get(b"boundary", b""), PARTS[kind], intake)
+            async for chunk in request.stream():
+                await run_in_threadpool(form.write, chunk)
+            options, errand = _interpret([*query, *form.fields()], settings)
+        else:
+            options, errand = _interpret(query, settings)
+            intake.begin("artifact", "")
+            async for chunk in request.stream():
+                await run_in_threadpool(intake.write, chunk)
+        return intake.submission(kind, options, errand)
+
+
+def _interpret(fields: Fields, settings: Settings) -> tuple[Options, Errand | None]:
+    given: dict[str, str] = {}
+    for name, value in fields:
+        if name in given:
+            raise InvalidOption(f"{name} is given twice, as {given[name]!r} and as {value!r}. Give it once.")
+        given[name] = value
+    url = given.pop(_CALLBACK, None)
+    return settings.options(given), None if url is None else callback.errand_for(url, settings)
+
+
+class _Form:
+    """A multipart form. A part is a file or an option by its name, whether or not it carries a file name."""
+
+    def __init__(self, boundary: bytes, parts: Iterable[str], intake: Intake) -> None:
+        self._parts, self._intake = tuple(parts), intake
+        self._fields: list[tuple[str, bytearray]] = []
+        self._field_bytes = 0
+        self._headers = bytearray()
+        self._unopened: str | None = None
+        self._in_file = self._complete = False
+        if not 0 < len(boundary) <= 70:
+            raise InvalidArtifact(
+                "The form's Content-Type has no valid boundary. Let your HTTP client set that header."
+            )
+        self._parser = MultipartParser(
+            boundary,
+            {
+                "on_header_field": self._on_header_text,
+                "on_header_value": self._on_header_text,
+                "on_header_end": lambda: self._headers.extend(b"\n"),
+                "on_headers_finished": self._on_headers_finished,
+                "on_part_data": self._on_data,
+                "on_end": self._on_end,
+            },
+        )
+
+    def write(self, chunk: bytes) -> None:
+        try:
+            self._parser.write(chunk)
+        except FormParserError as error:
+            raise InvalidArtifact(f"The body is not the multipart form that its Content-Type says: {error}.") from None
+
+    def fields(self) -> Fields:
+        """Without the empty ones, which is how a browser sends a field that was left alone."""
+        if not self._complete:
+            raise InvalidArtifact("The form ends before its last boundary, so the upload was cut short. Send it again.")
+        return [(name, value.decode(errors="replace")) for name, value in self._fields if value]
+
+    def _on_header_text(self, data: bytes, start: int, end: int) -> None:
+        self._count(end - start)
+        self._headers += data[start:end]
+
+    def _on_headers_finished(self) -> None:
+        # Each line is a header's name and its value, run together.
+        lines = [line for line in bytes(self._headers).split(b"\n") if line.lower().startswith(b"content-disposition")]
+        _, disposition = parse_options_header(lines[0] if lines else None)
+        self._headers.clear()
+        name, filename = (disposition.get(key, b"").decode(errors="replace") for key in (b"name", b"filename"))
+        self._in_file, self._unopened = name in self._parts, None
+        if self._in_file and filename:
+            self._intake.begin(name, filename)
+        elif self._in_file:
+            self._unopened = name  # With no name and no content, it is a browser's file input that was left alone.
+        elif filename and name not in Options.model_fields:
+            raise InvalidOption(f"This route takes no file {name!r}. Its parts are {', '.join(self._parts)}.")
+        else:
+            self._fields.append((name, bytearray()))
+
+    def _on_data(self, data: bytes, start: int, end: int) -> None:
+        if not self._in_file:
+            self._count(end - start)
+            self._fields[-1][1].extend(data[start:end])
+        elif end > start:
+            if self._unopened:
+                self._intake.begin(self._unopened, "")
+                self._unopened = None
+            self._intake.write(data[start:end])
+
+    def _on_end(self) -> None:
+        self._complete = True
+
+    def _count(self, size: int) -> None:
+        self._field_bytes += size
+        if self._field_bytes > _FIELD_BYTES:
+            raise TooLarge(f"The form's options are over {_FIELD_BYTES:,} bytes. Files go in {', '.join(self._parts)}.")
+
+
+def described(*kinds: Kind) -> dict[str, Any]:
+    """The OpenAPI description of a route that calls `receive`."""
+    fields = {name: _without_null(schema) for name, schema in Options.model_json_schema()["properties"].items()}
+    fields["backend"].pop("default")  # It is a setting.
+    fields[_CALLBACK] = {"type": "string", "description": "Gets the job, signed, when it ends."}
+    parts = {part: {**_BINARY, "description": _ABOUT_PARTS[part]} for kind in kinds for part in PARTS[kind]}
+    required = [part for part in ("artifact", "model") if all(part in PARTS[kind] for kind in kinds)]
+    form = {"type": "object", "properties": {**parts, **fields}, "required": required}
+    bodies = {} if "model" in required else {"application/octet-stream": {"schema": _BINARY}}
+    return {
+        "parameters": [
+            {"name": name, "in": "query", "description": schema.get("description", ""), "schema": schema}
+            for name, schema in fields.items()
+        ],
+        "requestBody": {"required": True, "content": {**bodies, "multipart/form-data": {"schema": form}}},
+    }
+
+
+def _without_null(schema: dict[str, Any]) -> dict[str, Any]:
+    """An option is unset by leaving it out: a query string cannot say null."""
+    [present, *_] = [choice for choice in schema.pop("anyOf", [{}]) if choice.get("type") != "null"]
+    return {**present, **{key: value for key, value in schema.items() if value is not None}}

@@ -1,0 +1,73 @@
+"""What the command line shows a person."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from schemas.inspection import Inspection, Tensor
+from schemas.problem import ParityFailed, Problem
+from schemas.task import Outcome, Watcher
+
+_CLEAR_LINE = "\r\x1b[K"
+
+
+@contextlib.contextmanager
+def progress(quiet: bool) -> Iterator[Watcher]:
+    """Keep one line of a terminal up to date. It starts no thread, since the caller is about to fork."""
+    started = time.monotonic()
+
+    def show(text: str) -> None:
+        if not quiet and sys.stderr.isatty():
+            print(_CLEAR_LINE + _printable(text), end="", file=sys.stderr, flush=True)
+
+    try:
+        yield lambda stage: show(f"{time.monotonic() - started:5.1f} s  {stage or 'starting'}")
+    finally:
+        show("")
+
+
+def success(outcome: Outcome, output: Path | None) -> str:
+    written = f"Wrote {output} ({output.stat().st_size:,} bytes).\n" if output and output.is_file() else ""
+    return _printable(f"{written}Parity: {outcome.verdict}. {outcome.summary}")
+
+
+def refusal(problem: Problem) -> str:
+    hint = "\n--report FILE gives the details; --parity report accepts the model as it is."
+    return _printable(
+        f"jax2tflite: {problem.code}: {problem.detail}{hint if problem.code == ParityFailed.code else ''}"
+    )
+
+
+def inspection(found: Inspection) -> str:
+    facts = [f"for {', '.join(found.platforms)}"]
+    if found.jax_version:
+        facts.append(f"from JAX {found.jax_version}")
+    if found.devices > 1:
+        facts.append(f"on {found.devices} devices")
+    if found.has_gradient:
+        facts.append("with its gradient")
+    width = max((len(tensor.name) for tensor in (*found.inputs, *found.outputs)), default=0)
+    lines = [
+        f"{found.function}, {', '.join(facts)}",
+        "Inputs:",
+        *(_row(tensor, width) for tensor in found.inputs),
+        "Outputs:",
+        *(_row(tensor, width) for tensor in found.outputs),
+    ]
+    if found.dimensions:
+        lines.append(f"Symbolic dimensions: {', '.join(found.dimensions)}")
+    lines.append(f"{sum(found.ops.values()):,} ops. {'These do not convert:' if found.obstacles else 'All convert.'}")
+    lines.extend(f"  {obstacle}" for obstacle in found.obstacles)
+    return _printable("\n".join(lines))
+
+
+def _row(tensor: Tensor, width: int) -> str:
+    original = "" if tensor.dtype == tensor.jax_dtype else f"  ({tensor.jax_dtype} in JAX)"
+    return f"  {tensor.name:{width}}  {tensor.dtype}[{', '.join(map(str, tensor.shape))}]{original}"
+
+
+def _printable(text: str) -> str:
+    """Names come from the artifact, and a terminal would obey the control characters in them."""
+    return "".join(letter if letter.isprintable() or letter == "\n" else ascii(letter)[1:-1] for letter in text)

@@ -1,0 +1,109 @@
+"""A task done by a server. Every request is safe to repeat, since identical submissions share one run."""
+
+import contextlib
+import hashlib
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import httpx
+
+from schemas.job import Job
+from schemas.problem import Cancelled, InvalidOption, Problem, Unavailable
+from schemas.task import RESULTS, Outcome, Task, Watcher
+from service.settings import PREFIX
+
+T = TypeVar("T")
+
+# The pauses between tries, in seconds: enough in all to ride out a restart.
+_PAUSES = (0.5, 1, 2, 4, 8, 15, 30, 30, 30)
+_PASSING_STATUSES = (429, 502, 503, 504)
+
+
+def run(task: Task, options: dict[str, Any], folder: Path, server: str, watch: Watcher) -> Outcome:
+    """Like `supervisor.run`, leaves the results in `folder`."""
+    token = os.environ.get(f"{PREFIX}TOKEN", "").strip()
+    headers = {"Authorization": f"Bearer {token}"} if token else {}
+    try:
+        url = server if "://" in server else f"http://{server}"
+        # A server may take minutes to store a large upload before it answers.
+        with httpx.Client(base_url=url, headers=headers, timeout=httpx.Timeout(600, connect=10)) as http:
+            return _Session(http, watch).run(task, options, folder)
+    except httpx.HTTPStatusError as error:
+        return Outcome(problem=_problem_in(error.response))
+    except (httpx.InvalidURL, httpx.UnsupportedProtocol):
+        raise InvalidOption(f"--server {server} is not an http or https URL.") from None
+    except httpx.RequestError as error:
+        raise Unavailable(f"{server} does not answer: {error}. Check the address, and that the service runs.") from None
+
+
+class _Session:
+    def __init__(self, http: httpx.Client, watch: Watcher) -> None:
+        self._http, self._watch = http, watch
+
+    def run(self, task: Task, options: dict[str, Any], folder: Path) -> Outcome:
+        self._watch("uploading")
+        job = self._persist(self._submit, task, options)
+        try:
+            while not job.finished:
+                self._watch(job.stage or job.status)
+                job = self._persist(self._poll, job)
+        except (KeyboardInterrupt, SystemExit):
+            with contextlib.suppress(httpx.RequestError):
+                self._http.delete(job.links["self"], timeout=2)
+            raise
+        if job.status == "cancelled":
+            raise Cancelled(f"The job {job.id} was cancelled on the server.")
+        self._watch("downloading")
+        for name in RESULTS:
+            if Path(name).stem in job.files:
+                self._persist(self._download, job, folder / name)
+        return Outcome(problem=job.problem, verdict=job.verdict, summary=job.summary)
+
+    def _persist(self, request: Callable[..., T], *arguments: Any) -> T:
+        for pause in _PAUSES:
+            try:
+                return request(*arguments)
+            except httpx.HTTPStatusError as error:
+                if error.response.status_code not in _PASSING_STATUSES:
+                    raise
+                asked = error.response.headers.get("Retry-After", "")
+                self._wait(max(pause, int(asked) if asked.isdecimal() else 0), error.response.reason_phrase)
+            except (httpx.NetworkError, httpx.TimeoutException, httpx.RemoteProtocolError) as error:
+                self._wait(pause, str(error))
+        return request(*arguments)
+
+    def _wait(self, seconds: float, reason: str) -> None:
+        self._watch(f"trying again in {seconds} s ({reason})")
+        time.sleep(seconds)
+
+    def _submit(self, task: Task, options: dict[str, Any]) -> Job:
+        with contextlib.ExitStack() as opened:
+            files = [(file.part, (file.filename, opened.enter_context(file.path.open("rb")))) for file in task.inputs]
+            response = self._http.post("/v1/jobs", params={"kind": task.kind, **options}, files=files)
+        return Job.model_validate_json(response.raise_for_status().content)
+
+    def _poll(self, job: Job) -> Job:
+        response = self._http.get(job.links["self"], params={"wait": 1})
+        return Job.model_validate_json(response.raise_for_status().content)
+
+    def _download(self, job: Job, target: Path) -> None:
+        digest = hashlib.sha256()
+        with self._http.stream("GET", job.links[target.stem]) as response, target.open("wb") as file:
+            if not response.is_success:
+                response.read()
+                response.raise_for_status()
+            for chunk in response.iter_bytes():
+                digest.update(chunk)
+                file.write(chunk)
+        if digest.hexdigest() != job.files[target.stem].sha256:
+            raise httpx.ReadError(f"the {target.stem} arrived damaged")
+
+
+def _problem_in(response: httpx.Response) -> Problem:
+    if response.headers.get("Content-Type") == "application/problem+json":
+        return Problem.model_validate_json(response.content)
+    answer = f"{response.status_code} {response.reason_phrase}"
+    return Unavailable(f"{response.url} answered {answer}. Check the address, and any proxy on the way.").problem()

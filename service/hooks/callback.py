@@ -1,0 +1,61 @@
+"""Tells a job's `callback_url` of its end."""
+
+import json
+import time
+from urllib.parse import unquote
+
+import httpx
+
+from schemas.problem import InvalidOption, NotFound
+from service.hooks.signing import sign
+from service.jobs.errands import Errand
+from service.node import Node
+from service.settings import PREFIX, Settings
+
+HANDLER = "callback"
+_TIMEOUT_SECONDS = 15
+
+
+def errand_for(url: str, settings: Settings) -> Errand:
+    if not is_allowed(url, settings):
+        raise InvalidOption(f"callback_url {url!r} is not under any of the service's {PREFIX}CALLBACK_PREFIXES.")
+    return Errand(handler=HANDLER, details={"url": url})
+
+
+def is_allowed(text: str, settings: Settings) -> bool:
+    """Compares parts as the client will send them, since as text `https://ci.example` is a prefix of other hosts."""
+    try:
+        url = httpx.URL(text)
+    except httpx.InvalidURL:
+        return False
+    # A server may decode these into a step out of the prefix.
+    if url.userinfo or "\\" in unquote(url.path) or ".." in unquote(url.path):
+        return False
+    return any(
+        (url.scheme, url.netloc) == (prefix.scheme, prefix.netloc)
+        and f"{url.path}/".startswith(f"{prefix.path.rstrip('/')}/")
+        for prefix in (httpx.URL(str(prefix)) for prefix in settings.callback_prefixes)
+    )
+
+
+def deliver(node: Node, errand: Errand) -> None:
+    assert errand.job
+    url = errand.details["url"]
+    errand_for(url, node.settings)  # This worker's prefixes count too.
+    try:
+        job = node.ledger.get(errand.job)
+    except NotFound:
+        return
+    data = job.model_dump(mode="json")
+    body = json.dumps({"type": f"job.{job.status}", "timestamp": data["finished_at"], "data": data}).encode()
+    message_id, now = f"msg_{job.id}", str(int(time.time()))
+    headers = {
+        "Content-Type": "application/json",
+        "webhook-id": message_id,
+        "webhook-timestamp": now,
+        "webhook-signature": sign(node.settings.callback_key, message_id, now, body),
+    }
+    # Streamed, so that the answer's body is never read. A redirect is a failure like any other.
+    with httpx.stream("POST", url, content=body, headers=headers, timeout=_TIMEOUT_SECONDS) as response:
+        if response.status_code != httpx.codes.GONE:
+            response.raise_for_status()

@@ -1,0 +1,65 @@
+"""A request's files, written to a folder as they arrive."""
+
+import contextlib
+import hashlib
+from pathlib import Path
+from types import TracebackType
+from typing import BinaryIO, Self
+
+from schemas.options import Options
+from schemas.problem import TooLarge
+from schemas.task import Input, Kind, Task
+from service.jobs.errands import Errand
+from service.jobs.files import INPUTS
+from service.jobs.ledger import Submission
+from service.settings import PREFIX
+
+_MOST_FILES = 1000
+
+
+class Intake:
+    """Takes one file after another, and hashes each on the way. Files get our names, never the user's."""
+
+    def __init__(self, folder: Path, limit_bytes: int) -> None:
+        self._folder, self._limit_bytes = folder, limit_bytes
+        self._inputs: list[Input] = []
+        self._hashes: list[hashlib._Hash] = []
+        self._file: BinaryIO | None = None
+        self._received = 0
+        (folder / INPUTS).mkdir()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        with contextlib.suppress(OSError):  # Only a file that is being given up is still open.
+            self._close()
+
+    def expect(self, size: int) -> None:
+        if size > self._limit_bytes:
+            raise TooLarge(f"The request is over the limit of {self._limit_bytes:,} bytes. Raise {PREFIX}UPLOAD_BYTES.")
+
+    def begin(self, part: str, filename: str) -> None:
+        if len(self._inputs) == _MOST_FILES:
+            raise TooLarge(f"The request has more than {_MOST_FILES} files. Send fewer samples.")
+        self._close()
+        number = sum(file.part == part for file in self._inputs) + 1
+        self._inputs.append(Input(part=part, filename=filename, path=Path(INPUTS, f"{part}-{number}")))
+        self._hashes.append(hashlib.sha256())
+        self._file = (self._folder / self._inputs[-1].path).open("wb")
+
+    def write(self, chunk: bytes) -> None:
+        assert self._file
+        self._received += len(chunk)
+        self.expect(self._received)
+        self._hashes[-1].update(chunk)
+        self._file.write(chunk)
+
+    def submission(self, kind: Kind, options: Options, errand: Errand | None) -> Submission:
+        self._close()
+        digests = [digest.hexdigest() for digest in self._hashes]
+        return Submission(Task.of(kind, options, self._inputs), self._folder, digests, errand)
+
+    def _close(self) -> None:
+        if self._file:
+            self._file.close()

@@ -1,0 +1,13 @@
+"""Durable jobs.
+
+A *job* is one accepted request. A *run* is the work itself, which identical requests share: it is the cache, and its
+id is that of the DBOS workflow that carries it out. An *errand* is a call to another system, retried durably.
+
+database  the tables, and the queues beside them
+files     inputs and results, in a folder or in S3
+ledger    jobs: what the API does to them
+runs      runs: what a worker does to them
+runner    one run, from its claim to its stored results
+keeper    heartbeats, takeover and expiry
+worker    the DBOS application
+"""

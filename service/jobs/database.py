@@ -1,0 +1,111 @@
+"""Our tables. They share DBOS's database, so that a row and the workflow it needs are committed together."""
+
+from typing import Any
+
+import sqlalchemy as sa
+from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer, EnqueueOptions
+
+from service.settings import PREFIX, Misconfigured, Settings
+
+APPLICATION = "jax2tflite"
+# The version of everything stored: these tables, the layout of the files and the workflows' arguments. It is not the
+# product's version, so that a new release takes up the jobs of the last. Raising it takes a migration in `_migrate`.
+STORE_VERSION = 1
+
+# Each is the name of a queue, and of the one workflow on it.
+RUNS, ERRANDS = "runs", "errands"
+
+# What a database that is down, full or overloaded raises.
+FAULTS = (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.TimeoutError)
+
+_MIGRATION_LOCK = int.from_bytes(b"jax2tfl")
+
+metadata = sa.MetaData()
+store = sa.Table("jax2tflite_store", metadata, sa.Column("version", sa.Integer, primary_key=True))
+runs = sa.Table(
+    "jax2tflite_runs",
+    metadata,
+    sa.Column("id", sa.String, primary_key=True),
+    sa.Column("key", sa.String, unique=True, comment="The request's digest, while identical ones may share the run."),
+    sa.Column("release", sa.String, nullable=False, comment="The product version that the key stands for."),
+    sa.Column("task", sa.JSON, nullable=False),
+    sa.Column("status", sa.String, nullable=False, index=True),
+    sa.Column("stage", sa.String),
+    sa.Column("claim", sa.String, comment="Names the one attempt that may still write this row."),
+    sa.Column("attempts", sa.Integer, nullable=False, default=0),
+    sa.Column("outcome", sa.JSON),
+    sa.Column("files", sa.JSON, nullable=False, default={}),
+)
+jobs = sa.Table(
+    "jax2tflite_jobs",
+    metadata,
+    sa.Column("number", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
+    sa.Column("id", sa.String, nullable=False, unique=True),
+    sa.Column("run_id", sa.ForeignKey(runs.c.id), nullable=False, index=True),
+    sa.Column("artifacts", sa.JSON, nullable=False),
+    sa.Column("cached", sa.Boolean, nullable=False),
+    sa.Column("cancelled", sa.Boolean, nullable=False, default=False),
+    sa.Column("errand", sa.JSON, comment="What to do when the job ends."),
+    sa.Column("created_at", sa.Double, nullable=False),
+    sa.Column("finished_at", sa.Double, index=True),
+)
+workers = sa.Table(
+    "jax2tflite_workers",
+    metadata,
+    sa.Column("id", sa.String, primary_key=True),
+    sa.Column("beat_at", sa.Double, nullable=False),
+    sa.Column("protections", sa.JSON, nullable=False),
+)
+
+
+class Database:
+    def __init__(self, settings: Settings) -> None:
+        default = f"sqlite:///{settings.data_dir.absolute() / 'jobs.sqlite'}"
+        self.url = settings.database_url.get_secret_value() if settings.database_url else default
+        self.engine = _engine(self.url)
+        self._migrate()
+        self.queues = DBOSClient(
+            system_database_engine=self.engine,
+            serializer=DBOSPortableJSONSerializer(),
+            application_name=APPLICATION,
+            retry_connection_errors=False,
+        )
+
+    def enqueue(self, transaction: sa.Connection, queue: str, name: str, *arguments: Any, delay: float = 0) -> None:
+        """Start the queue's workflow when the transaction commits, unless one of that name has been started before."""
+        options = EnqueueOptions(
+            queue_name=queue, workflow_name=queue, workflow_id=name, app_version=str(STORE_VERSION)
+        )
+        if delay:
+            options["delay_seconds"] = delay
+        self.queues.enqueue_in_transaction(transaction, options, *arguments)
+
+    def _migrate(self) -> None:
+        with self.engine.begin() as transaction:
+            # Nodes that start together take turns.
+            if self.engine.name == "sqlite":
+                transaction.exec_driver_sql("BEGIN IMMEDIATE")
+            else:
+                transaction.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
+            store.create(transaction, checkfirst=True)
+            found = transaction.scalar(sa.select(store.c.version))
+            if found is None:
+                metadata.create_all(transaction)
+                transaction.execute(store.insert().values(version=STORE_VERSION))
+            elif found > STORE_VERSION:
+                raise Misconfigured(
+                    f"The store has version {found}, and this release reads up to {STORE_VERSION}. Upgrade jax2tflite."
+                )
+        DBOS.migrate(self.url)
+
+
+def _engine(text: str) -> sa.Engine:
+    if text.startswith("postgresql://"):
+        url = sa.make_url(text).set(drivername="postgresql+psycopg")
+        return sa.create_engine(url, pool_pre_ping=True, connect_args={"connect_timeout": 5})
+    if not text.startswith("sqlite:///"):
+        raise Misconfigured(f"{PREFIX}DATABASE_URL must look like postgresql://user:password@host/database.")
+    engine = sa.create_engine(text, connect_args={"timeout": 30})
+    with engine.connect() as connection:
+        connection.exec_driver_sql("PRAGMA journal_mode=WAL")
+    return engine

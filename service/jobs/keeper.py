@@ -1,0 +1,118 @@
+"""What every worker does in the background: show that it lives, take over from those that do not, and expire jobs."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime
+
+import sqlalchemy as sa
+import structlog
+from dbos import DBOS
+
+from schemas.problem import NotFound
+from schemas.task import Protections
+from service.jobs.database import FAULTS, jobs, runs, workers
+from service.jobs.ledger import age_of, is_id
+from service.node import Node
+
+log = structlog.get_logger()
+
+_BEATS_PER_TAKEOVER = 10
+_BATCH = 500
+# No upload takes this long to store, so older files without a run were left by a process that died.
+_ORPHAN_SECONDS = 6 * 3600
+# Finished workflows are how a repeated registry event is recognized, so they stay at least while one may be repeated.
+_WORKFLOW_SECONDS = 24 * 3600
+
+
+class Keeper:
+    def __init__(self, node: Node, worker: str, protections: Protections) -> None:
+        self._node, self._worker, self._protections = node, worker, protections
+        self._engine = node.database.engine
+        self._stopping = threading.Event()
+        self._threads: list[threading.Thread] = []
+        # Each worker's last beat, and when we first saw it. Only our own clock is compared, so skew does no harm.
+        self._seen: dict[str, tuple[float, float]] = {}
+
+    def start(self) -> None:
+        settings = self._node.settings
+        self._repeat(self._watch_workers, settings.takeover_seconds / _BEATS_PER_TAKEOVER)
+        self._repeat(self._expire, min(60, settings.retention_seconds / 2))
+        self._repeat(self._sweep, 3600)
+
+    def stop(self) -> None:
+        """Sign off, so that others take this worker's runs at once."""
+        self._stopping.set()
+        for thread in self._threads:
+            thread.join()
+        with contextlib.suppress(*FAULTS), self._engine.begin() as transaction:
+            transaction.execute(workers.delete().filter_by(id=self._worker))
+
+    def _repeat(self, chore: Callable[[], None], seconds: float) -> None:
+        def loop() -> None:
+            while True:
+                try:
+                    chore()
+                except Exception as error:
+                    log.warning("a chore failed", chore=chore.__name__, error=str(error).partition("\n")[0])
+                if self._stopping.wait(seconds):
+                    return
+
+        self._threads.append(threading.Thread(target=loop, daemon=True))
+        self._threads[-1].start()
+
+    def beat(self) -> None:
+        """The first must come before DBOS starts, since a worker that holds a run and has no row is taken for dead."""
+        row = {"id": self._worker, "beat_at": time.time(), "protections": self._protections.model_dump()}
+        with self._engine.begin() as transaction:
+            if not transaction.execute(workers.update().filter_by(id=self._worker).values(row)).rowcount:
+                transaction.execute(workers.insert().values(row))
+
+    def _watch_workers(self) -> None:
+        # If this round fails we start over: silence while the database was away says nothing about anyone.
+        seen, self._seen = self._seen, {}
+        self.beat()
+        # The owners first: one that signs on in between is then among the workers.
+        owners = {
+            workflow.executor_id
+            for workflow in self._node.database.queues.list_workflows(
+                status="PENDING", load_input=False, load_output=False
+            )
+        }
+        with self._engine.begin() as transaction:
+            for worker, beat in transaction.execute(sa.select(workers.c.id, workers.c.beat_at)).all():
+                last, since = seen.get(worker, (None, 0.0))
+                if beat != last:
+                    self._seen[worker] = beat, time.monotonic()
+                elif time.monotonic() - since < self._node.settings.takeover_seconds:
+                    self._seen[worker] = beat, since
+                else:
+                    transaction.execute(workers.delete().filter_by(id=worker, beat_at=beat))
+        if dead := [owner for owner in owners if owner and owner not in self._seen]:
+            log.warning("taking over", workers=dead, workflows=len(DBOS.recover_workflows(dead)))
+
+    def _expire(self) -> None:
+        old = jobs.c.finished_at < time.time() - self._node.settings.retention_seconds
+        while not self._stopping.is_set():
+            with self._engine.connect() as connection:
+                expired = connection.scalars(sa.select(jobs.c.id).where(old).limit(_BATCH)).all()
+            if not expired:
+                return
+            for job in expired:
+                with contextlib.suppress(NotFound):  # Another worker was quicker.
+                    self._node.ledger.delete(job)
+
+    def _sweep(self) -> None:
+        stored = {run for run in self._node.files.runs() if is_id(run) and age_of(run) > _ORPHAN_SECONDS}
+        with self._engine.connect() as connection:
+            orphans = stored.difference(connection.scalars(sa.select(runs.c.id)))
+        for run in orphans:
+            self._node.files.delete(run)
+
+        queues = self._node.database.queues
+        long_ago = datetime.fromtimestamp(time.time() - _WORKFLOW_SECONDS, UTC).isoformat()
+        while finished := queues.list_workflows(
+            completed_before=long_ago, limit=_BATCH, load_input=False, load_output=False
+        ):
+            queues.delete_workflows([workflow.workflow_id for workflow in finished])

@@ -1,0 +1,236 @@
+"""Jobs: accepted, shown, cancelled and deleted.
+
+Whatever changes which jobs a run has, or ends the run, first locks the run's row. So a job never joins a run that is
+being cancelled or deleted, and never misses its end.
+"""
+
+import contextlib
+import hashlib
+import json
+import re
+import secrets
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+import structlog
+
+from schemas import VERSION
+from schemas.job import UNFINISHED, Job, JobPage, Readiness, Status
+from schemas.problem import Busy, NotFound, NotReady, ParityFailed
+from schemas.task import Kind, Outcome, Protections, Task
+from service import metrics
+from service.jobs import errands
+from service.jobs.database import RUNS, Database, jobs, runs, workers
+from service.jobs.errands import Errand
+from service.jobs.files import Files
+from service.settings import PREFIX, Settings
+
+log = structlog.get_logger()
+
+_STATUS = sa.case((jobs.c.cancelled, "cancelled"), else_=runs.c.status)
+_JOBS = sa.select(jobs, _STATUS.label("status"), runs.c.stage, runs.c.task, runs.c.outcome, runs.c.files).join(runs)
+
+
+def new_id() -> str:
+    """The time, then 96 random bits. The time lets the keeper tell abandoned files from an upload in progress."""
+    return f"{int(time.time()):08x}{secrets.token_hex(12)}"
+
+
+def age_of(identifier: str) -> float:
+    return time.time() - int(identifier[:8], 16)
+
+
+def is_id(text: str) -> bool:
+    return re.fullmatch("[0-9a-f]{32}", text) is not None
+
+
+@dataclass(frozen=True)
+class Submission:
+    task: Task
+    folder: Path
+    """Holds the task's inputs."""
+    digests: list[str]
+    """One per input."""
+    errand: Errand | None = None
+
+    @property
+    def key(self) -> str:
+        """The digest of all that decides the result. A file's name does only where it names a signature."""
+        signatures = list(self.task.signatures)
+        inputs = sorted(zip((file.part for file in self.task.inputs), self.digests), key=lambda pair: pair[0])
+        facts = [VERSION, self.task.kind, self.task.options.model_dump(), inputs, len(signatures) > 1 and signatures]
+        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+
+class Ledger:
+    def __init__(self, settings: Settings, database: Database, files: Files) -> None:
+        self._settings, self._database, self._files = settings, database, files
+        self._engine = database.engine
+
+    def submit(self, submission: Submission) -> Job:
+        """Once this returns, the job and its files outlive any process."""
+        while not (job := self._join_run(submission) or self._start_run(submission)):
+            pass  # An identical request started a run in between.
+        metrics.jobs.labels(job.kind, str(job.cached).lower()).inc()
+        return job
+
+    def get(self, job_id: str) -> Job:
+        with self._engine.connect() as connection:
+            return self._show(self._row(connection, job_id))
+
+    def page(self, limit: int, before: int | None, status: Status | None, kind: Kind | None) -> JobPage:
+        query = _JOBS.order_by(jobs.c.number.desc()).limit(limit + 1)
+        if before is not None:
+            query = query.where(jobs.c.number < before)
+        if status:
+            query = query.where(_STATUS.in_([status]))
+        if kind:
+            query = query.where(runs.c.task["kind"].as_string() == kind)
+        with self._engine.connect() as connection:
+            rows = connection.execute(query).all()
+        following = rows[limit - 1].number if len(rows) > limit else None
+        return JobPage(jobs=[self._show(row) for row in rows[:limit]], next=following)
+
+    def read(self, job_id: str, name: str) -> tuple[Job, Iterator[memoryview]]:
+        """A job and the content of one of its results."""
+        with self._engine.connect() as connection:
+            row = self._row(connection, job_id)
+        job, link = self._show(row), Path(name).stem
+        if not job.finished:
+            raise NotReady(f"The job is {job.status}. Wait for it with GET {job.links['self']}?wait=60.")
+        if link in job.files:
+            with contextlib.suppress(FileNotFoundError):
+                return job, self._files.read(row.run_id, job.files[link].sha256)
+        raise NotFound(
+            f"The job, whose status is {job.status}, has no {link}. GET {job.links['self']} lists its files."
+        )
+
+    def cancel(self, job_id: str) -> Job | None:
+        """None if the job has ended already. Its run stops unless another job wants it."""
+        with self._engine.begin() as transaction:
+            run = self._row(transaction, job_id).run_id
+            _lock(transaction, runs.c.id == run)
+            if not end_jobs(self._database, transaction, jobs.c.id == job_id, cancelled=True):
+                return None
+            if not transaction.scalar(sa.select(sa.exists().where(jobs.c.run_id == run, ~jobs.c.cancelled))):
+                transaction.execute(runs.update().filter_by(id=run).values(status="cancelled", key=None, claim=None))
+            return self._show(self._row(transaction, job_id))
+
+    def delete(self, job_id: str) -> None:
+        """Forget a job that has ended, and with its run's last job, the run and its files."""
+        with self._engine.begin() as transaction:
+            run = self._row(transaction, job_id).run_id
+            _lock(transaction, runs.c.id == run)
+            transaction.execute(jobs.delete().filter_by(id=job_id))
+            unused = transaction.execute(
+                runs.delete().where(runs.c.id == run, ~sa.exists().where(jobs.c.run_id == run))
+            )
+        if unused.rowcount:
+            with contextlib.suppress(OSError):  # The keeper removes files that have no run.
+                self._files.delete(run)
+        log.info("job deleted", job=job_id)
+
+    def backlog(self) -> dict[str, int]:
+        query = sa.select(runs.c.status, sa.func.count()).where(runs.c.status.in_(UNFINISHED)).group_by(runs.c.status)
+        with self._engine.connect() as connection:
+            return dict.fromkeys(UNFINISHED, 0) | dict(connection.execute(query).all())
+
+    def readiness(self) -> Readiness:
+        """Raises if the database or the store does not answer."""
+        self._files.check()
+        lately = workers.c.beat_at > time.time() - self._settings.takeover_seconds
+        with self._engine.connect() as connection:
+            live = connection.scalars(sa.select(workers.c.protections).where(lately)).all()
+        common = {name: all(worker.get(name) for worker in live) for name in Protections.model_fields}
+        return Readiness(version=VERSION, workers=len(live), protections=Protections(**common) if live else None)
+
+    def _join_run(self, submission: Submission) -> Job | None:
+        with self._engine.begin() as transaction:
+            run = _lock(transaction, runs.c.key == submission.key)
+            return self._add_job(transaction, submission, run, cached=True) if run else None
+
+    def _start_run(self, submission: Submission) -> Job | None:
+        if (waiting := self.backlog()["queued"]) >= self._settings.queue_length:
+            raise Busy(f"{waiting} jobs are waiting, which is {PREFIX}QUEUE_LENGTH. Try again later, or add workers.")
+        run, task = new_id(), submission.task
+        try:
+            for file in task.inputs:
+                self._files.put(run, str(file.path), submission.folder / file.path)
+            with self._engine.begin() as transaction:
+                row = {"id": run, "key": submission.key, "release": VERSION, "task": task.model_dump(mode="json")}
+                transaction.execute(runs.insert().values(**row, status="queued"))
+                self._database.enqueue(transaction, RUNS, run, run)
+                return self._add_job(transaction, submission, run, cached=False)
+        # Not after a database's other errors: the commit may have gone through, and its answer been lost.
+        except sa.exc.IntegrityError:
+            self._files.delete(run)
+            return None
+        except OSError:
+            self._files.delete(run)
+            raise
+
+    def _add_job(self, transaction: sa.Connection, submission: Submission, run: str, *, cached: bool) -> Job:
+        job_id, errand = new_id(), submission.errand and submission.errand.model_dump()
+        row = {"id": job_id, "run_id": run, "artifacts": submission.task.filenames, "errand": errand}
+        transaction.execute(jobs.insert().values(**row, cached=cached, created_at=time.time()))
+        log.info("job accepted", job=job_id, run=run, kind=submission.task.kind, cached=cached)
+        if transaction.scalar(sa.select(runs.c.status).filter_by(id=run)) not in UNFINISHED:
+            end_jobs(self._database, transaction, jobs.c.id == job_id)
+        return self._show(self._row(transaction, job_id))
+
+    @staticmethod
+    def _row(connection: sa.Connection, job_id: str) -> sa.Row[Any]:
+        if is_id(job_id) and (row := connection.execute(_JOBS.where(jobs.c.id == job_id)).first()):
+            return row
+        raise NotFound(f"There is no job {job_id!r}. It may have been deleted, or have expired.")
+
+    def _show(self, row: sa.Row[Any]) -> Job:
+        outcome = Outcome.model_validate(row.outcome) if row.outcome and not row.cancelled else Outcome()
+        files = {} if row.cancelled else row.files
+        place = f"/v1/jobs/{row.id}"
+        results = {Path(name).stem: f"{place}/{name.removesuffix('.json')}" for name in files}
+        if outcome.problem and outcome.problem.code == ParityFailed.code:
+            outcome.problem.links = results
+        return Job(
+            id=row.id,
+            kind=row.task["kind"],
+            status=row.status,
+            stage=row.stage if row.status == "running" else None,
+            artifacts=row.artifacts,
+            options=row.task["options"],
+            cached=row.cached,
+            created_at=datetime.fromtimestamp(row.created_at, UTC),
+            finished_at=row.finished_at and datetime.fromtimestamp(row.finished_at, UTC),
+            expires_at=row.finished_at
+            and datetime.fromtimestamp(row.finished_at + self._settings.retention_seconds, UTC),
+            verdict=outcome.verdict,
+            summary=outcome.summary,
+            problem=outcome.problem,
+            files={Path(name).stem: file for name, file in files.items()},
+            links={"self": place, **results},
+        )
+
+
+def end_jobs(
+    database: Database, transaction: sa.Connection, which: sa.ColumnElement[bool], *, cancelled: bool = False
+) -> list[str]:
+    """End those of the jobs that have not ended, and set off their errands. Returns their ids."""
+    ending = jobs.update().where(which, jobs.c.finished_at.is_(None))
+    ended = transaction.execute(
+        ending.values(finished_at=time.time(), cancelled=cancelled).returning(jobs.c.id, jobs.c.errand)
+    ).all()
+    for job in ended:
+        log.info("job cancelled" if cancelled else "job finished", job=job.id)
+        if job.errand:
+            errands.send(database, transaction, f"job/{job.id}", Errand.model_validate({**job.errand, "job": job.id}))
+    return [job.id for job in ended]
+
+
+def _lock(transaction: sa.Connection, which: sa.ColumnElement[bool]) -> str | None:
+    """Lock a run and give its id. A write, since SQLite has no FOR UPDATE."""
+    return transaction.scalar(runs.update().where(which).values(status=runs.c.status).returning(runs.c.id))

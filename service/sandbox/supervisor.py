@@ -1,0 +1,113 @@
+"""The parent's side: start a child, hold it to its time, and make sense of how it ended."""
+
+import contextlib
+import errno
+import os
+import re
+import signal
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Protocol
+
+from schemas.problem import Internal, InvalidArtifact, LimitExceeded, Refusal
+from schemas.task import Outcome, Task, Watcher
+from service.sandbox.folder import LOG, NO_ROOM, ORDER, OUTCOME, STAGES, Order
+from service.settings import PREFIX, TaskSettings
+
+_TICK_SECONDS = 0.1
+_LOG_BYTES = 8192
+# How Python, C++, XLA, LLVM and the loader each say that an allocation failed.
+_OUT_OF_MEMORY = re.compile(
+    "MemoryError|bad_alloc|RESOURCE_EXHAUSTED|out of memory|allocate memory|failed to map segment"
+    "|pthread_create.* failed|can't start new thread",
+    re.IGNORECASE,
+)
+# Where native code parses the user's bytes, and trusts them.
+_PARSING_STAGES = ("read", "import")
+
+
+class Child(Protocol):
+    """The part of multiprocessing.Process that supervision needs."""
+
+    @property
+    def pid(self) -> int | None: ...
+
+    @property
+    def exitcode(self) -> int | None: ...
+
+    def join(self, timeout: float | None = None) -> None: ...
+
+
+class Killed(LimitExceeded):
+    """Something outside ended the child: an operator, or the kernel for want of memory. Another try may succeed."""
+
+
+def run(task: Task, folder: Path, settings: TaskSettings, start: Callable[[Path], Child], watch: Watcher) -> Outcome:
+    """Carry out a task in `folder`, and leave its results there. Raises Killed, or OSError for a full disk."""
+    order = Order(task=task, limits=settings.limit, seconds=settings.job_seconds, memory_bytes=settings.memory_bytes)
+    (folder / ORDER).write_text(order.model_dump_json())
+    deadline = time.monotonic() + order.seconds
+    child = start(folder)
+    try:
+        child.join(_TICK_SECONDS)
+        while child.exitcode is None and time.monotonic() < deadline:
+            watch(_stage(folder))
+            child.join(_TICK_SECONDS)
+        status = child.exitcode
+    finally:
+        _end(child)
+    if status == 0:
+        return Outcome.model_validate_json((folder / OUTCOME).read_bytes())
+    return Outcome.refusing(_cause_of_death(status, folder, order))
+
+
+def log_of(folder: Path) -> str:
+    """The end of what the child printed."""
+    with contextlib.suppress(FileNotFoundError), open(folder / LOG, "rb") as log:
+        log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_BYTES))
+        return log.read().decode(errors="replace").strip()
+    return ""
+
+
+def _stage(folder: Path) -> str | None:
+    with contextlib.suppress(FileNotFoundError, IndexError):
+        return (folder / STAGES).read_text().splitlines()[-1]
+    return None
+
+
+def _end(child: Child) -> None:
+    """Kill the child, which may not lead a group yet, and then whatever it started."""
+    assert child.pid
+    with contextlib.suppress(ProcessLookupError):
+        if child.exitcode is None:
+            os.kill(child.pid, signal.SIGKILL)
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(child.pid, signal.SIGKILL)
+    child.join()
+
+
+def _cause_of_death(status: int | None, folder: Path, order: Order) -> Refusal:
+    stage, log = _stage(folder), log_of(folder)
+    during = f" in the stage {stage!r}" if stage else ""
+    if status == NO_ROOM or os.strerror(errno.ENOSPC) in log:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    if status is None or status == -signal.SIGALRM:
+        return LimitExceeded(
+            f"The job passed its limit of {order.seconds} s{during}. Look for a loop that never ends on the inputs "
+            f"tried, and send samples on which it does, or raise {PREFIX}JOB_SECONDS."
+        )
+    if status in (-signal.SIGKILL, -signal.SIGTERM):
+        raise Killed(f"The job's process was killed{during}, most likely for want of memory. Use a larger machine.")
+    if _OUT_OF_MEMORY.search(log):
+        return LimitExceeded(
+            f"The job passed its limit of {order.memory_bytes >> 20} MiB of memory{during}. "
+            f"Use smaller shapes, or raise {PREFIX}MEMORY_BYTES."
+        )
+    if status < 0 and stage in _PARSING_STAGES:
+        return InvalidArtifact(
+            f"The artifact is corrupted: reading it crashed the parser ({signal.strsignal(-status)}). "
+            "Export it again, and copy it as binary."
+        )
+    cause = signal.strsignal(-status) if status < 0 else log.rpartition("\n")[2]
+    return Internal(f"The converter failed{during}: {cause}. This is a bug in jax2tflite; please report it.")

@@ -1,0 +1,102 @@
+"""Settings: the environment's JAX2TFLITE_* variables. docs/deployment.md describes each."""
+
+from __future__ import annotations
+
+import base64
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    HttpUrl,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    SecretStr,
+    ValidationError,
+    model_validator,
+)
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from schemas.limits import Limits
+from schemas.options import Options
+
+PREFIX = "JAX2TFLITE_"
+_CALLBACK_SECRET = "`whsec_` and at least 24 bytes in base64, such as `whsec_$(openssl rand -base64 32)`"
+
+
+class Misconfigured(Exception):
+    """The program cannot start as it is set up. The message says what to change."""
+
+
+def _explain(mistake: Any) -> str:
+    name = f"{PREFIX}{'_'.join(map(str, mistake['loc'])).upper()}: " if mistake["loc"] else ""
+    return f"{name}{mistake['msg'].removeprefix('Value error, ')}."
+
+
+def _split(text: Any) -> Any:
+    return [item.strip() for item in text.split(",") if item.strip()] if isinstance(text, str) else text
+
+
+class TaskSettings(BaseSettings):
+    """What bears on one task, in the service and on the command line alike."""
+
+    model_config = SettingsConfigDict(
+        env_prefix=PREFIX, env_ignore_empty=True, env_nested_delimiter="_", env_nested_max_split=1, frozen=True
+    )
+
+    backend: Literal["tf", "direct"] = Options().backend
+    job_seconds: PositiveInt = 1800
+    memory_bytes: PositiveInt = 16 << 30
+    limit: Limits = Limits()
+
+    @classmethod
+    def load(cls, **flags: Any) -> Self:
+        """Read the environment. A flag that was given wins over it."""
+        try:
+            return cls(**{name: value for name, value in flags.items() if value is not None})
+        except ValidationError as error:
+            raise Misconfigured(" ".join(map(_explain, error.errors()))) from None
+
+    def options(self, given: dict[str, Any]) -> Options:
+        return Options.parse({"backend": self.backend, **given})
+
+
+class Settings(TaskSettings):
+    data_dir: Path = Field(default_factory=lambda: Path.home() / ".local/share/jax2tflite")
+    database_url: SecretStr | None = None
+    storage_url: str | None = None
+
+    tokens: Annotated[list[SecretStr], NoDecode, BeforeValidator(_split)] = []
+    allow_anonymous: bool = False
+
+    upload_bytes: PositiveInt = 16 << 30
+    queue_length: PositiveInt = 1000
+    concurrency: PositiveInt = 2
+    retention_seconds: PositiveFloat = 7 * 24 * 3600
+    drain_seconds: NonNegativeFloat = 25
+    takeover_seconds: PositiveFloat = 20
+
+    callback_prefixes: Annotated[list[HttpUrl], NoDecode, BeforeValidator(_split)] = []
+    callback_secret: SecretStr | None = None
+
+    mlflow_url: HttpUrl | None = None
+    mlflow_secret: SecretStr | None = None
+    mlflow_token: SecretStr | None = None
+
+    @property
+    def callback_key(self) -> bytes:
+        secret = self.callback_secret.get_secret_value() if self.callback_secret else ""
+        try:
+            return base64.b64decode(secret.strip().removeprefix("whsec_"), validate=True)
+        except ValueError:
+            raise ValueError(f"{PREFIX}CALLBACK_SECRET must be {_CALLBACK_SECRET}") from None
+
+    @model_validator(mode="after")
+    def _hooks_are_signed(self) -> Settings:
+        if self.callback_prefixes and len(self.callback_key) < 24:
+            raise ValueError(f"{PREFIX}CALLBACK_PREFIXES needs {PREFIX}CALLBACK_SECRET: {_CALLBACK_SECRET}")
+        if bool(self.mlflow_url) != bool(self.mlflow_secret):
+            raise ValueError(f"{PREFIX}MLFLOW_URL and {PREFIX}MLFLOW_SECRET go together")
+        return self

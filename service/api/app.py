@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from schemas import VERSION
 from service import metrics
-from service.api import operations, problems, routes
+from service.api import hooks, operations, problems, routes
 from service.api.context import Context
 
 log = structlog.get_logger()
@@ -31,6 +31,7 @@ def create_app(context: Context) -> FastAPI:
     )
     app.state.context = context
     app.include_router(routes.router)
+    app.include_router(hooks.router)
     app.include_router(operations.router)
     app.add_middleware(_Observed)
     problems.handle_errors(app)

@@ -2,11 +2,12 @@
 
 from functools import partial
 
-from service.hooks import callback
+from service.hooks import callback, mlflow
 from service.jobs.errands import Handler
 from service.node import Node
 
 
 def handlers(node: Node) -> dict[str, Handler]:
     """By the names that stored errands carry."""
-    return {callback.HANDLER: partial(callback.deliver, node)}
+    functions = {callback.HANDLER: callback.deliver, mlflow.FETCH: mlflow.fetch, mlflow.PUBLISH: mlflow.publish}
+    return {name: partial(handler, node) for name, handler in functions.items()}

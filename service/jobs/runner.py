@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TypeVar
 
@@ -40,8 +40,8 @@ class _Superseded(Exception):
 
 
 class Runner:
-    def __init__(self, node: Node, launcher: Launcher) -> None:
-        self._node, self._launcher = node, launcher
+    def __init__(self, node: Node, launchers: Mapping[str, Launcher]) -> None:
+        self._node, self._launchers = node, launchers
         self._interrupted = threading.Event()
 
     def interrupt(self) -> None:
@@ -100,7 +100,8 @@ class Runner:
         task = Task.model_validate(claim.task)
         for file in task.inputs:
             self._node.files.fetch(claim.run, str(file.path), folder / file.path)
-        outcome = supervisor.run(task, folder, self._node.settings, self._launcher.start, watch)
+        launcher = self._launchers[task.options.backend]
+        outcome = supervisor.run(task, folder, self._node.settings, launcher.start, watch)
         if outcome.problem and outcome.problem.code == Internal.code:
             log.error("the child failed", output=supervisor.log_of(folder))
         # A refusal with no verdict may have come halfway through writing the model.

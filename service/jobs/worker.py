@@ -26,11 +26,12 @@ _ERRAND_RECOVERIES = 10
 class Worker:
     def __init__(self, node: Node, handlers: Mapping[str, Handler]) -> None:
         self._node, self._handlers = node, handlers
-        self._launcher = Launcher()
-        self._runner = Runner(node, self._launcher)
+        # One per back end, so that TensorFlow is loaded only by a worker that is asked for it.
+        self._launchers = {backend: Launcher(backend) for backend in ("tf", "direct")}
+        self._runner = Runner(node, self._launchers)
         self._busy: set[threading.Event] = set()
         self.id = new_id()
-        self.protections = self._launcher.protections
+        self.protections = self._launchers[node.settings.backend].protections()
         self._keeper = Keeper(node, self.id, self.protections)
 
     def start(self) -> None:
@@ -69,7 +70,8 @@ class Worker:
         for done in list(self._busy):
             done.wait()
         self._keeper.stop()
-        self._launcher.close()
+        for launcher in self._launchers.values():
+            launcher.close()
 
     def _define_workflows(self) -> None:
         """Each is a single step that is safe to repeat: our tables hold the state, and DBOS sees to the repeating."""

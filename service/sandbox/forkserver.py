@@ -1,4 +1,4 @@
-"""A process that loads the compiler's libraries once and forks a child per task.
+"""A process that loads the libraries of one back end, named by its argument, and forks a child per task.
 
 multiprocessing has a forkserver too, but it inherits the service's environment, so that its children would hold the
 secrets in their memory, and it speaks pickle.
@@ -21,11 +21,14 @@ from pathlib import Path
 import emitter
 from service.sandbox import child, confinement
 
+_TENSORFLOW = "emitter.backends.tensorflow"
 
-def main() -> None:
+
+def main(backend: str) -> None:
     control = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    for module in emitter.PRELOAD:
+    common = [module for module in emitter.PRELOAD if module != _TENSORFLOW]
+    for module in [*common, _TENSORFLOW] if backend == "tf" else common:
         importlib.import_module(module)
     gc.freeze()  # Or each child's collector would walk, and so copy, every page of the libraries' objects.
     _announce(control)
@@ -79,4 +82,4 @@ def _answer(channel: socket.socket, number: int | None) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1])

@@ -1,5 +1,7 @@
 """The service's handle on the forkserver."""
 
+from __future__ import annotations
+
 import multiprocessing.connection
 import os
 import signal
@@ -30,40 +32,51 @@ class ForkedChild:
 
 
 class Launcher:
-    """Starts children from any thread. A forkserver that has died is replaced."""
+    """Starts children from any thread. The forkserver is started when first needed, and again if it has died."""
 
-    def __init__(self) -> None:
+    def __init__(self, backend: str) -> None:
+        self._backend = backend
         self._lock = threading.Lock()
-        self._spawn()
+        self._server: _Forkserver | None = None
+
+    def protections(self) -> Protections:
+        with self._lock:
+            return self._running().protections
 
     def start(self, folder: Path) -> ForkedChild:
         ours, theirs = socket.socketpair()
         ours.sendall(os.fsencode(folder))
         with self._lock, theirs:
-            if self._process.poll() is not None:
-                self._control.close()
-                self._spawn()
-            socket.send_fds(self._control, [b"!"], [theirs.fileno()])
+            socket.send_fds(self._running().control, [b"!"], [theirs.fileno()])
         return ForkedChild(ours)
 
     def close(self) -> None:
-        self._control.close()
-        self._process.wait()
+        if self._server:
+            self._server.control.close()
+            self._server.process.wait()
 
-    def _spawn(self) -> None:
-        self._control, theirs = socket.socketpair()
+    def _running(self) -> _Forkserver:
+        if not self._server or self._server.process.poll() is not None:
+            self.close()
+            self._server = _Forkserver(self._backend)
+        return self._server
+
+
+class _Forkserver:
+    def __init__(self, backend: str) -> None:
+        self.control, theirs = socket.socketpair()
         with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "service.sandbox.forkserver"],
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "service.sandbox.forkserver", backend],
                 stdin=theirs.fileno(),
                 env=clean_environment(),
                 start_new_session=True,  # So that Ctrl-C drains the jobs, and does not kill them.
             )
-        with self._control.makefile("rb") as answers:
+        with self.control.makefile("rb") as answers:
             self.protections = Protections.model_validate_json(_hear(answers.readline()))
 
 
 def _hear(line: bytes) -> bytes:
     if not line:
-        raise ChildProcessError("The forkserver has died")
+        raise ChildProcessError("The forkserver has died. Its own output, above in the log, says why.")
     return line

@@ -47,8 +47,8 @@ def run(task: Task, folder: Path, settings: TaskSettings, start: Callable[[Path]
     """Carry out a task in `folder`, and leave its results there. Raises Killed, or OSError for a full disk."""
     order = Order(task=task, limits=settings.limit, seconds=settings.job_seconds, memory_bytes=settings.memory_bytes)
     (folder / ORDER).write_text(order.model_dump_json())
-    deadline = time.monotonic() + order.seconds
     child = start(folder)
+    deadline = time.monotonic() + order.seconds
     try:
         child.join(_TICK_SECONDS)
         while child.exitcode is None and time.monotonic() < deadline:

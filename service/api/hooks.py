@@ -1,0 +1,33 @@
+"""Routes that other systems call. A signature stands in for the bearer token."""
+
+from fastapi import APIRouter, Request
+from fastapi.concurrency import run_in_threadpool
+
+from schemas.problem import InvalidEvent, NotFound, TooLarge, Unauthorized, Unavailable
+from schemas.registry import MlflowEvent, Receipt
+from service.api import problems
+from service.api.context import Service
+from service.hooks import mlflow
+
+router = APIRouter(prefix="/v1/hooks")
+
+# Anyone may send a body, and it is held in memory until its signature is known.
+_EVENT_BYTES = 4 << 20
+
+
+@router.post(
+    "/mlflow",
+    status_code=202,
+    responses=problems.documented(InvalidEvent, Unauthorized, NotFound, TooLarge, Unavailable),
+    openapi_extra={
+        "requestBody": {"required": True, "content": {"application/json": {"schema": MlflowEvent.model_json_schema()}}}
+    },
+)
+async def mlflow_hook(request: Request, service: Service) -> Receipt:
+    """Take a signed MLflow webhook delivery. A new model version's artifacts are converted afterwards."""
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > _EVENT_BYTES:
+            raise TooLarge(f"The body is over {_EVENT_BYTES:,} bytes, which no MLflow event is.")
+    return await run_in_threadpool(mlflow.accept, service.node, request.headers, bytes(body))

@@ -1,0 +1,145 @@
+"""The registry hook: a new model version becomes a job, and the job's end becomes a run and tags in MLflow."""
+
+import hmac
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path, PurePosixPath
+
+import structlog
+from pydantic import ValidationError
+
+from schemas.formats import FORMATS
+from schemas.job import Job
+from schemas.problem import Busy, InvalidEvent, NotFound, Problem, Refusal, Unauthorized
+from schemas.registry import MlflowEvent, ModelVersion, Receipt
+from schemas.task import MODEL, RESULTS
+from service.hooks.mlflow_client import Missing, Mlflow, connect
+from service.hooks.signing import sign
+from service.intake import Intake
+from service.jobs import errands
+from service.jobs.errands import Errand
+from service.node import Node
+from service.settings import PREFIX
+
+log = structlog.get_logger()
+
+FETCH, PUBLISH = "mlflow_fetch", "mlflow_publish"
+_OPTION_TAG, _RESULT_TAG = "jax2tflite.", "jax2tflite.result."
+_FRESH_SECONDS = 300
+
+
+def accept(node: Node, headers: Mapping[str, str], body: bytes) -> Receipt:
+    """Queue what a delivery asks for. The errand is named after the delivery, so a repeat adds nothing."""
+    delivery = _authenticate(node, headers, body)
+    try:
+        event = MlflowEvent.model_validate_json(body)
+        if (event.entity, event.action) != ("model_version", "created"):
+            return Receipt(status="ignored")
+        version = ModelVersion.model_validate({**event.data, "workspace": event.workspace})
+    except ValidationError as error:
+        raise InvalidEvent(f"The body is not an MLflow event: {error.errors()[0]['msg']}.") from None
+    with node.database.engine.begin() as transaction:
+        errands.send(
+            node.database, transaction, f"mlflow/{delivery}", Errand(handler=FETCH, details=version.model_dump())
+        )
+    return Receipt(status="accepted")
+
+
+def _authenticate(node: Node, headers: Mapping[str, str], body: bytes) -> str:
+    if not node.settings.mlflow_secret:
+        raise NotFound(f"The hook is off. Set {PREFIX}MLFLOW_URL and {PREFIX}MLFLOW_SECRET.")
+    delivery, timestamp, signature = (
+        headers.get(f"X-MLflow-{name}", "") for name in ("Delivery-Id", "Timestamp", "Signature")
+    )
+    expected = sign(node.settings.mlflow_secret.get_secret_value().encode(), delivery, timestamp, body)
+    if not hmac.compare_digest(signature.encode(), expected.encode()):
+        raise Unauthorized(f"The signature does not match. Give the webhook the secret in {PREFIX}MLFLOW_SECRET.")
+    if not timestamp.isdecimal() or abs(time.time() - int(timestamp)) > _FRESH_SECONDS:
+        raise Unauthorized(f"The delivery was not signed within {_FRESH_SECONDS} s of now. Check both servers' clocks.")
+    return delivery
+
+
+def fetch(node: Node, errand: Errand) -> None:
+    """Submit the version's files as a job, or tag the version with why they cannot be one."""
+    version = ModelVersion.model_validate(errand.details)
+    with connect(node.settings, version) as mlflow:
+        try:
+            _submit(node, mlflow, version)
+        except Missing as error:  # MLflow's test delivery is such a version.
+            log.info("model version ignored", model=version.name, version=version.version, reason=str(error))
+        except Busy:
+            raise
+        except Refusal as refusal:
+            _tag(mlflow, "failed", problem=refusal.problem())
+
+
+def _submit(node: Node, mlflow: Mlflow, version: ModelVersion) -> None:
+    if not (files := list(_inputs_among(mlflow.files()))):
+        return
+    given = {
+        key.removeprefix(_OPTION_TAG): value
+        for key, value in mlflow.tags().items()
+        if key.startswith(_OPTION_TAG) and not key.startswith(_RESULT_TAG)
+    }
+    options = node.settings.options(given)
+    _tag(mlflow, "queued")
+    then = Errand(handler=PUBLISH, details={**version.model_dump(), "inputs": [path.name for _, path in files]})
+    with node.scratch.folder() as folder, Intake(folder, node.settings.upload_bytes) as intake:
+        for part, path in files:
+            intake.begin(part, path.name)
+            for chunk in mlflow.download(path):
+                intake.write(chunk)
+        node.ledger.submit(intake.submission("convert", options, then))
+
+
+def _inputs_among(files: list[PurePosixPath]) -> Iterator[tuple[str, PurePosixPath]]:
+    """Each artifact, and the files beside one whose names say that they are samples or weights."""
+    folders = {file.parent for file in files if file.suffix == ".jaxexport"}
+    for file in (file for file in files if file.parent in folders):
+        if file.suffix == ".jaxexport":
+            yield "artifact", file
+        elif file.suffix == ".npz" and "sample" in file.stem.lower():
+            yield "samples", file
+        elif file.suffix in (".npz", ".safetensors") and "weights" in file.stem.lower():
+            yield "weights", file
+
+
+def publish(node: Node, errand: Errand) -> None:
+    """Log a finished job's files in a run of its own, since a registered version's are not ours to change."""
+    assert errand.job
+    version = ModelVersion.model_validate(errand.details)
+    with connect(node.settings, version) as mlflow:
+        try:
+            job = node.ledger.get(errand.job)
+            places = _log(node, mlflow, job, errand.details["inputs"]) if job.files else {}
+            _tag(mlflow, job.status, job.problem, job_id=job.id, verdict=job.verdict, summary=job.summary, **places)
+        except Missing as error:
+            log.info("model version gone", model=version.name, version=version.version, reason=str(error))
+        except NotFound as deleted:
+            _tag(mlflow, "failed", problem=deleted.problem())
+
+
+def _log(node: Node, mlflow: Mlflow, job: Job, inputs: list[str]) -> dict[str, str]:
+    options = {name: value for name, value in job.options.items() if value is not None}
+    run, folder = mlflow.log_run(job.id, {**options, "inputs": ", ".join(inputs)})
+    places = {"run_id": run}
+    for name in RESULTS:
+        link = Path(name).stem
+        # A model that failed an enforced check is not left where a deployment could pick it up.
+        if link in job.files and not (name == MODEL and job.problem):
+            extension = FORMATS[job.options["format"]].extension if name == MODEL else ""
+            places[f"{link}_uri"] = uri = f"{folder}/{name}{extension}"
+            mlflow.upload(uri, node.ledger.read(job.id, name)[1], job.files[link].size)
+    mlflow.end_run(run, succeeded=not job.problem)
+    return places
+
+
+def _tag(mlflow: Mlflow, status: str, problem: Problem | None = None, **facts: str | None) -> None:
+    """Replace the result's tags, which a copied version inherits. The status goes last: others wait for it."""
+    error = {"code": problem.code, "error": problem.detail} if problem else {}
+    tags = {_RESULT_TAG + name: value for name, value in {**facts, **error, "status": status}.items() if value}
+    for key in mlflow.tags():
+        if key.startswith(_RESULT_TAG) and key not in tags:
+            mlflow.delete_tag(key)
+    for key, value in tags.items():
+        mlflow.set_tag(key, value)

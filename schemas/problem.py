@@ -83,6 +83,10 @@ class NotReady(Refusal):
     status, code = 409, "not_ready"
 
 
+class NoResult(Refusal):
+    status, code = 409, "no_result"
+
+
 class Cancelled(Refusal):
     status, code = 409, "cancelled"
 

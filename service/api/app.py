@@ -40,18 +40,20 @@ def create_app(context: Context) -> FastAPI:
 
 class _Application(FastAPI):
     def openapi(self) -> dict[str, Any]:
-        """Without FastAPI's own 422, which `problems` answers as `invalid_option`."""
+        """Without FastAPI's own 422, which `problems` answers as a 400, and asking for a token only if one is needed."""
         schema = super().openapi()
-        for responses in _responses(schema):
-            if "application/json" in responses.get("422", {}).get("content", {}):
-                del responses["422"]
+        for operation in _operations(schema):
+            if "application/json" in operation["responses"].get("422", {}).get("content", {}):
+                del operation["responses"]["422"]
+            if not self.state.context.node.settings.tokens:
+                operation.pop("security", None)
         for unused in ("HTTPValidationError", "ValidationError"):
             schema["components"]["schemas"].pop(unused, None)
         return schema
 
 
-def _responses(schema: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    return (operation["responses"] for path in schema["paths"].values() for operation in path.values())
+def _operations(schema: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    return (operation for path in schema["paths"].values() for operation in path.values())
 
 
 class _Observed:

@@ -60,7 +60,7 @@ async def _handle(request: Request, error: Exception) -> Response:
             status = HTTPStatus(error.status_code)
             detail = f"There is no route {request.method} {request.url.path}. /docs lists the routes."
             problem = Problem(title=status.phrase, status=status, code=status.name.lower(), detail=detail)
-            return answer(problem, error.headers)
+            return answer(problem, _allowed(request) or error.headers)
         case ClientDisconnect():
             return Response(status_code=_CLIENT_LEFT)
     if isinstance(error, (OSError, *database.FAULTS)):
@@ -68,3 +68,9 @@ async def _handle(request: Request, error: Exception) -> Response:
         cause = "disk is full, or its store" if isinstance(error, OSError) else "disk is full, or its database"
         return answer(Unavailable(f"The service's {cause} does not answer. Try again later.").problem())
     return answer(Internal("The service failed. This is a bug; the service's log has more.").problem())
+
+
+def _allowed(request: Request) -> dict[str, str]:
+    """All the methods of the request's path. The router knows only those of the first route that has it."""
+    methods = request.app.openapi()["paths"].get(getattr(request.scope.get("route"), "path", None))
+    return {"Allow": ", ".join(methods).upper()} if methods else {}

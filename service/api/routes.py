@@ -29,7 +29,7 @@ _LATER = (problem.InvalidSamples, problem.Cancelled, problem.Unsupported, proble
 _SUBMITTING = problems.documented(*_AT_ONCE)
 _RUNNING = problems.documented(*_AT_ONCE, *_LATER, problem.Internal)
 _FINDING = problems.documented(problem.NotFound)
-_READING = problems.documented(problem.NotFound, problem.NotReady)
+_READING = problems.documented(problem.NotFound, problem.NotReady, problem.NoResult)
 
 _JSON = Format("application/json", ".json")
 _LABELS = {REPORT: _JSON, INSPECTION: _JSON, FAILING_INPUTS: Format("application/octet-stream", ".npz")}

@@ -55,9 +55,8 @@ async def receive(request: Request, kind: Kind, query: Fields, folder: Path, set
 def _interpret(fields: Fields, settings: Settings) -> tuple[Options, Errand | None]:
     given: dict[str, str] = {}
     for name, value in fields:
-        if name in given:
+        if given.setdefault(name, value) != value:
             raise InvalidOption(f"{name} is given twice, as {given[name]!r} and as {value!r}. Give it once.")
-        given[name] = value
     url = given.pop(_CALLBACK, None)
     return settings.options(given), None if url is None else callback.errand_for(url, settings)
 

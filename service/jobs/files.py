@@ -40,7 +40,8 @@ class Files:
             try:
                 self._store = from_url(
                     settings.storage_url,
-                    client_options={"timeout": "1h"},  # It covers the whole body, however large.
+                    # The timeout covers a whole body, however large. Plain HTTP takes an endpoint that asks for it.
+                    client_options={"timeout": "1h", "allow_http": True},
                     retry_config={"max_retries": 3},
                 )
             except (BaseError, ValueError):

@@ -21,7 +21,7 @@ import structlog
 
 from schemas import VERSION
 from schemas.job import UNFINISHED, Job, JobPage, Readiness, Status
-from schemas.problem import Busy, NotFound, NotReady, ParityFailed
+from schemas.problem import Busy, NoResult, NotFound, NotReady, ParityFailed
 from schemas.task import Kind, Outcome, Protections, Task
 from service import metrics
 from service.jobs import errands
@@ -103,12 +103,9 @@ class Ledger:
         job, link = self._show(row), Path(name).stem
         if not job.finished:
             raise NotReady(f"The job is {job.status}. Wait for it with GET {job.links['self']}?wait=60.")
-        if link in job.files:
-            with contextlib.suppress(FileNotFoundError):
-                return job, self._files.read(row.run_id, job.files[link].sha256)
-        raise NotFound(
-            f"The job, whose status is {job.status}, has no {link}. GET {job.links['self']} lists its files."
-        )
+        if link not in job.files:
+            raise NoResult(f"The job ended as {job.status}, with no {link}. GET {job.links['self']} says more.")
+        return job, self._files.read(row.run_id, job.files[link].sha256)
 
     def cancel(self, job_id: str) -> Job | None:
         """None if the job has ended already. Its run stops unless another job wants it."""

@@ -13,6 +13,8 @@ from pathlib import Path
 
 from schemas.task import Protections
 from service.sandbox.confinement import clean_environment
+from service.sandbox.supervisor import Killed
+from service.settings import Misconfigured
 
 
 class ForkedChild:
@@ -22,7 +24,9 @@ class ForkedChild:
         with channel:
             self._answers = channel.makefile("rb", buffering=0)
         self.exitcode: int | None = None
-        self.pid = int(_hear(self._answers.readline()))
+        if not (answer := self._answers.readline()):
+            raise Killed("The forkserver was killed as the job began.")
+        self.pid = int(answer)
 
     def join(self, timeout: float | None = None) -> None:
         if self.exitcode is None and multiprocessing.connection.wait([self._answers.fileno()], timeout):
@@ -73,10 +77,6 @@ class _Forkserver:
                 start_new_session=True,  # So that Ctrl-C drains the jobs, and does not kill them.
             )
         with self.control.makefile("rb") as answers:
-            self.protections = Protections.model_validate_json(_hear(answers.readline()))
-
-
-def _hear(line: bytes) -> bytes:
-    if not line:
-        raise ChildProcessError("The forkserver has died. Its own output, above in the log, says why.")
-    return line
+            if not (answer := answers.readline()):
+                raise Misconfigured(f"The {backend} back end does not load. Its own error is above, in the log.")
+        self.protections = Protections.model_validate_json(answer)

@@ -1,0 +1,215 @@
+"""Array functions over values, in the manner of NumPy. Every size that they take may be symbolic."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+
+import numpy as np
+
+from emitter.ir import dims
+from emitter.ir.dims import Dim, Shape
+from emitter.ir.dtypes import F32, I32, DType
+from emitter.ir.graph import Operand, Value, apply, as_value, constant, make
+
+floor = partial(apply, "floor")
+ceil = partial(apply, "ceil")
+round_even = partial(apply, "round")
+sign = partial(apply, "sign")
+sqrt = partial(apply, "sqrt")
+exp = partial(apply, "exp")
+log = partial(apply, "log")
+sin = partial(apply, "sin")
+cos = partial(apply, "cos")
+tanh = partial(apply, "tanh")
+power = partial(apply, "pow")
+atan2 = partial(apply, "atan2")
+maximum = partial(apply, "maximum")
+minimum = partial(apply, "minimum")
+equal = partial(apply, "equal")
+not_equal = partial(apply, "not_equal")
+real = partial(apply, "real")
+imag = partial(apply, "imag")
+complex_ = partial(apply, "complex")
+
+
+def is_nan(x: Value) -> Value:
+    return not_equal(x, x)
+
+
+def clip(x: Value, low: Operand, high: Operand) -> Value:
+    return minimum(maximum(x, low), high)
+
+
+def where(condition: Value, yes: Operand, no: Operand, dtype: DType = F32) -> Value:
+    """`dtype` is for when neither choice is a value."""
+    dtype = next((x.dtype for x in (yes, no) if isinstance(x, Value)), dtype)
+    return apply("select", condition, as_value(yes, dtype), as_value(no, dtype))
+
+
+def cast(x: Value, dtype: DType) -> Value:
+    return x if x.dtype == dtype else make("cast", x, dtype=dtype)
+
+
+def bitcast(x: Value, dtype: DType) -> Value:
+    return x if x.dtype == dtype else make("bitcast", x, dtype=dtype)
+
+
+def full(shape: Shape, fill: Operand, dtype: DType) -> Value:
+    return broadcast_to(as_value(fill, dtype), shape)
+
+
+def vector(sizes: Iterable[Dim]) -> Value:
+    return constant(np.array(list(sizes), object), I32)
+
+
+def iota(size: Dim, axis: int = 0, rank: int = 1) -> Value:
+    """0, 1, 2, ... along `axis`, in a tensor whose other axes have size 1."""
+    return reshape(make("iota", size=size), dims.replaced((1,) * rank, axis, size))
+
+
+def reshape(x: Value, shape: Iterable[Dim]) -> Value:
+    return make("reshape", x, shape=tuple(shape))
+
+
+def expand_dims(x: Value, axis: int) -> Value:
+    axis %= x.rank + 1
+    return reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+
+
+def squeeze(x: Value, *axes: int) -> Value:
+    gone = {axis % x.rank for axis in axes}
+    return reshape(x, (size for axis, size in enumerate(x.shape) if axis not in gone))
+
+
+def transpose(x: Value, order: Iterable[int]) -> Value:
+    return make("transpose", x, order=tuple(map(int, order)))
+
+
+def inverse(order: Sequence[int]) -> tuple[int, ...]:
+    return tuple(sorted(range(len(order)), key=order.__getitem__))
+
+
+def move_axis(x: Value, source: int, destination: int) -> Value:
+    order = list(range(x.rank))
+    order.insert(destination % x.rank, order.pop(source))
+    return transpose(x, order)
+
+
+def regroup(x: Value, *groups: Sequence[int]) -> Value:
+    """One axis for each group of axes, in the order given."""
+    ordered = transpose(x, (axis for group in groups for axis in group))
+    return reshape(ordered, (dims.product(x.shape[axis] for axis in group) for group in groups))
+
+
+def other_axes(rank: int, *taken: Iterable[int]) -> list[int]:
+    return sorted(set(range(rank)).difference(*taken))
+
+
+def broadcast_to(x: Value, shape: Iterable[Dim]) -> Value:
+    shape = tuple(shape)
+    if x.rank:
+        x = reshape(x, (1,) * (len(shape) - x.rank) + x.shape)
+    return x if x.shape == shape else make("broadcast", x, shape=shape)
+
+
+def place_axes(x: Value, axes: Sequence[int], rank: int) -> Value:
+    """`x` with its axis i at `axes[i]`, among new axes of size 1."""
+    sizes = dict(zip(axes, x.shape))
+    return reshape(transpose(x, inverse(axes)), (sizes.get(axis, 1) for axis in range(rank)))
+
+
+def reverse(x: Value, *axes: int) -> Value:
+    for axis in axes:
+        x = make("reverse", x, axis=axis % x.rank)
+    return x
+
+
+def slice_(x: Value, start: Iterable[Dim], stop: Iterable[Dim], step: Iterable[int] | None = None) -> Value:
+    return make("slice", x, start=tuple(start), stop=tuple(stop), step=tuple(step or (1,) * x.rank))
+
+
+def slice_axis(x: Value, axis: int, start: Dim, stop: Dim, step: int = 1) -> Value:
+    axis %= x.rank
+    starts, steps = dims.replaced((0,) * x.rank, axis, start), dims.replaced((1,) * x.rank, axis, step)
+    return slice_(x, starts, dims.replaced(x.shape, axis, stop), steps)
+
+
+def unstack(x: Value, axis: int) -> list[Value]:
+    return [squeeze(slice_axis(x, axis, i, i + 1), axis) for i in range(x.shape[axis])]
+
+
+def concatenate(parts: Sequence[Value], axis: int) -> Value:
+    return make("concatenate", *parts, axis=axis % parts[0].rank)
+
+
+def stack(parts: Sequence[Value], axis: int = 0) -> Value:
+    shape = dims.broadcast(*(x.shape for x in parts))
+    return concatenate([expand_dims(broadcast_to(x, shape), axis) for x in parts], axis)
+
+
+def pad(x: Value, low: Sequence[Dim], high: Sequence[Dim], fill: Operand = 0) -> Value:
+    """Negative amounts cut."""
+    before, after = (tuple(dims.maximum(amount, 0) for amount in side) for side in (low, high))
+    start = [added - amount for added, amount in zip(before, low)]
+    stop = [added + size + amount for added, size, amount in zip(before, x.shape, high)]
+    return slice_(make("pad", x, as_value(fill, x.dtype), low=before, high=after), start, stop)
+
+
+def pad_axis(x: Value, axis: int, low: Dim, high: Dim, fill: Operand = 0) -> Value:
+    none, axis = (0,) * x.rank, axis % x.rank
+    return pad(x, dims.replaced(none, axis, low), dims.replaced(none, axis, high), fill)
+
+
+def dilate(x: Value, factors: Sequence[Dim], fill: Operand = 0) -> Value:
+    """Put `factor - 1` elements between neighbours, along each axis."""
+    for axis, (size, factor) in enumerate(zip(x.shape, factors)):
+        if factor != 1 and size not in (0, 1):
+            spread = pad_axis(expand_dims(x, axis + 1), axis + 1, 0, factor - 1, fill)
+            spread = reshape(spread, dims.replaced(x.shape, axis, size * factor))
+            x = slice_axis(spread, axis, 0, (size - 1) * factor + 1)
+    return x
+
+
+def gather(x: Value, index: Value, axis: int = 0) -> Value:
+    """`numpy.take`. Requires indices in range."""
+    return make("gather", x, index, axis=axis % x.rank)
+
+
+def gather_points(x: Value, indices: Mapping[int, Value]) -> Value:
+    """Index several axes at once. The indices' common shape takes the place of the first of those axes."""
+    axes = sorted(indices)
+    flat = indices[axes[0]]
+    for axis in axes[1:]:
+        flat = flat * x.shape[axis] + indices[axis]
+    rest = [[axis] for axis in other_axes(x.rank, axes)]
+    return gather(regroup(x, *rest[: axes[0]], axes, *rest[axes[0] :]), flat, axes[0])
+
+
+def take_along_axis(x: Value, index: Value, axis: int) -> Value:
+    indices = {each: iota(size, each, x.rank) for each, size in enumerate(x.shape)}
+    return gather_points(x, indices | {axis % x.rank: index})
+
+
+def dynamic_slice(x: Value, start: Sequence[Operand], sizes: Sequence[Dim]) -> Value:
+    """Clamps the int32 `start`. It is a gather, since a SLICE from a computed start has no static shape."""
+    for axis, (first, size) in enumerate(zip(start, sizes)):
+        x = gather(x, clip(as_value(first, I32), 0, x.shape[axis] - size) + iota(size), axis)
+    return x
+
+
+def update_slice(x: Value, update: Value, start: Sequence[Operand]) -> Value:
+    """Clamps the int32 `start`."""
+    return make("update_slice", x, update, stack([as_value(first, I32) for first in start])) if x.rank else update
+
+
+def reduce(op: str, x: Value, axes: Iterable[int], keepdims: bool = False) -> Value:
+    """`op` is one of `ops.REDUCTIONS`, or `mean`."""
+    axes = tuple(sorted(axis % x.rank for axis in axes))
+    reduced = make(op, x, axes=axes)
+    return reduced if keepdims else squeeze(reduced, *axes)
+
+
+def matmul(x: Value, y: Value) -> Value:
+    rank = max(x.rank, y.rank)
+    return make("matmul", *(reshape(each, (1,) * (rank - each.rank) + each.shape) for each in (x, y)))

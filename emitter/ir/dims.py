@@ -1,0 +1,146 @@
+"""Dimensions: integers, or expressions in the artifact's variables, in JAX's own algebra.
+
+`==` on expressions is syntactic. Two that differ may still be equal, so only an equality may be relied on.
+"""
+
+from __future__ import annotations
+
+import ast
+import itertools
+import math
+import operator
+import re
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
+from typing import Any, TypeAlias
+
+import jax
+
+Dim: TypeAlias = Any
+Shape: TypeAlias = tuple[Dim, ...]
+
+_SCOPE = jax.export.SymbolicScope()
+_VARIABLE = re.compile(r"\b[^\W\d]\w*\b(?!\()")
+_OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul}
+_LARGEST_POWER = 16
+
+is_symbolic: Callable[[Dim], bool] = jax.export.is_symbolic_dim
+maximum: Callable[[Dim, Dim], Dim] = jax.core.max_dim
+minimum: Callable[[Dim, Dim], Dim] = jax.core.min_dim
+
+_ARITHMETIC: Mapping[str, Callable[..., Dim]] = {
+    "floordiv": operator.floordiv,
+    "mod": operator.mod,
+    "max": maximum,
+    "min": minimum,
+    "non_negative": lambda size: maximum(size, 0),
+}
+
+
+def variable(name: str) -> Dim:
+    return jax.export.symbolic_shape(name, scope=_SCOPE)[0]
+
+
+def variables(*sizes: Dim | str) -> list[str]:
+    return sorted({name for size in sizes for name in _VARIABLE.findall(str(size))})
+
+
+def is_static(sizes: Iterable[Dim]) -> bool:
+    return not any(map(is_symbolic, sizes))
+
+
+def product(sizes: Iterable[Dim]) -> Dim:
+    return math.prod(sizes)
+
+
+def at_most(a: Dim, b: Dim) -> bool:
+    """Whether `a <= b` is certain."""
+    try:
+        return bool(a <= b)
+    except jax.errors.InconclusiveDimensionOperation:
+        return False
+
+
+def ceil_div(a: Dim, b: Dim) -> Dim:
+    return (a + (b - 1)) // b
+
+
+def evaluate(size: Dim | str, values: Mapping[str, Any], functions: Mapping[str, Any] = _ARITHMETIC) -> Any:
+    """Substitute `values` for the variables. They may be integers, dimensions or, given `functions`, tensors."""
+
+    def visit(node: ast.expr) -> Any:
+        match node:
+            case ast.Constant(value=int(number)):
+                return number
+            case ast.Name(id=name):
+                return values[name[1:]]
+            case ast.UnaryOp(op=ast.USub()):
+                return -visit(node.operand)
+            case ast.BinOp(op=ast.Pow(), right=ast.Constant(value=int(power))) if power <= _LARGEST_POWER:
+                return product([visit(node.left)] * power)
+            case ast.BinOp() if type(node.op) in _OPERATORS:
+                return _OPERATORS[type(node.op)](visit(node.left), visit(node.right))
+            case ast.Call(func=ast.Name(id=name)) if name in functions:
+                return functions[name](*map(visit, node.args))
+        raise ValueError(f"{size!r} is not a dimension")
+
+    return size if isinstance(size, int) else visit(_syntax(str(size)))
+
+
+@cache
+def _syntax(text: str) -> ast.expr:
+    # The prefix lets a variable be a Python keyword.
+    return ast.parse(_VARIABLE.sub(r"_\g<0>", text).replace("^", "**").strip(), mode="eval").body
+
+
+def agree(a: Dim, b: Dim) -> bool:
+    """Whether two expressions in at most two variables are the same function, however they are written.
+
+    Such expressions are piecewise linear and periodic, with kinks and periods set by their constants. So they are
+    compared at every size up to twice the largest constant, and far beyond.
+    """
+    if a == b:
+        return True
+    names = variables(a, b)
+    reach = 2 * max(map(int, re.findall(r"\b\d+\b", f"{a} {b} 8")))
+    if not names or reach ** len(names) > 4096:
+        return False
+    sizes = [*range(1, reach), 10007, 65536]
+    points = (dict(zip(names, point)) for point in itertools.product(sizes, repeat=len(names)))
+    return all(evaluate(a, point) == evaluate(b, point) for point in points)
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    """NumPy's rule. Sizes other than 1 are taken to be equal, and a static one is preferred."""
+    rank = max(map(len, shapes))
+    result = [1] * rank
+    for shape in shapes:
+        for axis, size in enumerate(shape, rank - len(shape)):
+            if size != 1 and (result[axis] == 1 or (is_symbolic(result[axis]) and not is_symbolic(size))):
+                result[axis] = size
+            elif size != 1 and size != result[axis] and not is_symbolic(size):
+                raise ValueError(f"shapes {shapes} do not broadcast")
+    return tuple(result)
+
+
+def replaced(shape: Shape, axis: int, *sizes: Dim) -> Shape:
+    """`shape` with `sizes`, which may be none or several, in the place of one axis."""
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+def reshape_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
+    """The shortest runs of axes that hold the same elements before and after a reshape. Axes of size 1 are left out."""
+    old_totals, new_totals = (list(itertools.accumulate(shape, operator.mul)) for shape in (old, new))
+    shared = set(old_totals) & set(new_totals)
+
+    def runs(shape: Shape, totals: list[Dim]) -> list[list[int]]:
+        found: list[list[int]] = [[]]
+        for axis, size in enumerate(shape):
+            if size != 1:
+                found[-1].append(axis)
+                if totals[axis] in shared:
+                    found.append([])
+        return found
+
+    pairs = itertools.zip_longest(runs(old, old_totals), runs(new, new_totals), fillvalue=[])
+    return [pair for pair in pairs if pair != ([], [])]

@@ -1,0 +1,46 @@
+"""Rounding a float to fewer bits, while it stays in its type."""
+
+from __future__ import annotations
+
+import ml_dtypes
+import numpy as np
+
+from emitter.ir import builder as b
+from emitter.ir import dtypes
+from emitter.ir.dtypes import DType
+from emitter.ir.graph import Value
+
+
+def _round_mantissa(size: Value, kept_bits: int) -> Value:
+    """To nearest, ties to even, on the bits of a float that is not negative."""
+    dropped = int(np.finfo(size.dtype).nmant) - kept_bits
+    if dropped <= 0:
+        return size
+    word = b.bitcast(size, dtypes.integer(dtypes.bits(size.dtype), signed=True))
+    raised = word + (word >> dropped) % 2 + (2 ** (dropped - 1) - 1)
+    return b.bitcast((raised >> dropped) * 2**dropped, size.dtype)
+
+
+def _with_sign_of(x: Value, size: Value) -> Value:
+    """Zeros and NaN pass unchanged."""
+    return b.where(x > 0, size, b.where(x < 0, -size, x))
+
+
+def round_to(x: Value, mantissa_bits: int, exponent_bits: int | None) -> Value:
+    """StableHLO's `reduce_precision`: too large becomes infinite, and below the normal range becomes zero."""
+    size = _round_mantissa(abs(x), mantissa_bits)
+    if exponent_bits is not None:
+        bias = 2 ** (exponent_bits - 1) - 1
+        size = b.where(size >= 2.0 ** (bias + 1), np.inf, b.where(size < 2.0 ** (1 - bias), 0, size))
+    return _with_sign_of(x, size)
+
+
+def round_like(x: Value, dtype: DType) -> Value:
+    """The float32 that a cast to the narrow `dtype` and back would give."""
+    info = ml_dtypes.finfo(dtype)
+    size = _round_mantissa(abs(x), int(info.nmant))
+    if info.nexp < 8:
+        step = float(info.smallest_subnormal)
+        size = b.where(abs(x) < float(info.smallest_normal), b.round_even(abs(x) * (1 / step)) * step, size)
+        size = b.where(size > float(info.max), float(np.array(np.inf).astype(dtype)), size)
+    return _with_sign_of(x, size)

@@ -1,0 +1,64 @@
+"""Gives each value a place: the main block, a loop's condition or body, or one side of a branch."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable, Sequence
+
+from emitter.ir.control import Branch, Loop
+from emitter.ir.graph import Value, walk
+
+
+@dataclasses.dataclass
+class Block:
+    """Values in the order to compute them. Constants belong to no block: each may use any."""
+
+    parameters: list[Value]
+    steps: list[Value]
+    results: list[Value]
+    captured: list[Value]
+    """Outer values that the block reads. The two blocks of a loop or a branch take the same ones."""
+    inner: dict[Value, tuple[Block, Block]]
+    """For each `while` its condition and body, and for each `if` its two sides."""
+
+
+def schedule(parameters: Sequence[Value], results: Sequence[Value], outer: frozenset[Value] = frozenset()) -> Block:
+    """A value goes to the outermost block that can compute it, unless one side of a branch alone needs it."""
+    visible = outer.union(parameters)
+    order = walk(results, lambda x: x in visible or x.is_constant)
+    sides = _exclusive_sides(order, results)
+    steps = [x for x in order if x.free <= visible and sides[x] is None]
+    reachable = visible.union(steps)
+    inner = {x: _inner_blocks(x, reachable) for x in steps if x.op in ("while", "if")}
+    reads = [*results, *(x for step in steps for x in (operands(step, inner[step]) if step in inner else step.inputs))]
+    captured = [x for x in dict.fromkeys(reads) if x in outer]
+    return Block(list(parameters), steps, list(results), captured, inner)
+
+
+def operands(node: Value, blocks: tuple[Block, Block]) -> list[Value]:
+    """What a `while` or an `if` reads from the block that it is in."""
+    own = Loop.of(node.inputs).initial if node.op == "while" else node.inputs[:1]
+    return [*own, *blocks[0].captured]
+
+
+def _inner_blocks(node: Value, outer: frozenset[Value]) -> tuple[Block, Block]:
+    if node.op == "while":
+        loop = Loop.of(node.inputs)
+        first, second = (schedule(loop.variables, results, outer) for results in ([loop.condition], loop.following))
+    else:
+        branch = Branch.of(node.inputs)
+        first, second = (schedule([], results, outer) for results in (branch.if_true, branch.if_false))
+    first.captured = second.captured = list(dict.fromkeys(first.captured + second.captured))
+    return first, second
+
+
+def _exclusive_sides(order: list[Value], results: Sequence[Value]) -> dict[Value, Hashable]:
+    """For each value, the one side of a branch through which all its uses go, or None."""
+    sides: dict[Value, Hashable] = dict.fromkeys(results)
+    for node in reversed(order):
+        for position, x in enumerate(node.inputs):
+            side = sides[node]
+            if side is None and node.op == "if" and position:
+                side = (node, position > len(node.inputs) // 2)
+            sides[x] = side if sides.get(x, side) == side else None
+    return sides

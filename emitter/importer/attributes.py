@@ -1,0 +1,96 @@
+"""MLIR types and attributes as Python objects."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import stablehlo
+
+from emitter.ir.dtypes import BOOL, DType
+from emitter.ir.graph import Array
+from emitter.lowering.registry import ResultType, Unlowerable
+
+_ENUMS = (
+    stablehlo.ComparisonDirectionAttr,
+    stablehlo.ComparisonTypeAttr,
+    stablehlo.FftTypeAttr,
+    stablehlo.RngAlgorithmAttr,
+    stablehlo.TransposeAttr,
+)
+_RECORDS = (
+    stablehlo.DotDimensionNumbers,
+    stablehlo.GatherDimensionNumbers,
+    stablehlo.ScatterDimensionNumbers,
+    stablehlo.ConvDimensionNumbers,
+)
+
+
+@cache
+def _dtype(name: str) -> DType:
+    spelled = {"i1": "bool", "bf16": "bfloat16", "complex<f32>": "complex64", "complex<f64>": "complex128"}.get(name)
+    if spelled is None:
+        kind = {"i": "int", "u": "uint", "f": "float"}.get(name[0], "")
+        spelled = kind + name.lstrip("iuf").replace("E", "_e").lower()
+    try:
+        return np.dtype(getattr(ml_dtypes, spelled, spelled))
+    except TypeError:
+        raise Unlowerable(f"TFLite has no type like {name}. Use an ordinary array type.") from None
+
+
+def result_type(mlir_type: Any) -> ResultType:
+    """A token or a tuple, which holds no data of its own, passes as a boolean."""
+    if not isinstance(mlir_type, ir.RankedTensorType):
+        return ResultType((), BOOL)
+    return ResultType(
+        tuple(size if size >= 0 else None for size in mlir_type.shape), _dtype(str(mlir_type.element_type))
+    )
+
+
+def to_python(attribute: Any) -> Any:
+    if isinstance(attribute, ir.DenseElementsAttr):
+        return np.asarray(memoryview(attribute)) if not attribute.is_splat else _splat(attribute)
+    if isinstance(attribute, ir.DenseI64ArrayAttr | ir.DenseI32ArrayAttr | ir.DenseBoolArrayAttr):
+        return tuple(attribute)
+    if isinstance(attribute, ir.ArrayAttr):
+        return tuple(map(to_python, attribute))
+    if isinstance(attribute, ir.DictAttr):
+        return {attribute[i].name: to_python(attribute[i].attr) for i in range(len(attribute))}
+    if isinstance(attribute, ir.StringAttr):
+        return attribute.value_bytes.decode("latin-1")  # a custom call's configuration may be any bytes
+    for kind in (*_ENUMS, *_RECORDS):
+        if kind.isinstance(attribute):
+            return kind(attribute).value if kind in _ENUMS else kind(attribute)
+    return getattr(attribute, "value", attribute)
+
+
+def _splat(attribute: Any) -> Array:
+    return np.broadcast_to(np.asarray(memoryview(attribute)).flat[0], attribute.type.shape)
+
+
+def constant_data(op: Any) -> Array:
+    """A view, where MLIR lends one. A splat keeps its single element."""
+    shape, dtype = tuple(op.result.type.shape), result_type(op.result.type).dtype
+    if 0 in shape:
+        return np.zeros(shape, dtype)
+    if dtype.isbuiltin == 1 and dtype.kind != "c":
+        return to_python(op.attributes["value"])
+    flat = _from_text(op.get_asm(use_local_scope=True), dtype)
+    return np.broadcast_to(flat[0], shape) if flat.size == 1 else flat.reshape(shape)
+
+
+def _from_text(text: str, dtype: DType) -> Array:
+    """The bindings have no buffer format for complex numbers and the types of ml_dtypes, but do print them."""
+    body = text[text.index("dense<") + len("dense<") : text.rindex("> : ")]
+    if body.startswith('"0x'):
+        return np.frombuffer(bytes.fromhex(body[3:-1]), dtype)
+    part = np.dtype(f"f{dtype.itemsize // 2}") if dtype.kind == "c" else dtype
+    words = body.translate(str.maketrans("[](),", "     ")).split()
+    numbers = [
+        np.array(int(word, 16), f"u{part.itemsize}").view(part) if word.startswith("0x") else float(word)
+        for word in words
+    ]
+    return np.array(numbers, np.float64).astype(part).view(dtype)

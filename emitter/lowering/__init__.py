@@ -1,0 +1,33 @@
+"""The rules that build each StableHLO op from the graph's ops, a file for each family. Importing it registers them."""
+
+from emitter.lowering import (
+    bits,
+    control,
+    convolution,
+    dot,
+    elementwise,
+    gather,
+    reduction,
+    scatter,
+    shaping,
+    sort,
+    transcendental,
+    window,
+)
+from emitter.lowering.refusals import why_not
+
+__all__ = [
+    "bits",
+    "control",
+    "convolution",
+    "dot",
+    "elementwise",
+    "gather",
+    "reduction",
+    "scatter",
+    "shaping",
+    "sort",
+    "transcendental",
+    "why_not",
+    "window",
+]

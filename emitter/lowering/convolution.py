@@ -1,0 +1,117 @@
+"""Convolution of any rank, layout and grouping. Inside, data is [batch, *space, channel] and filters [out, *space, in]."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from emitter.ir import builder as b
+from emitter.ir import dims, dtypes
+from emitter.ir.graph import Value, constant, make
+from emitter.lowering.dot import accumulator
+from emitter.lowering.registry import ResultType, lowers, sizes_of
+from emitter.lowering.window import Slide, padded, padded_for_kernel, slides, unfold, windows
+
+
+@lowers("convolution", "dynamic_conv")
+def convolution(
+    x: Value,
+    filters: Value,
+    *computed_padding: Value,
+    dimension_numbers: Any,
+    feature_group_count: int,
+    batch_group_count: int,
+    types: Sequence[ResultType],
+    window_strides: Any = None,
+    padding: Any = None,
+    lhs_dilation: Any = None,
+    rhs_dilation: Any = None,
+    window_reversal: Sequence[bool] = (),
+) -> Value:
+    numbers, dtype = dimension_numbers, types[0].dtype
+    x = b.transpose(
+        x, [numbers.input_batch_dimension, *numbers.input_spatial_dimensions, numbers.input_feature_dimension]
+    )
+    filters = b.transpose(
+        filters,
+        [
+            numbers.kernel_output_feature_dimension,
+            *numbers.kernel_spatial_dimensions,
+            numbers.kernel_input_feature_dimension,
+        ],
+    )
+    filters = b.reverse(filters, *(axis for axis, flag in enumerate(window_reversal, 1) if flag))
+    padding = sizes_of(computed_padding[0]) if computed_padding else padding
+    moves = slides(filters.shape[1:-1], window_strides, padding, rhs_dilation, lhs_dilation)
+    if batch_group_count > 1:  # groups of the batch become groups of channels
+        x = b.reshape(x, (batch_group_count, x.shape[0] // batch_group_count, *x.shape[1:]))
+        x = b.regroup(x, *([axis] for axis in range(1, x.rank - 1)), [0, x.rank - 1])
+
+    x, filters = (b.cast(each, accumulator(dtype)) for each in (x, filters))
+    result = _convolved(x, filters, moves, feature_group_count * batch_group_count)
+    order = [numbers.output_batch_dimension, *numbers.output_spatial_dimensions, numbers.output_feature_dimension]
+    return b.transpose(b.cast(result, dtype), b.inverse(order))
+
+
+def _convolved(x: Value, filters: Value, moves: Sequence[Slide], groups: int) -> Value:
+    shape = (x.shape[0], *(move.count(length) for move, length in zip(moves, x.shape[1:])), filters.shape[0])
+    if 0 in (*shape, *x.shape, *filters.shape):
+        return b.full(shape, 0, x.dtype)
+    if not dtypes.is_float(x.dtype) or not dims.is_static(filters.shape):
+        return b.reshape(_as_product(x, filters, moves, groups), shape)
+    if len(moves) < 2:
+        taller = _convolved(b.expand_dims(x, 1), b.expand_dims(filters, 1), [Slide(), *moves], groups)
+        return b.squeeze(taller, 1)
+    if len(moves) > 2:
+        return b.reshape(_without_first_axis(x, filters, moves, groups), shape)
+    return _transposed(x, filters, moves, groups, shape[1:3]) or _by_kernel(x, filters, moves, groups)
+
+
+def _as_product(x: Value, filters: Value, moves: Sequence[Slide], groups: int) -> Value:
+    """The general form: each window is a row of a matrix."""
+    patches = windows(x, [Slide(), *moves, Slide()], 0)
+    area, outputs, inputs = patches.shape[0], filters.shape[0] // groups, filters.shape[-1]
+    patches = b.reshape(patches, (area, dims.product(patches.shape[1:-1]), groups, inputs))
+    weights = b.transpose(b.reshape(filters, (groups, outputs, area * inputs)), (0, 2, 1))
+    return b.transpose(b.matmul(b.regroup(patches, [2], [1], [0, 3]), weights), (1, 0, 2))
+
+
+def _without_first_axis(x: Value, filters: Value, moves: Sequence[Slide], groups: int) -> Value:
+    """Windows along the first spatial axis join the batch, and the places in them join each group's channels."""
+    first, *rest = moves
+    x = unfold(padded(x, [Slide(), first, *[Slide()] * (len(rest) + 1)], 0), 1, first, first.count(x.shape[1]))
+    x = b.reshape(x, (*x.shape[:-1], groups, filters.shape[-1]))
+    x = b.regroup(x, [0, 1], *([3 + i] for i in range(len(rest))), [x.rank - 2, 2, x.rank - 1])
+    filters = b.regroup(filters, [0], *([2 + i] for i in range(len(rest))), [1, filters.rank - 1])
+    return _convolved(x, filters, rest, groups)
+
+
+def _by_kernel(x: Value, filters: Value, moves: Sequence[Slide], groups: int) -> Value:
+    moves = [dataclasses.replace(move, dilation=1) if move.size == 1 else move for move in moves]
+    x, padding = padded_for_kernel(x, moves, 0)
+    bias = constant(np.zeros(filters.shape[0]), x.dtype)
+    strides, dilations = tuple(move.stride for move in moves), tuple(move.dilation for move in moves)
+    op = "depthwise_conv" if groups > 1 and filters.shape[3] == 1 else "conv"
+    filters = b.transpose(filters, (3, 1, 2, 0)) if op == "depthwise_conv" else filters
+    return make(op, x, filters, bias, strides=strides, dilations=dilations, padding=padding)
+
+
+def _transposed(x: Value, filters: Value, moves: Sequence[Slide], groups: int, size: dims.Shape) -> Value | None:
+    """A dilated input is mostly zeros, which TRANSPOSE_CONV skips."""
+    strides = tuple(move.base_dilation for move in moves)
+    plain = all(move.stride == move.dilation == 1 and move.size >= move.base_dilation for move in moves)
+    if groups > 1 or strides == (1, 1) or not plain or not dims.is_static(x.shape):
+        return None
+    # The kernel's VALID gives the result for a padding of size - 1 on both sides. Its SAME cuts that evenly.
+    before = [move.size - 1 - move.low for move in moves]
+    after = [move.size - 1 - move.high for move in moves]
+    excess = [move.size - move.base_dilation for move in moves]
+    same = before == [each // 2 for each in excess] and after == [each - each // 2 for each in excess]
+    whole = tuple(size) if same else tuple(n + low + high for n, low, high in zip(size, before, after))
+    bias = constant(np.zeros(filters.shape[0]), x.dtype)
+    attrs = {"strides": strides, "padding": "SAME" if same else "VALID", "size": whole}
+    result = make("transposed_conv", x, b.reverse(filters, 1, 2), bias, **attrs)
+    return result if same else b.pad(result, [0, *(-n for n in before), 0], [0, *(-n for n in after), 0])

@@ -1,0 +1,168 @@
+"""Arithmetic, comparison, rounding and conversion."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import ml_dtypes
+import numpy as np
+
+from emitter.ir import builder as b
+from emitter.ir import dims, dtypes, ranges
+from emitter.ir.dtypes import BOOL, I32
+from emitter.ir.graph import Value, apply, constant
+from emitter.ir.rounding import round_to
+from emitter.lowering.registry import Region, ResultType, in_float32, lowers, lowers_function
+
+_ONE_TO_ONE = {
+    "subtract": "sub",
+    "negate": "neg",
+    "round_nearest_even": "round",
+    **{name: name for name in ("floor", "ceil", "and", "or", "xor", "not", "real", "imag", "complex")},
+}
+# Each with what it means on booleans.
+_ARITHMETIC = {
+    "add": ("add", "or"),
+    "multiply": ("mul", "and"),
+    "maximum": ("maximum", "or"),
+    "minimum": ("minimum", "and"),
+}
+
+
+@lowers(*_ONE_TO_ONE)
+def one_to_one(*operands: Value, name: str) -> Value:
+    return apply(_ONE_TO_ONE[name], *operands)
+
+
+@lowers(*_ARITHMETIC)
+def arithmetic(x: Value, y: Value, *, name: str) -> Value:
+    return apply(_ARITHMETIC[name][x.dtype == BOOL], x, y)
+
+
+@lowers("clamp")
+def clamp(low: Value, x: Value, high: Value) -> Value:
+    return arithmetic(arithmetic(x, low, name="maximum"), high, name="minimum")
+
+
+@lowers("select")
+def select(condition: Value, yes: Value, no: Value) -> Value:
+    return b.where(condition, yes, no)
+
+
+@lowers("convert")
+def convert(x: Value, *, types: Sequence[ResultType]) -> Value:
+    return b.cast(x, types[0].dtype)
+
+
+@lowers("abs")
+def absolute(x: Value) -> Value:
+    if not dtypes.is_complex(x.dtype):
+        return abs(x)
+    # Scaled, so that the squares neither overflow nor vanish.
+    parts = abs(b.real(x)), abs(b.imag(x))
+    large, small = b.maximum(*parts), b.minimum(*parts)
+    ratio = b.where(b.equal(large, small), 1, small / large)
+    return large * b.sqrt(1 + ratio * ratio)
+
+
+@lowers("sign")
+def sign(x: Value) -> Value:
+    if not dtypes.is_complex(x.dtype):
+        return b.sign(x) if dtypes.is_float(x.dtype) else b.clip(x, -1, 1)
+    size = absolute(x)
+    size = b.where(b.equal(size, 0), 1, size)
+    return b.complex_(b.real(x) / size, b.imag(x) / size)
+
+
+@lowers("is_finite")
+def is_finite(x: Value) -> Value:
+    return abs(x) <= float(ml_dtypes.finfo(x.dtype).max)
+
+
+@lowers("round_nearest_afz")
+@in_float32
+def round_away_from_zero(x: Value) -> Value:
+    whole = b.floor(abs(x))
+    # Not floor(|x| + 0.5): that sum rounds 0.49999997 up.
+    return b.sign(x) * b.where(abs(x) - whole >= 0.5, whole + 1, whole)
+
+
+@lowers("reduce_precision")
+def reduce_precision(x: Value, *, exponent_bits: int, mantissa_bits: int) -> Value:
+    own = ml_dtypes.finfo(x.dtype)
+    exponent = exponent_bits if exponent_bits < own.nexp else None
+    if exponent is None and mantissa_bits >= own.nmant:
+        return x
+    return in_float32(lambda wide: round_to(wide, min(mantissa_bits, own.nmant), exponent))(x)
+
+
+def _safe_divisor(x: Value, y: Value) -> Value:
+    """Division by 0, and of the least integer by -1, kills the interpreter. Both become division by 1."""
+    unsafe = b.equal(y, 0)
+    if not dtypes.is_unsigned(x.dtype):
+        unsafe |= b.equal(y, -1) & b.equal(x, dtypes.limits(x.dtype)[0])
+    return b.where(unsafe, 1, y)
+
+
+@lowers("divide")
+def divide(x: Value, y: Value) -> Value:
+    if not dtypes.is_integer(x.dtype):
+        return x / y
+    return b.where(b.equal(y, 0), -1, x / _safe_divisor(x, y))
+
+
+@lowers("remainder")
+def remainder(x: Value, y: Value) -> Value:
+    """It has the sign of `x`, where the kernel's has the sign of `y`."""
+    if dtypes.is_float(x.dtype):
+        size = abs(x) % b.where(b.equal(y, 0), np.nan, abs(y))
+        return b.where(x < 0, -size, size)
+    divisor = _safe_divisor(x, y)
+    if ranges.bounds(x)[0] == 0 and ranges.within(y, 0, dtypes.limits(y.dtype)[1]):
+        return b.where(b.equal(y, 0), x, x % divisor)
+    rest = x % divisor
+    overshot = b.not_equal(rest, 0) & ((x < 0) ^ (divisor < 0))
+    return b.where(b.equal(y, 0), x, b.where(overshot, rest - divisor, rest))
+
+
+def _on_sizes(op: str, body: Region, operands: Sequence[Value]) -> list[Value] | None:
+    """JAX computes `//` and `%` of symbolic dimensions with these functions, from signs that no algebra can follow."""
+    if len(operands) < 2 or not all(
+        not x.rank and x.known is not None and dtypes.is_integer(x.dtype) for x in operands
+    ):
+        return None
+    *leading, x, y = operands
+    if dims.is_static((x.known.item(), y.known.item())) or x.dtype != y.dtype or y.scalar == 0:  # type: ignore[union-attr]
+        return None
+    trials = ([constant(each, x.dtype) for each in pair] for pair in ((7, 3), (-7, 3), (7, -3), (-8, -2), (100, 7)))
+    return [apply(op, x, y)] if all(body(*leading, *pair) == [apply(op, *pair)] for pair in trials) else None
+
+
+@lowers_function("floor_divide")
+def floor_divide_sizes(body: Region, *operands: Value) -> list[Value] | None:
+    return _on_sizes("floor_div", body, operands)
+
+
+@lowers_function("remainder")
+def remainder_of_sizes(body: Region, *operands: Value) -> list[Value] | None:
+    return _on_sizes("floor_mod", body, operands)
+
+
+def total_order(x: Value) -> Value:
+    """Integers that order as the floats do, with -0 below 0 and NaN at the ends."""
+    x = b.cast(x, dtypes.F32) if dtypes.is_narrow_float(x.dtype) else x
+    word = b.bitcast(x, dtypes.integer(dtypes.bits(x.dtype), signed=True))
+    return b.where(word < 0, word ^ dtypes.limits(word.dtype)[1], word)
+
+
+@lowers("compare")
+def compare(x: Value, y: Value, *, comparison_direction: str, compare_type: str = "") -> Value:
+    if compare_type == "TOTALORDER":
+        x, y = total_order(x), total_order(y)
+    if comparison_direction in ("EQ", "NE"):
+        return (b.equal if comparison_direction == "EQ" else b.not_equal)(x, y)
+    if comparison_direction in ("GT", "GE"):
+        x, y = y, x
+    if x.dtype == BOOL:
+        x, y = b.cast(x, I32), b.cast(y, I32)
+    return x < y if comparison_direction in ("LT", "GT") else x <= y

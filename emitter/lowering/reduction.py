@@ -1,0 +1,140 @@
+"""Reductions and scans, with any body."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from emitter.ir import builder as b
+from emitter.ir import dims, dtypes
+from emitter.ir.control import fori_loop, while_loop
+from emitter.ir.dims import Shape
+from emitter.ir.dtypes import BOOL, I32
+from emitter.ir.graph import OPS, Value, apply, constant, evaluate, make, walk
+from emitter.ir.ops import REDUCTIONS, identity
+from emitter.lowering.combiners import REPLACE, Combiner, simple_ops, traced
+from emitter.lowering.registry import Region, lowers
+
+_UNROLLED = 16
+_REDUCTION_OF = {op: reduction for reduction, op in REDUCTIONS.items()}
+
+
+@lowers("reduce")
+def reduce(*operands: Value, dimensions: Shape, regions: Sequence[Region]) -> Sequence[Value]:
+    count = len(operands) // 2
+    return reduce_axes(regions[0], operands[:count], operands[count:], dimensions)
+
+
+def reduce_axes(body: Combiner, xs: Sequence[Value], initial: Sequence[Value], axes: Shape) -> Sequence[Value]:
+    ops = simple_ops(body, xs)
+    if ops and REPLACE not in ops:
+        return [apply(op, repeat(op, x, axes), first) for op, x, first in zip(ops, xs, initial)]
+    if len(axes) == 1 and (found := _extreme_and_position(body, xs, initial, axes[0])):
+        return found
+    rest = [[axis] for axis in b.other_axes(xs[0].rank, axes)]
+    return fold(body, [b.regroup(x, sorted(axes), *rest) for x in xs], initial)
+
+
+def repeat(op: str, x: Value, axes: Sequence[int]) -> Value:
+    """Reduce by an associative and commutative binary op."""
+    if (op in ("and", "or") and x.dtype == BOOL) or op in ("add", "mul", "maximum", "minimum"):
+        if not dtypes.is_complex(x.dtype) or op == "add":
+            return b.reduce(_REDUCTION_OF[op], x, axes)
+    x = b.regroup(x, axes, *([axis] for axis in b.other_axes(x.rank, axes)))
+    if x.shape[0] == 0:
+        return b.full(x.shape[1:], identity(op, x.dtype), x.dtype)
+    if dims.is_symbolic(x.shape[0]):
+        return b.gather(scan(lambda p, q: [apply(op, p, q)], [x], 0)[0], constant(x.shape[0] - 1, I32))
+    while (size := x.shape[0]) > 1:
+        half = size // 2
+        pairs = apply(op, b.slice_axis(x, 0, 0, half), b.slice_axis(x, 0, half, 2 * half))
+        x = b.concatenate([pairs, b.slice_axis(x, 0, 2 * half, size)], 0)
+    return b.squeeze(x, 0)
+
+
+def fold(body: Combiner, xs: Sequence[Value], initial: Sequence[Value]) -> Sequence[Value]:
+    """Combine along the first axis, in order, as XLA does on a CPU."""
+    length, *shape = xs[0].shape
+
+    def step(i: Value, *state: Value) -> list[Value]:
+        return [b.broadcast_to(x, shape) for x in body(*state, *(b.gather(x, i) for x in xs))]
+
+    state = [b.broadcast_to(x, shape) for x in initial]
+    if not dims.at_most(length, _UNROLLED) or dims.is_symbolic(length):
+        return fori_loop(length, step, state)
+    for i in range(length):
+        state = step(constant(i, I32), *state)
+    return state
+
+
+def _extreme_and_position(
+    body: Combiner, xs: Sequence[Value], initial: Sequence[Value], axis: int
+) -> list[Value] | None:
+    """The body of `argmax` or `argmin` is told by what it does, since releases write it differently."""
+    if len(xs) != 2 or not _counts_along(xs[1], axis) or initial[1].scalar != 0 or dtypes.is_complex(xs[0].dtype):
+        return None
+    x, index = xs
+    old, new, results = traced(body, xs)
+    given = {*old, *new}
+    if not all(node.is_constant or OPS[node.op].elementwise for node in walk(results, given.__contains__)):
+        return None
+    numbers = [*dtypes.limits(x.dtype), 0, 1, *([np.nan, -1] if dtypes.is_float(x.dtype) else [])]
+    left, right = (np.array(side, object).astype(x.dtype) for side in zip(*itertools.product(numbers, repeat=2)))
+    first, second = (np.full(left.shape, i, index.dtype) for i in range(2))
+    _, chosen = evaluate(results, dict(zip([*old, *new], [left, first, right, second])))
+    pairs = np.stack([left, right]).astype(np.float64)
+    for op, extreme in (("argmax", "maximum"), ("argmin", "minimum")):
+        if initial[0].scalar == identity(extreme, x.dtype) and np.array_equal(chosen, getattr(np, op)(pairs, 0)):
+            position = make(op, x, axis=axis)
+            value = b.take_along_axis(x, b.expand_dims(position, axis), axis)
+            return [b.squeeze(value, axis), b.cast(position, index.dtype)]
+    return None
+
+
+def _counts_along(x: Value, axis: int) -> bool:
+    """Whether `x` is an iota along `axis`. Equal values are one object."""
+    return x is b.broadcast_to(b.cast(b.iota(x.shape[axis], axis, x.rank), x.dtype), x.shape)
+
+
+def scan(body: Combiner, xs: Sequence[Value], axis: int, reverse: bool = False) -> Sequence[Value]:
+    """Each element combined with all before it, or after it. The body must be associative."""
+    if simple_ops(body, xs) == ["add"] * len(xs):
+        return [make("cumsum", x, axis=axis, reverse=reverse) for x in xs]
+    length = xs[0].shape[axis]
+    position = b.iota(length)
+
+    def double(reach: Value, *state: Value) -> list[Value]:
+        partner = position + reach if reverse else position - reach
+        inside = b.place_axes((partner >= 0) & (partner < length), [axis], xs[0].rank)
+        others = [b.gather(x, b.clip(partner, 0, length - 1), axis) for x in state]
+        combined = body(*state, *others) if reverse else body(*others, *state)
+        return [reach * 2, *(b.where(inside, new, old) for new, old in zip(combined, state))]
+
+    state = [constant(1, I32), *xs]
+    if dims.is_symbolic(length):
+        return while_loop(lambda reach, *_: reach < length, double, state)[1:]
+    while state[0].scalar < length:
+        state = double(*state)
+    return state[1:]
+
+
+@lowers("chlo.scan")
+def associative_scan(
+    *operands: Value, regions: Sequence[Region], dimension: int, is_reverse: bool = False, is_associative: bool = False
+) -> list[Value] | None:
+    """The cumulative ops of an export for CUDA. The body takes (element, carry) and gives (result, carry)."""
+    if len(operands) != 2 or not is_associative or not regions or not dims.at_most(1, operands[0].shape[dimension]):
+        return None
+    x, initial = operands
+    result, carry = traced(regions[0], [x])[2]
+    if result is not carry:
+        return None
+
+    def body(earlier: Value, later: Value) -> list[Value]:
+        return regions[0](later, earlier)[:1]
+
+    (scanned,) = body(b.expand_dims(initial, dimension), scan(body, [x], dimension, is_reverse)[0])
+    last = 0 if is_reverse else x.shape[dimension] - 1
+    return [scanned, b.squeeze(b.slice_axis(scanned, dimension, last, last + 1), dimension)]

@@ -1,0 +1,27 @@
+"""Why an op without a rule does not convert, and what to do about it."""
+
+import re
+
+REASONS = {
+    r"callback|call_tf_function|^(infeed|outfeed|send|recv)$": (
+        "A host callback runs Python, which a model cannot hold. Remove it (`jax.debug.print` is one too), "
+        "or write what it computes in JAX."
+    ),
+    r"tpu_custom_call|mosaic|triton|pallas": (
+        "A Pallas kernel is code for one accelerator. Export with `interpret=True`, or with the kernel in `jax.numpy`."
+    ),
+    r"^all_|^collective_|^reduce_scatter|^(partition|replica)_id|manual_computation|SPMD|(Global|Local)To": (
+        "Collectives and per-device code need several devices, and a model runs on one. "
+        "Export the function without `shard_map` or `pmap`; plain shardings do convert."
+    ),
+    r"geev|gees|gehrd|^Eig$": (
+        "The eigenvalues and Schur form of a general matrix are not implemented. "
+        "Use `jnp.linalg.eigh` if the matrix is symmetric, or compute them outside the model."
+    ),
+    r"^rng$": "Its numbers are unspecified, so no model can match them. Use `jax.random` with a key.",
+}
+
+
+def why_not(op: str) -> str:
+    known = (reason for pattern, reason in REASONS.items() if re.search(pattern, op))
+    return next(known, "It is neither standard StableHLO nor a known custom call. Write it with `jax.numpy`.")

@@ -1,0 +1,100 @@
+"""How rules are declared.
+
+A rule takes an op's operands as values, and as keyword-only parameters whichever of these it wants: the op's
+attributes (for a custom call or a composite, the entries of its configuration), `regions`, `types` (of the results)
+and `name`. It returns the results. The rule of a composite may return None, which stands for its decomposition.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from emitter.ir import builder as b
+from emitter.ir import dtypes
+from emitter.ir.dims import Shape
+from emitter.ir.dtypes import F32, DType
+from emitter.ir.graph import Value
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Unlowerable(Exception):
+    """The op does not convert. The message gives the cause and a way around it."""
+
+
+class ResultType(NamedTuple):
+    shape: tuple[int | None, ...]
+    dtype: DType
+
+
+class Region(Protocol):
+    """Calling it builds its ops on the arguments. A region written for scalars takes arrays too."""
+
+    def __call__(self, *arguments: Value) -> list[Value]: ...
+
+    def returns_argument(self, position: int) -> bool: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    function: Callable[..., Any]
+    keywords: tuple[str, ...]
+
+    def __call__(self, operands: Sequence[Value], options: Mapping[str, Any]) -> Sequence[Value] | None:
+        results = self.function(*operands, **options)
+        return [results] if isinstance(results, Value) else results
+
+
+RULES: dict[str, Rule] = {}
+"""By the op's name without `stablehlo.`, or by what a custom call or composite calls. It is the allow-list too."""
+
+FUNCTIONS: dict[str, Callable[..., Sequence[Value] | None]] = {}
+
+
+def lowers(*names: str) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        parameters = inspect.signature(function).parameters.values()
+        keywords = tuple(each.name for each in parameters if each.kind is each.KEYWORD_ONLY)
+        RULES.update(dict.fromkeys(names, Rule(function, keywords)))
+        return function
+
+    return register
+
+
+def lowers_function(*names: str) -> Callable[[Function], Function]:
+    """A rule for a function of JAX's own that is better taken whole.
+
+    It gets the body, as a region, and the operands, with any symbolic dimensions and the platform index in front.
+    A user's function may have the same name, so it checks what it was given, and returns None to have it inlined.
+    """
+
+    def register(function: Function) -> Function:
+        FUNCTIONS.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+def in_float32(function: Callable[..., Value]) -> Callable[..., Value]:
+    """For a formula of several steps, which a narrow float type would round after each."""
+
+    @functools.wraps(function)
+    def widened(*operands: Value) -> Value:
+        dtype = operands[0].dtype
+        if not dtypes.is_narrow_float(dtype):
+            return function(*operands)
+        return b.cast(function(*(b.cast(x, F32) for x in operands)), dtype)
+
+    return widened
+
+
+def sizes_of(x: Value) -> Shape:
+    """The flattened elements of a tensor that holds a shape."""
+    known = x.known
+    if known is None:
+        raise Unlowerable("Its shape depends on data. Make the shape static, or a function of the inputs' shapes.")
+    return tuple(known.ravel().tolist())

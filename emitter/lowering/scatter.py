@@ -1,0 +1,133 @@
+"""Scatter, in all its modes and with any combiner. A window that does not fit is dropped whole, as XLA drops it."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from emitter.ir import builder as b
+from emitter.ir import dims, dtypes
+from emitter.ir.control import fori_loop
+from emitter.ir.dims import Shape
+from emitter.ir.dtypes import I32
+from emitter.ir.graph import Value, apply, constant, make
+from emitter.lowering.combiners import REPLACE, Combiner, simple_ops
+from emitter.lowering.gather import window_starts
+from emitter.lowering.registry import Region, lowers
+
+_SEGMENTS = {"add": "sum", "mul": "product", "maximum": "max", "minimum": "min"}
+_ON_BOOLEANS = {"or": "maximum", "and": "minimum"}
+
+
+@lowers("scatter")
+def scatter(
+    *operands: Value, scatter_dimension_numbers: Any, regions: Sequence[Region], unique_indices: bool = False
+) -> Sequence[Value]:
+    count, numbers = len(operands) // 2, scatter_dimension_numbers
+    xs, indices, updates = operands[:count], operands[count], operands[count + 1 :]
+    shape = xs[0].shape
+    if 0 in shape or 0 in updates[0].shape:
+        return xs
+    starts, grid = window_starts(
+        indices,
+        numbers.index_vector_dim,
+        numbers.scattered_dims_to_operand_dims,
+        numbers.input_batching_dims,
+        numbers.scatter_indices_batching_dims,
+    )
+    # Give the updates the grid's axes, and then one for each of the operand's.
+    window_axes = b.other_axes(len(shape), numbers.inserted_window_dims, numbers.input_batching_dims)
+    order = [*b.other_axes(updates[0].rank, numbers.update_window_dims), *numbers.update_window_dims]
+    places = [*range(len(grid)), *(len(grid) + axis for axis in window_axes)]
+    updates = tuple(b.place_axes(b.transpose(x, order), places, len(grid) + len(shape)) for x in updates)
+    window = updates[0].shape[len(grid) :]
+
+    checks = ((start >= 0) & (start <= shape[axis] - window[axis]) for axis, start in starts.items())
+    fits = functools.reduce(operator.and_, checks, b.full(grid, True, dtypes.BOOL))
+    if dims.product(grid) == 1:
+        corner = [b.reshape(starts[axis], ()) if axis in starts else 0 for axis in range(len(shape))]
+        return _one_window(regions[0], xs, [b.reshape(x, window) for x in updates], corner, b.reshape(fits, ()))
+    return _many_windows(regions[0], xs, updates, starts, fits, unique_indices)
+
+
+def _one_window(
+    body: Combiner, xs: Sequence[Value], updates: Sequence[Value], corner: Sequence[Any], fits: Value
+) -> list[Value]:
+    old = [b.dynamic_slice(x, corner, updates[0].shape) for x in xs]
+    new = body(*old, *updates)
+    return [b.update_slice(x, b.where(fits, after, before), corner) for x, after, before in zip(xs, new, old)]
+
+
+def _many_windows(
+    body: Combiner,
+    xs: Sequence[Value],
+    updates: Sequence[Value],
+    starts: Mapping[int, Value],
+    fits: Value,
+    unique: bool,
+) -> list[Value]:
+    """The axes that every window spans form a row, and the others number the rows."""
+    shape, grid_rank = xs[0].shape, fits.rank
+    window: Shape = updates[0].shape[grid_rank:]
+    spanned = [axis for axis, size in enumerate(shape) if window[axis] == size]
+    moving = b.other_axes(len(shape), spanned)
+    rank, rows = grid_rank + len(moving), dims.product(shape[axis] for axis in moving)
+
+    def widened(x: Value) -> Value:
+        return b.reshape(x, x.shape + (1,) * len(moving))
+
+    row = constant(0, I32)
+    for i, axis in enumerate(moving):
+        start = widened(b.clip(starts[axis], 0, shape[axis] - window[axis])) if axis in starts else 0
+        row = row * shape[axis] + (b.iota(window[axis], grid_rank + i, rank) + start)
+    row = b.broadcast_to(b.where(widened(fits), row, rows), (*fits.shape, *(window[axis] for axis in moving)))
+
+    numbering = [*range(grid_rank), *(grid_rank + axis for axis in moving)]
+    new_rows = [b.regroup(x, numbering, [grid_rank + axis for axis in spanned]) for x in updates]
+    tables = [b.regroup(x, moving, spanned) for x in xs]
+    results = scatter_rows(body, tables, b.reshape(row, [row.size]), new_rows, unique)
+    order = moving + spanned
+    return [b.transpose(b.reshape(x, (shape[axis] for axis in order)), b.inverse(order)) for x in results]
+
+
+def scatter_rows(
+    body: Combiner, tables: Sequence[Value], row: Value, updates: Sequence[Value], unique: bool = False
+) -> Sequence[Value]:
+    """Combine `updates[i]` into `table[row[i]]`. A row one past the last drops its update."""
+    count, ops = tables[0].shape[0], simple_ops(body, tables)
+
+    def segments(op: str, x: Value) -> Value:
+        spare = b.equal(row, count).scalar is not False
+        return b.slice_axis(make(f"segment_{_SEGMENTS[op]}", x, row, count=count + spare), 0, 0, count)
+
+    def touched() -> Value:
+        return b.expand_dims(segments("add", b.full(row.shape, 1, I32)) > 0, 1)
+
+    def accumulated(op: str, table: Value, x: Value) -> Value:
+        if table.dtype == dtypes.BOOL:
+            return b.not_equal(accumulated(_ON_BOOLEANS[op], b.cast(table, I32), b.cast(x, I32)), 0)
+        combined = apply(op, table, segments(op, x))
+        return combined if op in ("add", "mul") else b.where(touched(), combined, table)
+
+    if ops and all(_accumulates(op, x) for op, x in zip(ops, tables)):
+        return [accumulated(*each) for each in zip(ops, tables, updates)]
+    if unique or ops == [REPLACE] * len(tables):
+        # The last update of a row wins.
+        writer = b.clip(segments("maximum", b.iota(row.size)), 0, row.size - 1)
+        new = body(*tables, *(b.gather(x, writer) for x in updates))
+        return [b.where(touched(), after, before) for after, before in zip(new, tables)]
+
+    def step(i: Value, *state: Value) -> list[Value]:
+        at, new = b.gather(row, i), [b.expand_dims(b.gather(x, i), 0) for x in updates]
+        return _one_window(body, state, new, [at, 0], at < count)
+
+    return fori_loop(row.size, step, tables)
+
+
+def _accumulates(op: str, x: Value) -> bool:
+    """Whether a segment kernel combines this type by this op."""
+    if x.dtype == dtypes.BOOL:
+        return op in _ON_BOOLEANS
+    return op == "add" or (op in _SEGMENTS and dtypes.bits(x.dtype) <= 32)

@@ -1,0 +1,20 @@
+"""The compiler and the parity check: `convert`, `inspect` and `verify`. JAX is loaded when one is first asked for."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from emitter.pipeline import convert, inspect
+
+__all__ = ["PRELOAD", "convert", "inspect"]
+
+PRELOAD = ["emitter.pipeline", "emitter.backends.flatbuffer"]
+"""What a server should import before it forks. The tf back end also needs `emitter.backends.tensorflow`."""
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(name)
+    return getattr(importlib.import_module("emitter.pipeline"), name)

@@ -1,0 +1,1 @@
+"""The two ways from a finished program to a .tflite. Neither knows anything about StableHLO."""

@@ -1,0 +1,91 @@
+"""A finished program as a TensorFlow function."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from emitter.backends import tf_ops
+from emitter.backends.tf_ops import Tensor
+from emitter.ir import dims
+from emitter.ir.graph import Value
+from emitter.ir.schedule import Block, operands
+
+Scope = dict[Value, Any]
+
+
+def spec(x: Value, name: str | None = None) -> Any:
+    return tf.TensorSpec([None if dims.is_symbolic(size) else size for size in x.shape], x.dtype, name)
+
+
+def data_constants(block: Block) -> list[Value]:
+    """The constants that a block and those within it compute on, as opposed to their ops' parameters."""
+    found = list(block.results)
+    for node in block.steps:
+        if node in block.inner:
+            found += [
+                *operands(node, block.inner[node]),
+                *(x for each in block.inner[node] for x in data_constants(each)),
+            ]
+        else:
+            found += (x for position, x in enumerate(node.inputs) if not tf_ops.is_parameter(node, position))
+    return [x for x in dict.fromkeys(found) if x.is_constant]
+
+
+class GraphBuilder:
+    """Builds ops in the current TF graph. A constant that is not in the scope becomes a `Const`."""
+
+    def __init__(self) -> None:
+        self.named: list[Value] = []
+        """The ops under the name scope `v7` compute `named[7]`."""
+
+    def function(self, block: Block, parameters: Sequence[Value], results: Sequence[Value]) -> Any:
+        """A concrete function, whose parameters are named `p0`, `p1`, ..."""
+
+        def call(*tensors: Tensor) -> list[Tensor]:
+            scope = self.run(block, dict(zip(parameters, tensors)))
+            return _tensors(results, scope)
+
+        specs = [spec(x, f"p{i}") for i, x in enumerate(parameters)]
+        return tf.function(call, input_signature=specs, autograph=False).get_concrete_function()
+
+    def run(self, block: Block, scope: Scope) -> Scope:
+        for node in block.steps:
+            with tf.name_scope(f"v{len(self.named)}"):
+                self.named.append(node)
+                if node in block.inner:
+                    scope[node] = self._control_flow(node, block.inner[node], scope)
+                    continue
+                if node.op == "result":
+                    scope[node] = scope[node.inputs[0]][node.attrs["index"]]
+                else:
+                    scope[node] = tf_ops.build(node, list(_inputs(node, scope)))
+                scope[node].set_shape(spec(node).shape)
+        return scope
+
+    def _control_flow(self, node: Value, blocks: tuple[Block, Block], scope: Scope) -> Sequence[Tensor]:
+        first, second = blocks
+        constants = [x for x in dict.fromkeys(data_constants(first) + data_constants(second)) if x in scope]
+        parameters = first.parameters + first.captured + constants
+        tensors = _tensors(operands(node, blocks) + constants, scope)
+
+        def function(block: Block, passed_on: list[Value]) -> Any:
+            return self.function(block, parameters, block.results + passed_on)
+
+        if node.op == "if":
+            sides = {"then_branch": function(first, []), "else_branch": function(second, [])}
+            types = [x.dtype for x in first.results]
+            return tf.raw_ops.StatelessIf(cond=tensors[0], input=tensors[1:], Tout=types, **sides)
+        parts = {"cond": function(first, []), "body": function(second, first.captured + constants)}
+        return tf.raw_ops.StatelessWhile(input=tensors, output_shapes=[spec(x).shape for x in parameters], **parts)
+
+
+def _tensors(values: Iterable[Value], scope: Mapping[Value, Tensor]) -> list[Tensor]:
+    return [scope[x] if x in scope else tf.constant(x.data) for x in values]
+
+
+def _inputs(node: Value, scope: Scope) -> Iterable[Tensor]:
+    for position, x in enumerate(node.inputs):
+        yield from _tensors([x], {} if x.is_constant and tf_ops.is_parameter(node, position) else scope)

@@ -1,0 +1,116 @@
+"""An entry point of the model: one artifact, with its dimensions pinned and its weights bound, as a program."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from emitter import weights
+from emitter.artifact import Artifact, Leaf
+from emitter.constraints import Constraints
+from emitter.importer import import_artifact
+from emitter.ir import builder as b
+from emitter.ir import dims, dtypes
+from emitter.ir.dims import Shape
+from emitter.ir.graph import Array, Value, constant, on_behalf_of, placeholder
+from emitter.ir.rewrite import Program
+from schemas.inspection import Tensor
+from schemas.limits import Limits
+from schemas.problem import InvalidOption, LimitExceeded, Obstacle
+
+DEFAULT_SIGNATURE = "serving_default"
+
+
+@dataclasses.dataclass(frozen=True)
+class Port:
+    """An input or output of the model."""
+
+    position: int
+    """Among the artifact's flattened arguments, or results."""
+    leaf: Leaf
+    shape: Shape
+
+    @property
+    def name(self) -> str:
+        return self.leaf.name
+
+    @property
+    def dtype(self) -> dtypes.DType:
+        return dtypes.in_model(self.leaf.dtype)
+
+    def described(self) -> Tensor:
+        shape = [str(size) if dims.is_symbolic(size) else size for size in self.shape]
+        return Tensor(name=self.name, shape=shape, dtype=self.dtype.name, jax_dtype=self.leaf.jax_dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    name: str
+    artifact: Artifact
+    inputs: list[Port]
+    outputs: list[Port]
+    bound: Mapping[int, Array]
+    """The arguments that became constants, by position, in the checkpoint's types."""
+    pinned: Mapping[str, int]
+    constraints: Constraints
+    example: Mapping[str, int]
+    """Small sizes for the dimensions that stay symbolic."""
+    program: Program
+    """As imported, before any pass."""
+    ops: Counter[str]
+    obstacles: list[Obstacle]
+
+
+def load(
+    name: str, artifact: Artifact, pinned: Mapping[str, int], checkpoint: Mapping[str, Array], limits: Limits
+) -> Entry:
+    """Call this inside a `workspace`."""
+    pinned = {key: size for key, size in pinned.items() if key in artifact.variables}
+    sizes = {key: pinned.get(key, dims.variable(key)) for key in artifact.variables}
+
+    def ports(leaves: Sequence[Leaf]) -> list[Port]:
+        return [
+            Port(i, leaf, tuple(dims.evaluate(size, sizes) for size in leaf.shape)) for i, leaf in enumerate(leaves)
+        ]
+
+    arguments, outputs = ports(artifact.arguments), ports(artifact.results)
+    _check_sizes(arguments, limits)
+    found = weights.bind(checkpoint, artifact.arguments, [port.shape for port in arguments], artifact.kept)
+    bound = {i: np.broadcast_to(np.float32(0), arguments[i].shape) if x is None else x for i, x in found.items()}
+    inputs = [port for port in arguments if port.position not in bound]
+    placeholders = {port.name: placeholder("input", port.shape, port.dtype) for port in inputs}
+    values = [placeholders.get(port.name) or constant(bound[port.position]) for port in arguments]
+    imported = import_artifact(artifact, [b.cast(x, port.leaf.dtype) for x, port in zip(values, arguments)], limits)
+
+    results = {port.name: _as_output(x, port) for x, port in zip(imported.results, outputs)}
+    program = Program(placeholders, results, imported.stands_for)
+    symbolic = [key for key in artifact.variables if key not in pinned]
+    constraints = Constraints(symbolic, imported.constraints, [*placeholders.values(), *program.values()])
+    example = constraints.near({})
+    if example is None:
+        reasons = " ".join(constraints.violated(dict.fromkeys(symbolic, 1)))
+        raise InvalidOption(
+            f"No sizes were found that meet the artifact's constraints. Pin others with `dims`. {reasons}"
+        )
+    return Entry(
+        name, artifact, inputs, outputs, bound, pinned, constraints, example, program, imported.ops, imported.obstacles
+    )
+
+
+def _as_output(x: Value, port: Port) -> Value:
+    with on_behalf_of(x.origin):
+        return b.cast(x, port.dtype)
+
+
+def _check_sizes(ports: Sequence[Port], limits: Limits) -> None:
+    for port in (port for port in ports if dims.is_static(port.shape)):
+        if min(port.shape, default=0) < 0:
+            raise InvalidOption(f"With these `dims`, {port.name} has the shape {list(port.shape)}. Pin larger sizes.")
+        if dims.product(port.shape) * port.dtype.itemsize > limits.tensor_bytes:
+            raise LimitExceeded(
+                f"{port.name} is a {port.dtype}{list(port.shape)}, which is over the limit of {limits.tensor_bytes} "
+                "bytes for one array. Export the function for smaller shapes."
+            )

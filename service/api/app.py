@@ -40,7 +40,7 @@ def create_app(context: Context) -> FastAPI:
 
 class _Application(FastAPI):
     def openapi(self) -> dict[str, Any]:
-        """Without FastAPI's own 422, which `problems` answers as a 400, and asking for a token only if one is needed."""
+        """Without FastAPI's own 422, which `problems` answers as 400, and with no token unless one is needed."""
         schema = super().openapi()
         for operation in _operations(schema):
             if "application/json" in operation["responses"].get("422", {}).get("content", {}):

@@ -82,7 +82,7 @@ def _submit(node: Node, mlflow: Mlflow, version: ModelVersion) -> None:
         if key.startswith(_OPTION_TAG) and not key.startswith(_RESULT_TAG)
     }
     options = node.settings.options(given)
-    _tag(mlflow, "queued")
+    mlflow.set_tag(f"{_RESULT_TAG}status", "queued")
     then = Errand(handler=PUBLISH, details={**version.model_dump(), "inputs": [path.name for _, path in files]})
     with node.scratch.folder() as folder, Intake(folder, node.settings.upload_bytes) as intake:
         for part, path in files:

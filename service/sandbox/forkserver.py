@@ -27,8 +27,7 @@ _TENSORFLOW = "emitter.backends.tensorflow"
 def main(backend: str) -> None:
     control = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    common = [module for module in emitter.PRELOAD if module != _TENSORFLOW]
-    for module in [*common, _TENSORFLOW] if backend == "tf" else common:
+    for module in [*emitter.PRELOAD, _TENSORFLOW] if backend == "tf" else emitter.PRELOAD:
         importlib.import_module(module)
     gc.freeze()  # Or each child's collector would walk, and so copy, every page of the libraries' objects.
     _announce(control)

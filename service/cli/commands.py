@@ -11,7 +11,7 @@ from pathlib import Path
 
 from schemas.inspection import Inspection
 from schemas.options import Options
-from schemas.problem import Internal, InvalidOption
+from schemas.problem import InvalidOption
 from schemas.task import FAILING_INPUTS, INSPECTION, MODEL, PARTS, REPORT, Input, Outcome, Task
 from service.cli import display
 from service.sandbox import child, supervisor
@@ -87,9 +87,7 @@ def _deliver(result: Path, destination: Path) -> None:
 
 def _conclude(given: argparse.Namespace, outcome: Outcome, folder: Path) -> None:
     if outcome.problem:
-        if outcome.problem.code == Internal.code:
-            print(supervisor.log_of(folder), file=sys.stderr)
-        print(display.refusal(outcome.problem), file=sys.stderr)
+        print(display.refusal(outcome.problem, outcome.last_words), file=sys.stderr)
     elif given.command == "inspect":
         document = (folder / INSPECTION).read_text()
         print(document if given.json else display.inspection(Inspection.model_validate_json(document)))

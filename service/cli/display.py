@@ -33,11 +33,11 @@ def success(outcome: Outcome, output: Path | None) -> str:
     return _printable(f"{written}Parity: {outcome.verdict}. {outcome.summary}")
 
 
-def refusal(problem: Problem) -> str:
-    hint = "\n--report FILE gives the details; --parity report accepts the model as it is."
-    return _printable(
-        f"jax2tflite: {problem.code}: {problem.detail}{hint if problem.code == ParityFailed.code else ''}"
-    )
+def refusal(problem: Problem, last_words: str) -> str:
+    lines = [*last_words.splitlines(), f"jax2tflite: {problem.code}: {problem.detail}"]
+    if problem.code == ParityFailed.code:
+        lines.append("--report FILE gives the details; --parity report accepts the model as it is.")
+    return _printable("\n".join(lines))
 
 
 def inspection(found: Inspection) -> str:

@@ -102,8 +102,8 @@ class Runner:
             self._node.files.fetch(claim.run, str(file.path), folder / file.path)
         launcher = self._launchers[task.options.backend]
         outcome = supervisor.run(task, folder, self._node.settings, launcher.start, watch)
-        if outcome.problem and outcome.problem.code == Internal.code:
-            log.error("the child failed", output=supervisor.log_of(folder))
+        if outcome.last_words:
+            log.error("the child failed", output=outcome.last_words)
         # A refusal with no verdict may have come halfway through writing the model.
         complete = outcome.verdict or not outcome.problem
         names = [name for name in RESULTS if complete and (folder / name).is_file()]

@@ -25,6 +25,8 @@ _OUT_OF_MEMORY = re.compile(
 )
 # Where native code parses the user's bytes, and trusts them.
 _PARSING_STAGES = ("read", "import")
+# MLIR's bindings decode a name when it is first asked for, which may be in any stage, and abort if it is not UTF-8.
+_BROKEN_TEXT = "nanobind::str(): conversion error"
 
 
 class Child(Protocol):
@@ -59,10 +61,11 @@ def run(task: Task, folder: Path, settings: TaskSettings, start: Callable[[Path]
         _end(child)
     if status == 0:
         return Outcome.model_validate_json((folder / OUTCOME).read_bytes())
-    return Outcome.refusing(_cause_of_death(status, folder, order))
+    log = _log(folder)
+    return Outcome(problem=_cause_of_death(status, _stage(folder), log, order).problem(), last_words=log)
 
 
-def log_of(folder: Path) -> str:
+def _log(folder: Path) -> str:
     """The end of what the child printed."""
     with contextlib.suppress(FileNotFoundError), open(folder / LOG, "rb") as log:
         log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_BYTES))
@@ -87,8 +90,7 @@ def _end(child: Child) -> None:
     child.join()
 
 
-def _cause_of_death(status: int | None, folder: Path, order: Order) -> Refusal:
-    stage, log = _stage(folder), log_of(folder)
+def _cause_of_death(status: int | None, stage: str | None, log: str, order: Order) -> Refusal:
     during = f" in the stage {stage!r}" if stage else ""
     if status == NO_ROOM or os.strerror(errno.ENOSPC) in log:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -104,10 +106,10 @@ def _cause_of_death(status: int | None, folder: Path, order: Order) -> Refusal:
             f"The job passed its limit of {order.memory_bytes >> 20} MiB of memory{during}. "
             f"Use smaller shapes, or raise {PREFIX}MEMORY_BYTES."
         )
-    if status < 0 and stage in _PARSING_STAGES:
-        return InvalidArtifact(
-            f"The artifact is corrupted: reading it crashed the parser ({signal.strsignal(-status)}). "
-            "Export it again, and copy it as binary."
-        )
     cause = signal.strsignal(-status) if status < 0 else log.rpartition("\n")[2]
+    if stage in _PARSING_STAGES or _BROKEN_TEXT in log:
+        return InvalidArtifact(
+            f"The artifact seems corrupted: reading it ended in {cause!r}. Export it again, and copy it as binary. "
+            "If it is just as JAX wrote it, this is a bug in jax2tflite; please report it."
+        )
     return Internal(f"The converter failed{during}: {cause}. This is a bug in jax2tflite; please report it.")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -45,6 +45,14 @@ def where(condition: Value, yes: Operand, no: Operand, dtype: DType = F32) -> Va
     """`dtype` is for when neither choice is a value."""
     dtype = next((x.dtype for x in (yes, no) if isinstance(x, Value)), dtype)
     return apply("select", condition, as_value(yes, dtype), as_value(no, dtype))
+
+
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """The highest power's coefficient comes first."""
+    total = x * coefficients[0]
+    for coefficient in coefficients[1:-1]:
+        total = (total + coefficient) * x
+    return total + coefficients[-1]
 
 
 def cast(x: Value, dtype: DType) -> Value:
@@ -102,6 +110,16 @@ def regroup(x: Value, *groups: Sequence[int]) -> Value:
     return reshape(ordered, (dims.product(x.shape[axis] for axis in group) for group in groups))
 
 
+def as_image(x: Value, axes: Sequence[int], kernel: Callable[[Value], Value]) -> Value:
+    """Apply a kernel that takes [batch, height, width, channels] to one or two axes of any tensor."""
+    # Where no axis follows the image's, those between the first and the image serve as channels.
+    batch = list(range(axes[0] if axes[-1] < x.rank - 1 else min(1, axes[0])))
+    channels = other_axes(x.rank, batch, axes)
+    image = kernel(regroup(x, batch, axes[:-1], axes[-1:], channels))
+    sizes = [*(x.shape[axis] for axis in batch), *image.shape[3 - len(axes) : 3], *(x.shape[axis] for axis in channels)]
+    return transpose(reshape(image, sizes), inverse([*batch, *axes, *channels]))
+
+
 def other_axes(rank: int, *taken: Iterable[int]) -> list[int]:
     return sorted(set(range(rank)).difference(*taken))
 
@@ -117,6 +135,10 @@ def place_axes(x: Value, axes: Sequence[int], rank: int) -> Value:
     """`x` with its axis i at `axes[i]`, among new axes of size 1."""
     sizes = dict(zip(axes, x.shape))
     return reshape(transpose(x, inverse(axes)), (sizes.get(axis, 1) for axis in range(rank)))
+
+
+def swap_last(x: Value) -> Value:
+    return move_axis(x, -1, -2)
 
 
 def reverse(x: Value, *axes: int) -> Value:

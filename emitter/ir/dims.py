@@ -128,6 +128,11 @@ def replaced(shape: Shape, axis: int, *sizes: Dim) -> Shape:
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
+def surviving_axes(old: Shape, new: Shape) -> dict[int, int]:
+    """The axes that a reshape leaves whole: for each one's new place, its old one."""
+    return {after[0]: before[0] for before, after in reshape_groups(old, new) if len(before) == len(after) == 1}
+
+
 def reshape_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
     """The shortest runs of axes that hold the same elements before and after a reshape. Axes of size 1 are left out."""
     old_totals, new_totals = (list(itertools.accumulate(shape, operator.mul)) for shape in (old, new))

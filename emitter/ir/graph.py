@@ -54,7 +54,7 @@ SIMPLIFIERS: dict[tuple[str, bool], list[Simplifier]] = defaultdict(list)
 class Value:
     """One op and its result. Operators build further values, except `==`, which stays identity."""
 
-    __slots__ = ("attrs", "bounds", "dtype", "free", "inputs", "op", "origin", "shape")
+    __slots__ = ("attrs", "bounds", "dtype", "free", "inputs", "is_fixed", "op", "origin", "shape")
     __array_ufunc__ = None
 
     def __init__(self, op: str, inputs: tuple[Value, ...], attrs: dict[str, Any], shape: Shape, dtype: DType) -> None:
@@ -62,6 +62,10 @@ class Value:
         self.origin = _workspace.get().origin
         self.bounds: tuple[Dim, Dim] | None = None
         self.free: frozenset[Value] = _free_variables(self)
+        # Whether `evaluate` can compute it from constants alone, even if it is too large to be stored as one.
+        self.is_fixed: bool = op == "constant" or (
+            op in OPS and bool(OPS[op].evaluate) and all(x.is_fixed for x in inputs) and dims.is_static(shape)
+        )
 
     @property
     def rank(self) -> int:

@@ -313,6 +313,8 @@ OPS.update(
     max_pool=Op(_pool_type),
     # With SAME padding, an average counts only the elements inside the image.
     average_pool=Op(_pool_type),
+    # Stands for one of the next two, with any rank and layout, until `passes.resizing` has settled which axes change.
+    resize=Op(lambda x, shape, method: (shape, x.dtype)),
     # Both sample at the centres of pixels.
     resize_bilinear=Op(_resized_type),
     resize_nearest=Op(_resized_type),

@@ -42,21 +42,29 @@ def translate(program: Program, rule: Callable[[Value, list[Value]], Value]) -> 
     return program.with_values(new)
 
 
-Rule = Callable[[Value, Callable[[Value], int]], Value | None]
+Uses = Callable[[Value], int]
+Rule = Callable[[Value, Uses], Value | None]
 """Takes a value and a count of any value's uses. Returns an equal value, or None if it does not apply."""
 
 
 def rewrite(program: Program, *rules: Rule) -> Program:
-    """Visit each value, inputs first, and apply the rules to it for as long as one matches."""
+    """Visit each value, inputs first, and apply the rules to it and to what they make, until none matches."""
     before, after = program.uses(), Counter[Value]()
+    final: dict[Value, Value] = {}
 
     def uses(x: Value) -> int:
         return after[x] or 1
 
+    def settled(value: Value) -> Value:
+        for node in walk([value], final.__contains__):
+            better: Value | None = rebuild(node, (final[x] for x in node.inputs))
+            if better is node:
+                better = next((found for rule in rules if (found := rule(node, uses)) and found is not node), None)
+            final[node] = settled(better) if better else node
+        return final[value]
+
     def visit(node: Value, inputs: list[Value]) -> Value:
-        value = rebuild(node, inputs)
-        while better := next((found for rule in rules if (found := rule(value, uses)) and found is not value), None):
-            value = better
+        value = settled(rebuild(node, inputs))
         # A value that takes the place of its own user loses that use, and gains the user's.
         after[value] += before[node] - inputs.count(value)
         return value

@@ -3,24 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
 from emitter.ir import builder as b
 from emitter.ir import dtypes
+from emitter.ir.builder import polynomial
 from emitter.ir.graph import Value, apply
 from emitter.lowering.bits import shift_right_logical
 from emitter.lowering.elementwise import absolute
 from emitter.lowering.registry import in_float32, lowers
-
-
-def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """The highest power's coefficient comes first."""
-    total = x * coefficients[0]
-    for coefficient in coefficients[1:-1]:
-        total = (total + coefficient) * x
-    return total + coefficients[-1]
 
 
 def _is_complex(x: Value) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -147,7 +148,8 @@ def _pooled(op: str, x: Value, moves: Sequence[Slide]) -> Value:
     has_kernel = dtypes.is_float(x.dtype) and op in ("add", "maximum", "minimum")
     plain = [axis for axis in moving if has_kernel and _fits_kernel(moves[axis])]
     for i in range(0, len(plain), 2):
-        x = _pooled_by_kernel(op, x, plain[i : i + 2], moves)
+        axes = plain[i : i + 2]
+        x = b.as_image(x, axes, partial(_pooled_image, op, [moves[axis] for axis in axes]))
     for axis in moving:
         if axis not in plain:
             x = _pooled_along(op, x, axis, moves[axis])
@@ -169,23 +171,16 @@ def _pooled_along(op: str, x: Value, axis: int, move: Slide) -> Value:
     return total
 
 
-def _pooled_by_kernel(op: str, x: Value, axes: Sequence[int], moves: Sequence[Slide]) -> Value:
+def _pooled_image(op: str, moves: Sequence[Slide], image: Value) -> Value:
     if op == "minimum":
-        return -_pooled_by_kernel("maximum", -x, axes, moves)
-    # The kernels want channels last. Without any, what lies between the batch and the image serves as such.
-    batch = list(range(axes[0] if axes[-1] < x.rank - 1 else min(1, axes[0])))
-    channels = b.other_axes(x.rank, batch, axes)
-    image = b.regroup(x, batch, axes[:-1], axes[-1:], channels)
-    pair = [Slide(), *(moves[axis] for axis in axes)][-2:]
+        return -_pooled_image("maximum", moves, -image)
+    pair = [Slide(), *moves][-2:]
     window, strides = tuple(move.size for move in pair), tuple(move.stride for move in pair)
     if op == "add":
         image = padded(image, [Slide(), *pair, Slide()], 0)
-        image = make("average_pool", image, window=window, strides=strides, padding="VALID") * dims.product(window)
-    else:
-        image, padding = padded_for_kernel(image, pair, -np.inf)
-        image = make("max_pool", image, window=window, strides=strides, padding=padding)
-    sizes = [*(x.shape[axis] for axis in batch), *image.shape[3 - len(axes) : 3], *(x.shape[axis] for axis in channels)]
-    return b.transpose(b.reshape(image, sizes), b.inverse([*batch, *axes, *channels]))
+        return make("average_pool", image, window=window, strides=strides, padding="VALID") * dims.product(window)
+    image, padding = padded_for_kernel(image, pair, -np.inf)
+    return make("max_pool", image, window=window, strides=strides, padding=padding)
 
 
 @lowers("select_and_scatter")

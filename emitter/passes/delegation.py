@@ -1,0 +1,47 @@
+"""Swaps ops that XNNPACK does not take for ones that it does, so that the graph around them stays in one piece."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from emitter.ir import builder as b
+from emitter.ir import dims
+from emitter.ir.dtypes import F32
+from emitter.ir.graph import SMALL, Value, constant
+from emitter.ir.rewrite import Program, rebuild, translate
+
+
+def stay_in_xnnpack(program: Program) -> Program:
+    """Run it without simplification, which would take a product with ones for a broadcast."""
+
+    def visit(node: Value, inputs: list[Value]) -> Value:
+        node = rebuild(node, inputs)
+        if node.dtype != F32 or node.op not in ("broadcast", "pad") or inputs[0].is_constant:
+            return node
+        return (_broadcast(node) if node.op == "broadcast" else _pad(node)) or node
+
+    return translate(program, visit)
+
+
+def _is_small(shape: dims.Shape) -> bool:
+    return dims.is_static(shape) and 0 < dims.product(shape) <= SMALL
+
+
+def _broadcast(node: Value) -> Value | None:
+    (x,) = node.inputs
+    stretch = tuple(size if own == 1 else 1 for own, size in zip(x.shape or (1,) * node.rank, node.shape))
+    return x * constant(np.ones(stretch, F32)) if _is_small(stretch) else None
+
+
+def _pad(node: Value) -> Value | None:
+    """Padding with anything but zeros is a concatenation with constants."""
+    x, fill = node.inputs
+    if not fill.scalar:
+        return None
+    for axis, amounts in enumerate(zip(node.attrs["low"], node.attrs["high"])):
+        shapes = [dims.replaced(x.shape, axis, amount) for amount in amounts]
+        if not all(_is_small(shape) or amount == 0 for shape, amount in zip(shapes, amounts)):
+            return None
+        low, high = ([constant(np.full(shape, fill.data))] if shape[axis] != 0 else [] for shape in shapes)
+        x = b.concatenate([*low, x, *high], axis) if low or high else x
+    return x

@@ -301,6 +301,8 @@ def _folded(node: Value) -> Value | None:
         return None
     if node.op == "iota":
         return constant(compute(node)) if node.is_small else None
+    if node.op in ("max", "min") and node.inputs[0].size == 0:
+        return None  # NumPy has no answer, and a simplifier has
     if not all(x.is_constant for x in node.inputs):
         # A simplifier moves a broadcast past most ops. A concatenation has to take it as it is.
         stored = (x.inputs[0] if x.op == "broadcast" else x for x in node.inputs)

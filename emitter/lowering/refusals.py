@@ -14,7 +14,7 @@ REASONS = {
         "Collectives and per-device code need several devices, and a model runs on one. "
         "Export the function without `shard_map` or `pmap`; plain shardings do convert."
     ),
-    r"geev|gees|gehrd|^Eig$": (
+    r"geev|gees|^Eig$": (
         "The eigenvalues and Schur form of a general matrix are not implemented. "
         "Use `jnp.linalg.eigh` if the matrix is symmetric, or compute them outside the model."
     ),

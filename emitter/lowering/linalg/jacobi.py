@@ -1,0 +1,170 @@
+"""Hermitian eigenvalues and singular values, by Jacobi's rotations.
+
+The QR iteration is a long chain of scalar steps, each of which would cost the interpreter a dispatch. Jacobi's method
+rotates all rows at once, in pairs, and needs no special case for zero or repeated values. Like any method it chooses
+the vectors' signs for itself, so they may differ from LAPACK's.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from emitter.ir import builder as b
+from emitter.ir import dims
+from emitter.ir.control import while_loop
+from emitter.ir.dims import Dim
+from emitter.ir.dtypes import I32
+from emitter.ir.graph import Value, constant, make
+from emitter.lowering.elementwise import absolute, total_order
+from emitter.lowering.linalg import householder
+from emitter.lowering.linalg import matrices as m
+
+_MOST_SWEEPS = 30  # about ten do for a matrix of 200 rows
+_TOLERANCE = 3e-7
+_NEGLIGIBLE = 1e-18  # in a matrix scaled to 1; its square is still a normal float32
+
+
+class _Rotation(NamedTuple):
+    """Row i gains `sine[i]` times the row `partners[i]`, and loses `versine[i]` times itself.
+
+    The versine, 1 - cosine, keeps its digits at small angles. Cosines rounded to 1 would make the rows grow.
+    """
+
+    partners: Value
+    sine: Value
+    versine: Value
+
+    def __call__(self, a: Value) -> Value:
+        return a + (self.sine * b.gather(a, self.partners, 1) - m.times(a, self.versine))
+
+
+def _bound(own: Value, other: Value) -> Value:
+    """Below this an element counts as 0, between these two of the diagonal."""
+    return b.sqrt(abs(own * other)) * _TOLERANCE + _NEGLIGIBLE
+
+
+def _rotation(partners: Value, own: Value, coupling: Value) -> _Rotation:
+    """For a Hermitian matrix with the diagonal `own`, the one that clears each row's element in its partner's column."""
+    other = b.gather(own, partners, 1)
+    # Rounding must not give the two rows of a pair different angles.
+    coupling = m.times(coupling + m.conjugate(b.gather(coupling, partners, 1)), 0.5)
+    size, half_gap = absolute(coupling), (own - other) * 0.5
+    side = b.cast(m.row_numbers(own) - b.reshape(partners, (1, own.shape[1], 1)), own.dtype)
+    reach = b.sign(b.where(b.equal(half_gap, 0), side, half_gap)) * b.sqrt(half_gap * half_gap + size * size)
+    turns = b.not_equal(side, 0) & (size * 4 > _bound(own, other))
+    tangent = b.where(turns, m.over(coupling, half_gap + reach), 0)
+    square = m.squared_norm(tangent, 2)
+    secant = b.sqrt(square + 1)
+    return _Rotation(partners, m.over(tangent, secant), square / (secant * (secant + 1)))
+
+
+def _is_coupled(a: Value) -> Value:
+    """Whether any of these Hermitian matrices is not yet diagonal."""
+    own = b.expand_dims(b.real(m.diagonal(a)), 2)
+    coupled = (absolute(a) > _bound(own, m.transposed(own))) & b.not_equal(m.row_numbers(a), m.column_numbers(a))
+    return b.reduce("any", coupled, [0, 1, 2])
+
+
+def _sweep(step: Callable[..., Sequence[Value]], state: Sequence[Value]) -> list[Value]:
+    """Pairs each row with every other once: at turn t, those whose numbers add up to t, modulo their count."""
+    count = state[0].shape[1]
+    return m.steps(count, lambda turn, *state: step((turn - b.iota(count)) % count, *state), state)
+
+
+def _until_diagonal(
+    gram: Callable[[Value], Value], sweep: Callable[..., Sequence[Value]], initial: Sequence[Value]
+) -> list[Value]:
+    def unfinished(count: Value, first: Value, *_: Value) -> Value:
+        return (count < _MOST_SWEEPS) & _is_coupled(gram(first))
+
+    return while_loop(unfinished, lambda count, *state: [count + 1, *sweep(*state)], [constant(0, I32), *initial])[1:]
+
+
+def _descending(values: Value) -> Value:
+    return make("top_k", total_order(values), k=values.shape[1])
+
+
+def _nan_unless_finite(a: Value, results: Sequence[Value]) -> list[Value]:
+    """NaN compares as converged, and so would leave results that look right."""
+    finite = b.reduce("all", absolute(a) < np.inf, [1, 2])
+    return [b.where(b.place_axes(finite, [0], x.rank), x, np.nan) for x in results]
+
+
+@m.over_batch
+def eigh(a: Value, *, lower: bool, ascending: bool = True) -> list[Value]:
+    """The vectors, as columns, and the values. Unsorted, a row that is all zeros keeps its place."""
+    batch, size, _ = a.shape
+    if a.size == 0:
+        return [a, b.real(m.diagonal(a))]
+    a = m.hermitian(a, lower)
+
+    def step(partners: Value, a: Value, vectors: Value) -> list[Value]:
+        coupling = b.gather_points(a, {1: b.iota(size), 2: partners})
+        rotate = _rotation(partners, b.expand_dims(b.real(m.diagonal(a)), 2), b.expand_dims(coupling, 2))
+        return [rotate(m.adjoint(rotate(a))), rotate(vectors)]
+
+    def sweep(*state: Value) -> list[Value]:
+        a, vectors = _sweep(step, state)
+        return [m.times(a + m.adjoint(a), 0.5), vectors]  # no rotation removes what rounding made asymmetric
+
+    scale = m.largest(a)
+    reduced, vectors = _until_diagonal(lambda a: a, sweep, [m.over(a, scale), m.identity(batch, size, size, a.dtype)])
+    values = b.real(m.diagonal(reduced)) * b.squeeze(scale, 2)
+    if ascending:
+        order = _descending(-values)
+        vectors, values = m.rows_in_order(vectors, order), b.take_along_axis(values, order, 1)
+    return _nan_unless_finite(a, [m.adjoint(vectors), values])
+
+
+@m.over_batch
+def svd(a: Value, *, vectors: bool, full: bool) -> list[Value]:
+    """The singular values and, if `vectors`, U and the adjoint of V."""
+    batch, height, width = a.shape
+    if dims.at_most(height + 1, width):
+        values, *factors = svd(m.adjoint(a), vectors=vectors, full=full)
+        return [values, *map(m.adjoint, reversed(factors))]
+    count, scale = dims.minimum(height, width), m.largest(a)
+    scaled = m.over(a, scale)
+    start = [m.identity(batch, width, width, a.dtype)] if vectors else []
+    rows, *rotations = _orthogonalized(m.adjoint(_shortened(scaled)), *start)
+    values = b.squeeze(b.sqrt(m.squared_norm(rows, 2)) * scale, 2)
+    order = _descending(values)
+    values = b.slice_axis(b.take_along_axis(values, order, 1), 1, 0, count)
+    if not vectors:
+        return _nan_unless_finite(a, [values])
+    right = m.rows_in_order(rotations[0], order)
+    thin = b.slice_axis(right, 1, 0, count)
+    left = _directions(b.matmul(scaled, m.adjoint(thin)), height if full else count)
+    return _nan_unless_finite(a, [values, left, right if full else thin])
+
+
+def _shortened(a: Value) -> Value:
+    """A tall matrix has the singular values and the right vectors of its R, whose rotations cost less."""
+    _, height, width = a.shape
+    if not dims.at_most(max(64, 2 * width) if dims.is_static([width]) else 2 * width, height):
+        return a
+    r = b.slice_axis(householder.qr(a)[0], 1, 0, width)
+    return b.where(m.row_numbers(r) <= m.column_numbers(r), r, 0)
+
+
+def _orthogonalized(rows: Value, *followers: Value) -> list[Value]:
+    """Hestenes' one-sided method: rotate the rows until they are orthogonal, and the followers with them."""
+
+    def step(partners: Value, rows: Value, *followers: Value) -> list[Value]:
+        coupling = b.reduce("sum", rows * m.conjugate(b.gather(rows, partners, 1)), [2], keepdims=True)
+        rotate = _rotation(partners, m.squared_norm(rows, 2), coupling)
+        return [rotate(x) for x in (rows, *followers)]
+
+    return _until_diagonal(lambda x: b.matmul(x, m.adjoint(x)), lambda *state: _sweep(step, state), [rows, *followers])
+
+
+def _directions(columns: Value, count: Dim) -> Value:
+    """`count` orthonormal columns, the first along the given orthogonal ones. QR completes them where those vanish."""
+    packed, taus = householder.qr(columns)
+    more = count - columns.shape[2]
+    (q,) = householder.product(b.pad_axis(packed, 2, 0, more), taus)
+    signs = b.pad_axis(b.real(m.diagonal(packed)), 1, 0, more)
+    return b.where(b.expand_dims(signs, 1) < 0, -q, q)

@@ -6,7 +6,7 @@ import importlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from emitter import artifact, passes
+from emitter import artifact, formats, passes
 from emitter import weights as checkpoints
 from emitter.backends.model_file import ModelFile
 from emitter.entry import DEFAULT_SIGNATURE, Entry, load
@@ -41,11 +41,13 @@ def convert(
     with workspace():
         entries = load_entries(artifacts, options, weights, limits, progress)
         progress("optimize")
-        programs = [passes.optimize(program, options) for program in _legalized(entries, options)]
-        programs = [passes.fit_kernels(program, options) for program in programs]
+        programs = passes.optimize(_legalized(entries, options), options)
         progress("emit")
-        model = emit(entries, programs, options)
-        model.write(output)
+        if options.is_plain_tensorflow:
+            plain = formats.named(options.format)
+            plain.write(entries, [plain.adapt(program) for program in programs], output, options, limits)
+        else:
+            emit(entries, [passes.fit_kernels(program, options) for program in programs], options).write(output)
     return Report(verdict="off", summary="Parity was not checked.", backend=options.backend)
 
 
@@ -55,7 +57,9 @@ def inspect(artifact: Path, options: Options = Options(), *, limits: Limits = Li
         (entry,) = load_entries(artifact, options, None, limits, lambda _: None)
         obstacles: list[Obstacle] = []
         try:
-            _legalized([entry], options)
+            (program,) = _legalized([entry], options)
+            if options.is_plain_tensorflow:
+                formats.named(options.format).adapt(passes.optimize(program, options))
         except Unsupported as refusal:
             obstacles = refusal.obstacles
     return Inspection(

@@ -8,9 +8,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from emitter.ir.graph import Array, Value
-
-Content = Value | Array
+from emitter.ir.content import Content, as_array, fingerprint, same_elements
 
 _CHUNK = 1 << 18
 
@@ -23,9 +21,9 @@ class Buffers:
     def index(self, content: Content) -> int:
         if content.size == 0:
             return 0
-        alike = self._alike[_fingerprint(content)]
+        alike = self._alike[fingerprint(content)]
         for index in alike:
-            if self.contents[index] is content or _same_bytes(_array(self.contents[index]), _array(content)):
+            if same_elements(self.contents[index], content):
                 return index
         alike.append(len(self.contents))
         self.contents.append(content)
@@ -38,27 +36,10 @@ def size_in_bytes(content: Content) -> int:
 
 def write(content: Content, file: BinaryIO) -> None:
     """A transposed weight is copied a few rows at a time, which spares both memory and the cache."""
-    array = _array(content)
+    array = as_array(content)
     if array.flags.c_contiguous:
         file.write(array.reshape(-1).view(np.uint8).data)
         return
     rows = max(1, _CHUNK * len(array) // array.size)
     for start in range(0, len(array), rows):
         file.write(np.ascontiguousarray(array[start : start + rows]).reshape(-1).view(np.uint8).data)
-
-
-def _array(content: Content) -> Array:
-    return content.data if isinstance(content, Value) else content
-
-
-def _same_bytes(a: Array, b: Array) -> bool:
-    word = f"V{a.itemsize}" if a.itemsize > 8 else f"u{a.itemsize}"
-    return bool(np.array_equal(a.view(word), b.reshape(a.shape).view(word)))
-
-
-def _fingerprint(content: Content) -> Hashable:
-    """Equal for equal constants that were come by in the same way. It reads only a few elements."""
-    if isinstance(content, Value) and (recipe := content.attrs.get("recipe")):
-        return recipe.op, recipe.shape, recipe.dtype, *map(_fingerprint, recipe.inputs)
-    array = _array(content)
-    return array.dtype, array.size, array.flat[:: max(1, array.size // 61)].tobytes()

@@ -308,8 +308,7 @@ def _folded(node: Value) -> Value | None:
         stored = (x.inputs[0] if x.op == "broadcast" else x for x in node.inputs)
         if node.op != "concatenate" or not node.is_small or not all(x.is_constant for x in stored):
             return None
-    is_view = node.op in ("transpose", "slice") or (node.op == "reshape" and _is_contiguous(node.inputs[0]))
-    if node.is_small or (is_view and "data" in node.inputs[0].attrs):
+    if node.is_small or _is_view(node):
         return constant(compute(node, *map(_elements, node.inputs)))
     moves_only = node.op in ("reshape", "transpose", "slice", "reverse", "concatenate", "gather")
     # Integers that feed arithmetic are packed or quantized weights, which are meant to stay small.
@@ -319,8 +318,13 @@ def _folded(node: Value) -> Value | None:
     return None
 
 
-def _is_contiguous(x: Value) -> bool:
-    return "data" in x.attrs and bool(x.data.flags.c_contiguous)
+def _is_view(node: Value) -> bool:
+    if node.op not in ("transpose", "slice", "reshape") or "data" not in node.inputs[0].attrs:
+        return False
+    try:
+        return node.op != "reshape" or node.inputs[0].data.reshape(node.shape, copy=False) is not None
+    except ValueError:
+        return False
 
 
 def _free_variables(node: Value) -> frozenset[Value]:

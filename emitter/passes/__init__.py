@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Sequence, Set
+from functools import partial
+
 from emitter.ir.graph import workspace
 from emitter.ir.rewrite import Program, rewrite
-from emitter.passes import layers, layout, loops, patterns, products, resizing
+from emitter.passes import layers, layout, loops, patterns, products, resizing, sharing
 from emitter.passes.activations import recognize_activations
 from emitter.passes.delegation import stay_in_xnnpack
 from emitter.passes.demand import compute_only_demanded
@@ -22,29 +25,42 @@ def legalize_types(program: Program, options: Options) -> Program:
     return to_carriers(split_complex(program), options)
 
 
-def optimize(program: Program, options: Options) -> Program:
-    strict = options.numerics == "strict"
+def optimize(programs: Sequence[Program], options: Options) -> list[Program]:
+    """The programs of one model. If they change a shared weight in different ways, it is left alone in all."""
+    programs = sharing.merge_equal_weights(programs)
+    prepared = [_with_kernels_chosen(program, options) for program in programs]
+    folded = [_with_layers_folded(program, options, set()) for program in prepared]
+    if len(programs) > 1 and (frozen := sharing.stored_twice(folded)):
+        folded = [_with_layers_folded(program, options, frozen) for program in prepared]
+    return [add_guards(program, options.numerics == "strict") for program in folded]
+
+
+def _with_kernels_chosen(program: Program, options: Options) -> Program:
     program = loops.drop_unused_state(program)
     # Integer products may become float ones, which the passes below should see.
     program = expand_integers(program)
-    if not strict:  # the fused kernels have their own ways with NaN and infinity
+    # Patterns are easier to see once reductions have their axes back.
+    program = rewrite(program, layout.reshape_after_elementwise, products.smaller_operand_last)
+    if options.numerics == "fast":  # the fused kernels have their own ways with NaN and infinity
         program = recognize_activations(program)
-        program = rewrite(program, layout.reshape_after_elementwise, resizing.depth_to_space, *patterns.RULES)
-        program = rewrite(program, resizing.linear_resize, resizing.nearest_resize)
+        program = rewrite(program, *patterns.RULES, *resizing.RULES)
         program = rewrite(program, *layout.RULES, resizing.merged_resizes)
         program = rewrite(program, resizing.resize_by_kernel)
     program = products.choose_products(program)
     # With transposes out of the way, each layer has its bias, norm and activation right behind it.
-    program = rewrite(program, *layout.RULES, patterns.average_pool, patterns.max_pool_of_non_negatives)
-    program = compute_only_demanded(program)
-    if strict:
-        program = rewrite(program, layers.bias)
+    program = rewrite(program, *layout.RULES, *patterns.ON_IMAGES)
+    return compute_only_demanded(program)
+
+
+def _with_layers_folded(program: Program, options: Options, frozen: Set[Hashable]) -> Program:
+    can_change = sharing.changeable(program, frozen)
+    if options.numerics == "fast":
+        program = rewrite(program, layers.bias, partial(layers.output_scale, can_change), layers.activation)
+        program = layers.fold_norms_forward(program, can_change)
     else:
-        program = rewrite(program, layers.bias, layers.output_scale, layers.activation)
-        program = layers.fold_norms_forward(program)
-    program = layers.merge_siblings(program)
-    program = rewrite(program, loops.project_inputs_first, products.transposed_operand)
-    return add_guards(program, strict)
+        program = rewrite(program, layers.bias)
+    program = layers.merge_siblings(program, can_change)
+    return rewrite(program, loops.project_inputs_first, products.transposed_operand)
 
 
 def fit_kernels(program: Program, options: Options) -> Program:

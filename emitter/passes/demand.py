@@ -70,7 +70,9 @@ def _rowwise_axes(node: Value) -> Mapping[int, list[int | None]]:
 def _asked_of_inputs(node: Value, box: Box, axes: Mapping[int, list[int | None]]) -> list[Box]:
     if node.op == "slice":
         start, stop = node.attrs["start"], node.attrs["stop"]
-        spans = dict(enumerate(zip(start, stop))) | {i: (start[i] + low, start[i] + high) for i, (low, high) in box.items()}
+        spans = dict(enumerate(zip(start, stop))) | {
+            i: (start[i] + low, start[i] + high) for i, (low, high) in box.items()
+        }
         return [{axis: span for axis, span in spans.items() if span != (0, node.inputs[0].shape[axis])}]
     return [
         {own: span for axis, span in box.items() if (own := axes[axis][i]) is not None} for i in range(len(node.inputs))

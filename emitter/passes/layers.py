@@ -14,6 +14,7 @@ from emitter.ir import dims
 from emitter.ir.dtypes import F32
 from emitter.ir.graph import Array, Value, constant
 from emitter.ir.rewrite import Program, Uses, rebuild, rewrite, translate
+from emitter.passes.sharing import Changeable
 
 # For each layer, the axis of its weights that counts its outputs.
 _OUTPUT_AXIS = {"dense": 0, "conv": 0, "depthwise_conv": 3, "transposed_conv": 0}
@@ -33,11 +34,6 @@ def _open_layer(x: Value, uses: Uses) -> bool:
     return x.op in _OUTPUT_AXIS and "activation" not in x.attrs and uses(x) == 1
 
 
-def _can_change(weights: Value, uses: Uses) -> bool:
-    """Changing weights that something else reads too would store them twice."""
-    return weights.is_constant and (weights.is_small or uses(weights) == 1)
-
-
 def bias(node: Value, uses: Uses) -> Value | None:
     if node.op not in ("add", "sub") or not _open_layer(layer := node.inputs[0], uses):
         return None
@@ -48,11 +44,11 @@ def bias(node: Value, uses: Uses) -> Value | None:
     return rebuild(layer, [x, weights, constant(old.data + shift if node.op == "add" else old.data - shift)])
 
 
-def output_scale(node: Value, uses: Uses) -> Value | None:
+def output_scale(can_change: Changeable, node: Value, uses: Uses) -> Value | None:
     if node.op not in ("mul", "div") or not _open_layer(layer := node.inputs[0], uses):
         return None
     (x, weights, old), scale = layer.inputs, _per_channel(node.inputs[1], layer.shape[-1])
-    if scale is None or not _can_change(weights, uses) or (node.op == "div" and not scale.all()):
+    if scale is None or not can_change(weights) or (node.op == "div" and not scale.all()):
         return None
     factors = b.place_axes(constant(scale), [_OUTPUT_AXIS[layer.op]], weights.rank)
     scaled = old.data * scale if node.op == "mul" else old.data / scale
@@ -67,13 +63,13 @@ def activation(node: Value, uses: Uses) -> Value | None:
     return rebuild(x, x.inputs, activation=node.op) if is_open else None
 
 
-def fold_norms_forward(program: Program) -> Program:
+def fold_norms_forward(program: Program, can_change: Changeable) -> Program:
     """The scale and shift that end a norm go into the next layers, if nothing else reads the norm.
 
     Only after a norm: a shift of data that is not centred would cancel digits if it came after the product.
     """
     uses = program.uses()
-    readers = Counter(node.inputs[0] for node in program.values() if node.op == "dense" and uses[node.inputs[1]] == 1)
+    readers = Counter(node.inputs[0] for node in program.values() if node.op == "dense" and can_change(node.inputs[1]))
 
     def visit(node: Value, inputs: list[Value]) -> Value:
         if node.op != "dense" or readers[node.inputs[0]] != uses[node.inputs[0]]:
@@ -91,14 +87,14 @@ def fold_norms_forward(program: Program) -> Program:
     return translate(program, visit)
 
 
-def merge_siblings(program: Program) -> Program:
+def merge_siblings(program: Program, can_change: Changeable) -> Program:
     """Small layers on one input, such as a recurrent cell's gates, become one layer and slices of its result.
 
     For large ones the slices' copies cost more than the calls that are saved.
     """
-    uses, families = program.uses(), defaultdict(list)
+    families = defaultdict(list)
     for node in program.values():
-        if node.op == "dense" and uses[node.inputs[1]] == 1 and node.inputs[1].size <= _MERGED_WEIGHTS:
+        if node.op == "dense" and can_change(node.inputs[1]) and node.inputs[1].size <= _MERGED_WEIGHTS:
             families[node.inputs[0], node.attrs.get("activation")].append(node)
 
     def visit(node: Value, inputs: list[Value]) -> Value:

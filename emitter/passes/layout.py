@@ -31,6 +31,9 @@ def transpose_after_elementwise(node: Value, _: Uses) -> Value | None:
     # A transposed input of the model is most likely there already, for the first layer.
     if order is None or not all(x.attrs.get("order") == order or x.op == "input" for x in full):
         return None
+    sources = [x.inputs[0] if x.op == "transpose" else x for x in full]
+    if all(x.op == "input" for x in sources) and any(x.op == "input" for x in full):
+        return None  # as in x + y.T, where this would only move it to the other input, and then back
     inputs = (b.transpose(x, b.inverse(order)) if x.rank else x for x in node.inputs)
     moved = {"axis": order[node.attrs["axis"]]} if node.op == "concatenate" else {}
     return b.transpose(rebuild(node, inputs, **moved), order)
@@ -79,7 +82,9 @@ def reshape_after_elementwise(node: Value, uses: Uses) -> Value | None:
     shape = varying[0].inputs[0].shape
     if len(shape) > max(4, node.rank) or any(x.inputs[0].shape != shape for x in varying):
         return None
-    if all(uses(x) > node.inputs.count(x) for x in varying) and node.size != 1:
+    # If the reshape stays for another reader, the move adds one. That pays where it only splits axes or adds some.
+    splits_only = all(len(old) == 1 for old, _ in dims.reshape_groups(shape, node.shape))
+    if not splits_only and all(uses(x) > node.inputs.count(x) for x in varying):
         return None
     inputs = [b.reshape(b.broadcast_to(x, node.shape), shape) for x in node.inputs]
     if any(x.op == "reshape" and x.inputs[0].op == "broadcast" for x in inputs):

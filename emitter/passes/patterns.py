@@ -43,15 +43,22 @@ def log_softmax(node: Value, _: Uses) -> Value | None:
 
 def mean(node: Value, _: Uses) -> Value | None:
     """sum(x) / count"""
-    if node.op != "div" or node.dtype != F32 or (total := node.inputs[0]).op != "sum":
+    if node.op != "div" or node.dtype != F32:
+        return None
+    total = node.inputs[0].inputs[0] if node.inputs[0].op == "reshape" else node.inputs[0]
+    if total.op != "sum":
         return None
     count = dims.product(total.inputs[0].shape[axis] for axis in total.attrs["axes"])
     is_count = node.inputs[1] is b.full((), count, F32)
-    return make("mean", *total.inputs, **total.attrs) if is_count else None
+    return b.reshape(make("mean", *total.inputs, **total.attrs), node.shape) if is_count else None
 
 
 def square(node: Value, _: Uses) -> Value | None:
-    return apply("square", node.inputs[0]) if node.op == "mul" and node.dtype == F32 and len(set(node.inputs)) == 1 else None
+    return (
+        apply("square", node.inputs[0])
+        if node.op == "mul" and node.dtype == F32 and len(set(node.inputs)) == 1
+        else None
+    )
 
 
 def _averaged(total: Value) -> Value | None:
@@ -73,10 +80,9 @@ def average_pool(node: Value, _: Uses) -> Value | None:
     padded, ones = pool.inputs[0], counter.inputs[0]
     if not (padded.op == ones.op == "pad" and padded.attrs == ones.attrs and ones.inputs[0].scalar == 1):
         return None
-    x, low, high = padded.inputs[0], padded.attrs["low"], padded.attrs["high"]
-    moves = map(Slide, (1, *pool.attrs["window"], 1), (1, *pool.attrs["strides"], 1), low, high)
-    is_same = padded.inputs[1].scalar == ones.inputs[1].scalar == 0 and all(map(Slide.is_same, moves, x.shape))
-    return rebuild(pool, [x], padding="SAME") if is_same else None
+    is_zero = padded.inputs[1].scalar == ones.inputs[1].scalar == 0
+    is_same = is_zero and _pads_as_same(padded, pool.attrs["window"], pool.attrs["strides"])
+    return rebuild(pool, padded.inputs[:1], padding="SAME") if is_same else None
 
 
 def max_pool_of_non_negatives(node: Value, _: Uses) -> Value | None:
@@ -121,4 +127,34 @@ def scale_last(node: Value, uses: Uses) -> Value | None:
     return node.inputs[0] * inverse * scale if inverse.op == "rsqrt" and scale.is_constant else None
 
 
-RULES = (softmax, log_softmax, mean, square, average_pool, mask_by_arithmetic, scale_last)
+def whole_axes_first(node: Value, _: Uses) -> Value | None:
+    """A group norm splits the channels, and reduces over the image and a few of them. The image alone is faster."""
+    if node.op not in ("sum", "mean") or (x := node.inputs[0]).op != "reshape":
+        return None
+    survivors = dims.surviving_axes(x.inputs[0].shape, x.shape)
+    whole = [axis for axis in node.attrs["axes"] if axis in survivors]
+    if not whole or len(whole) == len(node.attrs["axes"]):
+        return None
+    reduced = b.reduce(node.op, x.inputs[0], (survivors[axis] for axis in whole), keepdims=True)
+    return rebuild(node, [b.reshape(reduced, (1 if axis in whole else size for axis, size in enumerate(x.shape)))])
+
+
+def same_padding(node: Value, _: Uses) -> Value | None:
+    """Keras pads in a layer of its own."""
+    if node.op not in ("conv", "depthwise_conv") or node.attrs["padding"] != "VALID":
+        return None
+    padded, filters, bias = node.inputs
+    if padded.op != "pad" or padded.inputs[1].scalar != 0:
+        return None
+    is_same = _pads_as_same(padded, filters.shape[1:3], node.attrs["strides"], node.attrs["dilations"])
+    return rebuild(node, [padded.inputs[0], filters, bias], padding="SAME") if is_same else None
+
+
+def _pads_as_same(padded: Value, window: dims.Shape, strides: dims.Shape, dilations: dims.Shape = (1, 1)) -> bool:
+    moves = map(Slide, (1, *window, 1), (1, *strides, 1), padded.attrs["low"], padded.attrs["high"], (1, *dilations, 1))
+    return all(map(Slide.is_same, moves, padded.inputs[0].shape))
+
+
+RULES = (softmax, log_softmax, mean, square, mask_by_arithmetic, scale_last)
+ON_IMAGES = (average_pool, max_pool_of_non_negatives, same_padding, whole_axes_first)
+"""These wait until no transpose stands between the ops."""

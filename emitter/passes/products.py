@@ -29,7 +29,7 @@ def choose_products(program: Program) -> Program:
         stored.add(b.swap_last(matrix))
         return make("dense", x, b.swap_last(matrix), constant(np.zeros(y.shape[-1], F32)))
 
-    return rewrite(program, with_weights, _smaller_operand_last)
+    return rewrite(program, with_weights)
 
 
 def _is_weights(x: Value) -> bool:
@@ -45,14 +45,15 @@ def _roughly(x: Value) -> int:
     return int(dims.evaluate(x.size, dict.fromkeys(dims.variables(x.size), 128)))
 
 
-def _smaller_operand_last(node: Value, _: Uses) -> Value | None:
-    """XNNPACK repacks the right operand on every run. `einsum` often puts attention's weights there, transposed."""
+def smaller_operand_last(node: Value, _: Uses) -> Value | None:
+    """`einsum` computes attention's weights @ values as (values' @ weights')'. That transposes the larger one."""
     if node.op != "matmul" or node.dtype != F32 or node.attrs:
         return None
     x, y = node.inputs
-    is_worth_it = _is_flipped(y) and _roughly(y) > _roughly(x) and not x.is_constant
-    is_both = _is_flipped(y) and _is_flipped(x)
-    return b.swap_last(b.matmul(b.swap_last(y), b.swap_last(x))) if is_both or (is_worth_it and y.inputs[0].op == "softmax") else None
+    is_swapped = y.op == "transpose" and b.swap_last(y) is y.inputs[0]
+    if is_swapped and not x.is_constant and (_is_flipped(x) or _roughly(y) > _roughly(x)):
+        return b.swap_last(b.matmul(b.swap_last(y), b.swap_last(x)))
+    return None
 
 
 def transposed_operand(node: Value, _: Uses) -> Value | None:

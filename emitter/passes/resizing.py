@@ -45,7 +45,9 @@ def nearest_resize(node: Value, _: Uses) -> Value | None:
     if not index.is_constant or index.rank != 1 or dims.is_symbolic(x.shape[axis]) or index.size <= x.shape[axis]:
         return None
     # As the kernel computes it, in float32.
-    centres = (np.arange(index.size, dtype=F32) + np.float32(0.5)) * (np.float32(x.shape[axis]) / np.float32(index.size))
+    centres = (np.arange(index.size, dtype=F32) + np.float32(0.5)) * (
+        np.float32(x.shape[axis]) / np.float32(index.size)
+    )
     return _resized(x, axis, index.size, "nearest") if np.array_equal(np.floor(centres), index.data) else None
 
 
@@ -78,3 +80,6 @@ def depth_to_space(node: Value, _: Uses) -> Value | None:
     if x.inputs[0].shape != (*image, block * block * channels):
         return None
     return b.reshape(make("depth_to_space", x.inputs[0], block=block), node.shape)
+
+
+RULES = (linear_resize, nearest_resize, depth_to_space)

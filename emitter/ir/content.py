@@ -1,0 +1,39 @@
+"""Tells constants apart by what they hold, reading as little of them as it can."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+import numpy as np
+
+from emitter.ir.graph import Array, Value
+
+Content = Value | Array
+
+
+def as_array(content: Content) -> Array:
+    return content.data if isinstance(content, Value) else content
+
+
+def fingerprint(content: Content) -> Hashable:
+    """Equal for constants with the same flattened elements that were come by in the same way."""
+    if isinstance(content, Value) and (recipe := content.attrs.get("recipe")):
+        return recipe.op, recipe.shape, recipe.dtype, *map(fingerprint, recipe.inputs)
+    array = as_array(content)
+    return array.dtype, array.size, array.flat[:: max(1, array.size // 61)].tobytes()
+
+
+def same_elements(first: Content, second: Content) -> bool:
+    """Bit for bit, in flattened order. Requires equal fingerprints."""
+    if first is second:
+        return True
+    a, b = as_array(first), as_array(second)
+    word = f"V{a.itemsize}" if a.itemsize > 8 else f"u{a.itemsize}"
+    return bool(np.array_equal(a.view(word), b.reshape(a.shape).view(word)))
+
+
+def storage(x: Value) -> Hashable:
+    """The same for all views of a weight, and for what is folded from it."""
+    while recipe := x.attrs.get("recipe"):
+        x = max(recipe.inputs, key=lambda each: each.size)
+    return x if x.is_small or not x.is_constant else x.data.ctypes.data

@@ -68,18 +68,19 @@ def load(
     name: str, artifact: Artifact, pinned: Mapping[str, int], checkpoint: Mapping[str, Array], limits: Limits
 ) -> Entry:
     """Call this inside a `workspace`."""
-    pinned = {key: size for key, size in pinned.items() if key in artifact.variables}
-    sizes = {key: pinned.get(key, dims.variable(key)) for key in artifact.variables}
-
-    def ports(leaves: Sequence[Leaf]) -> list[Port]:
-        return [
-            Port(i, leaf, tuple(dims.evaluate(size, sizes) for size in leaf.shape)) for i, leaf in enumerate(leaves)
-        ]
-
-    arguments, outputs = ports(artifact.arguments), ports(artifact.results)
+    arguments = _ports(artifact.arguments, artifact, pinned)
     _check_sizes(arguments, limits)
     found = weights.bind(checkpoint, artifact.arguments, [port.shape for port in arguments], artifact.kept)
     bound = {i: np.broadcast_to(np.float32(0), arguments[i].shape) if x is None else x for i, x in found.items()}
+    return load_bound(name, artifact, pinned, bound, limits)
+
+
+def load_bound(
+    name: str, artifact: Artifact, pinned: Mapping[str, int], bound: Mapping[int, Array], limits: Limits
+) -> Entry:
+    """As `load`, with the weights given by position."""
+    pinned = {key: size for key, size in pinned.items() if key in artifact.variables}
+    arguments, outputs = (_ports(leaves, artifact, pinned) for leaves in (artifact.arguments, artifact.results))
     inputs = [port for port in arguments if port.position not in bound]
     placeholders = {port.name: placeholder("input", port.shape, port.dtype) for port in inputs}
     values = [placeholders.get(port.name) or constant(bound[port.position]) for port in arguments]
@@ -98,6 +99,11 @@ def load(
     return Entry(
         name, artifact, inputs, outputs, bound, pinned, constraints, example, program, imported.ops, imported.obstacles
     )
+
+
+def _ports(leaves: Sequence[Leaf], artifact: Artifact, pinned: Mapping[str, int]) -> list[Port]:
+    sizes = {key: pinned.get(key, dims.variable(key)) for key in artifact.variables}
+    return [Port(i, leaf, tuple(dims.evaluate(size, sizes) for size in leaf.shape)) for i, leaf in enumerate(leaves)]
 
 
 def _as_output(x: Value, port: Port) -> Value:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from schemas.problem import InvalidOption
 
@@ -36,9 +36,25 @@ class Options(BaseModel):
         "portable", description="`portable` keeps to what tflite-runtime 2.14 runs; `litert` needs a current LiteRT."
     )
     quantize: Literal["none"] = Field("none", description="How to quantize the model.")
-    format: Literal["tflite"] = Field("tflite", description="What to return.")
+    format: Literal["tflite", "saved_model", "graph_def", "tfjs"] = Field(
+        "tflite", description="What to return. `saved_model` (a zip), `graph_def` and `tfjs` (a zip) are plain TF ops."
+    )
     rtol: float | None = Field(None, ge=0, description="Relative tolerance of the parity check.")
     atol: float | None = Field(None, ge=0, description="Absolute tolerance of the parity check.")
+
+    @model_validator(mode="after")
+    def _plain_tensorflow_is_not_tflite(self) -> Options:
+        needed = {"backend": "tf", "quantize": "none", "target": "portable"}
+        unmet = [name for name, value in needed.items() if getattr(self, name) != value]
+        if self.is_plain_tensorflow and unmet:
+            given = " and ".join(f"{name}={getattr(self, name)}" for name in unmet)
+            remedy = " and ".join(f"{name}={needed[name]}" for name in unmet)
+            raise ValueError(f"format={self.format} is plain TensorFlow, and {given} is for TFLite. Pass {remedy}.")
+        return self
+
+    @property
+    def is_plain_tensorflow(self) -> bool:
+        return self.format in ("saved_model", "graph_def", "tfjs")
 
     @classmethod
     def parse(cls, given: dict[str, Any]) -> Options:

@@ -1,0 +1,37 @@
+"""The gradient that JAX serialized with a function, as a program."""
+
+from __future__ import annotations
+
+from emitter import passes
+from emitter.entry import Entry, Port, load_bound
+from emitter.formats.for_tensorflow import adapt
+from emitter.ir import dtypes
+from emitter.ir.rewrite import Program
+from schemas.limits import Limits
+from schemas.options import Options
+from schemas.problem import Unsupported
+
+_REMEDY = "This op is in the gradient: serialize without `vjp_order` to convert the function alone."
+
+
+def is_differentiable(port: Port) -> bool:
+    return dtypes.is_float(dtypes.part(port.dtype))
+
+
+def program_of(entry: Entry, options: Options, limits: Limits) -> Program:
+    """From the entry's inputs and its differentiable outputs' cotangents, to its differentiable inputs' cotangents."""
+    vjp = load_bound(entry.name, entry.artifact.gradient, entry.pinned, entry.bound, limits)
+    taken = [*vjp.inputs[: len(entry.inputs)], *filter(is_differentiable, vjp.inputs[len(entry.inputs) :])]
+    names = {port.name: vjp.outputs[port.position].name for port in entry.inputs if is_differentiable(port)}
+    program = Program(
+        {port.name: vjp.program.inputs[port.name] for port in taken},
+        {name: vjp.program.outputs[own] for name, own in names.items()},
+    )
+    obstacles = list(vjp.obstacles)
+    try:
+        program = passes.legalize_types(program, options)
+    except Unsupported as refusal:
+        obstacles += refusal.obstacles
+    if obstacles:
+        raise Unsupported([each.model_copy(update={"reason": f"{each.reason} {_REMEDY}"}) for each in obstacles])
+    return adapt(*passes.optimize([program], options))

@@ -1,0 +1,61 @@
+"""The same artifact gives the same bytes."""
+
+from __future__ import annotations
+
+import re
+import shutil
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+# TensorFlow ends these names with a counter of all that the process has traced so far.
+_COUNTED = re.compile(r"(?<![^\^/])(__inference_\w+_|CustomGradient-)(\d+)$")
+
+
+def renumber(message: Any) -> None:
+    """Count the functions and custom gradients in a protocol buffer from 0, in the order that they were made."""
+    counters: set[int] = set()
+
+    def noted(text: str) -> str:
+        counters.update(int(number) for _, number in _COUNTED.findall(text))
+        return text
+
+    _replace_texts(message, noted)
+    places = {number: place for place, number in enumerate(sorted(counters))}
+    _replace_texts(message, lambda text: _COUNTED.sub(lambda found: f"{found[1]}{places[int(found[2])]}", text))
+
+
+def _replace_texts(message: Any, replace: Callable[[str], str]) -> None:
+    for field, value in message.ListFields():
+        if field.message_type and field.message_type.GetOptions().map_entry:
+            _replace_in_map(value, replace)
+        elif field.message_type:
+            for each in [value] if hasattr(value, "ListFields") else value:
+                _replace_texts(each, replace)
+        elif isinstance(value, str):
+            setattr(message, field.name, replace(value))
+        elif field.full_name == "tensorflow.AttrValue.s":
+            message.s = replace(value.decode("latin-1")).encode("latin-1")
+
+
+def _replace_in_map(entries: Any, replace: Callable[[str], str]) -> None:
+    moved = {}
+    for key, value in list(entries.items()):
+        if hasattr(value, "ListFields"):
+            _replace_texts(value, replace)
+            if isinstance(key, str) and replace(key) != key:
+                moved[replace(key)] = value.SerializeToString()
+                del entries[key]
+    for key, content in moved.items():
+        entries[key].ParseFromString(content)
+
+
+def pack(folder: Path, output: Path) -> None:
+    """A zip of the folder's files, without dates or owners. Weights do not compress, so nothing is."""
+    with zipfile.ZipFile(output, "w") as archive:
+        for path in sorted(path for path in folder.rglob("*") if path.is_file()):
+            member = zipfile.ZipInfo(path.relative_to(folder).as_posix())
+            member.file_size, member.external_attr = path.stat().st_size, 0o100644 << 16
+            with path.open("rb") as source, archive.open(member, "w") as target:
+                shutil.copyfileobj(source, target)

@@ -1,0 +1,102 @@
+"""A TF.js graph model in a zip: `model.json`, and the weights in shards."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+from google.protobuf.json_format import MessageToDict
+
+from emitter.backends.tf_graph import spec
+from emitter.entry import Entry
+from emitter.formats import reproducible
+from emitter.formats.for_tfjs import adapt
+from emitter.formats.frozen import Frozen, freeze
+from emitter.ir.graph import Array, Value
+from emitter.ir.rewrite import Program
+from schemas.limits import Limits
+from schemas.options import Options
+
+__all__ = ["adapt", "write"]
+
+SHARD_BYTES = 4 * 2**20
+"""Small enough for a browser to cache."""
+
+
+def write(
+    entries: Sequence[Entry], programs: Sequence[Program], output: Path, options: Options, limits: Limits
+) -> None:
+    frozen, program = freeze(programs, "tfjs"), programs[0]
+    for function in frozen.graph.library.function:
+        _flatten_references(function)
+    for node in (node for node in frozen.graph.node if node.op == "Placeholder"):
+        for axis in node.attr["shape"].shape.dim:
+            axis.size = axis.size or -1  # JSON leaves a 0 out, which TF.js reads as NaN
+    weights = _taken_out(frozen)
+    with tempfile.TemporaryDirectory() as folder:
+        described = [{"name": name, "shape": x.shape, "dtype": x.dtype.name} for name, x in weights.items()]
+        model = {
+            "format": "graph-model",
+            "convertedBy": "jax2tflite",
+            "signature": {
+                "inputs": _ports(program.inputs, frozen.inputs),
+                "outputs": _ports(program.outputs, frozen.outputs),
+            },
+            "userDefinedMetadata": {"structuredOutputKeys": list(program.outputs)},  # `predict` then gives them by name
+            "modelTopology": json.loads(json.dumps(MessageToDict(frozen.graph), sort_keys=True)),
+            "weightsManifest": [{"paths": _write_shards(weights.values(), Path(folder)), "weights": described}],
+        }
+        Path(folder, "model.json").write_text(json.dumps(model, separators=(",", ":")))
+        reproducible.pack(Path(folder), output)
+
+
+def _ports(values: Mapping[str, Value], nodes: Mapping[str, str]) -> dict[str, Any]:
+    def info(x: Value, node: str) -> Any:
+        dtype, shape = tf.as_dtype(x.dtype).as_datatype_enum, spec(x).shape.as_proto()
+        return MessageToDict(tf.compat.v1.TensorInfo(name=f"{node}:0", dtype=dtype, tensor_shape=shape))
+
+    return {name: info(x, nodes[name]) for name, x in values.items()}
+
+
+def _flatten_references(function: Any) -> None:
+    """TF.js keeps all constants in one table, so names must differ between functions.
+
+    It also ignores the middle of `node:indices:0`, which would give TopKV2's values.
+    """
+    own = {node.name for node in function.node_def}
+
+    def flattened(reference: str) -> str:
+        node, *output = reference.split(":")
+        if node not in own:
+            return reference
+        return f"{function.signature.name}/{node}:{1 if output[0] == 'indices' else output[1]}"
+
+    for node in function.node_def:
+        node.name = f"{function.signature.name}/{node.name}"
+        node.input[:] = map(flattened, list(node.input))
+    for name, reference in list(function.ret.items()):
+        function.ret[name] = flattened(reference)
+
+
+def _taken_out(frozen: Frozen) -> dict[str, Array]:
+    """The value of every constant, by node. TF.js reads none from the graph."""
+    weights = {}
+    for nodes in (frozen.graph.node, *(function.node_def for function in frozen.graph.library.function)):
+        for node in (node for node in nodes if node.op == "Const"):
+            is_large = node.name in frozen.weights
+            weights[node.name] = frozen.weights[node.name] if is_large else tf.make_ndarray(node.attr["value"].tensor)
+            del node.attr["value"]
+    return weights
+
+
+def _write_shards(arrays: Iterable[Array], folder: Path) -> list[str]:
+    content = memoryview(b"".join(array.tobytes() for array in arrays))
+    starts = range(0, len(content), SHARD_BYTES)
+    names = [f"group1-shard{number}of{len(starts)}.bin" for number, _ in enumerate(starts, 1)]
+    for name, start in zip(names, starts):
+        (folder / name).write_bytes(content[start : start + SHARD_BYTES])
+    return names

@@ -6,9 +6,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from emitter.pipeline import convert, inspect
+    from emitter.pipeline import convert, inspect, verify
 
-__all__ = ["PRELOAD", "convert", "inspect"]
+__all__ = ["PRELOAD", "convert", "inspect", "verify"]
 
 PRELOAD = ["emitter.pipeline", "emitter.backends.flatbuffer"]
 """What a server should import before it forks. The tf back end also needs `emitter.backends.tensorflow`."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 from emitter import artifact, formats, passes
@@ -12,13 +13,15 @@ from emitter.backends.model_file import ModelFile
 from emitter.entry import DEFAULT_SIGNATURE, Entry, load
 from emitter.ir.graph import workspace
 from emitter.ir.rewrite import Program
+from emitter.parity.session import Session
+from emitter.parity.stored_model import StoredModel
+from emitter.parity.tracing import Build
+from emitter.reporting import Progress, Stopwatch, unchecked
 from schemas.inspection import Inspection
 from schemas.limits import Limits
 from schemas.options import Options
 from schemas.problem import InvalidOption, Obstacle, Unsupported
 from schemas.report import Report
-
-Progress = Callable[[str], None]
 
 _BACKENDS = {"direct": "emitter.backends.flatbuffer", "tf": "emitter.backends.tensorflow"}
 
@@ -38,17 +41,76 @@ def convert(
 
     A mapping gives a signature for each name. Raises a `Refusal` for what cannot be done.
     """
-    with workspace():
-        entries = load_entries(artifacts, options, weights, limits, progress)
-        progress("optimize")
-        programs = passes.optimize(_legalized(entries, options), options)
-        progress("emit")
+    stage = Stopwatch(progress)
+    with workspace(), Session(options, limits, failing_inputs) as parity:
+        entries = load_entries(artifacts, options, weights, limits, stage)
+        stage("optimize")
+        programs = _legalized(entries, options)
+        parity.begin(entries, samples)
+        programs = passes.optimize(programs, options)
+        stage("emit")
         if options.is_plain_tensorflow:
-            plain = formats.named(options.format)
-            plain.write(entries, [plain.adapt(program) for program in programs], output, options, limits)
+            report = _plain_tensorflow(entries, programs, output, parity, stage)
         else:
-            emit(entries, [passes.fit_kernels(program, options) for program in programs], options).write(output)
-    return Report(verdict="off", summary="Parity was not checked.", backend=options.backend)
+            report = _tflite(entries, programs, output, parity, stage)
+    report.seconds = stage.seconds()
+    return report
+
+
+def _tflite(
+    entries: Sequence[Entry], programs: Sequence[Program], output: Path, parity: Session, stage: Progress
+) -> Report:
+    options = parity.options
+    programs = [passes.fit_kernels(program, options) for program in programs]
+    model = emit(entries, programs, options)
+    model.write(output)
+    report, stored = unchecked(entries, options, converted=True), StoredModel(output)
+    report.model = stored.facts
+    if parity.is_on:
+        stage("check")
+        emitted = {entry.name: program for entry, program in zip(entries, programs)}
+        parity.check_tflite(report, stored, model, Build(model, emitted, partial(_rebuilt, options)))
+    return report
+
+
+def _plain_tensorflow(
+    entries: Sequence[Entry], programs: Sequence[Program], output: Path, parity: Session, stage: Progress
+) -> Report:
+    options = parity.options
+    plain = formats.named(options.format)
+    plain.write(entries, [plain.adapt(program) for program in programs], output, options, parity.limits)
+    report = unchecked(entries, options, converted=True)
+    if parity.is_on:
+        stage("check")
+        parity.check(report, runtimes=[])
+    return report
+
+
+def verify(
+    artifact: Path,
+    model: Path,
+    options: Options = Options(),
+    *,
+    samples: Sequence[Path] = (),
+    weights: Path | None = None,
+    limits: Limits = Limits(),
+    failing_inputs: Path | None = None,
+    progress: Progress = lambda _: None,
+) -> Report:
+    """Check a .tflite from any converter against its artifact, which need not be one that converts here."""
+    if options.format != "tflite":
+        raise InvalidOption(f"verify checks a .tflite, and format={options.format} is not one. Leave `format` out.")
+    stage = Stopwatch(progress)
+    with workspace(), Session(options, limits, failing_inputs) as parity:
+        entries = load_entries(artifact, options, weights, limits, stage)
+        stage("check")
+        stored = StoredModel(Path(model))
+        parity.begin(entries, samples)
+        report = unchecked(entries, options, converted=False)
+        report.model = stored.facts
+        parity.check_tflite(report, stored, stored.unpacked(), build=None)
+    report.seconds = stage.seconds()
+    return report
 
 
 def inspect(artifact: Path, options: Options = Options(), *, limits: Limits = Limits()) -> Inspection:
@@ -57,9 +119,9 @@ def inspect(artifact: Path, options: Options = Options(), *, limits: Limits = Li
         (entry,) = load_entries(artifact, options, None, limits, lambda _: None)
         obstacles: list[Obstacle] = []
         try:
-            (program,) = _legalized([entry], options)
+            programs = _legalized([entry], options)
             if options.is_plain_tensorflow:
-                formats.named(options.format).adapt(passes.optimize(program, options))
+                formats.named(options.format).adapt(*passes.optimize(programs, options))
         except Unsupported as refusal:
             obstacles = refusal.obstacles
     return Inspection(
@@ -103,6 +165,12 @@ def emit(entries: Sequence[Entry], programs: Sequence[Program], options: Options
         subgraph = backend.emit(program, entry.example, model)
         model.add_signature(entry.name, subgraph, list(program.inputs), list(program.outputs))
     return model
+
+
+def _rebuilt(options: Options, entry: Entry) -> ModelFile:
+    """A quick model of a part of a program, in which the parity check looks for a fault."""
+    (program,) = passes.optimize([passes.legalize_types(entry.program, options)], options)
+    return emit([entry], [passes.fit_kernels(program, options)], options.model_copy(update={"backend": "direct"}))
 
 
 def _legalized(entries: Sequence[Entry], options: Options) -> list[Program]:

@@ -67,6 +67,10 @@ class InvalidWeights(Refusal):
     status, code = 400, "invalid_weights"
 
 
+class InvalidModel(Refusal):
+    status, code = 400, "invalid_model"
+
+
 class InvalidEvent(Refusal):
     status, code = 400, "invalid_event"
 

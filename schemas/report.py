@@ -1,11 +1,123 @@
-"""The report that comes with every model."""
+"""The report that comes with every model. Reports are stored, so fields are only ever added, each with a default."""
 
-from typing import Literal
+from __future__ import annotations
 
-from pydantic import BaseModel
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from schemas.problem import Source
+
+Verdict = Literal["pass", "fail", "unverified", "off"]
+Status = Literal["pass", "fail", "error", "crash", "hang", "inconclusive"]
+Origin = Literal["user", "generated", "probe"]
+Cause = Literal["wrong_op", "rounding", "ill_conditioned", "non_finite", "ambiguous", "expected_differs", "unknown"]
+
+
+class Element(BaseModel):
+    """The numbers are text, since JSON has no NaN, infinity, complex numbers or exact 64-bit integers."""
+
+    index: list[int]
+    got: str
+    want: str
+
+
+class Comparison(BaseModel):
+    """One output of the model beside JAX's. An error is null where it is infinite or was not measured."""
+
+    name: str
+    passed: bool
+    shape: list[int]
+    dtype: str
+    mismatch: str | None = Field(None, description="How the shape or the type differs from JAX's.")
+    elements: int = Field(0, description="How many were compared.")
+    outside: int = Field(0, description="How many of those are outside the tolerance.")
+    max_abs_error: float | None = Field(None, description="Also the `atol` that would pass.")
+    max_rel_error: float | None = Field(None, description="Over the elements that are not 0 in JAX.")
+    cosine: float | None = None
+    worst: Element | None = Field(None, description="The element that is furthest outside the tolerance, or nearest.")
+    rtol: float = 0
+    atol: float = Field(0, description="An element passes if |got - want| <= atol + rtol * |want|.")
+    passing_rtol: float | None = Field(None, description="The least `rtol` that would pass, given without `atol`.")
+
+
+class Check(BaseModel):
+    """One sample, on one runtime."""
+
+    signature: str
+    sample: str
+    origin: Origin
+    sizes: dict[str, int] = Field({}, description="Of the symbolic dimensions.")
+    runtime: str = Field(description="A key of the report's `runtimes`.")
+    status: Status
+    decisive: bool = Field(description="Whether it counts towards the verdict. The others only advise.")
+    detail: str = ""
+    outputs: list[Comparison] = []
+
+    @property
+    def failed(self) -> bool:
+        return self.status not in ("pass", "inconclusive")
+
+
+class Step(BaseModel):
+    """A value on the way to the output that failed. Errors are the largest |got - want| / (|want| + mean |want|)."""
+
+    op: str
+    source: Source
+    error: float = Field(description="1 for integers that differ, and for a NaN or infinity on one side only.")
+
+
+class Culprit(BaseModel):
+    """Why the first decisive check that failed did so."""
+
+    cause: Cause
+    remedy: str
+    output: str
+    op: str | None = Field(None, description="The StableHLO op at which the model leaves JAX, where that was found.")
+    source: Source | None = None
+    exact: bool = Field(True, description="If not, the fault is in this op or in one that was fused with it.")
+    error_in: float | None = None
+    error_out: float | None = None
+    sensitivity: float | None = Field(None, description="How far JAX itself moves there when the inputs are nudged.")
+    trace: list[Step] = Field([], description="In the order of the program.")
+    position: int | None = Field(None, description="The culprit's, in `trace`.")
+
+
+class Finding(BaseModel):
+    """Ops of one kind, from one line, that a delegate or runtime does not take."""
+
+    op: str
+    count: int
+    source: Source = Source()
+    reason: str = ""
+
+
+class Deployment(BaseModel):
+    latency_ms: dict[str, float] = Field({}, description="By signature: its first sample, on one thread with XNNPACK.")
+    xnnpack_partitions: int | None = Field(None, description="Of the first signature's main graph.")
+    outside_xnnpack: list[Finding] = []
+    gpu_obstacles: list[Finding] = []
+    micro_obstacles: list[Finding] = []
+
+
+class ModelFacts(BaseModel):
+    size: int = Field(description="In bytes.")
+    ops: dict[str, int] = Field(description="Builtins and custom ops, counted over all subgraphs.")
+    oldest_runtime: str = Field(description="The first release of TFLite or LiteRT that has all its op versions.")
 
 
 class Report(BaseModel):
-    verdict: Literal["pass", "fail", "unverified", "off"]
-    summary: str
-    backend: Literal["tf", "direct"]
+    version: int = Field(1, description="Of this format.")
+    verdict: Verdict
+    summary: str = Field(description="The cause and the remedy, for a person.")
+    backend: Literal["tf", "direct"] | None = Field(description="The one that made the model. Null from `verify`.")
+    functions: dict[str, str] = Field({}, description="By signature, the name of the JAX function.")
+    options: dict[str, Any] = {}
+    model: ModelFacts | None = None
+    runtimes: dict[str, str] = Field({}, description="What each runtime that was tried is.")
+    checks: list[Check] = []
+    culprit: Culprit | None = None
+    notes: list[str] = Field([], description="What limits the check, or deserves a look whatever the verdict.")
+    deployment: Deployment | None = None
+    versions: dict[str, str] = Field({}, description="Of the packages that made and checked the model.")
+    seconds: dict[str, float] = Field({}, description="By stage, in order. The stages' names may change.")

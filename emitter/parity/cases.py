@@ -1,0 +1,115 @@
+"""Samples, each with the outputs that the model should give for it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from emitter.artifact.runnable import NotRunnable
+from emitter.entry import Entry
+from emitter.ir.graph import Array
+from emitter.parity import generation
+from emitter.parity.reference import Reference
+from emitter.parity.samples import EXPECTED, Sample
+
+_SEND_EXPECTED = f"Send samples that hold each output as `{EXPECTED}NAME`, or accept the model with parity=report."
+_SEND_SAMPLES = "Send samples on which the function is defined, or accept the model with parity=report."
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    sample: Sample
+    want: Mapping[str, Array]
+    """By name. An output that JAX could not give, and the user did not, is missing."""
+    style: int = 0
+    """How a generated sample was drawn."""
+
+    @property
+    def is_finite(self) -> bool:
+        return all(np.isfinite(x).all() for x in (*self.sample.inputs.values(), *self.want.values()))
+
+    def is_empty(self, entry: Entry) -> bool:
+        """Whether there is nothing to get wrong but shapes and types."""
+        return len(self.want) == len(entry.outputs) and not any(x.size for x in self.want.values())
+
+    @property
+    def is_void(self) -> bool:
+        """Whether the outputs hold nothing but NaN, which any fault would leave as it is."""
+        outputs = [x for x in self.want.values() if x.size]
+        return bool(outputs) and all(np.isnan(x).all() for x in outputs)
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether every output repeats one number. A lone number does so only if it is 0."""
+        return all((x == (x.flat[0] if x.size > 1 else 0)).all() for x in self.want.values())
+
+
+class Cases:
+    """Those of one signature. Make it on the thread that reads the artifact; `gather` may then run on another."""
+
+    def __init__(self, entry: Entry, samples: Sequence[Sample], strict: bool, seconds: float) -> None:
+        self.entry, self._samples, self._strict = entry, samples, strict
+        self.reference = Reference(entry, seconds)
+        self.ordinary: list[Case] = []
+        self.probes: list[Case] = []
+        self.notes: list[str] = []
+        self.unverified: str | None = None
+        """Why these cases cannot prove the model right, and how to go on."""
+
+    def gather(self) -> None:
+        self.ordinary = [self._given(sample) for sample in self._samples] or list(self._generated())
+        if self.unverified:
+            return
+        if all(case.is_void for case in self.ordinary):
+            self.unverified = f"JAX itself gives only NaN on the inputs tried, which proves nothing. {_SEND_SAMPLES}"
+        elif self.entry.inputs and all(case.is_constant for case in self.ordinary):
+            self.notes.append("Each of JAX's outputs is constant on the inputs tried, so they prove little.")
+        with contextlib.suppress(NotRunnable):
+            for sample in generation.probes(self.entry, self.ordinary[0].sample, self._strict):
+                self.probes.append(Case(sample, self.reference.outputs(sample.inputs)))
+
+    def another(self, case: Case, number: int) -> Case | None:
+        """A new draw of the same sizes, for when a generated case turns out to prove nothing."""
+        count = len(generation.STYLES)
+        with contextlib.suppress(NotRunnable):
+            for step in range(1, count + 1):
+                other = self._drawn(case.sample.sizes, number, (case.style + step) % count)
+                if other.is_finite and not other.is_constant:
+                    return other
+        return None
+
+    def _given(self, sample: Sample) -> Case:
+        if len(sample.expected) == len(self.entry.outputs):
+            return Case(sample, sample.expected)
+        try:
+            return Case(sample, {**self.reference.outputs(sample.inputs), **sample.expected})
+        except NotRunnable as reason:
+            self._cannot_run(reason)
+            return Case(sample, sample.expected)
+
+    def _generated(self) -> Iterator[Case]:
+        for number, sizes in enumerate(generation.planned_sizes(self.entry), 1):
+            try:
+                yield self._best_draw(sizes, number)
+            except NotRunnable as reason:
+                self._cannot_run(reason)
+                yield Case(generation.draw(self.entry, sizes, number), {})  # the model must at least run
+                return
+
+    def _best_draw(self, sizes: Mapping[str, int], number: int) -> Case:
+        tried = []
+        for style in range(len(generation.STYLES) if self.entry.inputs else 1):
+            tried.append(case := self._drawn(sizes, number, style))
+            if case.is_finite and not case.is_constant:
+                return case
+        return max(tried, key=lambda case: sum(int(np.isfinite(x).sum()) for x in case.want.values()))
+
+    def _drawn(self, sizes: Mapping[str, int], number: int, style: int) -> Case:
+        sample = generation.draw(self.entry, sizes, number, style)
+        return Case(sample, self.reference.outputs(sample.inputs), style)
+
+    def _cannot_run(self, reason: NotRunnable) -> None:
+        self.unverified = f"There is no reference to compare the model with: {reason}. {_SEND_EXPECTED}"

@@ -1,0 +1,140 @@
+"""Judges one output of the model against JAX's."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Protocol
+
+import numpy as np
+
+from emitter.entry import Entry
+from emitter.ir import dtypes
+from emitter.ir.dtypes import DType
+from emitter.ir.graph import Array, Value
+from emitter.ir.ops import MOVEMENT
+from schemas.options import Options
+from schemas.report import Comparison, Element
+
+HUGE = 1e30
+"""From here on a number is a mask's sentinel, which must not widen the tolerance of its neighbours."""
+
+FLOAT32_TOLERANCE = 1e-3
+_HALVES, _SMALLER = {dtypes.F16: 1e-2, dtypes.BF16: 4e-2}, 0.15
+_DENORMAL = 1e-37  # runtimes flush these to zero, or do not
+
+
+class Judge(Protocol):
+    def __call__(self, name: str, got: Array, want: Array, *, finite_only: bool = False) -> Comparison:
+        """With `finite_only`, elements that are NaN or infinite in JAX are left out."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Closeness:
+    """The judge of a float model: every element must be within a tolerance."""
+
+    defaults: Mapping[str, float]
+    options: Options
+
+    @classmethod
+    def of(cls, entry: Entry, options: Options) -> Closeness:
+        """An output's default tolerance is that of the narrowest type that it is computed in."""
+        widths: dict[Value, float] = {}
+        for node in entry.program.values():
+            only_holds = node.op in ("input", "constant", *MOVEMENT) or (
+                node.op == "cast" and node.inputs[0].op == "input" and node.inputs[0].dtype != node.dtype
+            )
+            own = FLOAT32_TOLERANCE if only_holds else _tolerance(node.dtype)
+            widths[node] = max([own, *(widths[x] for x in node.inputs)])
+        outputs = entry.program.outputs
+        return cls({x.name: max(widths[outputs[x.name]], _tolerance(x.leaf.dtype)) for x in entry.outputs}, options)
+
+    def __call__(self, name: str, got: Array, want: Array, *, finite_only: bool = False) -> Comparison:
+        rtol = self.defaults[name] if self.options.rtol is None else self.options.rtol
+        return compare(name, got, want, rtol, self.options.atol, finite_only)
+
+
+def compare(name: str, got: Array, want: Array, rtol: float, atol: float | None, finite_only: bool) -> Comparison:
+    """Without `atol`, it is rtol * mean |want|. Integers must be exact, unless an `atol` is given."""
+    result = Comparison(name=name, passed=False, shape=list(got.shape), dtype=got.dtype.name)
+    if (got.shape, got.dtype) != (want.shape, want.dtype):
+        result.mismatch = f"is {got.dtype}{list(got.shape)}, and JAX gives {want.dtype}{list(want.shape)}"
+        return result
+    compared = np.isfinite(want) | (not finite_only)
+    result.elements, result.passed = int(compared.sum()), True
+    if not result.elements:
+        return result
+
+    is_exact = want.dtype.kind in "biu"
+    error, size = np.where(compared, _errors(got, want), 0), _sizes(want)
+    mean = _mean(size)
+    result.rtol = 0 if is_exact else rtol
+    result.atol = result.rtol * mean if atol is None else atol
+    excess = error / (result.atol + result.rtol * size + _DENORMAL)
+    result.outside = int((excess > 1).sum())
+    result.passed = not result.outside
+    result.max_abs_error = _rounded_up(error.max())
+    result.max_rel_error = _rounded_up((error / np.where(size > 0, size, np.inf)).max(initial=0, where=size > 0))
+    result.passing_rtol = None if is_exact else _rounded_up(_least_rtol(error, size, mean))
+    result.cosine = _cosine(got, want)
+    at = np.unravel_index(excess.argmax(), want.shape)
+    result.worst = Element(index=[int(i) for i in at], got=str(got[at]), want=str(want[at]))
+    return result
+
+
+def distance(got: Array, want: Array) -> float:
+    """The least `rtol` that would pass, at most 1. Huge numbers of one sign are alike, since kernels clamp them."""
+    if want.dtype.kind in "biu":
+        return float((got != want).any())
+    if want.dtype.kind == "f":
+        got, want = (np.clip(x.astype(np.float64), -HUGE, HUGE) for x in (got, want))
+    size = _sizes(want)
+    return min(1.0, _least_rtol(_errors(got, want), size, _mean(size)))
+
+
+def _tolerance(dtype: DType) -> float:
+    return _HALVES.get(dtype, _SMALLER) if dtypes.is_narrow_float(dtype) else FLOAT32_TOLERANCE
+
+
+def _widened(x: Array) -> Array:
+    return np.asarray(x, np.result_type(x, np.float64))
+
+
+def _errors(got: Array, want: Array) -> Array:
+    """Infinite where one side is not finite and the other is not the same."""
+    with np.errstate(all="ignore"):
+        error = np.abs(_widened(got) - _widened(want))
+    if want.dtype.kind in "biu":
+        return np.maximum(error, got != want)  # float64 cannot tell all 64-bit integers apart
+    same = (got == want) | (np.isnan(got) & np.isnan(want))
+    return np.where(same, 0, np.where(np.isnan(error), np.inf, error))
+
+
+def _sizes(want: Array) -> Array:
+    return np.where(np.isfinite(want), np.abs(_widened(want)), 0)
+
+
+def _mean(size: Array) -> float:
+    ordinary = size[size < HUGE]
+    return float(ordinary.mean()) if ordinary.size else 0.0
+
+
+def _least_rtol(error: Array, size: Array, mean: float) -> float:
+    with np.errstate(all="ignore"):
+        return float(np.max(error / (size + mean), initial=0, where=error > _DENORMAL))
+
+
+def _cosine(got: Array, want: Array) -> float | None:
+    ordinary = (np.abs(_widened(got)) < HUGE) & (np.abs(_widened(want)) < HUGE)
+    x, y = _widened(got[ordinary]), _widened(want[ordinary])
+    norms = float(np.linalg.norm(x) * np.linalg.norm(y))
+    return round(float(np.vdot(x, y).real) / norms, 9) if norms else None
+
+
+def _rounded_up(number: float) -> float | None:
+    """To three digits, and upwards, so that it passes when it is given as a tolerance."""
+    if not math.isfinite(number):
+        return None
+    nearest = float(f"{number:.2e}")
+    return nearest if nearest >= number else float(f"{nearest + 10 ** (math.floor(math.log10(number)) - 2):.2e}")

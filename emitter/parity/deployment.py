@@ -1,0 +1,57 @@
+"""What whoever ships the model needs to know of it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from emitter import targets
+from emitter.backends.model_file import ModelFile
+from emitter.backends.operators import Operator, operators
+from emitter.parity.cases import Cases
+from emitter.parity.runtimes import Interpreter, RunFailed, RuntimeMissing
+from schemas.problem import Source
+from schemas.report import Deployment, Finding
+
+_TIMING_SECONDS = 0.02
+
+
+def survey(model: ModelFile, interpreter: Interpreter, signatures: Sequence[Cases]) -> Deployment:
+    """`interpreter` has XNNPACK. What it delegates is seen and not predicted, but only in the first subgraph."""
+    facts = Deployment()
+    with contextlib.suppress(RunFailed, RuntimeMissing):
+        for cases in signatures:
+            run = interpreter.timed(cases.entry, cases.ordinary[0].sample.inputs, _TIMING_SECONDS)
+            facts.latency_ms[cases.entry.name] = float(f"{1000 * run.seconds:.3g}")
+            if interpreter.model.bind(cases.entry).subgraph == 0:
+                facts.xnnpack_partitions = len(run.partitions)
+                facts.outside_xnnpack = _counted((op, "") for op in _left_out(model, run.partitions))
+    facts.gpu_obstacles = _counted(targets.DEVICES["gpu"](model))
+    facts.micro_obstacles = _counted(targets.DEVICES["micro"](model))
+    return facts
+
+
+def _left_out(model: ModelFile, partitions: Sequence[tuple[list[int], list[int]]]) -> list[Operator]:
+    """A partition holds the operators between its inputs and its outputs."""
+    main = [op for op in operators(model) if op.subgraph == 0]
+    makers = {index: op for op in main for index in op.raw.outputs}
+    taken: set[Operator] = set()
+    for inputs, outputs in partitions:
+        pending, border = list(outputs), set(inputs)
+        while pending:
+            if (op := makers.get(pending.pop())) and op not in taken:
+                taken.add(op)
+                pending += (index for index in op.raw.inputs if index not in border)
+    return [op for op in main if op not in taken]
+
+
+def _counted(found: Iterable[tuple[Operator, str]]) -> list[Finding]:
+    """By line, the most frequent first. Each has the name stack of its first op."""
+    counts: Counter[tuple[str, str | None, int | None, str]] = Counter()
+    sources: dict[tuple[str, str | None, int | None, str], Source] = {}
+    for op, reason in found:
+        source = op.source
+        counts[key := (op.name, source.file, source.line, reason)] += 1
+        sources.setdefault(key, source)
+    return [Finding(op=key[0], count=n, source=sources[key], reason=key[3]) for key, n in counts.most_common()]

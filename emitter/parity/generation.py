@@ -1,0 +1,139 @@
+"""Seeded inputs that make sense for a program, and probes that try its edges."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+
+import numpy as np
+
+from emitter.entry import Entry, Port
+from emitter.ir import dtypes
+from emitter.ir.graph import SMALL, Array
+from emitter.parity.roles import Role, roles_of
+from emitter.parity.samples import Sample, as_port, shape_at
+
+Random = np.random.Generator
+Shape = tuple[int, ...]
+
+
+def _definite(random: Random, shape: Shape) -> Array:
+    """Square matrices are symmetric, and so heavy on the diagonal that any factorization is well conditioned."""
+    x = random.uniform(0.1, 0.9, shape)
+    return (x + x.mT) / (2 * shape[-1]) + 2 * np.eye(shape[-1]) if shape[1:] and shape[-1] == shape[-2] else x
+
+
+STYLES: tuple[Callable[[Random, Shape], Array], ...] = (
+    lambda random, shape: random.standard_normal(shape, np.float32),
+    lambda random, shape: random.uniform(0.1, 0.9, shape),
+    _definite,
+    lambda random, shape: random.uniform(1.1, 3, shape),
+    lambda random, shape: random.normal(0, 0.02, shape),
+    lambda random, shape: random.normal(0, 30, shape),
+)
+"""Ways to draw floats, in the order in which they are tried until JAX's results are worth comparing with."""
+
+
+def planned_sizes(entry: Entry) -> list[Mapping[str, int]]:
+    """The sizes of each ordinary sample. Dimensions differ from each other, so that a mix-up of two shows."""
+    names = entry.constraints.names
+    if not names:
+        return [{}] * (2 if entry.inputs else 1)
+    is_large = sum(math.prod(shape_at(port, entry.example)) for port in entry.inputs) > SMALL
+    wishes = (
+        {name: entry.example[name] + step + i % 4 for i, name in enumerate(names)}
+        for step in ((1, 2) if is_large or len(names) > 4 else (1, 4, 16))
+    )
+    return [entry.constraints.near(wish) or entry.example for wish in wishes]
+
+
+def draw(entry: Entry, sizes: Mapping[str, int], number: int, style: int = 0) -> Sample:
+    """The same arguments give the same sample."""
+    random, roles = np.random.default_rng([number, style]), roles_of(entry.program, sizes)
+
+    def array(port: Port) -> Array:
+        shape, role = shape_at(port, sizes), roles[port.name]
+        if port.dtype.kind in "biu":
+            return _integers(random, shape, port, role, signed=number % 2 == 0 and style == 0)
+        x = STYLES[style](random, shape)
+        if port.dtype.kind == "c":
+            return x + 1j * STYLES[style](random, shape) / (1 if style == 0 else 10)
+        return abs(x) + 0.1 if role.positive and np.any(x <= 0) else x / math.sqrt(role.fan_in or 1)
+
+    inputs = {port.name: as_port(array(port), port) for port in entry.inputs}
+    return Sample(f"generated {number}", "generated", inputs, sizes)
+
+
+def _integers(random: Random, shape: Shape, port: Port, role: Role, signed: bool) -> Array:
+    least, greatest = dtypes.limits(port.leaf.dtype)
+    if "mask" in port.name.lower() and role.limit is None:
+        mask = np.asarray(random.random(shape) < 0.8)
+        mask[(..., slice(1)) if shape else ()] = True  # a row with nothing to attend to is 0 / 0
+        return mask
+    if role.limit is not None:
+        low, high = 0, max(role.limit - 1, 0)
+    elif port.leaf.jax_dtype.startswith("key") or dtypes.bits(port.leaf.dtype) <= 8:
+        low, high = least, greatest
+    elif role.steers_loop:
+        low, high = 1, 9
+    elif dtypes.is_unsigned(port.dtype) and signed:
+        low, high = least, greatest
+    else:
+        low, high = (-20, 20) if signed else (1, 9)
+    if role.steers_loop and role.limit is not None:
+        high = min(high, 64)
+    return random.integers(max(low, least), min(high, greatest), shape, port.dtype, endpoint=True)
+
+
+def probes(entry: Entry, ordinary: Sample, strict: bool) -> Iterator[Sample]:
+    """Variations on an ordinary sample. What decides when a loop ends is left alone, lest it never does."""
+    random, roles = np.random.default_rng(0), roles_of(entry.program, ordinary.sizes)
+    variations = {"zeros": _zeros, "large values": _large, "ties": _ties, "indices out of range": _out_of_range}
+    for name, vary in (variations | ({"NaN and infinity": _non_finite} if strict else {})).items():
+        changed = {
+            port.name: as_port(array, port)
+            for port in entry.inputs
+            if not roles[port.name].steers_loop and ordinary.inputs[port.name].size
+            if (array := vary(random, ordinary.inputs[port.name], port, roles[port.name])) is not None
+        }
+        if changed:
+            yield Sample(name, "probe", {**ordinary.inputs, **changed}, ordinary.sizes)
+    if entry.example != ordinary.sizes:
+        yield Sample("smallest sizes", "probe", draw(entry, entry.example, 1).inputs, entry.example)
+
+
+def _zeros(random: Random, x: Array, port: Port, role: Role) -> Array | None:
+    return np.zeros_like(x)
+
+
+def _large(random: Random, x: Array, port: Port, role: Role) -> Array | None:
+    if x.dtype.kind in "fc":
+        return None if role.fan_in else x * 100
+    if role.limit is not None or x.dtype == bool or "mask" in port.name.lower():
+        return None
+    return random.integers(*dtypes.limits(port.leaf.dtype), x.shape, x.dtype, endpoint=True)
+
+
+def _ties(random: Random, x: Array, port: Port, role: Role) -> Array | None:
+    """Few values, among them halves for rounding to break."""
+    if x.dtype == bool or role.fan_in:
+        return None
+    return random.choice([-1.5, -0.5, 0.5, 1, 2.5], x.shape) if x.dtype.kind in "fc" else x % 2
+
+
+def _out_of_range(random: Random, x: Array, port: Port, role: Role) -> Array | None:
+    if role.limit is None or x.dtype.kind not in "iu":
+        return None
+    least, greatest = dtypes.limits(port.leaf.dtype)
+    beyond = [min(max(n, least), greatest) for n in (role.limit, -1, -role.limit - 1, greatest, least)]
+    return _sprinkled(x, np.array(beyond, x.dtype))
+
+
+def _non_finite(random: Random, x: Array, port: Port, role: Role) -> Array | None:
+    return _sprinkled(x, np.array([np.nan, np.inf, -np.inf])) if x.dtype.kind == "f" and not role.fan_in else None
+
+
+def _sprinkled(x: Array, values: Array) -> Array:
+    result = x.copy()
+    result.flat[np.linspace(0, x.size - 1, min(x.size, len(values))).astype(int)] = values[: x.size]
+    return result

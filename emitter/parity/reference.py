@@ -1,0 +1,64 @@
+"""What JAX gives: the artifact itself, run by XLA on the CPU."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+
+import numpy as np
+
+from emitter.artifact.runnable import NotRunnable, Place, Runnable
+from emitter.entry import Entry
+from emitter.ir.graph import Array
+from emitter.lowering.registry import RULES
+from emitter.parity.samples import as_port
+
+
+class Reference:
+    """Raises `NotRunnable` where JAX's results cannot be had."""
+
+    def __init__(self, entry: Entry, seconds: float, taps: Sequence[Place] | None = None) -> None:
+        self._entry, self._seconds = entry, seconds
+        self._compiled: dict[tuple[tuple[int, ...], ...], Callable[[Sequence[Array]], list[Array]]] = {}
+        self._runnable: Runnable | NotRunnable
+        try:
+            self._runnable = Runnable(entry.artifact, RULES, taps)
+        except NotRunnable as reason:
+            self._runnable = reason
+
+    def outputs(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        """By name, and in the model's types."""
+        return {port.name: as_port(x, port) for port, x in zip(self._entry.outputs, self.run(inputs), strict=True)}
+
+    def run(self, inputs: Mapping[str, Array]) -> list[Array]:
+        """The results, or the tapped values, in the artifact's types."""
+        if isinstance(self._runnable, NotRunnable):
+            raise self._runnable
+        artifact = self._entry.artifact
+        given = {**self._entry.bound, **{port.position: inputs[port.name] for port in self._entry.inputs}}
+        arguments = [np.asarray(given[i], artifact.arguments[i].dtype) for i in artifact.kept]
+        shapes = tuple(x.shape for x in arguments)
+        if shapes not in self._compiled:
+            self._compiled[shapes] = self._runnable.compile(shapes)
+        try:
+            return _in_time(lambda: self._compiled[shapes](arguments), self._seconds)
+        except TimeoutError:
+            self._runnable = NotRunnable(
+                f"JAX itself had not finished after {self._seconds:g} s, as if in an endless loop"
+            )
+            raise self._runnable from None
+
+
+def _in_time(work: Callable[[], list[Array]], seconds: float) -> list[Array]:
+    """XLA cannot be interrupted, so a run that overstays is left to a thread that will not keep the process alive."""
+    result: Future[list[Array]] = Future()
+
+    def deliver() -> None:
+        try:
+            result.set_result(work())
+        except BaseException as error:
+            result.set_exception(error)
+
+    threading.Thread(target=deliver, daemon=True).start()
+    return result.result(seconds)

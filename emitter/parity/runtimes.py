@@ -1,0 +1,186 @@
+"""What runs a model. Interpreters live in processes of their own, so that a crash or a hang is only a finding."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+import numpy as np
+
+from emitter.entry import Entry
+from emitter.ir.graph import Array
+from emitter.parity.stored_model import Binding, Mismatch, StoredModel
+
+OLD_RUNTIME = "JAX2TFLITE_OLD_RUNTIME"
+
+_WORKER = Path(__file__).with_name("interpreter_worker.py")
+
+
+class RunFailed(Exception):
+    """The message is a clause about the model, such as "crashes the interpreter"."""
+
+    def __init__(self, status: Literal["error", "crash", "hang"], detail: str) -> None:
+        super().__init__(detail)
+        self.status = status
+
+
+class RuntimeMissing(Exception):
+    """The runtime itself does not start, which says nothing about the model."""
+
+
+class Runtime(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def description(self) -> str: ...
+
+    @property
+    def is_decisive(self) -> bool:
+        """If not, its failures only advise."""
+
+    @property
+    def keeps_infinity(self) -> bool:
+        """If not, a case that holds infinity cannot be held against the model."""
+
+    def run(self, entry: Entry, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        """A signature's outputs, by name. Raises `RunFailed` or `RuntimeMissing`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    outputs: dict[str, Array]
+    seconds: float
+    partitions: list[tuple[list[int], list[int]]]
+    """The input and output tensors of each part of the first subgraph that XNNPACK took."""
+
+
+class Worker:
+    """The process of one interpreter package. It starts at once, to load while the model is still being made."""
+
+    def __init__(self, python: list[str], package: str, seconds: float) -> None:
+        self.package, self.version, self._seconds = package, "", seconds
+        self._command = [*python, str(_WORKER), package]
+        self._folder = tempfile.TemporaryDirectory(prefix="parity-")
+        self._log, self._arrays = Path(self._folder.name, "log"), Path(self._folder.name, "arrays.npz")
+        self._process: subprocess.Popen[str] | None = None
+        self._start()
+
+    @classmethod
+    def current(cls, seconds: float) -> Worker:
+        return cls([sys.executable, "-P"], "ai_edge_litert", seconds)
+
+    @classmethod
+    def old(cls, seconds: float) -> Worker | None:
+        python = os.environ.get(OLD_RUNTIME)
+        return cls([python, "-I"], "tflite_runtime", seconds) if python else None
+
+    def close(self) -> None:
+        self._stop()
+        self._folder.cleanup()
+
+    def run(
+        self, model: Path, binding: Binding, inputs: Mapping[str, Array], delegated: bool, timing_seconds: float = 0
+    ) -> Run:
+        np.savez(self._arrays, *(inputs[name] for name in binding.inputs))
+        answer = self._ask(
+            model=str(model),
+            delegated=delegated,
+            subgraph=binding.subgraph,
+            inputs=list(binding.inputs.values()),
+            outputs=list(binding.outputs.values()),
+            arrays=str(self._arrays),
+            seconds=self._seconds,
+            timing_seconds=timing_seconds,
+        )
+        if "error" in answer:
+            raise RunFailed("error", f"does not run: {' '.join(answer['error'].split())[:300].rstrip('.')}")
+        with np.load(self._arrays) as archive:
+            outputs = {name: archive[f"arr_{i}"] for i, name in enumerate(binding.outputs)}
+        return Run(outputs, answer["seconds"], answer["partitions"])
+
+    def _start(self) -> None:
+        self._greeted = False
+        with self._log.open("w") as log:
+            try:
+                self._process = subprocess.Popen(
+                    self._command,
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=log,
+                    text=True,
+                    env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
+                )
+            except OSError as error:
+                print(error, file=log)
+
+    def _stop(self) -> None:
+        if process := self._process:
+            self._process = None
+            process.kill()
+            process.communicate()
+
+    def _ask(self, **request: Any) -> Any:
+        if not self._process:
+            self._start()
+        if not self._greeted:
+            if not (greeting := self._read_line()):
+                self._stop()
+                raise RuntimeMissing(f"{self.package} does not start under {self._command[0]} ({self._last_words()})")
+            self.version, self._greeted = json.loads(greeting)["version"], True
+        assert self._process
+        assert self._process.stdin
+        print(json.dumps(request), file=self._process.stdin, flush=True)
+        if answer := self._read_line():
+            return json.loads(answer)
+        status = self._process.wait()
+        self._stop()
+        if status == -signal.SIGALRM:
+            raise RunFailed("hang", f"had not finished after {self._seconds:g} s")
+        how = signal.strsignal(-status) if status < 0 else self._last_words()
+        raise RunFailed("crash", f"crashes the interpreter ({how})")
+
+    def _read_line(self) -> str:
+        return self._process.stdout.readline() if self._process and self._process.stdout else ""
+
+    def _last_words(self) -> str:
+        return self._log.read_text(errors="replace").strip().rpartition("\n")[2][:200]
+
+
+@dataclasses.dataclass(frozen=True)
+class Interpreter:
+    """A .tflite in one interpreter package, with XNNPACK or with the builtin kernels alone."""
+
+    name: str
+    worker: Worker
+    model: StoredModel
+    delegated: bool
+    is_decisive: bool = True
+
+    @property
+    def description(self) -> str:
+        kernels = "XNNPACK" if self.delegated else "builtin kernels"
+        return f"{self.worker.package.replace('_', '-')} {self.worker.version} with {kernels}"
+
+    @property
+    def keeps_infinity(self) -> bool:
+        return self.delegated and self.worker.package == "ai_edge_litert"
+
+    def run(self, entry: Entry, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        return self.timed(entry, inputs, 0).outputs
+
+    def timed(self, entry: Entry, inputs: Mapping[str, Array], seconds: float) -> Run:
+        """Runs again until that much time is spent, and keeps the least."""
+        try:
+            binding = self.model.bind(entry)
+        except Mismatch as mismatch:
+            raise RunFailed("error", f"does not fit the artifact: {mismatch}") from None
+        return self.worker.run(self.model.path, binding, inputs, self.delegated, seconds)

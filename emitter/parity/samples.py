@@ -1,0 +1,172 @@
+"""Inputs for one signature, and how the user's own are read."""
+
+from __future__ import annotations
+
+import dataclasses
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from emitter.entry import Entry, Port
+from emitter.ir import dims, dtypes
+from emitter.ir.graph import Array
+from schemas.limits import Limits
+from schemas.problem import InvalidSamples, LimitExceeded
+from schemas.report import Origin
+
+EXPECTED = "expected_"
+
+_UNREADABLE = (zipfile.BadZipFile, zlib.error, ValueError, EOFError, RuntimeError, NotImplementedError)
+_LISTED = 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    name: str
+    origin: Origin
+    inputs: Mapping[str, Array]
+    """By name, in the model's types."""
+    sizes: Mapping[str, int]
+    """Of the symbolic dimensions."""
+    expected: Mapping[str, Array] = dataclasses.field(default_factory=dict)
+    """The outputs that the user gave, which replace the reference's."""
+
+
+class _Misfit(Exception):
+    """The arrays are not inputs of a signature."""
+
+
+def read_samples(paths: Sequence[Path], entries: Sequence[Entry], limits: Limits) -> dict[str, list[Sample]]:
+    """By signature. A file serves every signature that it fits, and must fit one."""
+    samples: dict[str, list[Sample]] = {entry.name: [] for entry in entries}
+    room = limits.samples_bytes
+    for number, path in enumerate(paths, 1):
+        name = f"sample {number}"
+        arrays = _read(path, name, room, limits)
+        room -= sum(array.nbytes for array in arrays.values())
+        misfits = []
+        for entry in entries:
+            try:
+                samples[entry.name].append(_fitted(name, arrays, entry))
+            except _Misfit as misfit:
+                misfits.append(f"For {entry.name}: {misfit}" if len(entries) > 1 else str(misfit))
+        if len(misfits) == len(entries):
+            raise InvalidSamples(f"{name.capitalize()} does not fit the artifact. {' '.join(misfits)}")
+    return samples
+
+
+def write_sample(sample: Sample, path: Path) -> None:
+    """Not `np.savez`, whose own parameters would clash with an input that is named `file`."""
+    arrays = {**sample.inputs, **{EXPECTED + name: array for name, array in sample.expected.items()}}
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
+
+
+def shape_at(port: Port, sizes: Mapping[str, int]) -> tuple[int, ...]:
+    return tuple(int(dims.evaluate(size, sizes)) for size in port.shape)
+
+
+def as_port(array: Array, port: Port) -> Array:
+    """Rounded to the artifact's type, so that the model and JAX get the same numbers, and held in the model's."""
+    with np.errstate(all="ignore"):
+        return np.asarray(np.asarray(array).astype(port.leaf.dtype, copy=False), port.dtype, order="C")
+
+
+def _read(path: Path, name: str, room: int, limits: Limits) -> dict[str, Array]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if sum(member.file_size for member in archive.infolist()) > room:
+                raise LimitExceeded(
+                    f"The samples unpack to more than the limit of {limits.samples_bytes} bytes. Send fewer or smaller."
+                )
+            return {member.filename.removesuffix(".npy"): _array(archive, member) for member in archive.infolist()}
+    except _UNREADABLE as error:
+        raise InvalidSamples(
+            f"{name.capitalize()} is not a readable .npz of plain arrays ({error}). Save it with "
+            "`np.savez(file, name=array, ...)`, one array for each pytree leaf. Pickled objects are never loaded."
+        ) from None
+
+
+def _array(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Array:
+    try:
+        with archive.open(member) as file:
+            return np.lib.format.read_array(file, allow_pickle=False)
+    except MemoryError:
+        raise ValueError(f"{member.filename} claims a shape that does not fit in memory") from None
+
+
+def _fitted(name: str, arrays: Mapping[str, Array], entry: Entry) -> Sample:
+    keys = {port.name: port.name if port.name in arrays else f"arr_{i}" for i, port in enumerate(entry.inputs)}
+    answers = {port.name: EXPECTED + port.name for port in entry.outputs if EXPECTED + port.name in arrays}
+    missing = [port for port, key in keys.items() if key not in arrays]
+    spare = [key for key in arrays if key not in (*keys.values(), *answers.values())]
+    if missing or spare:
+        raise _Misfit(_wrong_keys(missing, spare, entry))
+    given = [(port, arrays[keys[port.name]]) for port in entry.inputs]
+    wanted = [(port, arrays[answers[port.name]]) for port in entry.outputs if port.name in answers]
+    sizes = _sizes(given, entry)
+    for port, array in given + wanted:
+        if array.shape != shape_at(port, sizes):
+            raise _Misfit(_wrong_shape(port, array, sizes))
+    if violated := entry.constraints.violated(sizes):
+        raise _Misfit(f"Its sizes, {spelled_sizes(sizes)}, break a constraint. {violated[0]}")
+    inputs, expected = ({port.name: _converted(array, port) for port, array in side} for side in (given, wanted))
+    return Sample(name, "user", inputs, sizes, expected)
+
+
+def _wrong_keys(missing: Sequence[str], spare: Sequence[str], entry: Entry) -> str:
+    faults = [f"It lacks {_listed(missing)}."] if missing else []
+    faults += [f"There is no input or output for {_listed(spare)}."] if spare else []
+    inputs, outputs = (_listed([port.name for port in side]) for side in (entry.inputs, entry.outputs))
+    return (
+        f"{' '.join(faults)} Give each input by name ({inputs}) or by position (arr_0, ...), "
+        f"and any output ({outputs}) as {EXPECTED}NAME."
+    )
+
+
+def _wrong_shape(port: Port, array: Array, sizes: Mapping[str, int]) -> str:
+    wanted = f"[{', '.join(map(str, port.shape))}]"
+    known = f" with {spelled_sizes(sizes)}" if sizes and not dims.is_static(port.shape) else ""
+    return f"{port.name} has the shape {list(array.shape)}, and the artifact wants {wanted}{known}."
+
+
+def _sizes(given: Sequence[tuple[Port, Array]], entry: Entry) -> dict[str, int]:
+    """JAX exports only shapes whose variables can be solved for one at a time, each from a linear expression."""
+    for port, array in given:
+        if array.ndim != len(port.shape):
+            raise _Misfit(_wrong_shape(port, array, {}))
+    equations = [pair for port, array in given for pair in zip(port.shape, array.shape) if dims.is_symbolic(pair[0])]
+    sizes: dict[str, int] = {}
+    for _ in entry.constraints.names:
+        for expression, actual in equations:
+            if len(unknown := [name for name in dims.variables(expression) if name not in sizes]) == 1:
+                first, second, third = (dims.evaluate(expression, sizes | {unknown[0]: n}) for n in (1, 2, 3))
+                if second - first == third - second != 0:
+                    sizes[unknown[0]] = max(1, 1 + int((actual - first) // (second - first)))
+    return {**entry.example, **sizes}
+
+
+def _converted(array: Array, port: Port) -> Array:
+    """Any type will do that means the same numbers, as NumPy's default float64 and int64 do."""
+    own = port.leaf.dtype
+    if array.dtype.kind == "V" and not array.dtype.names and own.kind in "Vf" and array.itemsize == own.itemsize:
+        array = array.view(own)  # NumPy saves bfloat16 and its kin as anonymous bytes
+    elif array.dtype.kind not in ("biufc" if dtypes.is_complex(own) else "biuf"):
+        raise _Misfit(f"{port.name} is {array.dtype}, and the artifact wants {own}.")
+    converted = as_port(array, port)
+    if converted.dtype.kind in "biu" and not np.array_equal(converted, array):
+        raise _Misfit(f"{port.name} is {array.dtype}, with values that the artifact's {own} cannot hold.")
+    return converted
+
+
+def spelled_sizes(sizes: Mapping[str, int]) -> str:
+    return ", ".join(f"{name}={size}" for name, size in sizes.items())
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:_LISTED]) + (f" and {len(names) - _LISTED} more" if names[_LISTED:] else "")

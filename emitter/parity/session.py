@@ -1,0 +1,132 @@
+"""One parity check, from the start of a conversion to its verdict."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Self
+
+from emitter.backends.model_file import ModelFile
+from emitter.entry import Entry
+from emitter.parity import culprit, deployment, wording
+from emitter.parity.cases import Cases
+from emitter.parity.comparison import Closeness, Judge
+from emitter.parity.runtimes import OLD_RUNTIME, Interpreter, Runtime, RuntimeMissing, Worker
+from emitter.parity.samples import read_samples, write_sample
+from emitter.parity.stored_model import StoredModel
+from emitter.parity.tracing import Build, Tracer
+from emitter.parity.trial import Trial
+from schemas.limits import Limits
+from schemas.options import Options
+from schemas.report import Culprit, Report
+
+Judges = Callable[[Entry, Options], Judge]
+
+
+@dataclasses.dataclass
+class Session:
+    """Enter it first, `begin` once the artifacts are imported, and `check` when there is a model.
+
+    The interpreters load, and JAX runs, while the model is being made. With parity=off it does nothing.
+    """
+
+    options: Options
+    limits: Limits
+    failing_inputs: Path | None = None
+
+    def __enter__(self) -> Self:
+        self._stack = contextlib.ExitStack()
+        self._cases: list[Cases] = []
+        self._gathering: list[Future[None]] = []
+        self._current = self._old = None
+        if self.is_on and not self.options.is_plain_tensorflow:
+            self._current = Worker.current(self.limits.run_seconds)
+            self._stack.callback(self._current.close)
+            if self.options.target != "litert" and (old := Worker.old(self.limits.run_seconds)):
+                self._old = self._stack.enter_context(contextlib.closing(old))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    @property
+    def is_on(self) -> bool:
+        return self.options.parity != "off"
+
+    def begin(self, entries: Sequence[Entry], samples: Sequence[Path]) -> None:
+        if self.is_on:
+            given, strict = read_samples(samples, entries, self.limits), self.options.numerics == "strict"
+            self._cases = [Cases(entry, given[entry.name], strict, self.limits.run_seconds) for entry in entries]
+            background = self._stack.enter_context(ThreadPoolExecutor(1))
+            self._gathering = [background.submit(cases.gather) for cases in self._cases]
+
+    def cases(self) -> list[Cases]:
+        """Those of each signature, once JAX has given their results."""
+        for each in self._gathering:
+            each.result()
+        return self._cases
+
+    def check_tflite(
+        self, report: Report, model: StoredModel, graphs: ModelFile, build: Build | None, judges: Judges = Closeness.of
+    ) -> None:
+        """`check` in the interpreters, with the facts for a deployer. A model from elsewhere has no `build`."""
+        if not self._current:
+            return
+        xnnpack = Interpreter("xnnpack", self._current, model, delegated=True)
+        runtimes = [xnnpack, Interpreter("builtin", self._current, model, delegated=False)]
+        if self._old:
+            # Another converter never promised that its model runs there.
+            runtimes.append(Interpreter("tflite_runtime", self._old, model, True, is_decisive=build is not None))
+        self.check(report, runtimes, judges, build)
+        if report.checks and all(
+            x.outputs or not x.failed for x in report.checks if x.runtime == xnnpack.name and x.decisive
+        ):
+            report.deployment = deployment.survey(graphs, xnnpack, self._cases)
+
+    def check(
+        self, report: Report, runtimes: Sequence[Runtime], judges: Judges = Closeness.of, build: Build | None = None
+    ) -> None:
+        """Fill in the verdict and its grounds. The probes run on the first runtime."""
+        if not self.is_on:
+            return
+        strict = self.options.numerics == "strict"
+        trials = [
+            Trial(cases, judges(cases.entry, self.options), partial(self._diagnose, cases, build), strict)
+            for cases in self.cases()
+        ]
+        doubts = [cases.unverified for cases in self._cases if cases.unverified]
+        working = []
+        for runtime in runtimes:
+            try:
+                for trial in trials:
+                    trial.run(runtime, probing=runtime is runtimes[0])
+                working.append(runtime)
+            except RuntimeMissing as reason:
+                remedy = f"Correct or unset {OLD_RUNTIME}" if runtime.name == "tflite_runtime" else "Install it again"
+                doubts.append(f"The check could not run: {reason}. {remedy}, or accept the model with parity=report.")
+            report.runtimes[runtime.name] = runtime.description
+        failure = next((found for trial in trials if (found := trial.first_failure(working))), None)
+        report.checks = [check for trial in trials for check in trial.checks]
+        report.notes += [note for each in (*self._cases, *trials) for note in each.notes]
+        report.notes += wording.advice(report.checks, report.runtimes)
+
+        if failure:
+            check, case, report.culprit = failure
+            report.verdict = "fail"
+            report.summary = wording.failed(check, report.culprit, report.runtimes, len(trials) > 1)
+            if self.failing_inputs:
+                write_sample(case.sample, self.failing_inputs)
+        elif doubts or not all(any(x.decisive and x.status == "pass" for x in trial.checks) for trial in trials):
+            report.verdict, report.summary = "unverified", next(iter(doubts), wording.NOTHING_COMPARED)
+        else:
+            report.verdict, report.summary = "pass", wording.passed(report.checks)
+
+    def _diagnose(self, cases: Cases, build: Build | None, failure: culprit.Failure, runtime: Runtime) -> Culprit:
+        seconds, tracer = self.limits.run_seconds, None
+        if build and isinstance(runtime, Interpreter):
+            tracer = Tracer(failure.entry, failure.case.sample, runtime, build, seconds)
+        return culprit.diagnose(failure, cases.reference, tracer, self.options, seconds)

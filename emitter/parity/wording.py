@@ -1,0 +1,105 @@
+"""The sentences of a report."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from emitter.parity.samples import EXPECTED, spelled_sizes
+from schemas.report import Check, Comparison, Culprit
+
+NOTHING_COMPARED = (
+    "No result of the model could be compared with JAX's. "
+    "Send samples on which the function is finite, or accept the model with parity=report."
+)
+
+
+def passed(checks: Sequence[Check]) -> str:
+    decisive = [check for check in checks if check.decisive and check.status == "pass"]
+    samples = {(check.signature, check.sample): check.origin for check in decisive}
+    kind = " and ".join(sorted({"given" if origin == "user" else origin for origin in samples.values()}))
+    where = f"{_count(len(samples), f'{kind} sample')} and {_count(len({x.runtime for x in decisive}), 'runtime')}"
+    outputs = [output for check in decisive for output in check.outputs]
+    if all(output.max_abs_error == 0 or not output.elements for output in outputs):
+        return f"The model matches JAX exactly on {where}."
+    largest = max(output.max_abs_error or 0 for output in outputs)
+    return f"The model matches JAX on {where}; the largest error is {largest:.2g}."
+
+
+def failed(check: Check, culprit: Culprit | None, runtimes: Mapping[str, str], several_signatures: bool) -> str:
+    sizes = f" ({spelled_sizes(check.sizes)})" if check.sizes else ""
+    signature = f" of {check.signature}" if several_signatures else ""
+    sample = check.sample.replace("generated", "generated sample")
+    remedy = culprit.remedy if culprit else _NOT_NUMBERS[check.status]
+    return f"On {sample}{signature}{sizes}, under {runtimes[check.runtime]}, {check.detail}. {remedy}"
+
+
+_NOT_NUMBERS = {
+    "fail": "Make sure that the model was made from this artifact, with the same `dims` and weights.",
+    "error": "If the model is from this artifact and jax2tflite made it, that is a bug; please report it.",
+    "crash": "Do not deploy it; if jax2tflite made it, that is a bug, so please report it.",
+    "hang": "Look for a loop that ends in JAX and not in the model, or raise JAX2TFLITE_LIMIT_RUN_SECONDS.",
+}
+
+
+def difference(outputs: Sequence[Comparison]) -> str:
+    """A clause about the first of these outputs, all of which failed."""
+    first = outputs[0]
+    others = f", and {_count(len(outputs) - 1, 'other output')} too" if outputs[1:] else ""
+    if first.mismatch or not first.worst:
+        return f"{first.name} {first.mismatch}"
+    return (
+        f"{first.name} differs from JAX in {first.outside} of {_count(first.elements, 'element')} "
+        f"({first.worst.got} for {first.worst.want} at {first.worst.index}){others}"
+    )
+
+
+def remedy(culprit: Culprit, output: Comparison) -> str:
+    at = f"{culprit.op} at {culprit.source}" + ("" if culprit.exact else ", or an op fused with it,")
+    place = f" at {culprit.op}, {culprit.source}" if culprit.op else ""
+    tolerance = _tolerance(output)
+    match culprit.cause:
+        case "wrong_op":
+            return (
+                f"The op {at} is wrong: the error is {culprit.error_in:.2g} going in and {culprit.error_out:.2g} "
+                "coming out, so please report this bug, and meanwhile write that line another way."
+            )
+        case "rounding":
+            return f"Rounding builds up, and passes the tolerance{place}; {tolerance}."
+        case "ill_conditioned":
+            return (
+                f"The function is ill-conditioned{place}: JAX itself moves about as far when its inputs change in "
+                f"their last digits, so send samples that are typical of its use, or {tolerance}."
+            )
+        case "non_finite":
+            return f"NaN or infinity arises{place}, which numerics=fast does not follow; pass numerics=strict."
+        case "ambiguous":
+            return (
+                "Only signs differ, and those of eigenvectors and singular vectors are arbitrary: fix them in the "
+                "function, say by the sign of each vector's largest element, or accept the model with parity=report."
+            )
+        case "expected_differs":
+            return f"The model does match JAX here, so check the sample's {EXPECTED}{output.name}, or {tolerance}."
+    return f"Nothing shows this to be rounding, so treat the model as wrong; {tolerance}."
+
+
+def _tolerance(output: Comparison) -> str:
+    if output.passing_rtol is not None and output.passing_rtol < 0.5:
+        return f"pass rtol={output.passing_rtol:g} if that is close enough"
+    if output.rtol == 0 and output.max_abs_error == 1 and output.dtype != "bool":
+        return "pass atol=1 if that is close enough"
+    return "use parity=report to take it as it is"
+
+
+def advice(checks: Sequence[Check], runtimes: Mapping[str, str]) -> list[str]:
+    """A note for each sample with a failure that does not count towards the verdict."""
+    notes: dict[tuple[str, str], str] = {}
+    for check in checks:
+        if check.failed and not check.decisive:
+            subject = f"the probe with {check.sample}" if check.origin == "probe" else check.sample
+            note = f"On {subject}, under {runtimes[check.runtime]}, {check.detail}."
+            notes.setdefault((check.signature, check.sample), note)
+    return list(notes.values())
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

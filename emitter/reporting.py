@@ -1,0 +1,51 @@
+"""What a report says whether or not parity is checked."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Callable, Sequence
+
+import jax
+
+from emitter.entry import Entry
+from schemas import VERSION
+from schemas.options import Options
+from schemas.report import Report
+
+Progress = Callable[[str], None]
+
+
+class Stopwatch:
+    """A `Progress` that times the stages which it passes on."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self._starts: list[tuple[str, float]] = []
+
+    def __call__(self, stage: str) -> None:
+        self._starts.append((stage, time.perf_counter()))
+        self._progress(stage)
+
+    def seconds(self) -> dict[str, float]:
+        ends = [start for _, start in self._starts[1:]] + [time.perf_counter()]
+        totals: dict[str, float] = {}
+        for (stage, start), end in zip(self._starts, ends):
+            totals[stage] = round(totals.get(stage, 0) + end - start, 4)
+        return totals
+
+
+def unchecked(entries: Sequence[Entry], options: Options, *, converted: bool) -> Report:
+    versions = {"jax2tflite": VERSION, "jax": jax.__version__}
+    if converted and options.backend == "tf":
+        versions["tensorflow"] = sys.modules["tensorflow"].__version__  # the back end has loaded it
+    if exporters := sorted({entry.artifact.jax_version for entry in entries if entry.artifact.jax_version}):
+        versions["jax, of the export"] = ", ".join(exporters)
+    return Report(
+        verdict="off",
+        summary="Parity was not checked.",
+        backend=options.backend if converted else None,
+        functions={entry.name: entry.artifact.function for entry in entries},
+        options=options.model_dump(exclude_none=True, exclude=None if converted else {"backend"}),
+        versions=versions,
+    )

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-from emitter import artifact, formats, passes
+from emitter import artifact, finishing, formats, passes
 from emitter import weights as checkpoints
 from emitter.backends.model_file import ModelFile
 from emitter.entry import DEFAULT_SIGNATURE, Entry, load
@@ -47,6 +47,7 @@ def convert(
         stage("optimize")
         programs = _legalized(entries, options)
         parity.begin(entries, samples)
+        finishing.check_request(entries, parity.samples, options)
         programs = passes.optimize(programs, options)
         stage("emit")
         if options.is_plain_tensorflow:
@@ -62,14 +63,20 @@ def _tflite(
 ) -> Report:
     options = parity.options
     programs = [passes.fit_kernels(program, options) for program in programs]
-    model = emit(entries, programs, options)
+    model, report = emit(entries, programs, options), unchecked(entries, options, converted=True)
+    if options.quantize != "none":
+        stage("quantize")
+        model = finishing.quantized(model, parity, report)
+    report.notes += finishing.hold_to_target(model, options)
     model.write(output)
-    report, stored = unchecked(entries, options, converted=True), StoredModel(output)
+    stored, devices = StoredModel(output), finishing.device_runtimes(model, output, parity, report)
     report.model = stored.facts
     if parity.is_on:
         stage("check")
         emitted = {entry.name: program for entry, program in zip(entries, programs)}
-        parity.check_tflite(report, stored, model, Build(model, emitted, partial(_rebuilt, options)))
+        parity.check_tflite(report, stored, model, Build(model, emitted, partial(_rebuilt, options)), devices)
+    if options.format == "c_header":
+        finishing.replace_with_header(output, model, options, report)
     return report
 
 
@@ -122,6 +129,9 @@ def inspect(artifact: Path, options: Options = Options(), *, limits: Limits = Li
             programs = _legalized([entry], options)
             if options.is_plain_tensorflow:
                 formats.named(options.format).adapt(*passes.optimize(programs, options))
+            elif options.is_for_device:
+                fitted = [passes.fit_kernels(program, options) for program in passes.optimize(programs, options)]
+                finishing.hold_to_target(emit([entry], fitted, options), options)
         except Unsupported as refusal:
             obstacles = refusal.obstacles
     return Inspection(

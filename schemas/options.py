@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from schemas.problem import InvalidOption
 
 _PIN = r"\s*[A-Za-z_]\w*\s*=\s*[0-9]{1,9}\s*"
+_QUANTIZED_ON = {"gpu": ("float16", "int8_weights", "int8"), "micro": ("int8", "int16x8")}
 
 
 class Options(BaseModel):
@@ -32,12 +33,36 @@ class Options(BaseModel):
     float64: Literal["refuse", "narrow"] = Field(
         "refuse", description="TFLite has no float64 arithmetic. `narrow` computes it in float32."
     )
-    target: Literal["portable", "litert"] = Field(
-        "portable", description="`portable` keeps to what tflite-runtime 2.14 runs; `litert` needs a current LiteRT."
+    target: Literal["portable", "litert", "gpu", "micro"] = Field(
+        "portable",
+        description="`portable` keeps to what tflite-runtime 2.14 runs; `litert` needs a current LiteRT; "
+        "`gpu` keeps to the GPU delegate's ops, and `micro` to TFLite Micro's.",
     )
-    quantize: Literal["none"] = Field("none", description="How to quantize the model.")
-    format: Literal["tflite", "saved_model", "graph_def", "tfjs"] = Field(
+    cpu_fallback: bool = Field(
+        False, description="With `target=gpu`, leave to the CPU what does not fit, instead of refusing it."
+    )
+    quantize: Literal["none", "float16", "int8_weights", "int4_weights", "int8", "int16x8"] = Field(
+        "none", description="How to quantize the model. `int8` and `int16x8` are calibrated on the samples."
+    )
+    quantize_io: Literal["float", "integer"] = Field(
+        "float", description="With `int8` or `int16x8`, the type of the inputs and outputs that are floats in JAX."
+    )
+    quantize_skip: str | None = Field(
+        None, max_length=4096, description="Layers to leave in float, by parts of their JAX names: `Conv_0,head/*`."
+    )
+    min_snr: float | None = Field(
+        None, ge=-100, le=200, description="The signal-to-noise ratio, in dB, that a quantized model must keep."
+    )
+    min_top1: float | None = Field(
+        None, ge=0, le=1, description="The share of top choices in which a quantized model must agree with JAX."
+    )
+    format: Literal["tflite", "saved_model", "graph_def", "tfjs", "c_header"] = Field(
         "tflite", description="What to return. `saved_model` (a zip), `graph_def` and `tfjs` (a zip) are plain TF ops."
+    )
+    c_name: str | None = Field(
+        None,
+        pattern=r"^[A-Za-z][A-Za-z0-9_]{0,62}$",
+        description="With `format=c_header`, the C identifier that starts each name in it. The default is `model`.",
     )
     rtol: float | None = Field(None, ge=0, description="Relative tolerance of the parity check.")
     atol: float | None = Field(None, ge=0, description="Absolute tolerance of the parity check.")
@@ -51,6 +76,42 @@ class Options(BaseModel):
             remedy = " and ".join(f"{name}={needed[name]}" for name in unmet)
             raise ValueError(f"format={self.format} is plain TensorFlow, and {given} is for TFLite. Pass {remedy}.")
         return self
+
+    @model_validator(mode="after")
+    def _each_option_has_an_effect(self) -> Options:
+        is_quantized = self.quantize != "none"
+        needs = {
+            "cpu_fallback": (self.target == "gpu", "target=gpu"),
+            "quantize_io": (self.is_calibrated, "quantize=int8 or quantize=int16x8"),
+            **dict.fromkeys(("quantize_skip", "min_snr", "min_top1"), (is_quantized, "`quantize`")),
+            **dict.fromkeys(("rtol", "atol"), (not is_quantized, "quantize=none; `min_snr` takes its place")),
+            "c_name": (self.format == "c_header", "format=c_header"),
+        }
+        given = (name for name in needs if getattr(self, name) != Options.model_fields[name].default)
+        if idle := [f"`{name}` has no effect without {needs[name][1]}." for name in given if not needs[name][0]]:
+            raise ValueError(" ".join(idle))
+        return self
+
+    @model_validator(mode="after")
+    def _the_target_has_the_kernels(self) -> Options:
+        modes = _QUANTIZED_ON.get(self.target)
+        if modes and self.quantize not in ("none", *modes):
+            raise ValueError(
+                f"target={self.target} has no kernels for quantize={self.quantize}. It takes {', '.join(modes)}."
+            )
+        return self
+
+    @property
+    def is_calibrated(self) -> bool:
+        return self.quantize in ("int8", "int16x8")
+
+    @property
+    def is_for_device(self) -> bool:
+        return self.target in ("gpu", "micro")
+
+    @property
+    def skipped_layers(self) -> list[str]:
+        return [name.strip() for name in (self.quantize_skip or "").split(",") if name.strip()]
 
     @property
     def is_plain_tensorflow(self) -> bool:

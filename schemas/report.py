@@ -6,12 +6,15 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
+from schemas.devices import Microcontroller, Quantization
 from schemas.problem import Source
 
 Verdict = Literal["pass", "fail", "unverified", "off"]
 Status = Literal["pass", "fail", "error", "crash", "hang", "inconclusive"]
 Origin = Literal["user", "generated", "probe"]
-Cause = Literal["wrong_op", "rounding", "ill_conditioned", "non_finite", "ambiguous", "expected_differs", "unknown"]
+Cause = Literal[
+    "wrong_op", "rounding", "ill_conditioned", "non_finite", "ambiguous", "expected_differs", "quantization", "unknown"
+]
 
 
 class Element(BaseModel):
@@ -39,6 +42,12 @@ class Comparison(BaseModel):
     rtol: float = 0
     atol: float = Field(0, description="An element passes if |got - want| <= atol + rtol * |want|.")
     passing_rtol: float | None = Field(None, description="The least `rtol` that would pass, given without `atol`.")
+    snr: float | None = Field(None, description="Of a quantized model: the signal-to-noise ratio, in dB.")
+    top1: float | None = Field(
+        None, description="Of a quantized model: the share of JAX's top choices, in all samples."
+    )
+    min_snr: float | None = None
+    min_top1: float | None = None
 
 
 class Check(BaseModel):
@@ -119,5 +128,7 @@ class Report(BaseModel):
     culprit: Culprit | None = None
     notes: list[str] = Field([], description="What limits the check, or deserves a look whatever the verdict.")
     deployment: Deployment | None = None
+    quantization: Quantization | None = None
+    micro: Microcontroller | None = Field(None, description="With `target=micro`.")
     versions: dict[str, str] = Field({}, description="Of the packages that made and checked the model.")
     seconds: dict[str, float] = Field({}, description="By stage, in order. The stages' names may change.")

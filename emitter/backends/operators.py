@@ -5,10 +5,12 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
+import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from emitter.backends.model_file import ModelFile
 from emitter.backends.versions import BUILTIN_NAMES
+from emitter.ir.graph import Array
 from schemas.problem import Source
 
 _TYPE_NAMES = {code: name.lower() for name, code in vars(schema.TensorType).items() if name.isupper()}
@@ -25,6 +27,22 @@ def shape_of(tensor: Any) -> tuple[int, ...]:
 
 def is_quantized(tensor: Any) -> bool:
     return tensor.quantization is not None and tensor.quantization.scale is not None
+
+
+def as_stored(array: Array, tensor: Any) -> Array:
+    """Real numbers as a computed tensor holds them. `as_real` is the way back."""
+    if not is_quantized(tensor):
+        return array
+    limits, parameters = np.iinfo(type_of(tensor)), tensor.quantization
+    steps = np.rint(array / parameters.scale[0]) + parameters.zeroPoint[0]
+    return np.asarray(np.clip(steps, limits.min, limits.max), limits.dtype)
+
+
+def as_real(array: Array, tensor: Any) -> Array:
+    if not is_quantized(tensor):
+        return np.asarray(array)
+    parameters = tensor.quantization
+    return np.asarray((array.astype(np.float32) - parameters.zeroPoint[0]) * parameters.scale[0], np.float32)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -12,11 +12,11 @@ from typing import Self
 
 from emitter.backends.model_file import ModelFile
 from emitter.entry import Entry
-from emitter.parity import culprit, deployment, wording
+from emitter.parity import culprit, deployment, quantized, wording
 from emitter.parity.cases import Cases
 from emitter.parity.comparison import Closeness, Judge
 from emitter.parity.runtimes import OLD_RUNTIME, Interpreter, Runtime, RuntimeMissing, Worker
-from emitter.parity.samples import read_samples, write_sample
+from emitter.parity.samples import Sample, read_samples, write_sample
 from emitter.parity.stored_model import StoredModel
 from emitter.parity.tracing import Build, Tracer
 from emitter.parity.trial import Trial
@@ -43,6 +43,8 @@ class Session:
         self._cases: list[Cases] = []
         self._gathering: list[Future[None]] = []
         self._current = self._old = None
+        self.samples: dict[str, list[Sample]] = {}
+        """The user's, by signature."""
         if self.is_on and not self.options.is_plain_tensorflow:
             self._current = Worker.current(self.limits.run_seconds)
             self._stack.callback(self._current.close)
@@ -58,8 +60,10 @@ class Session:
         return self.options.parity != "off"
 
     def begin(self, entries: Sequence[Entry], samples: Sequence[Path]) -> None:
+        if self.is_on or self.options.is_calibrated:
+            self.samples = read_samples(samples, entries, self.limits)
         if self.is_on:
-            given, strict = read_samples(samples, entries, self.limits), self.options.numerics == "strict"
+            given, strict = self.samples, self.options.numerics == "strict"
             self._cases = [Cases(entry, given[entry.name], strict, self.limits.run_seconds) for entry in entries]
             background = self._stack.enter_context(ThreadPoolExecutor(1))
             self._gathering = [background.submit(cases.gather) for cases in self._cases]
@@ -71,17 +75,22 @@ class Session:
         return self._cases
 
     def check_tflite(
-        self, report: Report, model: StoredModel, graphs: ModelFile, build: Build | None, judges: Judges = Closeness.of
+        self,
+        report: Report,
+        model: StoredModel,
+        graphs: ModelFile,
+        build: Build | None,
+        devices: Sequence[Runtime] = (),
     ) -> None:
         """`check` in the interpreters, with the facts for a deployer. A model from elsewhere has no `build`."""
         if not self._current:
             return
         xnnpack = Interpreter("xnnpack", self._current, model, delegated=True)
-        runtimes = [xnnpack, Interpreter("builtin", self._current, model, delegated=False)]
-        if self._old:
+        runtimes = [xnnpack, Interpreter("builtin", self._current, model, delegated=False), *devices]
+        if self._old and self.options.quantize != "int4_weights":
             # Another converter never promised that its model runs there.
             runtimes.append(Interpreter("tflite_runtime", self._old, model, True, is_decisive=build is not None))
-        self.check(report, runtimes, judges, build)
+        self.check(report, runtimes, build=build)
         if report.checks and all(
             x.outputs or not x.failed for x in report.checks if x.runtime == xnnpack.name and x.decisive
         ):
@@ -96,6 +105,8 @@ class Session:
         strict = self.options.numerics == "strict"
         trials = [
             Trial(cases, judges(cases.entry, self.options), partial(self._diagnose, cases, build), strict)
+            if self.options.quantize == "none"
+            else quantized.QuantizedTrial(cases, self.options, report)
             for cases in self.cases()
         ]
         doubts = [cases.unverified for cases in self._cases if cases.unverified]
@@ -123,7 +134,7 @@ class Session:
         elif doubts or not all(any(x.decisive and x.status == "pass" for x in trial.checks) for trial in trials):
             report.verdict, report.summary = "unverified", next(iter(doubts), wording.NOTHING_COMPARED)
         else:
-            report.verdict, report.summary = "pass", wording.passed(report.checks)
+            report.verdict, report.summary = "pass", quantized.passed(report.checks, wording.passed(report.checks))
 
     def _diagnose(self, cases: Cases, build: Build | None, failure: culprit.Failure, runtime: Runtime) -> Culprit:
         seconds, tracer = self.limits.run_seconds, None

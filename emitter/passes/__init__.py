@@ -17,6 +17,7 @@ from emitter.passes.guards import add_guards
 from emitter.passes.integers import expand_integers
 from emitter.passes.ranks import limit_ranks
 from emitter.passes.sizes import add_sizes
+from emitter.targets.rewrites import fit_device
 from schemas.options import Options
 
 
@@ -59,13 +60,16 @@ def _with_layers_folded(program: Program, options: Options, frozen: Set[Hashable
         program = layers.fold_norms_forward(program, can_change)
     else:
         program = rewrite(program, layers.bias)
-    program = layers.merge_siblings(program, can_change)
+    if not (options.is_calibrated or options.quantize_skip):  # merged layers share one scale, and one name
+        program = layers.merge_siblings(program, can_change)
     return rewrite(program, loops.project_inputs_first, products.transposed_operand)
 
 
 def fit_kernels(program: Program, options: Options) -> Program:
     """Each value of the result is one builtin op."""
     with workspace(simplifying=False):
-        if options.numerics == "fast":  # without XNNPACK, a product clamps infinity
+        if options.is_for_device:
+            program = fit_device(program, options.target)
+        elif options.numerics == "fast":  # without XNNPACK, a product clamps infinity
             program = stay_in_xnnpack(program)
         return add_sizes(limit_ranks(program))

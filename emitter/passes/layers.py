@@ -6,13 +6,14 @@ Before: relu((conv(x, w) - mean) * scale + shift)   After: conv(x, w * scale, sh
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 
 from emitter.ir import builder as b
 from emitter.ir import dims
 from emitter.ir.dtypes import F32
-from emitter.ir.graph import Array, Value, constant
+from emitter.ir.graph import Array, Value, constant, on_behalf_of
 from emitter.ir.rewrite import Program, Uses, rebuild, rewrite, translate
 from emitter.passes.sharing import Changeable
 
@@ -34,6 +35,12 @@ def _open_layer(x: Value, uses: Uses) -> bool:
     return x.op in _OUTPUT_AXIS and "activation" not in x.attrs and uses(x) == 1
 
 
+def _absorbed(layer: Value, inputs: Sequence[Value], **changes: object) -> Value:
+    """The layer keeps its own name and line, by which users know it, whatever is folded into it."""
+    with on_behalf_of(layer.origin):
+        return rebuild(layer, inputs, **changes)
+
+
 def bias(node: Value, uses: Uses) -> Value | None:
     if node.op not in ("add", "sub") or not _open_layer(layer := node.inputs[0], uses):
         return None
@@ -41,7 +48,7 @@ def bias(node: Value, uses: Uses) -> Value | None:
     if shift is None:
         return None
     x, weights, old = layer.inputs
-    return rebuild(layer, [x, weights, constant(old.data + shift if node.op == "add" else old.data - shift)])
+    return _absorbed(layer, [x, weights, constant(old.data + shift if node.op == "add" else old.data - shift)])
 
 
 def output_scale(can_change: Changeable, node: Value, uses: Uses) -> Value | None:
@@ -52,7 +59,7 @@ def output_scale(can_change: Changeable, node: Value, uses: Uses) -> Value | Non
         return None
     factors = b.place_axes(constant(scale), [_OUTPUT_AXIS[layer.op]], weights.rank)
     scaled = old.data * scale if node.op == "mul" else old.data / scale
-    return rebuild(layer, [x, rebuild(node, [weights, factors]), constant(scaled)])
+    return _absorbed(layer, [x, rebuild(node, [weights, factors]), constant(scaled)])
 
 
 def activation(node: Value, uses: Uses) -> Value | None:
@@ -60,7 +67,7 @@ def activation(node: Value, uses: Uses) -> Value | None:
         return None
     (x,) = node.inputs
     is_open = x.op in _TAKE_ACTIVATION and "activation" not in x.attrs and uses(x) == 1
-    return rebuild(x, x.inputs, activation=node.op) if is_open else None
+    return _absorbed(x, x.inputs, activation=node.op) if is_open else None
 
 
 def fold_norms_forward(program: Program, can_change: Changeable) -> Program:

@@ -19,17 +19,18 @@ BROADCASTING = 4
 _MOVING = 5
 
 
-def limit_ranks(program: Program) -> Program:
-    return translate(program, lambda node, inputs: _limited(rebuild(node, inputs)))
+def limit_ranks(program: Program, most: int = _MOVING) -> Program:
+    """`most` is for the ops that do not broadcast. A device may take fewer axes than the CPU does."""
+    return translate(program, lambda node, inputs: _limited(rebuild(node, inputs), most))
 
 
-def _limited(node: Value) -> Value:
+def _limited(node: Value, most: int) -> Value:
     if node.op == "atan2":  # its kernel does not broadcast, and does not say so
-        return rebuild(node, (_limited(b.broadcast_to(x, node.shape)) for x in node.inputs))
+        return rebuild(node, (_limited(b.broadcast_to(x, node.shape), most) for x in node.inputs))
     if node.op == "transpose":
-        return _transpose(node)
+        return _transpose(node, most)
     if node.op in OPS and OPS[node.op].elementwise and len(node.inputs) > 1 and node.rank > BROADCASTING:
-        return _elementwise(node)
+        return _elementwise(node, most)
     limited = dict.fromkeys((*REDUCTIONS, "mean"), _reduction) | {
         "broadcast": _broadcast,
         "slice": _per_axis,
@@ -37,7 +38,7 @@ def _limited(node: Value) -> Value:
         "update_slice": _update,
         "matmul": _matmul,
     }
-    return limited[node.op](node) if node.op in limited and node.rank > _MOVING else node
+    return limited[node.op](node, most) if node.op in limited and node.rank > most else node
 
 
 def _runs(shape: Shape, kinds: Sequence[Hashable]) -> list[list[int]]:
@@ -50,22 +51,22 @@ def _merged(shape: Shape, runs: Sequence[Sequence[int]]) -> Shape:
     return tuple(dims.product(shape[axis] for axis in run) for run in runs) if shape else ()
 
 
-def _elementwise(node: Value) -> Value:
+def _elementwise(node: Value, most: int) -> Value:
     inputs = node.inputs
 
     def runs() -> list[list[int]]:
         return _runs(node.shape, list(zip(*([size == 1 for size in x.shape] for x in inputs if x.rank))))
 
     if len(runs()) > BROADCASTING:
-        inputs = tuple(_limited(b.broadcast_to(x, node.shape)) if x.rank else x for x in inputs)
+        inputs = tuple(_limited(b.broadcast_to(x, node.shape), most) if x.rank else x for x in inputs)
     return b.reshape(rebuild(node, (b.reshape(x, _merged(x.shape, runs())) for x in inputs)), node.shape)
 
 
-def _broadcast(node: Value) -> Value:
+def _broadcast(node: Value, most: int) -> Value:
     x = b.reshape(node.inputs[0], node.inputs[0].shape or (1,) * node.rank)
     runs = _runs(node.shape, [size == 1 for size in x.shape])
     x, shape = b.reshape(x, _merged(x.shape, runs)), _merged(node.shape, runs)
-    if len(runs) <= _MOVING:
+    if len(runs) <= most:
         return b.reshape(b.broadcast_to(x, shape), node.shape)
     for axis, size in enumerate(shape):
         around = _around(x, axis)
@@ -80,7 +81,7 @@ def _around(x: Value, axis: int) -> Value:
     return b.reshape(x, (dims.product(x.shape[:axis]), x.shape[axis], dims.product(x.shape[axis + 1 :])))
 
 
-def _per_axis(node: Value) -> Value:
+def _per_axis(node: Value, _: int) -> Value:
     x, *rest = node.inputs
     for axis in range(node.rank):
         if node.shape[axis] != x.shape[axis]:
@@ -91,18 +92,18 @@ def _per_axis(node: Value) -> Value:
     return x
 
 
-def _reduction(node: Value) -> Value:
+def _reduction(node: Value, most: int) -> Value:
     (x,), axes = node.inputs, node.attrs["axes"]
     runs = _runs(x.shape, [axis in axes for axis in range(x.rank)])
     x, merged_axes = b.reshape(x, _merged(x.shape, runs)), tuple(i for i, run in enumerate(runs) if run[0] in axes)
-    if x.rank <= _MOVING:
+    if x.rank <= most:
         return b.reshape(make(node.op, x, axes=merged_axes), node.shape)
     for axis in merged_axes:
         x = b.reshape(make(node.op, _around(x, axis), axes=(1,)), dims.replaced(x.shape, axis, 1))
     return b.reshape(x, node.shape)
 
 
-def _update(node: Value) -> Value:
+def _update(node: Value, _: int) -> Value:
     x, update, start = node.inputs
     # An axis that the update spans joins the one before it.
     firsts = [axis for axis in range(node.rank) if not axis or update.shape[axis] != x.shape[axis]]
@@ -114,18 +115,18 @@ def _update(node: Value) -> Value:
     return b.reshape(make("update_slice", *merged, corner), node.shape)
 
 
-def _matmul(node: Value) -> Value:
+def _matmul(node: Value, most: int) -> Value:
     batch = node.shape[:-2]
 
     def flattened(x: Value) -> Value:
         if dims.product(x.shape[:-2]) != 1:
-            x = _limited(b.broadcast_to(x, batch + x.shape[-2:]))
+            x = _limited(b.broadcast_to(x, batch + x.shape[-2:]), most)
         return b.reshape(x, (dims.product(x.shape[:-2]), *x.shape[-2:]))
 
     return b.reshape(rebuild(node, map(flattened, node.inputs)), node.shape)
 
 
-def _transpose(node: Value) -> Value:
+def _transpose(node: Value, most: int) -> Value:
     (x,) = node.inputs
     kept = [axis for axis, size in enumerate(x.shape) if size != 1]
     order = [kept.index(axis) for axis in node.attrs["order"] if axis in kept]
@@ -136,7 +137,7 @@ def _transpose(node: Value) -> Value:
     # Axes that stay neighbours move as one.
     runs = [[kept[axis] for _, axis in run] for _, run in itertools.groupby(enumerate(order), lambda at: at[1] - at[0])]
     now = sorted(runs)
-    if len(runs) <= _MOVING:
+    if len(runs) <= most:
         return b.reshape(b.transpose(b.reshape(x, _merged(x.shape, now)), map(now.index, runs)), node.shape)
     shape = x.shape
     for place, run in enumerate(runs):

@@ -86,7 +86,7 @@ class _Checker:
         if op.name in COMPARISONS:
             readers = [(each.name, type_of(each.outputs[0])) for each in self.readers[op.outputs[0]]]
             if readers not in ([(name, "float32")] for name in ("CAST", *_SELECTS)):
-                yield "The GPU delegate takes a comparison only if one cast to float, or one choice of floats, reads it."
+                yield "The GPU delegate takes a comparison only if one cast to float or one choice reads it."
         elif op.name in _SELECTS:
             shape, choices = shape_of(op.outputs[0]), op.inputs[1:]
             if any(shape_of(x) not in ((), (1,), shape) for x in choices):

@@ -1,0 +1,60 @@
+"""Runs a model with every tensor kept, to see what each one holds."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+from emitter.backends.model_file import ModelFile
+from emitter.backends.operators import type_of
+from emitter.ir.graph import Array
+from emitter.quantize.editing import text_of
+from emitter.quantize.plan import Ranges
+
+Inputs = Mapping[str, Array]
+Samples = Mapping[str, Sequence[Inputs]]
+"""For each signature."""
+
+
+class Observer:
+    def __init__(self, model: ModelFile, path: Path) -> None:
+        model.write(path)
+        self.model = model
+        self.interpreter = Interpreter(
+            str(path),
+            experimental_op_resolver_type=OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
+            experimental_preserve_all_tensors=True,
+        )
+
+    def run(self, signature: str, inputs: Inputs) -> Mapping[str, Array]:
+        return self.interpreter.get_signature_runner(signature)(**inputs)
+
+    def read(self, subgraph: int, index: int) -> Array | None:
+        """What a tensor holds after a run. None if it is empty, or in a block that did not run."""
+        try:
+            array = self.interpreter.get_tensor(index, subgraph)
+        except ValueError:
+            return None
+        return np.asarray(array) if array.size else None
+
+    def floats(self, subgraph: int) -> Iterator[tuple[int, Array]]:
+        for index, tensor in enumerate(self.model.subgraphs[subgraph].tensors):
+            if type_of(tensor) == "float32" and not tensor.buffer and (array := self.read(subgraph, index)) is not None:
+                yield index, array
+
+
+def calibrate(model: ModelFile, samples: Samples, folder: Path) -> Ranges:
+    """The extremes over all samples. litert-quantizer's own moving average depends on their order, and clips."""
+    observer = Observer(model, folder / "float.tflite")
+    ranges: dict[tuple[int, int], tuple[float, float]] = {}
+    for signature in model.signatures:
+        key, subgraph = text_of(signature.signatureKey), signature.subgraphIndex
+        for inputs in samples[key]:
+            observer.run(key, inputs)
+            for index, array in observer.floats(subgraph):
+                low, high = ranges.get((subgraph, index), (0.0, 0.0))
+                ranges[subgraph, index] = float(array.min(initial=low)), float(array.max(initial=high))
+    return ranges

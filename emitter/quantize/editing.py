@@ -1,0 +1,88 @@
+"""Edits to a finished model. Tensors are only ever added, so an index means the same before and after."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from emitter.backends.buffers import Buffers
+from emitter.backends.model_file import ModelFile
+from emitter.backends.operators import Operator, shape_of, type_of
+from emitter.ir.graph import Array, Value
+
+
+def copy_of(model: ModelFile) -> ModelFile:
+    """One that can be edited freely. It shares the constants' memory."""
+    twin = ModelFile()
+    twin.subgraphs, twin.signatures = copy.deepcopy((model.subgraphs, model.signatures))
+    twin.metadata, twin.values = dict(model.metadata), dict(model.values)
+    for code in model.operator_codes:
+        twin.operator_code(code.builtinCode, code.version)
+    twin.buffers = model.buffers
+    drop_unused_buffers(twin)
+    return twin
+
+
+def drop_unused_buffers(model: ModelFile) -> None:
+    contents, model.buffers = model.buffers.contents, Buffers()
+    for graph in model.subgraphs:
+        for tensor in graph.tensors:
+            tensor.buffer = model.buffers.index(contents[tensor.buffer])
+
+
+def elements(model: ModelFile, tensor: Any) -> Array:
+    """Those of a constant."""
+    content = model.buffers.contents[tensor.buffer]
+    array = np.ascontiguousarray(content.data if isinstance(content, Value) else content)
+    return array.reshape(-1).view(type_of(tensor)).reshape(shape_of(tensor))
+
+
+def store(model: ModelFile, tensor: Any, array: Array) -> None:
+    """Make the tensor a constant. Bytes that the model holds already are not stored again."""
+    tensor.type, tensor.shape = getattr(schema.TensorType, array.dtype.name.upper()), list(array.shape)
+    tensor.buffer = model.buffers.index(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+
+
+def unit_scale() -> Any:
+    """Quantization parameters under which each integer stands for itself."""
+    return schema.QuantizationParametersT(scale=np.ones(1, np.float32), zeroPoint=np.zeros(1, np.int64))
+
+
+def text_of(name: str | bytes) -> str:
+    return name.decode() if isinstance(name, bytes) else name
+
+
+class Editor:
+    """Adds to the subgraph of one operator."""
+
+    def __init__(self, op: Operator) -> None:
+        self.op, self.model, self.graph = op, op.model, op.model.subgraphs[op.subgraph]
+
+    def tensor(self, like: Any, role: str, **fields: Any) -> int:
+        """A computed tensor with the shape and type of `like`, but for the `fields` given."""
+        tensor = copy.copy(like)
+        vars(tensor).update({"name": f"{text_of(like.name)}/{role}", "buffer": 0, "quantization": None, **fields})
+        self.graph.tensors.append(tensor)
+        return len(self.graph.tensors) - 1
+
+    def constant(self, like: Any, role: str, array: Array) -> int:
+        index = self.tensor(like, role, shapeSignature=None)
+        store(self.model, self.graph.tensors[index], array)
+        return index
+
+    def before(self, name: str, inputs: list[int], output: int, options: Any = None) -> None:
+        self._insert(self.graph.operators.index(self.op.raw), name, inputs, output, options)
+
+    def after(self, name: str, inputs: list[int], output: int, options: Any = None) -> None:
+        """Right after the operator, and so before what was put there earlier."""
+        self._insert(self.graph.operators.index(self.op.raw) + 1, name, inputs, output, options)
+
+    def _insert(self, position: int, name: str, inputs: list[int], output: int, options: Any) -> None:
+        code = self.model.operator_code(getattr(schema.BuiltinOperator, name), 1)
+        operator = schema.OperatorT(opcodeIndex=code, inputs=inputs, outputs=[output], builtinOptions=options)
+        if options:
+            operator.builtinOptionsType = getattr(schema.BuiltinOptions, type(options).__name__[:-1])
+        self.graph.operators.insert(position, operator)

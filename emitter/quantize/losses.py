@@ -1,0 +1,112 @@
+"""Measures what each layer loses to quantization by itself.
+
+Noise is handed on, so in a plain run the last layers always look worst. Here the model is cut at every tensor of the
+float original, and each piece gets the original's own inputs. The float pieces run too, since what a loop's tensors
+hold after its last round need not belong together.
+"""
+
+from __future__ import annotations
+
+import copy
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from emitter.backends.model_file import ModelFile
+from emitter.backends.operators import Operator, as_real, as_stored, is_quantized, operators, type_of
+from emitter.ir.graph import Array
+from emitter.parity.fidelity import EXACT, snr
+from emitter.quantize.calibration import Inputs, Observer
+from emitter.quantize.editing import copy_of
+from schemas.devices import LayerLoss
+
+_LISTED = 10
+
+Place = tuple[int, int]
+
+
+def rank_layers(original: ModelFile, quantized: ModelFile, samples: Mapping[str, Inputs]) -> list[LayerLoss]:
+    """`samples` has one for each signature."""
+    with tempfile.TemporaryDirectory(prefix="losses-") as folder:
+        layers = _changed_layers(original, quantized)
+        seen = _operands(Observer(original, Path(folder, "whole.tflite")), layers, samples)
+        layers = [op for op in layers if all(place in seen for place in _computed_operands(op))]
+        want, got = (
+            _run_pieces(model, original, layers, seen, Path(folder, f"{name}.tflite"))
+            for name, model in (("float", original), ("quantized", quantized))
+        )
+    losses = (LayerLoss(op=op.name, source=op.source, snr=snr(*pair)) for op, *pair in zip(layers, got, want))
+    return sorted((each for each in losses if each.snr < EXACT), key=lambda each: each.snr)[:_LISTED]
+
+
+def _computed_operands(op: Operator) -> list[Place]:
+    tensors = op.model.subgraphs[op.subgraph].tensors
+    return [(op.subgraph, i) for i in op.raw.inputs if i >= 0 and not tensors[i].buffer]
+
+
+class _Cuts:
+    """Finds the operators that stand for one of the original's."""
+
+    def __init__(self, model: ModelFile, original: ModelFile) -> None:
+        self.counts = [len(graph.tensors) for graph in original.subgraphs]
+        self.is_constant = [[bool(x.buffer) for x in graph.tensors] for graph in original.subgraphs]
+        self.writers = {(op.subgraph, i): op for op in operators(model) for i in op.raw.outputs}
+
+    def is_cut(self, subgraph: int, index: int) -> bool:
+        return 0 <= index < self.counts[subgraph] and not self.is_constant[subgraph][index]
+
+    def piece(self, subgraph: int, result: int) -> Iterator[Operator]:
+        op = self.writers[subgraph, result]
+        for index in op.raw.inputs:
+            if (subgraph, index) in self.writers and not self.is_cut(subgraph, index):
+                yield from self.piece(subgraph, index)
+        yield op
+
+
+def _changed_layers(original: ModelFile, quantized: ModelFile) -> list[Operator]:
+    cuts = _Cuts(quantized, original)
+
+    def is_changed(op: Operator) -> bool:
+        tensors = (x for each in cuts.piece(op.subgraph, op.raw.outputs[0]) for x in each.inputs if x.buffer)
+        result = quantized.subgraphs[op.subgraph].tensors[op.raw.outputs[0]]
+        return is_quantized(result) or any(is_quantized(x) or type_of(x) == "float16" for x in tensors)
+
+    plain = (op for op in operators(original) if op.name not in ("WHILE", "IF") and len(op.outputs) == 1)
+    return [op for op in plain if type_of(op.outputs[0]) == "float32" and is_changed(op)]
+
+
+def _operands(observer: Observer, layers: list[Operator], samples: Mapping[str, Inputs]) -> dict[Place, Array]:
+    for signature, inputs in samples.items():
+        observer.run(signature, inputs)
+    places = {place for op in layers for place in _computed_operands(op)}
+    return {place: array for place in places if (array := observer.read(*place)) is not None}
+
+
+def _run_pieces(
+    model: ModelFile, original: ModelFile, layers: list[Operator], seen: Mapping[Place, Array], path: Path
+) -> list[Array]:
+    """Each subgraph is reduced to its pieces, side by side, and the tensors at their cuts become inputs."""
+    model = copy_of(model)
+    cuts, model.signatures = _Cuts(model, original), []
+    for subgraph, graph in enumerate(model.subgraphs):
+        results = [op.raw.outputs[0] for op in layers if op.subgraph == subgraph]
+        kept = list(dict.fromkeys(op for result in results for op in cuts.piece(subgraph, result)))
+        given: dict[int, int] = {}
+        for op in kept:
+            for position, index in enumerate(op.raw.inputs):
+                if cuts.is_cut(subgraph, index):
+                    op.raw.inputs[position] = given.setdefault(index, len(graph.tensors) + len(given))
+        graph.tensors += [copy.copy(graph.tensors[index]) for index in given]
+        graph.operators, graph.inputs, graph.outputs = [op.raw for op in kept], list(given.values()), results
+        for index, twin in given.items():
+            graph.tensors[twin].shape, graph.tensors[twin].shapeSignature = list(seen[subgraph, index].shape), None
+        if results:
+            model.add_signature(str(subgraph), subgraph, list(map(str, given)), list(map(str, results)))
+
+    observer, arrays = Observer(model, path), {}
+    for signature in model.signatures:
+        subgraph, tensors = signature.subgraphIndex, model.subgraphs[signature.subgraphIndex].tensors
+        inputs = {x.name: as_stored(seen[subgraph, int(x.name)], tensors[x.tensorIndex]) for x in signature.inputs}
+        for name, array in observer.run(signature.signatureKey, inputs).items():
+            arrays[subgraph, int(name)] = as_real(array, tensors[int(name)])
+    return [arrays[op.subgraph, op.raw.outputs[0]] for op in layers]

@@ -1,0 +1,38 @@
+"""The parts of the report that are about quantization and about a microcontroller."""
+
+from __future__ import annotations
+
+from pydantic import BaseModel, Field
+
+from schemas.problem import Obstacle, Source
+
+
+class FloatWeights(BaseModel):
+    """A large constant that is still float32."""
+
+    op: str = Field(description="The builtin that reads it.")
+    source: Source
+    shape: list[int]
+    reason: str
+
+
+class LayerLoss(BaseModel):
+    op: str
+    source: Source
+    snr: float = Field(description="In dB, of this layer alone: both forms of it get the float model's inputs.")
+
+
+class Quantization(BaseModel):
+    mode: str
+    weight_bytes: dict[str, int] = Field(description="The size of the model's constants, by type.")
+    float_weight_bytes: int = Field(description="Their size before quantization.")
+    float_weights: list[FloatWeights] = []
+    float_ops: list[Obstacle] = Field([], description="For `int8` and `int16x8`: the ops that still compute in float.")
+    losses: list[LayerLoss] = Field([], description="The layers that lose most, the worst first.")
+
+
+class Microcontroller(BaseModel):
+    registrations: list[str] = Field(description="The methods of `MicroMutableOpResolver` to call.")
+    arena_bytes: int | None = Field(
+        None, description="An arena that sufficed for the reference kernels on this machine. Null if none could run."
+    )

@@ -64,6 +64,11 @@ class Check(BaseModel):
     outputs: list[Comparison] = []
 
     @property
+    def key(self) -> tuple[str, str]:
+        """The same for one sample on every runtime."""
+        return self.signature, self.sample
+
+    @property
     def failed(self) -> bool:
         return self.status not in ("pass", "inconclusive")
 
@@ -132,3 +137,15 @@ class Report(BaseModel):
     micro: Microcontroller | None = Field(None, description="With `target=micro`.")
     versions: dict[str, str] = Field({}, description="Of the packages that made and checked the model.")
     seconds: dict[str, float] = Field({}, description="By stage, in order. The stages' names may change.")
+
+    def worst_outputs(self) -> list[tuple[Check, Comparison]]:
+        """Each output once, from the decisive check in which it did worst. The worst of all comes first."""
+        found = [(check, output) for check in self.checks if check.decisive for output in check.outputs]
+        found.sort(key=lambda pair: (pair[1].passed, -(pair[1].passing_rtol or float(not pair[1].passed))))
+        worst: dict[tuple[str, str], tuple[Check, Comparison]] = {}
+        for check, output in found:
+            worst.setdefault((check.signature, output.name), (check, output))
+        return list(worst.values())
+
+    def label(self, check: Check, output: Comparison) -> str:
+        return f"{check.signature}: {output.name}" if len(self.functions) > 1 else output.name

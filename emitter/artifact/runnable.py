@@ -47,13 +47,18 @@ class Runnable:
             self._code = flat.bytecode()
         self._resident: list[Any] | None = None
 
-    def compile(self, shapes: Sequence[tuple[int, ...]]) -> Callable[[Sequence[Array]], list[Array]]:
-        """A function of the arguments that the artifact keeps, for these shapes of theirs."""
+    def compile(self, shapes: Sequence[tuple[int, ...]], quickly: bool) -> Callable[[Sequence[Array]], list[Array]]:
+        """A function of the arguments that the artifact keeps, for these shapes of theirs.
+
+        `quickly` leaves the machine code unoptimized, which for a small program saves most of the time.
+        """
         device = jax.devices("cpu")[0]
         linalg.initialize_lapack()
         try:
             code = _refined(self._code, shapes) if self._artifact.variables else self._code
             options = compiler.get_compile_options(num_replicas=1, num_partitions=1)
+            if quickly:
+                options.executable_build_options.debug_options.xla_backend_optimization_level = 0
             executable = device.client.compile_and_load(code, xla_client.DeviceList((device,)), options)
         except (RuntimeError, ValueError, ir.MLIRError) as error:
             raise NotRunnable(f"XLA's CPU back end does not compile it ({_gist(error)})") from None
@@ -93,8 +98,8 @@ class _Flattened:
 
     def __init__(self, artifact: Artifact) -> None:
         self.module = ir.Module.create()
-        self.functions = {
-            op.attributes["sym_name"].value: op.operation.clone(ir.InsertionPoint(self.module.body))
+        self.functions: dict[str, Any] = {
+            ir.StringAttr(op.attributes["sym_name"]).value: op.operation.clone(ir.InsertionPoint(self.module.body))
             for op in artifact.module.body
             if op.operation.name == "func.func"
         }

@@ -111,7 +111,8 @@ def _large(random: Random, x: Array, port: Port, role: Role) -> Array | None:
         return None if role.fan_in else x * 100
     if role.limit is not None or x.dtype == bool or "mask" in port.name.lower():
         return None
-    return random.integers(*dtypes.limits(port.leaf.dtype), x.shape, x.dtype, endpoint=True)
+    least, greatest = dtypes.limits(port.leaf.dtype)
+    return random.integers(least, greatest, x.shape, x.dtype, endpoint=True)
 
 
 def _ties(random: Random, x: Array, port: Port, role: Role) -> Array | None:

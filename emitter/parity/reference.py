@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -10,9 +11,13 @@ import numpy as np
 
 from emitter.artifact.runnable import NotRunnable, Place, Runnable
 from emitter.entry import Entry
+from emitter.ir import dims
 from emitter.ir.graph import Array
 from emitter.lowering.registry import RULES
 from emitter.parity.samples import as_port
+
+_LIGHT, _TRIPS = 1 << 22, 32
+"""Up to this many elements, counting so many trips of a loop, compiling takes longer than running."""
 
 
 class Reference:
@@ -40,7 +45,7 @@ class Reference:
         arguments = [np.asarray(given[i], artifact.arguments[i].dtype) for i in artifact.kept]
         shapes = tuple(x.shape for x in arguments)
         if shapes not in self._compiled:
-            self._compiled[shapes] = self._runnable.compile(shapes)
+            self._compiled[shapes] = self._runnable.compile(shapes, quickly=self._is_light(shapes))
         try:
             return _in_time(lambda: self._compiled[shapes](arguments), self._seconds)
         except TimeoutError:
@@ -48,6 +53,12 @@ class Reference:
                 f"JAX itself had not finished after {self._seconds:g} s, as if in an endless loop"
             )
             raise self._runnable from None
+
+    def _is_light(self, shapes: Sequence[tuple[int, ...]]) -> bool:
+        values = self._entry.program.values()
+        largest = max([0, *map(math.prod, shapes)])
+        elements = sum(x.size if dims.is_static(x.shape) else largest for x in values)
+        return bool(elements * (_TRIPS if any(x.op == "while" for x in values) else 1) < _LIGHT)
 
 
 def _in_time(work: Callable[[], list[Array]], seconds: float) -> list[Array]:

@@ -122,7 +122,7 @@ class Session:
             report.runtimes[runtime.name] = runtime.description
         failure = next((found for trial in trials if (found := trial.first_failure(working))), None)
         report.checks = [check for trial in trials for check in trial.checks]
-        report.notes += [note for each in (*self._cases, *trials) for note in each.notes]
+        report.notes += [note for cases, trial in zip(self._cases, trials) for note in cases.notes + trial.notes]
         report.notes += wording.advice(report.checks, report.runtimes)
 
         if failure:

@@ -46,7 +46,7 @@ class StoredModel:
             if file.read(8)[4:] != b"TFL3":
                 raise InvalidModel("The model is not a .tflite file. Give the artifact first, and then the model.")
         try:
-            self._root = schema.Model.GetRootAs(memoryview(np.memmap(path, mode="r")))  # type: ignore[arg-type]
+            self._root = schema.Model.GetRootAs(memoryview(np.memmap(path, mode="r")))
             self._codes = [schema.OperatorCodeT.InitFromObj(x) for x in _listed(self._root, "OperatorCodes")]
             for code in self._codes:
                 code.builtinCode = max(code.builtinCode, code.deprecatedBuiltinCode)

@@ -7,6 +7,7 @@ import math
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import cast
 
 from emitter.artifact.runnable import Place
 from emitter.backends.model_file import ModelFile
@@ -37,7 +38,8 @@ class Build:
 
 
 def sites_of(program: Program) -> dict[Place, tuple[Site, Value]]:
-    return {(site.index, number): (site, x) for (site, number), x in program.stands_for.items()}  # type: ignore[misc]
+    held = cast(Mapping[tuple[Site, int], Value], program.stands_for)
+    return {(site.index, number): (site, x) for (site, number), x in held.items()}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,6 +14,7 @@ from schemas import VERSION
 from service import metrics
 from service.api import hooks, operations, problems, routes
 from service.api.context import Context
+from service.web import routes as pages
 
 log = structlog.get_logger()
 
@@ -33,6 +34,7 @@ def create_app(context: Context) -> FastAPI:
     app.include_router(routes.router)
     app.include_router(hooks.router)
     app.include_router(operations.router)
+    app.include_router(pages.router)
     app.add_middleware(_Observed)
     problems.handle_errors(app)
     return app

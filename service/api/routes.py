@@ -27,7 +27,7 @@ router = APIRouter(
 _AT_ONCE = (problem.InvalidArtifact, problem.InvalidOption, problem.InvalidWeights, problem.TooLarge, problem.Busy)
 _LATER = (problem.InvalidSamples, problem.Cancelled, problem.Unsupported, problem.ParityFailed, problem.LimitExceeded)
 _SUBMITTING = problems.documented(*_AT_ONCE)
-_RUNNING = problems.documented(*_AT_ONCE, *_LATER, problem.Internal)
+_RUNNING = problems.documented(*_AT_ONCE, *_LATER, problem.InvalidModel, problem.Internal)
 _FINDING = problems.documented(problem.NotFound)
 _READING = problems.documented(problem.NotFound, problem.NotReady, problem.NoResult)
 

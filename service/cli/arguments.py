@@ -61,6 +61,8 @@ def _add_check_flags(command: argparse.ArgumentParser) -> None:
     add("--samples", "an .npz with an array per input; repeat it for more", "append")
     add("--weights", "a .safetensors or .npz of the arguments to bind as constants", "append")
     add("--report", "write the parity report there, whatever its verdict")
+    add("--report-html", "write it there as a self-contained page")
+    add("--junit-xml", "write it there as JUnit XML, for a build server")
     add("--failing-inputs", "if parity fails, write the inputs there as an .npz")
 
 

@@ -6,19 +6,27 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from pathlib import Path
 
 from schemas.inspection import Inspection
 from schemas.options import Options
 from schemas.problem import InvalidOption
+from schemas.report import Report
 from schemas.task import FAILING_INPUTS, INSPECTION, MODEL, PARTS, REPORT, Input, Outcome, Task
 from service.cli import display
 from service.sandbox import child, supervisor
 from service.settings import TaskSettings
 
+_HTML, _JUNIT = "report.html", "junit.xml"
 # The flag that says where each result goes.
-_DESTINATIONS = {MODEL: "output", REPORT: "report", FAILING_INPUTS: "failing_inputs"}
+_DESTINATIONS = {
+    MODEL: "output",
+    REPORT: "report",
+    _HTML: "report_html",
+    _JUNIT: "junit_xml",
+    FAILING_INPUTS: "failing_inputs",
+}
 
 
 def perform(given: argparse.Namespace, settings: TaskSettings) -> int:
@@ -38,10 +46,11 @@ def perform(given: argparse.Namespace, settings: TaskSettings) -> int:
                 outcome = remote.run(task, chosen, folder, given.server, watch)
             else:
                 outcome = supervisor.run(task, folder, settings, child.start, watch)
+        report = _rendered_report(folder, destinations.keys())
         for name, path in destinations.items():
             if (folder / name).exists() and not (name == MODEL and outcome.problem):
                 _deliver(folder / name, path)
-        _conclude(given, outcome, folder)
+        _conclude(given, outcome, report, folder)
     return 1 if outcome.problem else 0
 
 
@@ -85,7 +94,21 @@ def _deliver(result: Path, destination: Path) -> None:
         os.replace(shutil.move(result, folder), destination.resolve())
 
 
-def _conclude(given: argparse.Namespace, outcome: Outcome, folder: Path) -> None:
+def _rendered_report(folder: Path, wanted: Set[str]) -> Report | None:
+    """The task's report, if it left one, with the forms of it that are wanted written beside it."""
+    if not (folder / REPORT).exists():
+        return None
+    report = Report.model_validate_json((folder / REPORT).read_bytes())
+    for name in wanted & {_HTML, _JUNIT}:
+        from service import web
+
+        (folder / name).write_text((web.report_html if name == _HTML else web.junit_xml)(report), "utf-8")
+    return report
+
+
+def _conclude(given: argparse.Namespace, outcome: Outcome, report: Report | None, folder: Path) -> None:
+    if report and not given.quiet:
+        print(display.evidence(report), end="", file=sys.stderr)
     if outcome.problem:
         print(display.refusal(outcome.problem, outcome.last_words), file=sys.stderr)
     elif given.command == "inspect":

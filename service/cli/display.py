@@ -8,9 +8,11 @@ from pathlib import Path
 
 from schemas.inspection import Inspection, Tensor
 from schemas.problem import ParityFailed, Problem
+from schemas.report import Comparison, Report
 from schemas.task import Outcome, Watcher
 
 _CLEAR_LINE = "\r\x1b[K"
+_LISTED = 8
 
 
 @contextlib.contextmanager
@@ -33,10 +35,38 @@ def success(outcome: Outcome, output: Path | None) -> str:
     return _printable(f"{written}Parity: {outcome.verdict}. {outcome.summary}")
 
 
+def evidence(report: Report) -> str:
+    """The lines that lead up to the verdict: the worst outputs, any advice, and what the model is like."""
+    worst = report.worst_outputs()
+    rows = [(report.label(check, x), f"{x.dtype}[{', '.join(map(str, x.shape))}]", x) for check, x in worst[:_LISTED]]
+    name_width, type_width = (max((len(row[i]) for row in rows), default=0) for i in (0, 1))
+    lines = [
+        f"  {'ok  ' if output.passed else 'FAIL'}  {name:{name_width}}  {kind:{type_width}}  {_errors(output)}"
+        for name, kind, output in rows
+    ]
+    lines += [f"  and {len(worst) - _LISTED} outputs that do no worse"] if worst[_LISTED:] else []
+    lines += [f"Note: {note}" for note in report.notes]
+    if model := report.model:
+        facts = [f"{sum(model.ops.values()):,} ops", f"runtime {model.oldest_runtime} or later"]
+        if deployment := report.deployment:
+            if deployment.xnnpack_partitions is not None:
+                facts.append(f"{sum(each.count for each in deployment.outside_xnnpack):,} outside XNNPACK")
+            facts += [f"{latency:g} ms on one thread" for latency in list(deployment.latency_ms.values())[:1]]
+        lines.append(f"Model: {', '.join(facts)}.")
+    return _printable("".join(f"{line}\n" for line in lines))
+
+
+def _errors(output: Comparison) -> str:
+    if output.max_abs_error == 0:
+        return "exact"
+    measures = {"error": output.max_abs_error, "passes at rtol": output.passing_rtol, "cosine": output.cosine}
+    return output.mismatch or ", ".join(f"{name} {x:.6g}" for name, x in measures.items() if x is not None)
+
+
 def refusal(problem: Problem, last_words: str) -> str:
     lines = [*last_words.splitlines(), f"jax2tflite: {problem.code}: {problem.detail}"]
     if problem.code == ParityFailed.code:
-        lines.append("--report FILE gives the details; --parity report accepts the model as it is.")
+        lines.append("--report-html FILE gives the details; --parity report accepts the model as it is.")
     return _printable("\n".join(lines))
 
 

@@ -26,7 +26,8 @@ def shape_of(tensor: Any) -> tuple[int, ...]:
 
 
 def is_quantized(tensor: Any) -> bool:
-    return tensor.quantization is not None and tensor.quantization.scale is not None
+    parameters = tensor.quantization
+    return parameters is not None and (parameters.scale is not None or parameters.details is not None)
 
 
 def as_stored(array: Array, tensor: Any) -> Array:

@@ -17,7 +17,7 @@ from emitter.passes.guards import add_guards
 from emitter.passes.integers import expand_integers
 from emitter.passes.ranks import limit_ranks
 from emitter.passes.sizes import add_sizes
-from emitter.targets.rewrites import fit_device
+from emitter.targets.rewrites import fit_device, flatten_products
 from schemas.options import Options
 
 
@@ -72,4 +72,7 @@ def fit_kernels(program: Program, options: Options) -> Program:
             program = fit_device(program, options.target)
         elif options.numerics == "fast":  # without XNNPACK, a product clamps infinity
             program = stay_in_xnnpack(program)
+        needs_layers = options.is_for_device or options.quantize != "none"
+        if options.quantize == "int16x8" or (options.backend == "tf" and needs_layers):
+            program = flatten_products(program)
         return add_sizes(limit_ranks(program))

@@ -58,6 +58,8 @@ def _finish_weights(plan: Plan, options: Options) -> None:
             weights.store_as_half(op, widened)
         elif method is Method.TABLE:
             weights.quantize_table(op)
+        elif method is Method.DYNAMIC_INT4:
+            weights.activate_afterwards(op)
         elif op in scales:
             op.options.asymmetricQuantizeInputs = True
             if options.target != "litert":

@@ -42,14 +42,14 @@ def set_versions(model: ModelFile) -> None:
 
 
 def _version(op: Operator) -> int:
+    if any(type_of(x) == "int4" for x in op.inputs):
+        return _INT4_BLOCKS
     quantized = [x for x in (*op.outputs, *op.inputs) if is_quantized(x)]
     per_channel = any(len(x.quantization.scale) > 1 for x in quantized)
     if op.name == "DEQUANTIZE":
         return 5 if per_channel else 2 if type_of(op.inputs[0]) == "int8" else 3
     if op.name == "QUANTIZE":
         return 2 if type_of(op.outputs[0]) == "int16" else 1
-    if any(type_of(x) == "int4" for x in op.inputs):
-        return _INT4_BLOCKS
     if not quantized:
         return 1
     if type_of(op.outputs[0]) != "float32":

@@ -15,6 +15,8 @@ from emitter.ir.graph import Array
 from emitter.quantize.editing import Editor, elements, unit_scale
 from emitter.quantize.plan import weights_of
 
+_ACTIVATIONS = {code: name for name, code in vars(schema.ActivationFunctionType).items() if name.isupper()}
+
 
 def store_as_half(op: Operator, widened: dict[tuple[int, int], int]) -> None:
     """`widened` remembers the result of each DEQUANTIZE, so that later readers share it."""
@@ -78,3 +80,12 @@ def scale_afterwards(op: Operator, scales: Array) -> None:
     factors = edit.constant(result, "scales", scales.reshape((1,) * (len(shape_of(result)) - 1) + (-1,)))
     activation, op.options.fusedActivationFunction = op.options.fusedActivationFunction, 0
     edit.after("MUL", [op.raw.outputs[0], factors], final, schema.MulOptionsT(activation))
+
+
+def activate_afterwards(op: Operator) -> None:
+    """The builtin kernel for blocks of int4 ignores its fused activation."""
+    activation, op.options.fusedActivationFunction = op.options.fusedActivationFunction, 0
+    if activation:
+        edit, final = Editor(op), op.raw.outputs[0]
+        op.raw.outputs[0] = edit.tensor(op.outputs[0], "linear")
+        edit.after(_ACTIVATIONS[activation], [op.raw.outputs[0]], final)

@@ -29,6 +29,12 @@ def fit_device(program: Program, target: str) -> Program:
     return _applied(_applied(program, _broadcast), _with_more_axes) if target == "gpu" else program
 
 
+def flatten_products(program: Program) -> Program:
+    """On data with more than two axes, the converter makes a BATCH_MATMUL of a layer, which quantizes worse and which
+    the GPU delegate misreads. And on such int16 data, tflite-runtime 2.14 computes only part of a FULLY_CONNECTED."""
+    return _applied(program, lambda node: _with_fewer_axes(2, node) if node.op == "dense" else None)
+
+
 def _applied(program: Program, rule: Rewrite) -> Program:
     return translate(program, lambda node, inputs: rule(same := rebuild(node, inputs)) or same)
 
@@ -107,10 +113,7 @@ def _plain_product(node: Value) -> Value | None:
 
 
 def _dense(x: Value, weights: Value) -> Value:
-    """On a matrix, which is the form that both back ends make one op of."""
-    rows = b.reshape(x, (dims.product(x.shape[:-1]), x.shape[-1]))
-    product = make("dense", rows, b.reshape(weights, weights.shape[-2:]), constant(np.zeros(weights.shape[-2], F32)))
-    return b.reshape(product, (*x.shape[:-1], weights.shape[-2]))
+    return make("dense", x, b.reshape(weights, weights.shape[-2:]), constant(np.zeros(weights.shape[-2], F32)))
 
 
 def _activation_apart(node: Value) -> Value | None:
@@ -158,8 +161,12 @@ def _power(node: Value) -> Value | None:
     return b.exp(b.log(x) * y) if is_plain else None
 
 
-def _integer_choice(node: Value) -> Value | None:
+def _choice(node: Value) -> Value | None:
+    """It has SELECT_V2 for floats only, and not the SELECT that the converter makes of it where all shapes are equal."""
     condition, yes, no = node.inputs
+    if node.dtype == F32 and condition.shape == yes.shape == no.shape:
+        flat = [b.reshape(condition, (1, node.size)), b.reshape(yes, (node.size,)), b.reshape(no, (node.size,))]
+        return b.reshape(rebuild(node, flat), node.shape)
     if node.dtype == BOOL:
         return (condition & yes) | (~condition & no)
     return no + b.cast(condition, I32) * (yes - no) if node.dtype == I32 else None
@@ -186,6 +193,6 @@ _FOR_MICRO: dict[str, Rewrite] = {
     "concatenate": _few_parts,
     "gelu": _gelu,
     "pow": _power,
-    "select": _integer_choice,
+    "select": _choice,
     "sign": _sign,
 }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -83,13 +84,18 @@ def _tflite(
 def _plain_tensorflow(
     entries: Sequence[Entry], programs: Sequence[Program], output: Path, parity: Session, stage: Progress
 ) -> Report:
+    from emitter.formats.runners import started  # it loads TensorFlow
+
     options = parity.options
     plain = formats.named(options.format)
-    plain.write(entries, [plain.adapt(program) for program in programs], output, options, parity.limits)
+    programs = [plain.adapt(program) for program in programs]
     report = unchecked(entries, options, converted=True)
-    if parity.is_on:
-        stage("check")
-        parity.check(report, runtimes=[])
+    with started(options.format, output, parity.limits.run_seconds) if parity.is_on else nullcontext() as runner:
+        plain.write(entries, programs, output, options, parity.limits)
+        if runner:
+            stage("check")
+            parity.check(report, [runner])
+            report.notes += runner.notes
     return report
 
 

@@ -9,13 +9,12 @@ from __future__ import annotations
 import importlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol, cast
+from typing import Protocol, cast
 
-if TYPE_CHECKING:
-    from emitter.entry import Entry
-    from emitter.ir.rewrite import Program
-    from schemas.limits import Limits
-    from schemas.options import Options
+from emitter.entry import Entry
+from emitter.ir.rewrite import Program
+from schemas.limits import Limits
+from schemas.options import Options
 
 
 class Format(Protocol):

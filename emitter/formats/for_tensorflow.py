@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from emitter.formats import float_bits
@@ -13,6 +11,7 @@ from emitter.formats.raw import Rules, finished, raw
 from emitter.ir import builder as b
 from emitter.ir import dtypes, ranges
 from emitter.ir.control import Loop
+from emitter.ir.dims import Dim
 from emitter.ir.dtypes import F32, I32, U32, DType
 from emitter.ir.graph import Value, constant, make, placeholder
 from emitter.ir.ops import identity
@@ -20,7 +19,7 @@ from emitter.ir.rewrite import Program, rebuild
 
 
 def adapt(program: Program) -> Program:
-    return finished(program, _SCATTERS, PLAIN, WINDOWS, LAYOUTS, {"bitcast": _bitcast}, last=[_FOR_TF2ONNX])
+    return finished(program, _SCATTERS, _IN_PLACE, PLAIN, WINDOWS, LAYOUTS, {"bitcast": _bitcast}, last=[_FOR_TF2ONNX])
 
 
 def _rows_in_place(node: Value, x: Value, update: Value, start: Value) -> Value | None:
@@ -31,7 +30,7 @@ def _rows_in_place(node: Value, x: Value, update: Value, start: Value) -> Value 
     return raw("TensorScatterUpdate", node, tensor=x, indices=rows, updates=update)
 
 
-def _scatter(node: Value, rows: Value, segments: Value, **_: Any) -> Value:
+def _scatter(node: Value, rows: Value, segments: Value, count: Dim) -> Value:
     """tf2onnx makes ScatterNd overwrite where it should add, and fails on UnsortedSegmentMax of integers."""
     name, combine = _COMBINED[node.op]
     start = b.full(node.shape, identity(combine, node.dtype), node.dtype)
@@ -79,7 +78,8 @@ _COMBINED = {
     "segment_max": ("TensorScatterMax", "maximum"),
     "segment_min": ("TensorScatterMin", "minimum"),
 }
-_SCATTERS: Rules = {"update_slice": _rows_in_place, **dict.fromkeys(_COMBINED, _scatter)}
+_SCATTERS: Rules = dict.fromkeys(_COMBINED, _scatter)
+_IN_PLACE: Rules = {"update_slice": _rows_in_place}
 _FOR_TF2ONNX: Rules = {
     "floor_div": _floored,
     "floor_mod": _floored,

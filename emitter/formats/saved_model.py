@@ -52,7 +52,9 @@ def write(
 
     module = tf.Module()
     module.weights = [tf.Variable(array, trainable=False, name=f"weight_{i}") for i, array in enumerate(weights.arrays)]
-    signatures = {entry.name: _signature(entry, *both, module.weights) for entry, *both in computations}
+    signatures = {
+        entry.name: _signature(entry, forward, backward, module.weights) for entry, forward, backward in computations
+    }
     with tempfile.TemporaryDirectory() as folder:
         tf.saved_model.save(module, folder, signatures, tf.saved_model.SaveOptions(experimental_custom_gradients=True))
         _settle(Path(folder))

@@ -31,8 +31,8 @@ def write(
     entries: Sequence[Entry], programs: Sequence[Program], output: Path, options: Options, limits: Limits
 ) -> None:
     frozen, program = freeze(programs, "tfjs"), programs[0]
-    for function in frozen.graph.library.function:
-        _flatten_references(function)
+    for position, function in enumerate(frozen.graph.library.function):
+        _localize(function, f"function{position}")
     for node in (node for node in frozen.graph.node if node.op == "Placeholder"):
         for axis in node.attr["shape"].shape.dim:
             axis.size = axis.size or -1  # JSON leaves a 0 out, which TF.js reads as NaN
@@ -62,24 +62,23 @@ def _ports(values: Mapping[str, Value], nodes: Mapping[str, str]) -> dict[str, A
     return {name: info(x, nodes[name]) for name, x in values.items()}
 
 
-def _flatten_references(function: Any) -> None:
-    """TF.js keeps all constants in one table, so names must differ between functions.
+def _localize(function: Any, scope: str) -> None:
+    """TF.js keeps all constants in one table, so their names must differ between functions.
 
-    It also ignores the middle of `node:indices:0`, which would give TopKV2's values.
+    It also goes by the number alone in `node:indices:0`, which would give it TopKV2's values.
     """
     own = {node.name for node in function.node_def}
 
-    def flattened(reference: str) -> str:
-        node, *output = reference.split(":")
-        if node not in own:
-            return reference
-        return f"{function.signature.name}/{node}:{1 if output[0] == 'indices' else output[1]}"
+    def scoped(reference: str) -> str:
+        return (
+            f"{scope}/{reference}".replace(":indices:0", ":indices:1") if reference.split(":")[0] in own else reference
+        )
 
     for node in function.node_def:
-        node.name = f"{function.signature.name}/{node.name}"
-        node.input[:] = map(flattened, list(node.input))
+        node.name = scoped(node.name)
+        node.input[:] = map(scoped, list(node.input))
     for name, reference in list(function.ret.items()):
-        function.ret[name] = flattened(reference)
+        function.ret[name] = scoped(reference)
 
 
 def _taken_out(frozen: Frozen) -> dict[str, Array]:

@@ -66,9 +66,9 @@ class Run:
 class Worker:
     """The process of one interpreter package. It starts at once, to load while the model is still being made."""
 
-    def __init__(self, python: list[str], package: str, seconds: float) -> None:
+    def __init__(self, python: list[str], package: str, seconds: float, script: Path = _WORKER) -> None:
         self.package, self.version, self._seconds = package, "", seconds
-        self._command = [*python, str(_WORKER), package]
+        self._command = [*python, str(script), package]
         self._folder = tempfile.TemporaryDirectory(prefix="parity-")
         self._log, self._arrays = Path(self._folder.name, "log"), Path(self._folder.name, "arrays.npz")
         self._process: subprocess.Popen[str] | None = None
@@ -91,21 +91,25 @@ class Worker:
         self, model: Path, binding: Binding, inputs: Mapping[str, Array], delegated: bool, timing_seconds: float = 0
     ) -> Run:
         np.savez(self._arrays, *(inputs[name] for name in binding.inputs))
-        answer = self._ask(
+        answer = self.request(
             model=str(model),
             delegated=delegated,
             subgraph=binding.subgraph,
             inputs=list(binding.inputs.values()),
             outputs=list(binding.outputs.values()),
             arrays=str(self._arrays),
-            seconds=self._seconds,
             timing_seconds=timing_seconds,
         )
-        if "error" in answer:
-            raise RunFailed("error", f"does not run: {' '.join(answer['error'].split())[:300].rstrip('.')}")
         with np.load(self._arrays) as archive:
             outputs = {name: archive[f"arr_{i}"] for i, name in enumerate(binding.outputs)}
         return Run(outputs, answer["seconds"], answer["partitions"])
+
+    def request(self, **request: Any) -> Any:
+        """The script's answer. Raises `RunFailed` or `RuntimeMissing`."""
+        answer = self._ask(seconds=self._seconds, **request)
+        if "error" in answer:
+            raise RunFailed("error", f"does not run: {' '.join(answer['error'].split())[:300].rstrip('.')}")
+        return answer
 
     def _start(self) -> None:
         self._greeted = False

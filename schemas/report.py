@@ -89,7 +89,7 @@ class Culprit(BaseModel):
     output: str
     op: str | None = Field(None, description="The StableHLO op at which the model leaves JAX, where that was found.")
     source: Source | None = None
-    exact: bool = Field(True, description="If not, the fault is in this op or in one that was fused with it.")
+    exact: bool = Field(True, description="If not, the fault is in this op or in one next to it.")
     error_in: float | None = None
     error_out: float | None = None
     sensitivity: float | None = Field(None, description="How far JAX itself moves there when the inputs are nudged.")

@@ -12,7 +12,7 @@ from emitter.artifact.runnable import NotRunnable
 from emitter.entry import Entry
 from emitter.ir.graph import Array
 from emitter.parity import generation
-from emitter.parity.reference import Reference
+from emitter.parity.reference import Endless, Reference
 from emitter.parity.samples import EXPECTED, Sample
 
 _SEND_EXPECTED = f"Send samples that hold each output as `{EXPECTED}NAME`, or accept the model with parity=report."
@@ -60,7 +60,10 @@ class Cases:
         """Why these cases cannot prove the model right, and how to go on."""
 
     def gather(self) -> None:
-        self.ordinary = [self._given(sample) for sample in self._samples] or list(self._generated())
+        try:
+            self.ordinary = [self._given(sample) for sample in self._samples] or list(self._generated())
+        except Endless as reason:
+            self.unverified = f"{reason}. Send samples on which it ends, or accept the model with parity=report."
         if self.unverified:
             return
         if all(case.is_void for case in self.ordinary):
@@ -112,4 +115,6 @@ class Cases:
         return Case(sample, self.reference.outputs(sample.inputs), style)
 
     def _cannot_run(self, reason: NotRunnable) -> None:
+        if isinstance(reason, Endless):
+            raise reason
         self.unverified = f"There is no reference to compare the model with: {reason}. {_SEND_EXPECTED}"

@@ -82,16 +82,15 @@ class _Search:
         result = results[[port.name for port in self.entry.outputs].index(self.name)]
         if result is None or result not in self.sites:
             return None
-        errors = tracer.in_model(self._ancestors(result, {})) | {result: self.error}
+        errors = tracer.errors({x: self.operands[x] for x in self._ancestors(result, {})}) | {result: self.error}
         path, position = self._suspect(result, errors)
         fused = [place for place in self._ancestors(path[position], errors) if self._is_worth_tracing(place)]
-        is_exact = len(fused) < 2
-        if not is_exact:
-            closer = tracer.unfused(fused[-_MOST_UNFUSED:])
-            if is_exact := closer.get(path[position], 0) > errors[path[position]] / _JUMP:
-                errors = closer | errors
-                path, position = self._suspect(result, errors)
-        return self._described(path, position, errors, is_exact)
+        closer = tracer.closer(fused[-_MOST_UNFUSED:])
+        if closer and closer.get(path[position], 0) > errors[path[position]] / _JUMP:
+            errors = closer | errors
+            return self._described(*self._suspect(result, errors), errors, is_exact=True)
+        # The fault is not in the rules, but came with a pass or after it.
+        return self._described(path, position, errors, is_exact=closer is not None and len(fused) == 1)
 
     def _is_worth_tracing(self, place: Place) -> bool:
         return place in self.sites and (self.sites[place][1].is_small or not self.sites[place][1].is_constant)

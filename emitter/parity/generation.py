@@ -30,6 +30,7 @@ STYLES: tuple[Callable[[Random, Shape], Array], ...] = (
     lambda random, shape: random.uniform(1.1, 3, shape),
     lambda random, shape: random.normal(0, 0.02, shape),
     lambda random, shape: random.normal(0, 30, shape),
+    lambda random, shape: random.integers(0, 3, shape).astype(float),
 )
 """Ways to draw floats, in the order in which they are tried until JAX's results are worth comparing with."""
 
@@ -58,7 +59,8 @@ def draw(entry: Entry, sizes: Mapping[str, int], number: int, style: int = 0) ->
         x = STYLES[style](random, shape)
         if port.dtype.kind == "c":
             return x + 1j * STYLES[style](random, shape) / (1 if style == 0 else 10)
-        return abs(x) + 0.1 if role.positive and np.any(x <= 0) else x / math.sqrt(role.fan_in or 1)
+        is_positive = role.positive or (role.steers_loop and not role.fan_in)  # as a rate or a step size must be
+        return abs(x) + 0.1 if is_positive and np.any(x <= 0) else x / math.sqrt(role.fan_in or 1)
 
     inputs = {port.name: as_port(array(port), port) for port in entry.inputs}
     return Sample(f"generated {number}", "generated", inputs, sizes)
@@ -112,7 +114,7 @@ def _large(random: Random, x: Array, port: Port, role: Role) -> Array | None:
     if role.limit is not None or x.dtype == bool or "mask" in port.name.lower():
         return None
     least, greatest = dtypes.limits(port.leaf.dtype)
-    return random.integers(least, greatest, x.shape, x.dtype, endpoint=True)
+    return np.asarray(random.integers(least, greatest, x.shape, x.dtype, endpoint=True))
 
 
 def _ties(random: Random, x: Array, port: Port, role: Role) -> Array | None:

@@ -20,6 +20,10 @@ _LIGHT, _TRIPS = 1 << 22, 32
 """Up to this many elements, counting so many trips of a loop, compiling takes longer than running."""
 
 
+class Endless(NotRunnable):
+    """JAX did not finish, so the model cannot be expected to."""
+
+
 class Reference:
     """Raises `NotRunnable` where JAX's results cannot be had."""
 
@@ -49,9 +53,7 @@ class Reference:
         try:
             return _in_time(lambda: self._compiled[shapes](arguments), self._seconds)
         except TimeoutError:
-            self._runnable = NotRunnable(
-                f"JAX itself had not finished after {self._seconds:g} s, as if in an endless loop"
-            )
+            self._runnable = Endless(f"JAX itself had not finished after {self._seconds:g} s, as if in an endless loop")
             raise self._runnable from None
 
     def _is_light(self, shapes: Sequence[tuple[int, ...]]) -> bool:

@@ -14,17 +14,18 @@ from emitter.backends.model_file import ModelFile
 from emitter.entry import Entry
 from emitter.parity import culprit, deployment, quantized, wording
 from emitter.parity.cases import Cases
-from emitter.parity.comparison import Closeness, Judge
+from emitter.parity.comparison import Closeness
+from emitter.parity.matching import Matcher
 from emitter.parity.runtimes import OLD_RUNTIME, Interpreter, Runtime, RuntimeMissing, Worker
 from emitter.parity.samples import Sample, read_samples, write_sample
 from emitter.parity.stored_model import StoredModel
-from emitter.parity.tracing import Build, Tracer
+from emitter.parity.tracing import Build, BuildTracer, Replay, Tracer
 from emitter.parity.trial import Trial
 from schemas.limits import Limits
 from schemas.options import Options
 from schemas.report import Culprit, Report
 
-Judges = Callable[[Entry, Options], Judge]
+Tracers = Callable[[Replay], Tracer]
 
 
 @dataclasses.dataclass
@@ -90,36 +91,26 @@ class Session:
         if self._old and self.options.quantize != "int4_weights":
             # Another converter never promised that its model runs there.
             runtimes.append(Interpreter("tflite_runtime", self._old, model, True, is_decisive=build is not None))
-        self.check(report, runtimes, build=build)
-        if report.checks and all(
-            x.outputs or not x.failed for x in report.checks if x.runtime == xnnpack.name and x.decisive
-        ):
+        tracer = partial(BuildTracer, build=build) if build else partial(Matcher, graphs=graphs)
+        self.check(report, runtimes, tracer)
+        ran = {x.signature for x in report.checks if x.runtime == xnnpack.name and (x.outputs or not x.failed)}
+        if len(ran) == len(self._cases) and not any(x.status == "hang" and x.decisive for x in report.checks):
             report.deployment = deployment.survey(graphs, xnnpack, self._cases)
 
-    def check(
-        self, report: Report, runtimes: Sequence[Runtime], judges: Judges = Closeness.of, build: Build | None = None
-    ) -> None:
+    def check(self, report: Report, runtimes: Sequence[Runtime], tracer: Tracers | None = None) -> None:
         """Fill in the verdict and its grounds. The probes run on the first runtime."""
         if not self.is_on:
             return
         strict = self.options.numerics == "strict"
         trials = [
-            Trial(cases, judges(cases.entry, self.options), partial(self._diagnose, cases, build), strict)
+            Trial(cases, Closeness.of(cases.entry, self.options), partial(self._diagnose, cases, tracer), strict)
             if self.options.quantize == "none"
             else quantized.QuantizedTrial(cases, self.options, report)
             for cases in self.cases()
         ]
-        doubts = [cases.unverified for cases in self._cases if cases.unverified]
-        working = []
-        for runtime in runtimes:
-            try:
-                for trial in trials:
-                    trial.run(runtime, probing=runtime is runtimes[0])
-                working.append(runtime)
-            except RuntimeMissing as reason:
-                remedy = f"Correct or unset {OLD_RUNTIME}" if runtime.name == "tflite_runtime" else "Install it again"
-                doubts.append(f"The check could not run: {reason}. {remedy}, or accept the model with parity=report.")
-            report.runtimes[runtime.name] = runtime.description
+        working, missing = _run(trials, runtimes)
+        report.runtimes = {runtime.name: runtime.description for runtime in working}
+        doubts = [cases.unverified for cases in self._cases if cases.unverified] + missing
         failure = next((found for trial in trials if (found := trial.first_failure(working))), None)
         report.checks = [check for trial in trials for check in trial.checks]
         report.notes += [note for cases, trial in zip(self._cases, trials) for note in cases.notes + trial.notes]
@@ -136,8 +127,24 @@ class Session:
         else:
             report.verdict, report.summary = "pass", quantized.passed(report.checks, wording.passed(report.checks))
 
-    def _diagnose(self, cases: Cases, build: Build | None, failure: culprit.Failure, runtime: Runtime) -> Culprit:
+    def _diagnose(self, cases: Cases, tracers: Tracers | None, failure: culprit.Failure, runtime: Runtime) -> Culprit:
         seconds, tracer = self.limits.run_seconds, None
-        if build and isinstance(runtime, Interpreter):
-            tracer = Tracer(failure.entry, failure.case.sample, runtime, build, seconds)
+        if tracers and isinstance(runtime, Interpreter):
+            tracer = tracers(Replay(failure.entry, failure.case.sample, runtime, seconds))
         return culprit.diagnose(failure, cases.reference, tracer, self.options, seconds)
+
+
+def _run(trials: Sequence[Trial], runtimes: Sequence[Runtime]) -> tuple[list[Runtime], list[str]]:
+    """Returns the runtimes that ran, and what is wrong with any that does not start."""
+    working, missing = [], []
+    for runtime in runtimes:
+        try:
+            for trial in trials:
+                trial.run(runtime, probing=runtime is runtimes[0])
+            working.append(runtime)
+        except RuntimeMissing as reason:
+            remedy = f"Correct or unset {OLD_RUNTIME}" if runtime.name == "tflite_runtime" else "Install it again"
+            missing.append(f"The check could not run: {reason}. {remedy}, or accept the model with parity=report.")
+        if any(check.status == "hang" and check.decisive for trial in trials for check in trial.checks):
+            break  # the verdict is settled, and each further runtime would take as long
+    return working, missing

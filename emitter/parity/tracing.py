@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-import math
+import itertools
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import cast
+from typing import Protocol, TypeVar, cast
 
 from emitter.artifact.runnable import Place
 from emitter.backends.model_file import ModelFile
@@ -22,6 +22,8 @@ from emitter.parity.reference import Reference
 from emitter.parity.runtimes import Interpreter
 from emitter.parity.samples import Sample
 from emitter.parity.stored_model import Binding
+
+Key = TypeVar("Key")
 
 _ELEMENTS_AT_ONCE = 1 << 26
 
@@ -42,61 +44,87 @@ def sites_of(program: Program) -> dict[Place, tuple[Site, Value]]:
     return {(site.index, number): (site, x) for (site, number), x in held.items()}
 
 
+class Tracer(Protocol):
+    def errors(self, operands: Mapping[Place, Sequence[Place]]) -> dict[Place, float]:
+        """Of those values that can be seen in the model. They come in order, each with those that its op reads."""
+
+    def closer(self, places: Sequence[Place]) -> dict[Place, float] | None:
+        """The errors of values that the model has fused away, if they can be had."""
+
+
 @dataclasses.dataclass(frozen=True)
-class Tracer:
-    """For one sample, on the interpreter that got it wrong."""
+class Replay:
+    """Runs a sample again, in JAX and on the interpreter that got it wrong, for values other than the outputs."""
 
     entry: Entry
     sample: Sample
     interpreter: Interpreter
-    build: Build
     seconds: float
 
-    def in_model(self, places: Sequence[Place]) -> dict[Place, float]:
-        """The errors of those of `places` that the model itself has a tensor for."""
-        binding, values = self.interpreter.model.bind(self.entry), self.build.file.values
-        computed = (i for op in self.build.file.subgraphs[binding.subgraph].operators for i in op.outputs)
-        indices = {values.get((binding.subgraph, i)): int(i) for i in computed}
-        held = sites_of(self.build.programs[self.entry.name])
-        tensors = {place: indices[held[place][1]] for place in places if place in held and held[place][1] in indices}
-        errors: dict[Place, float] = {}
-        for batch in self._batches(list(tensors)):
-            with tempfile.TemporaryDirectory() as folder:
-                path, wanted = Path(folder, "traced.tflite"), [tensors[place] for place in batch]
-                self.interpreter.model.copy_with_outputs(binding.subgraph, wanted, path)
-                errors |= self._errors(path, binding, batch, wanted)
-        return errors
+    @property
+    def binding(self) -> Binding:
+        return self.interpreter.model.bind(self.entry)
 
-    def unfused(self, places: Sequence[Place]) -> dict[Place, float]:
-        """The errors in a model that is made to give these values, so that no pass can merge their ops."""
-        imported = sites_of(self.entry.program)
-        values = [imported[place][1] for place in places]
-        outputs = {f"traced {i}": b.cast(x, dtypes.in_model(x.dtype)) for i, x in enumerate(values)}
-        model = self.build.rebuild(dataclasses.replace(self.entry, program=Program(self.entry.program.inputs, outputs)))
+    def in_jax(self, places: Sequence[Place]) -> list[Array]:
+        return Reference(self.entry, self.seconds, places).run(self.sample.inputs)
+
+    def in_model(self, tensors: Sequence[int]) -> list[Array]:
+        with tempfile.TemporaryDirectory() as folder:
+            self.interpreter.model.copy_with_outputs(self.binding.subgraph, tensors, path := Path(folder, "model"))
+            return self._run(path, self.binding, tensors)
+
+    def in_other_model(self, model: ModelFile) -> list[Array]:
+        """Its outputs. It takes the same inputs."""
         main = model.subgraphs[0]
         with tempfile.TemporaryDirectory() as folder:
-            model.write(path := Path(folder, "unfused.tflite"))
-            return self._errors(
-                path, Binding(0, dict(zip(self.entry.program.inputs, main.inputs)), {}), places, main.outputs
-            )
+            model.write(path := Path(folder, "model"))
+            return self._run(path, Binding(0, dict(zip(self.entry.program.inputs, main.inputs)), {}), main.outputs)
 
-    def _batches(self, places: Sequence[Place]) -> Iterator[list[Place]]:
-        """All of a large model's values, twice over, would not fit in memory."""
-        imported, batch, room = sites_of(self.entry.program), list[Place](), _ELEMENTS_AT_ONCE
-        for place in places:
-            batch.append(place)
-            room -= math.prod(dims.evaluate(size, self.sample.sizes) for size in imported[place][1].shape)
-            if room < 0 or place == places[-1]:
-                yield batch
-                batch, room = [], _ELEMENTS_AT_ONCE
+    def batches(self, places: Sequence[Place]) -> Iterator[list[Place]]:
+        sites = sites_of(self.entry.program)
+        return batches({x: dims.evaluate(sites[x][1].size, self.sample.sizes) for x in places})
 
-    def _errors(
-        self, model: Path, binding: Binding, places: Sequence[Place], tensors: Sequence[int]
-    ) -> dict[Place, float]:
+    def _run(self, model: Path, binding: Binding, tensors: Sequence[int]) -> list[Array]:
         binding = dataclasses.replace(binding, outputs={str(i): int(index) for i, index in enumerate(tensors)})
         run = self.interpreter.worker.run(model, binding, self.sample.inputs, self.interpreter.delegated)
-        wants = Reference(self.entry, self.seconds, places).run(self.sample.inputs)
-        errors = (_error(got, want) for got, want in zip(run.outputs.values(), wants, strict=True))
+        return list(run.outputs.values())
+
+
+def batches(sizes: Mapping[Key, int]) -> Iterator[list[Key]]:
+    """All of a large model's values, twice over, would not fit in memory."""
+    totals = dict(zip(sizes, itertools.accumulate(sizes.values())))
+    return (list(batch) for _, batch in itertools.groupby(sizes, lambda key: totals[key] // _ELEMENTS_AT_ONCE))
+
+
+@dataclasses.dataclass(frozen=True)
+class BuildTracer:
+    """For a model of our own, whose tensors know the values that they hold."""
+
+    replay: Replay
+    build: Build
+
+    def errors(self, operands: Mapping[Place, Sequence[Place]]) -> dict[Place, float]:
+        subgraph, model = self.replay.binding.subgraph, self.build.file
+        computed = (int(i) for op in model.subgraphs[subgraph].operators for i in op.outputs)
+        indices = {model.values.get((subgraph, i)): i for i in computed}
+        held = sites_of(self.build.programs[self.replay.entry.name])
+        tensors = {x: indices[held[x][1]] for x in operands if x in held and held[x][1] in indices}
+        errors: dict[Place, float] = {}
+        for batch in self.replay.batches(list(tensors)):
+            errors |= self._compared(batch, self.replay.in_model([tensors[place] for place in batch]))
+        return errors
+
+    def closer(self, places: Sequence[Place]) -> dict[Place, float]:
+        """Makes a model that gives these values, so that no pass can merge their ops."""
+        entry = self.replay.entry
+        sites = sites_of(entry.program)
+        values = (sites[place][1] for place in places)
+        outputs = {f"traced {i}": b.cast(x, dtypes.in_model(x.dtype)) for i, x in enumerate(values)}
+        model = self.build.rebuild(dataclasses.replace(entry, program=Program(entry.program.inputs, outputs)))
+        return self._compared(places, self.replay.in_other_model(model))
+
+    def _compared(self, places: Sequence[Place], tensors: Sequence[Array]) -> dict[Place, float]:
+        errors = (_error(got, want) for got, want in zip(tensors, self.replay.in_jax(places), strict=True))
         return {place: error for place, error in zip(places, errors) if error is not None}
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
+from emitter.ir.graph import Array
 from emitter.parity import wording
 from emitter.parity.cases import Case, Cases
 from emitter.parity.comparison import Judge
@@ -30,28 +31,25 @@ class Trial:
         self._numbers = itertools.count(len(cases.ordinary) + 1)
 
     def run(self, runtime: Runtime, *, probing: bool) -> None:
-        for case in self._cases.ordinary:
-            if self._check(case, runtime).status == "hang":
-                return
-        for case in self._cases.probes if probing else ():
+        for case in self._cases.ordinary + (self._cases.probes if probing else []):
             if self._check(case, runtime).status == "hang":
                 return
 
     def first_failure(self, runtimes: Sequence[Runtime]) -> tuple[Check, Case, Culprit | None] | None:
         """A generated sample that fails through no fault of the model's gives way to another draw."""
-        for redraws in itertools.count():
-            if not self._failures:
-                return None
+        redraws = _REDRAWS * len(self._cases.ordinary)
+        while self._failures:
             check, case, runtime, failure = self._failures[0]
             culprit = self._diagnose(failure, runtime) if failure else None
-            excuse = culprit and check.origin == "generated" and _NOT_THE_MODELS_FAULT.get(culprit.cause)
-            may_redraw = excuse and redraws < _REDRAWS * len(self._cases.ordinary)
-            if not (other := may_redraw and self._cases.another(case, next(self._numbers))):
+            excuse = _NOT_THE_MODELS_FAULT.get(culprit.cause) if culprit and check.origin == "generated" else None
+            other = self._cases.another(case, next(self._numbers)) if excuse and redraws else None
+            if other is None:
                 return check, case, culprit
-            self._set_aside(case, f"The sample {check.sample} was set aside, since {excuse}.")
+            self._set_aside(case, f"The sample {check.sample} was set aside for another, since {excuse}.")
+            redraws -= 1
             for each in runtimes:
                 self._check(other, each)
-        raise AssertionError
+        return None
 
     def _set_aside(self, case: Case, note: str) -> None:
         self.notes.append(note)
@@ -60,36 +58,37 @@ class Trial:
             check.decisive &= check.sample != case.sample.name
 
     def _check(self, case: Case, runtime: Runtime) -> Check:
-        sample, entry, failure = case.sample, self._cases.entry, None
+        sample, failure = case.sample, None
         check = Check(
-            signature=entry.name,
+            signature=self._cases.entry.name,
             sample=sample.name,
             origin=sample.origin,
             sizes=dict(sample.sizes),
             runtime=runtime.name,
-            status="inconclusive",
+            status="pass",
             decisive=runtime.is_decisive and sample.origin != "probe",
         )
-        # The user's own NaN and infinity are meant. Ours say nothing of a model that was not asked to follow them.
-        finite_only = not runtime.keeps_infinity or not (self._strict or sample.origin == "user")
-        check.decisive &= runtime.keeps_infinity or case.is_finite
         try:
-            got = runtime.run(entry, sample.inputs)
+            failure = self._compare(check, case, runtime, runtime.run(self._cases.entry, sample.inputs))
         except RunFailed as reason:
             check.status, check.detail = reason.status, f"the model {reason}"
-            check.decisive = runtime.is_decisive and sample.origin != "probe"
-        else:
-            wanted = [port.name for port in entry.outputs if port.name in case.want]
-            check.outputs = [self._judge(name, got[name], case.want[name], finite_only=finite_only) for name in wanted]
-            if wrong := [output for output in check.outputs if not output.passed]:
-                wrong.sort(key=lambda output: (not output.mismatch, -(output.passing_rtol or 1)))
-                check.status, check.detail = "fail", wording.difference(wrong)
-                failure = None if wrong[0].mismatch else Failure(entry, case, wrong[0], got[wrong[0].name])
-            elif any(output.elements for output in check.outputs) or case.is_empty(entry):
-                check.status = "pass"
-            else:
-                check.detail = "the model runs, and JAX gives no finite result to compare it with"
         self.checks.append(check)
         if check.failed and check.decisive:
             self._failures.append((check, case, runtime, failure))
         return check
+
+    def _compare(self, check: Check, case: Case, runtime: Runtime, got: Mapping[str, Array]) -> Failure | None:
+        """Fills in the check. Returns the worst of any outputs whose numbers differ."""
+        entry = self._cases.entry
+        # The user's own NaN and infinity are meant. Ours say nothing of a model that was not asked to follow them.
+        finite_only = not runtime.keeps_infinity or not (self._strict or check.origin == "user")
+        check.decisive &= runtime.keeps_infinity or case.is_finite
+        wanted = [port.name for port in entry.outputs if port.name in case.want]
+        check.outputs = [self._judge(name, got[name], case.want[name], finite_only=finite_only) for name in wanted]
+        if wrong := [output for output in check.outputs if not output.passed]:
+            wrong.sort(key=lambda output: (not output.mismatch, -(output.passing_rtol or 1)))
+            check.status, check.detail = "fail", wording.difference(wrong)
+            return None if wrong[0].mismatch else Failure(entry, case, wrong[0], got[wrong[0].name])
+        if not any(output.elements for output in check.outputs) and not case.is_empty(entry):
+            check.status, check.detail = "inconclusive", "the model runs, and JAX gives no finite result to compare"
+        return None

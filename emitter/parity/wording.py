@@ -54,7 +54,7 @@ def difference(outputs: Sequence[Comparison]) -> str:
 
 
 def remedy(culprit: Culprit, output: Comparison) -> str:
-    at = f"{culprit.op} at {culprit.source}" + ("" if culprit.exact else ", or an op fused with it,")
+    at = f"{culprit.op} at {culprit.source}" + ("" if culprit.exact else ", or one next to it,")
     place = f" at {culprit.op}, {culprit.source}" if culprit.op else ""
     tolerance = _tolerance(output)
     match culprit.cause:

@@ -39,7 +39,7 @@ def evidence(report: Report) -> str:
     """The lines that lead up to the verdict: the worst outputs, any advice, and what the model is like."""
     worst = report.worst_outputs()
     rows = [(report.label(check, x), f"{x.dtype}[{', '.join(map(str, x.shape))}]", x) for check, x in worst[:_LISTED]]
-    name_width, type_width = (max((len(row[i]) for row in rows), default=0) for i in (0, 1))
+    name_width, type_width = (max((len(str(row[i])) for row in rows), default=0) for i in (0, 1))
     lines = [
         f"  {'ok  ' if output.passed else 'FAIL'}  {name:{name_width}}  {kind:{type_width}}  {_errors(output)}"
         for name, kind, output in rows

@@ -1,0 +1,73 @@
+"""Looks inside another converter's model, whose tensors can be told only by the numbers that they hold."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from emitter.artifact.runnable import Place
+from emitter.backends.model_file import ModelFile
+from emitter.backends.operators import shape_of, type_of
+from emitter.ir.graph import Array, Value
+from emitter.ir.ops import MOVEMENT
+from emitter.parity.comparison import FLOAT32_TOLERANCE, distance
+from emitter.parity.tracing import Replay, batches, sites_of
+
+_READABLE = ("float32", "int32", "int64", "bool")
+_QUANTILES = 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class Matcher:
+    """A value that no tensor holds is wrong, or fused away, so this finds only the neighbourhood of a fault."""
+
+    replay: Replay
+    graphs: ModelFile
+
+    def errors(self, operands: Mapping[Place, Sequence[Place]]) -> dict[Place, float]:
+        """Of the values that the model holds, and of the first one beyond them that it does not."""
+        sites, computed = sites_of(self.replay.entry.program), self._computed()
+        places = [place for place in operands if place in sites and sites[place][1] in computed]
+        held: dict[int, list[Array]] = defaultdict(list)
+        for x in self._tensors():
+            held[x.size].append(_profile(x))
+        errors = {}
+        for batch in self.replay.batches(places):
+            for place, want in zip(batch, self.replay.in_jax(batch)):
+                profile = _profile(want)
+                errors[place] = min((distance(got, profile) for got in held[want.size]), default=1.0)
+
+        found = {place: error for place, error in errors.items() if error < FLOAT32_TOLERANCE / 10}
+        lost = {list(operands)[-1]}
+        for place in reversed(list(operands)):
+            lost.update(x for x in operands[place] if place in lost and x not in found)
+        first = next((x for x in places if x in lost and sites[x][1].op not in (*MOVEMENT, "cast")), None)
+        return found | ({first: errors[first]} if first else {})
+
+    def closer(self, places: Sequence[Place]) -> None:
+        """There is no closer look."""
+
+    def _computed(self) -> set[Value]:
+        """What depends on the inputs. A converter may have folded all else."""
+        program = self.replay.entry.program
+        computed = set(program.inputs.values())
+        for node in program.values():
+            if not computed.isdisjoint(node.inputs):
+                computed.add(node)
+        return computed - set(program.inputs.values())
+
+    def _tensors(self) -> Iterator[Array]:
+        graph = self.graphs.subgraphs[self.replay.binding.subgraph]
+        made = (i for op in graph.operators for i in op.outputs if type_of(graph.tensors[i]) in _READABLE)
+        for batch in batches({i: math.prod(shape_of(graph.tensors[i])) for i in made}):
+            yield from self.replay.in_model(batch)
+
+
+def _profile(x: Array) -> Array:
+    """The same whatever the layout."""
+    ordered = np.sort(x.real.astype(np.float64), axis=None)
+    return ordered[np.linspace(0, x.size - 1, min(x.size, _QUANTILES)).astype(int)]

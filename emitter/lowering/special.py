@@ -100,9 +100,16 @@ def _instead_of(body: Region, operands: Sequence[Value], recipe: Callable[[Value
     results = body(*leading, probe)
     if len(results) != 1 or results[0].dtype != x.dtype:
         return None
-    steps = walk(results, lambda each: each is probe or (each.is_constant and each.size == 1))
-    if not all(each.op == "bitcast" or (each.op in OPS and OPS[each.op].elementwise) for each in steps):
+    if not all(map(_is_elementwise, walk(results, lambda each: each is probe or each.is_constant))):
         return None
     points = np.concatenate([np.geomspace(1e-30, 1e30, 241), np.arange(-40, 40, 0.125) + 0.03]).astype(x.dtype)
     theirs, ours = evaluate([results[0], recipe(probe)], {probe: points})
     return [recipe(x)] if np.allclose(theirs, ours, rtol=1e-5, atol=1e-5) else None
+
+
+def _is_elementwise(step: Value) -> bool:
+    """Whether it treats all elements alike, as a look-up in a table does too."""
+    if step.op == "gather":
+        return step.inputs[0].is_constant and step.inputs[0].rank == 1
+    alike = all(x.size == 1 for x in step.inputs if x.is_constant)
+    return alike and step.op in OPS and (OPS[step.op].elementwise or step.op == "bitcast")

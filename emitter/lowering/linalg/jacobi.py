@@ -47,7 +47,7 @@ def _bound(own: Value, other: Value) -> Value:
 
 
 def _rotation(partners: Value, own: Value, coupling: Value) -> _Rotation:
-    """For a Hermitian matrix with the diagonal `own`, the one that clears each row's element in its partner's column."""
+    """The one that clears `coupling`: in a Hermitian matrix with the diagonal `own`, what joins each pair."""
     other = b.gather(own, partners, 1)
     # Rounding must not give the two rows of a pair different angles.
     coupling = m.times(coupling + m.conjugate(b.gather(coupling, partners, 1)), 0.5)

@@ -17,10 +17,11 @@ from service.settings import PREFIX, TaskSettings
 
 _TICK_SECONDS = 0.1
 _LOG_BYTES = 8192
-# How Python, C++, XLA, LLVM and the loader each say that an allocation failed.
+# How Python, C++, XLA, LLVM and the loader each say that an allocation failed. The last is XLA's abort on reading a
+# result that it had no memory to make.
 _OUT_OF_MEMORY = re.compile(
     "MemoryError|bad_alloc|RESOURCE_EXHAUSTED|out of memory|allocate memory|failed to map segment"
-    "|pthread_create.* failed|can't start new thread",
+    "|pthread_create.* failed|can't start new thread|buffer_.IsConcrete",
     re.IGNORECASE,
 )
 # Where native code parses the user's bytes, and trusts them.

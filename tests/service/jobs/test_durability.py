@@ -1,0 +1,101 @@
+"""One node, and what a machine may do to it."""
+
+import contextlib
+import sqlite3
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from tests.service.artifacts import Scaler
+from tests.service.harness import Service, cli, gone, holding, needs, refusal, until
+
+
+@pytest.fixture(scope="module")
+def node(tmp_path_factory, receiver):
+    callbacks = {"callback_prefixes": receiver.url, "callback_secret": receiver.secret}
+    with Service(
+        tmp_path_factory.mktemp("node"), concurrency=1, takeover_seconds=2, drain_seconds=20, **callbacks
+    ) as node:
+        yield node
+
+
+def test_nothing_is_lost_to_kill_9_of_the_whole_service(node, receiver, tmp_path):
+    done, running, queued = Scaler(), Scaler(), Scaler()
+    receiver.statuses["/owed"] = [500] * 2
+    jobs = [node.finish(node.submit(done.artifact, parity="off", callback_url=f"{receiver.url}/owed"))]
+    jobs.append(node.submit_and_hold(running.artifact)[0])
+    jobs.append(node.submit(queued.artifact, parity="off"))
+    assert len(receiver.requests["/owed"]) < 3
+    [scratch] = (node.data / "scratch").iterdir()
+    orphan, arriving = (node.data / "files/v1/runs" / f"{int(time.time() - age):08x}{24 * '0'}" for age in (86400, 0))
+    for folder in orphan, arriving:
+        folder.mkdir()
+        (folder / "half#1").touch()
+
+    descendants = node.kill()
+    until(lambda: all(map(gone, descendants)))
+    (artifact := tmp_path / "a.jaxexport").write_bytes(done.artifact)
+    with ThreadPoolExecutor() as background:
+        retrying = background.submit(cli, "convert", artifact, "-o", tmp_path / "a", "--parity=off", server=node.url)
+        node.start()
+
+    assert retrying.result().returncode == 0
+    for scaler, job in zip((done, running, queued), jobs):
+        scaler.check(node.model(job))
+    until(lambda: len(receiver.requests["/owed"]) == 3)
+    assert (scratch.exists(), orphan.exists(), arriving.exists()) == (False, False, True)
+
+
+def test_sigterm_finishes_what_runs_and_keeps_what_does_not(node):
+    quick, stuck = Scaler(), Scaler()
+    with ThreadPoolExecutor() as clients:
+        with holding():
+            first = clients.submit(node.convert, quick.artifact, parity="off")
+            child = node.held_child()
+        second = clients.submit(node.convert, stuck.artifact, parity="off")
+        until(lambda: node.http.get("/v1/jobs?status=queued").json()["jobs"])
+        node.process.terminate()
+        until(lambda: node.events("draining"))
+        child.resume()
+    quick.check(first.result().raise_for_status().content)
+    refusal(second.result(), 503, "unavailable")
+    assert node.process.wait() == 0
+
+    node.start()
+    stuck.check(node.model({"links": {"self": f"/v1/jobs/{second.result().headers['X-Job-Id']}"}}))
+
+
+def test_a_full_disk_delays_a_job_and_refuses_new_ones(tmp_path):
+    namespace = ["unshare", "--map-root-user", "--mount"]
+    needs(subprocess.run([*namespace, "true"]).returncode == 0, "user namespaces, to mount a small disk")
+    small_disk = [*namespace, "sh", "-c", 'mount -t tmpfs -o size=32m tmpfs "$0" && exec "$@"', tmp_path / "data"]
+    accepted, refused = Scaler(), Scaler()
+    with Service(tmp_path, wrapper=small_disk) as node:
+        job, child = node.submit_and_hold(accepted.artifact)
+        ballast = Path(f"/proc/{node.process.pid}/root{node.data}/ballast")
+
+        def fill():
+            with contextlib.suppress(OSError), ballast.open("ab", buffering=0) as file:
+                while True:
+                    file.write(bytes(1 << 16))
+
+        fill()
+        assert "disk is full" in refusal(node.convert(refused.artifact), 503, "unavailable")
+        child.resume()
+        until(lambda: fill() or node.events("storage failed")[1:])
+        refusal(node.http.get(f"{job['links']['self']}/model"), 409, "not_ready")
+
+        ballast.unlink()
+        accepted.check(node.model(job))
+        refused.check(node.convert(refused.artifact, parity="off").content)
+
+
+def test_a_newer_releases_store_is_left_alone(tmp_path):
+    with contextlib.closing(sqlite3.connect(tmp_path / "jobs.sqlite")) as database:
+        database.executescript("CREATE TABLE jax2tflite_store (version); INSERT INTO jax2tflite_store VALUES (99)")
+        result = cli("worker", "--data-dir", tmp_path)
+        assert (result.returncode, "version 99" in result.stderr) == (2, True)
+        assert database.execute("SELECT name FROM sqlite_master").fetchall() == [("jax2tflite_store",)]

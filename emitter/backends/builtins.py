@@ -55,10 +55,12 @@ def _position(name: str, options: Any) -> Callable[..., Builtin]:
     return lambda x, axis: Builtin(name, [x, _ints(axis)], options(outputType=schema.TensorType.INT32))
 
 
-def _slice(x: Value, begin: Value, end: Value, start: dims.Shape, stop: dims.Shape, step: Sequence[int]) -> Builtin:
+def _slice(
+    x: Value, begin: Value, end: Value, start: dims.Shape, stop: dims.Shape, step: Sequence[int], end_mask: int = 0
+) -> Builtin:
     if dims.is_static((*x.shape, *start, *stop)) and set(step) == {1}:
         return Builtin("SLICE", [x, begin, _ints(stop) - _ints(start)])
-    return Builtin("STRIDED_SLICE", [x, begin, end, _ints(step)], schema.StridedSliceOptionsT())
+    return Builtin("STRIDED_SLICE", [x, begin, end, _ints(step)], schema.StridedSliceOptionsT(endMask=end_mask))
 
 
 def _pad(x: Value, fill: Value, amounts: Value, **_: Any) -> Builtin:
@@ -93,7 +95,6 @@ BUILTINS: dict[str, Callable[..., Builtin]] = {
     "select": _plain("SELECT_V2"),
     "shape": _plain("SHAPE", lambda: schema.ShapeOptionsT(outType=schema.TensorType.INT32)),
     "iota": lambda limit, size: Builtin("RANGE", [_ints(0), limit, _ints(1)]),
-    "copy": _sized("RESHAPE"),
     "broadcast": _sized("BROADCAST_TO"),
     "transpose": lambda x, order: Builtin("TRANSPOSE", [x, _ints(order)]),
     "reverse": lambda x, axis: Builtin("REVERSE_V2", [x, _ints([axis])]),

@@ -21,7 +21,7 @@ def is_parameter(node: Value, position: int) -> bool:
 
 _FIRST_PARAMETER = {
     "iota": 0,
-    **dict.fromkeys(("reshape", "copy", "broadcast", "slice", "pad", "top_k", "resize_bilinear", "resize_nearest"), 1),
+    **dict.fromkeys(("reshape", "broadcast", "slice", "pad", "top_k", "resize_bilinear", "resize_nearest"), 1),
     **dict.fromkeys(("segment_sum", "segment_product", "segment_max", "segment_min"), 2),
     **dict.fromkeys(("dense", "conv", "depthwise_conv", "transposed_conv"), 2),
 }
@@ -43,8 +43,17 @@ def _pool(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda x, window, strides, padding: function(x, _image(window), _image(strides), padding)
 
 
-def _dense(x: Tensor, weights: Tensor, bias: Tensor) -> Tensor:
-    return tf.matmul(x, weights, transpose_b=True) + bias
+def _dense(x: Tensor, weights: Tensor, bias: Tensor, activation: str | None = None) -> Tensor:
+    """Only a product of two matrices becomes FULLY_CONNECTED. Flattening is worth it while -1 can undo it."""
+    rows = [-1 if size is None else size for size in x.shape[:-1]]
+    if len(rows) > 1 and rows.count(-1) < 2:
+        flat = _dense(tf.reshape(x, [-1, weights.shape[1]]), weights, bias, activation)
+        return tf.reshape(flat, [*rows, weights.shape[0]])
+    return _activated(tf.matmul(x, weights, transpose_b=True) + bias, activation)
+
+
+def _activated(x: Tensor, activation: str | None) -> Tensor:
+    return TF_OPS[activation](x) if activation else x
 
 
 def _conv(x: Tensor, filters: Tensor, bias: Tensor, strides: Any, dilations: Any, padding: str) -> Tensor:
@@ -79,10 +88,20 @@ def _pad(x: Tensor, fill: Tensor, amounts: Tensor, **_: Any) -> Tensor:
     return raw.Pad(input=x, paddings=amounts) if is_zero else raw.PadV2(input=x, paddings=amounts, constant_values=fill)
 
 
-def _slice(x: Tensor, begin: Tensor, end: Tensor, start: Any, stop: Any, step: Sequence[int]) -> Tensor:
+def _reshape(x: Tensor, sizes: Tensor, shape: Sequence[Any]) -> Tensor:
+    """Of a computed shape, the converter sees the static sizes only in a `Pack`. Some ops convert only if it does."""
+    static = [isinstance(size, int) for size in shape]
+    if any(static) and static.count(False) > 1:
+        sizes = tf.stack([size if static[axis] else sizes[axis] for axis, size in enumerate(shape)])
+    return tf.reshape(x, sizes)
+
+
+def _slice(
+    x: Tensor, begin: Tensor, end: Tensor, start: Any, stop: Any, step: Sequence[int], end_mask: int = 0
+) -> Tensor:
     if all(isinstance(size, int) for size in (*x.shape, *start, *stop)) and set(step) == {1}:
         return tf.slice(x, begin, [last - first for first, last in zip(start, stop)])
-    return tf.strided_slice(x, begin, end, step)
+    return tf.strided_slice(x, begin, end, step, end_mask=end_mask)
 
 
 TF_OPS: dict[str, Callable[..., Tensor]] = {
@@ -111,10 +130,10 @@ TF_OPS: dict[str, Callable[..., Tensor]] = {
     "bitcast": lambda x, dtype: tf.bitcast(x, dtype),
     "shape": lambda x: raw.Shape(input=x),
     "iota": lambda limit, size: tf.range(0, limit),
-    "copy": lambda x, shape, position: tf.identity(x),
-    "reshape": _ignoring_attributes(tf.reshape),
+    "reshape": _reshape,
     "broadcast": _ignoring_attributes(tf.broadcast_to),
-    "transpose": lambda x, order: tf.transpose(x, order),
+    # The converter breaks a loop by moving a transpose in it. It moves none past this op, which it later drops.
+    "transpose": lambda x, order: tf.transpose(tf.stop_gradient(x), order),
     "reverse": lambda x, axis: tf.reverse(x, [axis]),
     "slice": _slice,
     # The only TF op that the converter turns into DYNAMIC_UPDATE_SLICE.
@@ -154,6 +173,5 @@ TF_OPS: dict[str, Callable[..., Tensor]] = {
 
 def build(node: Value, inputs: Sequence[Tensor]) -> Tensor:
     attrs = dict(node.attrs)
-    activation = attrs.pop("activation", None)
-    result = TF_OPS[node.op](*inputs, **attrs)
-    return TF_OPS[activation](result) if activation else result
+    activation = None if node.op == "dense" else attrs.pop("activation", None)
+    return _activated(TF_OPS[node.op](*inputs, **attrs), activation)

@@ -231,6 +231,8 @@ def make(op: str, *inputs: Value, **attrs: Any) -> Value:
 def _reduced(node: Value, simplifying: bool) -> Value:
     if 0 in node.shape and dims.is_static(node.shape):
         return constant(np.zeros(node.shape, node.dtype))
+    if 0 in node.shape and node.op != "broadcast" and simplifying:
+        return make("broadcast", constant(0, node.dtype), shape=node.shape)
     if folded := _folded(node):
         return folded
     for rule in SIMPLIFIERS[node.op, simplifying]:

@@ -141,7 +141,7 @@ def _bitcast(x: Array, dtype: DType) -> Array:
     return x[..., None].view(dtype) if x.itemsize > dtype.itemsize else x.view(dtype)[..., 0]
 
 
-def _slice_type(x: Value, *_: Value, start: Shape, stop: Shape, step: tuple[int, ...]) -> Type:
+def _slice_type(x: Value, *_: Value, start: Shape, stop: Shape, step: tuple[int, ...], end_mask: int = 0) -> Type:
     return tuple(dims.ceil_div(b - a, stride) for a, b, stride in zip(start, stop, step)), x.dtype
 
 
@@ -169,8 +169,6 @@ OPS.update(
     shape=Op(lambda x: ((x.rank,), I32)),
     iota=Op(lambda *_, size: ((size,), I32), lambda size: np.arange(size)),
     bitcast=Op(_bitcast_type, _bitcast),
-    # A tensor of its own, for a result that would otherwise share one.
-    copy=Op(_unchanged),
     reshape=Op(_reshaped, lambda x, *_, shape: x.reshape(shape)),
     # The operand is a scalar, or has the result's rank.
     broadcast=Op(_reshaped, lambda x, *_, shape: np.broadcast_to(x, shape)),

@@ -23,7 +23,7 @@ def _round_mantissa(size: Value, kept_bits: int) -> Value:
 
 def _with_sign_of(x: Value, size: Value) -> Value:
     """Zeros and NaN pass unchanged."""
-    return b.where(x > 0, size, b.where(x < 0, -size, x))
+    return b.where(x > 0, size, b.where(x < 0, size * -1, x))
 
 
 def round_to(x: Value, mantissa_bits: int, exponent_bits: int | None) -> Value:

@@ -12,7 +12,7 @@ from emitter.ir.graph import Value
 from emitter.ir.ops import MOVEMENT
 from emitter.ir.rewrite import Program
 
-_KEEPS_SCALE = ("cast", "copy", "variable", "result")
+_KEEPS_SCALE = ("cast", "variable", "result")
 _KEEPS_RANGE = (*_KEEPS_SCALE, "add", "sub", "mul", "select", "minimum", "maximum")
 
 

@@ -68,6 +68,7 @@ def _with_layers_folded(program: Program, options: Options, frozen: Set[Hashable
 def fit_kernels(program: Program, options: Options) -> Program:
     """Each value of the result is one builtin op."""
     with workspace(simplifying=False):
+        program = loops.separate_results(program)
         if options.is_for_device:
             program = fit_device(program, options.target)
         elif options.numerics == "fast":  # without XNNPACK, a product clamps infinity

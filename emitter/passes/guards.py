@@ -26,10 +26,17 @@ def add_guards(program: Program, strict: bool) -> Program:
 
 
 def _fast(node: Value) -> Value:
-    """XNNPACK's RSQRT of 0 is NaN, which a later `minimum` or reciprocal would not make finite again."""
-    (x, *_) = node.inputs
-    has_epsilon = x.op == "add" and (x.inputs[1].scalar or 0) > 0
-    return 1 / b.sqrt(x) if node.op == "rsqrt" and not has_epsilon else node
+    """XNNPACK's RSQRT of 0 is NaN, which a later `minimum` or reciprocal would not make finite again.
+
+    The TFLite converter makes an RSQRT of any division by a square root, unless an op stands between them.
+    """
+    root = node if node.op == "rsqrt" else node.inputs[-1]
+    if node.op != "rsqrt" and (node.op, root.op) != ("div", "sqrt"):
+        return node
+    (x,) = root.inputs
+    if x.op == "add" and (x.inputs[1].scalar or 0) > 0:  # an epsilon
+        return node
+    return 1 / abs(b.sqrt(x)) if node is root else rebuild(node, [node.inputs[0], abs(root)])
 
 
 def _strict(node: Value) -> Value:
@@ -39,7 +46,13 @@ def _strict(node: Value) -> Value:
     if node.op in _LOSE_NAN:
         return b.where(b.is_nan(x), x, node)
     if node.op in ("log", "sqrt", "rsqrt"):
-        ordinary = b.sqrt(x) if node.op == "rsqrt" else node
+        # XNNPACK's LOG and SQRT go wrong on the largest floats, so those are scaled down first.
+        huge = x > 2.0**100
+        scaled = b.where(huge, x * 2.0**-32, x)
+        if node.op == "log":
+            ordinary = b.log(scaled) + b.where(huge, 32 * math.log(2), 0)
+        else:
+            ordinary = b.sqrt(scaled) * b.where(huge, 2.0**16, 1)
         at_zero = -np.inf if node.op == "log" else x
         guarded = b.where(x > 0, b.where(x < np.inf, ordinary, x), b.where(b.equal(x, 0), at_zero, np.nan))
         return 1 / guarded if node.op == "rsqrt" else guarded

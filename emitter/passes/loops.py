@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from emitter.ir import builder as b
-from emitter.ir.control import Loop
+from emitter.ir.control import Branch, Loop
 from emitter.ir.dtypes import I32
-from emitter.ir.graph import Value, make, walk
+from emitter.ir.graph import Value, constant, make, walk
 from emitter.ir.rewrite import Program, Uses, rebuild, translate
 
 
@@ -52,3 +54,29 @@ def _needed(loop: Loop, used: set[int]) -> list[int]:
         if not more:
             return sorted(used)
         used = used | more
+
+
+def separate_results(program: Program) -> Program:
+    """WHILE overwrites its state in order, so a swap would lose a value, and IF writes a repeated result only once.
+
+    Such results are copied by a gather, which the TFLite converter does not see through. Run it without simplification.
+    """
+
+    def own(results: Sequence[Value], variables: Sequence[Value] = ()) -> list[Value]:
+        taken: list[Value] = []
+        for position, x in enumerate(results):
+            while not x.is_constant and (x in taken or (x in variables and x is not variables[position])):
+                x = b.gather(b.expand_dims(x, 0), constant(0, I32))
+            taken.append(x)
+        return taken
+
+    def visit(node: Value, inputs: list[Value]) -> Value:
+        if node.op == "if":
+            branch = Branch.of(inputs)
+            inputs = [branch.condition, *own(branch.if_true), *own(branch.if_false)]
+        elif node.op == "while":
+            loop = Loop.of(inputs)
+            inputs = [*loop.initial, *loop.variables, loop.condition, *own(loop.following, loop.variables)]
+        return rebuild(node, inputs)
+
+    return translate(program, visit)

@@ -1,4 +1,4 @@
-"""The last pass: gives kernels the tensors in which they take sizes, and computes symbolic ones from the inputs' shapes.
+"""The last pass: gives kernels their sizes as tensors, and computes symbolic ones from the inputs' shapes.
 
 A size stays constant where it can, by -1 or by counting from the end, since XNNPACK takes only those.
 """
@@ -10,13 +10,11 @@ from functools import partial
 
 from emitter.ir import builder as b
 from emitter.ir import dims
-from emitter.ir.control import Branch, Loop
 from emitter.ir.dims import Dim
 from emitter.ir.dtypes import I32
 from emitter.ir.graph import Value, apply, constant, make
 from emitter.ir.rewrite import Program, rebuild, translate
 
-TO_THE_END = 2**31 - 1
 _ON_TENSORS = {"floordiv": "floor_div", "mod": "floor_mod", "max": "maximum", "min": "minimum"}
 
 
@@ -29,30 +27,13 @@ def add_sizes(program: Program) -> Program:
             return sizes.reshape(flat, node.shape)
         if node.op == "reshape":
             return sizes.reshape(inputs[0], node.shape)
-        if node.op in ("while", "if"):
-            return _with_own_results(node.op, inputs, sizes)
+        if node.op == "slice" and (mask := _end_mask(inputs[0].shape, node.attrs["stop"])):
+            return rebuild(node, [*inputs, *sizes.operands(node)], end_mask=mask)
         if node.op == "segment_sum":  # SCATTER_ND takes each index as a vector
             inputs[1] = sizes.reshape(inputs[1], (*inputs[1].shape, 1))
         return rebuild(node, [*inputs, *sizes.operands(node)])
 
     return translate(program, visit)
-
-
-def _with_own_results(op: str, inputs: list[Value], sizes: _Sizes) -> Value:
-    """The kernels hand buffers on in place, so each result of a block must be a tensor that the block writes."""
-
-    def own(results: Iterable[Value]) -> list[Value]:
-        return [make("copy", x, sizes.shape_operand(x.shape), position=i) for i, x in enumerate(results)]
-
-    if op == "if":
-        branch = Branch.of(inputs)
-        return make(op, branch.condition, *own(branch.if_true), *own(branch.if_false))
-    loop = Loop.of(inputs)
-    following = list(loop.following)
-    for i, x in enumerate(following):
-        if x in loop.variables or x in following[:i]:
-            following[i] = own(following)[i]
-    return make(op, *loop.initial, *loop.variables, loop.condition, *following)
 
 
 class _Sizes:
@@ -109,7 +90,7 @@ class _Sizes:
         return dims.evaluate(size, {name: self.variable(name) for name in dims.variables(size)}, functions)
 
     def variable(self, name: str) -> Value:
-        """JAX exports only if each variable can be solved for, one after the other, from a size that is linear in it."""
+        """JAX exports only if the variables can be solved for in turn, each from a size that is linear in it."""
         while name not in self.variables:
             found = next(filter(None, map(self._solved, self.axes)))
             self.variables.update(found)
@@ -130,7 +111,12 @@ class _Sizes:
 
 
 def _from_either_end(position: Dim, length: Dim) -> Dim:
-    """A position as STRIDED_SLICE takes it."""
+    """A position as STRIDED_SLICE takes it. The very end comes out as 0, and is marked by `end_mask`."""
     if not dims.is_symbolic(position) or dims.is_symbolic(position - length):
         return position
-    return position - length or TO_THE_END
+    return position - length
+
+
+def _end_mask(length: Iterable[Dim], stop: Iterable[Dim]) -> int:
+    """A bit for each axis of symbolic length that a slice keeps to its end."""
+    return sum(1 << axis for axis, (size, end) in enumerate(zip(length, stop)) if dims.is_symbolic(end) and end == size)

@@ -1,0 +1,170 @@
+"""The tuned path: each test asserts the numbers, and the ops that give them."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from tests.support import BACKENDS, check, rand
+
+both = pytest.mark.parametrize("backend", BACKENDS)
+XNNPACK_NEVER_TAKES = {"BROADCAST_TO", "SELECT_V2", "PADV2", "GATHER", "CAST"}
+
+
+def linen(module, *args):
+    """The module as a function, with every variable random and positive."""
+    shapes = jax.eval_shape(module.init, jax.random.key(0), *args)
+    leaves, tree = jax.tree.flatten(shapes)
+    variables = tree.unflatten(0.05 + 0.2 * np.abs(rand(*leaf.shape, seed=i)) for i, leaf in enumerate(leaves))
+    return lambda *xs: module.apply(variables, *xs)
+
+
+ACTIVATIONS = {
+    "erf gelu": (lambda x: x * (lax.erf(x / np.float32(np.sqrt(2))) + 1) / 2, ["GELU"]),
+    "erfc gelu": (lambda x: jax.nn.gelu(x, approximate=False), ["GELU"]),
+    "tanh gelu": (jax.nn.gelu, ["GELU"]),
+    "sigmoid": (jax.nn.sigmoid, ["LOGISTIC"]),
+    "silu": (jax.nn.silu, ["LOGISTIC", "MUL"]),
+    "hard swish": (jax.nn.hard_swish, ["HARD_SWISH"]),
+    "relu by where": (lambda x: jnp.where(x > 0, x, 0), ["RELU"]),
+    "relu6": (jax.nn.relu6, ["RELU6"]),
+    "leaky relu": (lambda x: jax.nn.leaky_relu(x, 0.2), ["LEAKY_RELU"]),
+    "elu": (jax.nn.elu, ["ELU"]),
+    "softmax": (jax.nn.softmax, ["SOFTMAX"]),
+    "log softmax": (jax.nn.log_softmax, ["LOG_SOFTMAX"]),
+    "mean": (lambda x: x.mean(1, keepdims=True), ["MEAN"]),
+}
+
+
+@both
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_activation_becomes_its_kernel(name, backend):
+    function, ops = ACTIVATIONS[name]
+    assert check(function, 4 * rand(3, 40), shapes=("b, 40",), backend=backend).ops == ops
+
+
+@pytest.mark.parametrize("function", [jax.nn.softplus, jax.nn.selu, jax.nn.mish, jax.nn.hard_sigmoid])
+def test_activation_without_a_kernel_stays_in_xnnpack(function):
+    assert not XNNPACK_NEVER_TAKES & set(check(function, 8 * rand(200)).ops)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: jnp.maximum(x, 1e-12),
+        lambda x: jnp.clip(x, 0, 65504),
+        lambda x: jnp.where(x == 0.3, 0, jnp.maximum(x, 0)),
+    ],
+)
+def test_near_misses_are_not_taken_for_activations(function):
+    check(function, np.float32([-1, 0, 0.3, 1e5]), tol=0)
+
+
+@both
+def test_bias_norm_and_activation_fold_into_layers(backend):
+    class Net(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            for layer in (
+                nn.Conv(4, (3, 3), 2),
+                nn.Conv(8, (3, 3), feature_group_count=4),
+                nn.ConvTranspose(4, (4, 4), (2, 2)),
+            ):
+                x = nn.relu(nn.BatchNorm(use_running_average=True)(layer(x)))
+            return nn.relu6(nn.Dense(3)(nn.avg_pool(x, (8, 8)).reshape(1, 4)) / 3)
+
+    x = rand(1, 8, 8, 3)
+    ops = [op for op in check(linen(Net(), x), x, backend=backend).ops if op != "RESHAPE"]
+    assert ops == ["CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "AVERAGE_POOL_2D", "FULLY_CONNECTED"]
+
+
+@both
+def test_an_nchw_network_has_transposes_only_at_its_ends(backend):
+    def function(x):
+        for seed in range(3):
+            y = lax.conv(x, rand(4, 4, 3, 3, seed=seed), (1, 1), "SAME") + rand(4, 1, 1, seed=seed)
+            x = jax.nn.relu(x + y * jax.nn.sigmoid(y.mean((2, 3), keepdims=True)))
+        pooled = lax.reduce_window(x, -np.inf, lax.max, (1, 1, 3, 3), (1, 1, 2, 2), ((0, 0), (0, 0), (1, 1), (1, 1)))
+        return jnp.concatenate([jax.image.resize(pooled, x.shape, "bilinear"), x], 1)
+
+    model = check(function, rand(2, 4, 8, 8), backend=backend)
+    assert (model.counts["TRANSPOSE"], model.counts["RESIZE_BILINEAR"]) == (2, 1)
+    assert not XNNPACK_NEVER_TAKES & set(model.ops)
+
+
+@both
+@pytest.mark.parametrize(
+    ("function", "op"),
+    [
+        (lambda x: jax.image.resize(x, (1, 300, 250, 8), "bilinear"), "RESIZE_BILINEAR"),
+        (lambda x: jax.image.resize(x, (1, 200, 270, 8), "nearest"), "RESIZE_NEAREST_NEIGHBOR"),
+        (lambda x: x.reshape(1, 100, 90, 2, 2, 2).swapaxes(2, 3).reshape(1, 200, 180, 2), "DEPTH_TO_SPACE"),
+        (lambda x: nn.avg_pool(x, (3, 3), (2, 2), "SAME", count_include_pad=False), "AVERAGE_POOL_2D"),
+        (lambda x: x[:, np.arange(3, 50)], "SLICE"),
+    ],
+)
+def test_image_op_becomes_its_kernel(function, op, backend):
+    assert check(function, rand(1, 100, 90, 8), backend=backend).ops == [op]
+
+
+class Block(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        x = x + nn.MultiHeadDotProductAttention(2)(nn.LayerNorm()(x), mask=nn.make_causal_mask(x[..., 0], dtype=bool))
+        return x + nn.Dense(8)(nn.gelu(nn.Dense(32)(nn.LayerNorm()(x))))
+
+
+@both
+def test_a_transformer_with_any_batch_needs_no_shapes_or_broadcasts(backend):
+    x = rand(2, 6, 8)
+    model = check(linen(Block(), x), x, more=[(rand(5, 6, 8),)], shapes=("b, 6, 8",), backend=backend)
+    assert not {"SHAPE", *XNNPACK_NEVER_TAKES} & set(model.ops)
+    assert (model.counts["SOFTMAX"], model.counts["TRANSPOSE"], model.counts["FULLY_CONNECTED"]) == (1, 4, 4)
+
+
+@pytest.mark.parametrize("shapes", [None, ("1, t, 8",)])
+def test_only_the_row_that_is_kept_is_computed(shapes):
+    x = rand(1, 6, 8)
+    block, head = linen(Block(), x), rand(8, 50)
+    model = check(lambda x: (block(x) @ head)[:, -1], x, more=[(rand(1, 9, 8),)] * bool(shapes), shapes=shapes)
+    assert {tuple(t.shape) for t in model.unpacked.subgraphs[0].tensors if not t.buffer and 32 in t.shape} == {
+        (1, 1, 32)
+    }
+
+
+@both
+def test_a_scan_projects_its_inputs_before_the_loop(backend):
+    x = rand(2, 30, 5)
+    model = check(linen(nn.RNN(nn.LSTMCell(4)), x), x, backend=backend)
+    assert model.counts["FULLY_CONNECTED"] == 2
+    assert model.ops.index("FULLY_CONNECTED") < model.ops.index("WHILE")
+
+
+@both
+def test_no_weight_is_stored_twice(backend):
+    table = rand(300, 100) / 10
+    transposed = table.T.copy()
+
+    def function(ids, x):
+        logits = (jnp.asarray(table)[ids] @ transposed) * 2
+        return logits, lax.fori_loop(0, 20, lambda _, v: jnp.tanh(v @ table * 3 @ transposed / 9), x)
+
+    assert len(check(function, np.int32([1, 5]), rand(2, 300), tol=1e-3, backend=backend).content) < 1.1 * table.nbytes
+
+
+@both
+def test_computed_and_packed_constants_stay_small(backend):
+    packed = jnp.asarray(np.abs(rand(128, 256) * 99).astype(np.uint8))
+
+    def function(x):
+        weights = jnp.concatenate([packed & 15, packed >> 4]).astype(np.float32) - 8
+        return jnp.where(jnp.tri(256, dtype=bool), weights, 0) @ x
+
+    assert len(check(function, rand(256), backend=backend).content) < 1.3 * packed.nbytes
+
+
+def test_guards_go_where_indices_are_known_to_be_in_range():
+    table = jnp.asarray(rand(8, 3))
+    assert check(lambda x: table[x.argmax(1)], rand(4, 8)).ops == ["ARG_MAX", "GATHER"]

@@ -1,0 +1,47 @@
+# Needs only Python and pip. uv goes to .tools/, and finds or fetches the Python that each environment wants.
+PYTHON ?= python3
+UV := .tools/uv/bin/uv
+BIN := .venv/bin
+INSTALLED := .venv/installed
+OLD_RUNTIME := .venv-old/bin/python
+
+# The parity check also runs models on tflite-runtime 2.14, once `make old-runtime` has installed it.
+WITH_OLD_RUNTIME = $(if $(wildcard .venv-old/installed),JAX2TFLITE_OLD_RUNTIME=$(abspath $(OLD_RUNTIME)))
+
+.PHONY: install serve test lint old-runtime docs pins
+
+install: $(INSTALLED)
+
+serve: $(INSTALLED)
+	$(WITH_OLD_RUNTIME) $(BIN)/jax2tflite serve
+
+test: $(INSTALLED)
+	$(WITH_OLD_RUNTIME) $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+old-runtime: .venv-old/installed
+
+docs: $(INSTALLED)
+	$(BIN)/python -m emitter.lowering.coverage > docs/coverage.md
+
+pins: $(UV)
+	$(UV) pip compile --quiet --python-version 3.12 --extra dev --no-header --no-annotate pyproject.toml -o requirements.txt
+
+$(UV):
+	$(PYTHON) -m pip install --quiet --target .tools/uv uv
+
+# Without bytecode, TensorFlow takes half a minute to import.
+$(INSTALLED): pyproject.toml requirements.txt | $(UV)
+	$(UV) venv --quiet --allow-existing --no-project --python 3.12 .venv
+	$(UV) pip install --quiet --python .venv --compile-bytecode --constraints requirements.txt --editable '.[dev]'
+	touch $@
+
+.venv-old/installed: | $(UV)
+	$(UV) venv --quiet --allow-existing --no-project --python 3.11 .venv-old
+	$(UV) pip install --quiet --python .venv-old --compile-bytecode tflite-runtime==2.14.0 'numpy<2'
+	touch $@

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from emitter.formats import float_bits
-from emitter.formats.layers import LAYOUTS, WINDOWS
+from emitter.formats.layers import LAYERS
 from emitter.formats.plain import PLAIN, corner
 from emitter.formats.raw import Rules, finished, raw
 from emitter.ir import builder as b
@@ -19,7 +19,7 @@ from emitter.ir.rewrite import Program, rebuild
 
 
 def adapt(program: Program) -> Program:
-    return finished(program, _SCATTERS, _IN_PLACE, PLAIN, WINDOWS, LAYOUTS, {"bitcast": _bitcast}, last=[_FOR_TF2ONNX])
+    return finished(program, _SCATTERS, _IN_PLACE, PLAIN, *LAYERS, {"bitcast": _bitcast}, last=[_FOR_TF2ONNX])
 
 
 def _rows_in_place(node: Value, x: Value, update: Value, start: Value) -> Value | None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from emitter.formats import float_bits
-from emitter.formats.layers import LAYOUTS, WINDOWS, ungrouped
+from emitter.formats.layers import LAYERS
 from emitter.formats.plain import PLAIN
 from emitter.formats.raw import Rules, finished, raw
 from emitter.ir import builder as b
@@ -32,7 +32,7 @@ _NO_SCATTER = (
 def adapt(program: Program) -> Program:
     _refuse(program)
     program = _retyped(program)
-    return finished(program, PLAIN, WINDOWS, {"conv": ungrouped}, LAYOUTS, _MISSING, _DIFFERENT, {"mul": _multiply})
+    return finished(program, PLAIN, *LAYERS, _MISSING, _DIFFERENT, {"mul": _multiply})
 
 
 def held_as(dtype: DType) -> DType | None:

@@ -63,8 +63,8 @@ def _interleaved(kernel: _Kernel, x: Value) -> Value:
     return b.regroup(b.reshape(y, (batch, down, across, *y.shape[1:])), [0], [3, 1], [4, 2], [5])
 
 
-def ungrouped(node: Value, x: Value, filters: Value, bias: Value, **_: Any) -> Value | None:
-    """A convolution for each group of channels."""
+def _ungrouped(node: Value, x: Value, filters: Value, bias: Value, **_: Any) -> Value | None:
+    """TF.js has no groups, and TensorFlow fuses a grouped convolution with its bias into an op that then fails."""
     groups = x.shape[3] // filters.shape[3]
 
     def part(each: Value, axis: int, group: int) -> Value:
@@ -114,6 +114,9 @@ def _dense(node: Value, x: Value, weights: Value, bias: Value, activation: str |
     return b.reshape(_finished(product, bias, activation), node.shape)
 
 
-WINDOWS: Rules = {"conv": _simple_window, "depthwise_conv": _simple_window}
-LAYOUTS: Rules = {"conv": _conv, "depthwise_conv": _depthwise, "transposed_conv": _transposed, "dense": _dense}
+_WINDOWS: Rules = {"conv": _simple_window, "depthwise_conv": _simple_window}
+_GROUPS: Rules = {"conv": _ungrouped}
+_LAYOUTS: Rules = {"conv": _conv, "depthwise_conv": _depthwise, "transposed_conv": _transposed, "dense": _dense}
 """Filters are put in TensorFlow's order here, once, and not on every run."""
+
+LAYERS = (_WINDOWS, _GROUPS, _LAYOUTS)

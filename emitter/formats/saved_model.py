@@ -25,6 +25,7 @@ from schemas.problem import InvalidOption
 
 __all__ = ["adapt", "write"]
 
+_GIVEN_NAME = "_user_specified_name"
 _NO_GRADIENT = "This model has no gradient. Serialize the JAX function with vjp_order=1, and convert it again."
 
 
@@ -118,6 +119,19 @@ def _settle(folder: Path) -> None:
     (folder / "fingerprint.pb").unlink(missing_ok=True)  # optional, and holds a random number
     path = folder / "saved_model.pb"
     model = saved_model_pb2.SavedModel.FromString(path.read_bytes())
-    reproducible.renumber(model)
-    model.meta_graphs[0].graph_def.library.function.sort(key=lambda function: function.signature.name)
+    (graph,) = model.meta_graphs
+    reproducible.renumber(graph)
+    graph.graph_def.library.function.sort(key=lambda function: function.signature.name)
+    for argument in (each for function in graph.graph_def.library.function for each in function.arg_attr.values()):
+        if _GIVEN_NAME in argument.attr and argument.attr[_GIVEN_NAME].s.isdigit():  # a captured variable's counter
+            del argument.attr[_GIVEN_NAME]
+    _restore_case(graph.object_graph_def)
     path.write_bytes(model.SerializeToString(deterministic=True))
+
+
+def _restore_case(objects: Any) -> None:
+    """TensorFlow lowers the case of the names in a signature's specs, and tf2onnx names its inputs after those."""
+    for function in objects.concrete_functions.values():
+        _, keywords = function.canonicalized_input_signature.tuple_value.values
+        for name, value in keywords.dict_value.fields.items():
+            value.tensor_spec_value.name = name

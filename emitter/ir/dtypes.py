@@ -22,6 +22,9 @@ F64: DType = np.dtype(np.float64)
 C64: DType = np.dtype(np.complex64)
 C128: DType = np.dtype(np.complex128)
 
+CARRIERS = (BOOL, I32, I64, F32)
+"""The types that every kernel takes. Once types are legalized, only the model's inputs and outputs have others."""
+
 
 @cache
 def is_float(dtype: DType) -> bool:

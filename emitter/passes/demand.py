@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from emitter.ir import builder as b
 from emitter.ir import dims
 from emitter.ir.dims import Dim
+from emitter.ir.dtypes import CARRIERS
 from emitter.ir.graph import OPS, Value, on_behalf_of
 from emitter.ir.ops import REDUCTIONS
 from emitter.ir.rewrite import Program, rebuild
@@ -43,6 +44,8 @@ def compute_only_demanded(program: Program) -> Program:
 def _rowwise_axes(node: Value) -> Mapping[int, list[int | None]]:
     """For each axis along which the result's rows come from the same rows of the inputs: each input's axis, if any."""
     every, x = range(node.rank), node.inputs[0] if node.inputs else node
+    if x.dtype not in CARRIERS:
+        return {}
     if node.op == "broadcast" or (node.op in OPS and OPS[node.op].elementwise):
         return {axis: [axis if each.rank and each.shape[axis] != 1 else None for each in node.inputs] for axis in every}
     if node.op in REDUCTIONS or node.op in ("mean", "slice"):

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from emitter.ir import builder as b
 from emitter.ir import dims
+from emitter.ir.dtypes import CARRIERS
 from emitter.ir.graph import OPS, Value
 from emitter.ir.ops import REDUCTIONS
 from emitter.ir.rewrite import Uses, rebuild
@@ -20,7 +21,7 @@ def _is_elementwise(node: Value) -> bool:
 
 def transpose_after_elementwise(node: Value, _: Uses) -> Value | None:
     """The other operands must be cheap to transpose: constant, broadcast, or transposed alike."""
-    if not _is_elementwise(node) and node.op != "concatenate":
+    if (not _is_elementwise(node) and node.op != "concatenate") or node.dtype not in CARRIERS:
         return None
 
     def is_full(x: Value) -> bool:

@@ -20,6 +20,18 @@ def spec(x: Value, name: str | None = None) -> Any:
     return tf.TensorSpec([None if dims.is_symbolic(size) else size for size in x.shape], x.dtype, name)
 
 
+def _inner_spec(x: Value, name: str | None = None) -> Any:
+    """For a loop or a branch. The converter may infer fewer sizes of a symbolic shape, and fails if we declare more."""
+    return spec(x, name) if dims.is_static(x.shape) else tf.TensorSpec([None] * x.rank, x.dtype, name)
+
+
+def _with_known_sizes(x: Value, tensor: Tensor) -> Tensor:
+    if tensor.shape != spec(x).shape:
+        tensor = tf.identity(tensor)
+        tensor.set_shape(spec(x).shape)
+    return tensor
+
+
 def data_constants(block: Block) -> list[Value]:
     """The constants that a block and those within it compute on, as opposed to their ops' parameters."""
     found = list(block.results)
@@ -41,14 +53,14 @@ class GraphBuilder:
         self.named: list[Value] = []
         """The ops under the name scope `v7` compute `named[7]`."""
 
-    def function(self, block: Block, parameters: Sequence[Value], results: Sequence[Value]) -> Any:
+    def function(self, block: Block, parameters: Sequence[Value], results: Sequence[Value], inner: bool = False) -> Any:
         """A concrete function, whose parameters are named `p0`, `p1`, ..."""
 
         def call(*tensors: Tensor) -> list[Tensor]:
-            scope = self.run(block, dict(zip(parameters, tensors)))
+            scope = self.run(block, {x: _with_known_sizes(x, tensor) for x, tensor in zip(parameters, tensors)})
             return _tensors(results, scope)
 
-        specs = [spec(x, f"p{i}") for i, x in enumerate(parameters)]
+        specs = [(_inner_spec if inner else spec)(x, f"p{i}") for i, x in enumerate(parameters)]
         return tf.function(call, input_signature=specs, autograph=False).get_concrete_function()
 
     def run(self, block: Block, scope: Scope) -> Scope:
@@ -72,14 +84,16 @@ class GraphBuilder:
         tensors = _tensors(operands(node, blocks) + constants, scope)
 
         def function(block: Block, passed_on: list[Value]) -> Any:
-            return self.function(block, parameters, block.results + passed_on)
+            return self.function(block, parameters, block.results + passed_on, inner=True)
 
         if node.op == "if":
             sides = {"then_branch": function(first, []), "else_branch": function(second, [])}
             types = [x.dtype for x in first.results]
             return tf.raw_ops.StatelessIf(cond=tensors[0], input=tensors[1:], Tout=types, **sides)
         parts = {"cond": function(first, []), "body": function(second, first.captured + constants)}
-        return tf.raw_ops.StatelessWhile(input=tensors, output_shapes=[spec(x).shape for x in parameters], **parts)
+        return tf.raw_ops.StatelessWhile(
+            input=tensors, output_shapes=[_inner_spec(x).shape for x in parameters], **parts
+        )
 
 
 def _tensors(values: Iterable[Value], scope: Mapping[Value, Tensor]) -> list[Tensor]:

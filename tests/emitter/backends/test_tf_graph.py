@@ -1,0 +1,31 @@
+"""Loops that TensorFlow's converter stumbles over, unless they are built with care."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from tests.support import check, rand
+
+TRIPS = np.int32(3)
+
+
+def test_a_transpose_inside_a_loop_and_outside_it():
+    def turned(x, trips):
+        return lax.fori_loop(0, trips, lambda _, x: (x + 0.1 * x * x).T, 2 * x.T)
+
+    check(turned, rand(3, 3), TRIPS, backend="tf")
+
+
+def test_a_loop_on_a_symbolic_shape_whose_static_sizes_the_converter_loses():
+    filters = rand(3, 3, 1, 2)
+
+    def blurred(x, trips):
+        image = x.reshape(x.shape[0], -1, 3, 2)
+
+        def step(_, y):
+            layout = ("NHWC", "HWIO", "NHWC")
+            return jnp.tanh(lax.conv_general_dilated(y, filters, (1, 1), "SAME", None, None, layout, 2)) + image
+
+        return lax.fori_loop(0, trips, step, image)
+
+    check(blurred, rand(2, 12), TRIPS, more=[(rand(1, 24), TRIPS)], shapes=("b, 6*n", None), backend="tf")

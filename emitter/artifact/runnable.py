@@ -39,6 +39,8 @@ class Runnable:
     def __init__(self, artifact: Artifact, allowed: Container[str], taps: Sequence[Place] | None = None) -> None:
         """`allowed` holds the custom calls that may run. With `taps`, those values take the place of the results."""
         _check_calls(artifact.module, allowed)
+        if any(op.name == "sdy.manual_computation" for op in _within(artifact.module.operation)):
+            raise NotRunnable("it holds a `shard_map`, which needs several devices")
         self._artifact = artifact  # the weights are views of its memory
         with artifact.module.context, ir.Location.unknown():
             flat = _Flattened(artifact)

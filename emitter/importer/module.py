@@ -89,6 +89,12 @@ class _Importer:
         self.functions = {
             op.attributes["sym_name"].value: op for op in artifact.module.body if op.operation.name == "func.func"
         }
+        self.devices = artifact.devices
+        self.meshes = {
+            op.attributes["sym_name"].value: op.attributes["mesh"]
+            for op in artifact.module.body
+            if op.operation.name == "sdy.mesh"
+        }
         self.first_calls: dict[str, Site] = {}
         self.visits = 0
 
@@ -189,7 +195,7 @@ class _Options(dict[str, Any]):
             called = attributes.to_python(present["called_computations"]) if "called_computations" in present else ()
             blocks = (importer.functions[name].regions[0].blocks[0] for name in called)
             given["regions"] += [_Region(importer, block, {}, inside) for block in blocks]
-        given["name"] = site.op
+        given |= {"name": site.op, "devices": importer.devices, "meshes": importer.meshes}
         for keyword in rule.keywords:
             if keyword in given:
                 self[keyword] = given[keyword]

@@ -1,8 +1,9 @@
 """How rules are declared.
 
 A rule takes an op's operands as values, and as keyword-only parameters whichever of these it wants: the op's
-attributes (for a custom call or a composite, the entries of its configuration), `regions`, `types` (of the results)
-and `name`. It returns the results. The rule of a composite may return None, which stands for its decomposition.
+attributes (for a custom call or a composite, the entries of its configuration), `regions`, `types` (of the results),
+`name`, and the artifact's `meshes` and count of `devices`. It returns the results. The rule of a composite may return
+None, which stands for its decomposition.
 """
 
 from __future__ import annotations

@@ -7,13 +7,10 @@ from pydantic import BaseModel, Field
 from schemas.problem import Obstacle, Source
 
 
-class FloatWeights(BaseModel):
-    """A large constant that is still float32."""
+class FloatWeights(Obstacle, frozen=True):
+    """A large constant that is still float32, and the builtin that reads it."""
 
-    op: str = Field(description="The builtin that reads it.")
-    source: Source
     shape: list[int]
-    reason: str
 
 
 class LayerLoss(BaseModel):

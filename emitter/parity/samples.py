@@ -21,6 +21,7 @@ EXPECTED = "expected_"
 
 _UNREADABLE = (zipfile.BadZipFile, zlib.error, ValueError, EOFError, RuntimeError, NotImplementedError)
 _LISTED = 20
+_MOST_STACKED = 1000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +51,7 @@ def read_samples(paths: Sequence[Path], entries: Sequence[Entry], limits: Limits
         misfits = []
         for entry in entries:
             try:
-                samples[entry.name].append(_fitted(name, arrays, entry))
+                samples[entry.name] += [_fitted(*each, entry) for each in _unstacked(name, arrays, entry)]
             except _Misfit as misfit:
                 misfits.append(f"For {entry.name}: {misfit}" if len(entries) > 1 else str(misfit))
         if len(misfits) == len(entries):
@@ -98,6 +99,18 @@ def _array(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Array:
             return np.lib.format.read_array(file, allow_pickle=False)
     except MemoryError:
         raise ValueError(f"{member.filename} claims a shape that does not fit in memory") from None
+
+
+def _unstacked(name: str, arrays: Mapping[str, Array], entry: Entry) -> list[tuple[str, Mapping[str, Array]]]:
+    """A file holds many samples, as a set for calibration does, if all its arrays have one more axis, in front."""
+    inputs = [arrays.get(port.name, arrays.get(f"arr_{i}")) for i, port in enumerate(entry.inputs)]
+    is_stack = all(x is not None and x.ndim == len(port.shape) + 1 for x, port in zip(inputs, entry.inputs))
+    counts = {x.shape[0] if x.ndim else 0 for x in arrays.values()}
+    if not inputs or not is_stack or len(counts) != 1 or (count := counts.pop()) < 2:
+        return [(name, arrays)]
+    if count > _MOST_STACKED:
+        raise LimitExceeded(f"{name.capitalize()} holds {count} samples, and the limit is {_MOST_STACKED}. Send fewer.")
+    return [(f"{name}.{i + 1}", {key: x[i, ...] for key, x in arrays.items()}) for i in range(count)]
 
 
 def _fitted(name: str, arrays: Mapping[str, Array], entry: Entry) -> Sample:

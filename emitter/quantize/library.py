@@ -69,12 +69,13 @@ class _Recipe(RecipeManager):
         if method not in METHODS:
             return AlgorithmName.NO_QUANTIZE, qtyping.OpQuantizationConfig()
         tensor, grain, precision = qtyping.TensorQuantizationConfig, qtyping.QuantGranularity, qtyping.ComputePrecision
-        weights = tensor(8, granularity=grain.CHANNELWISE)
+        algorithm, weights = AlgorithmName.MIN_MAX_UNIFORM_QUANT, tensor(8, granularity=grain.CHANNELWISE)
         if method is Method.DYNAMIC_INT4:
-            weights = tensor(4, granularity=grain.BLOCKWISE_32)
+            # With so few steps, it pays to clip a block's largest weights.
+            algorithm, weights = AlgorithmName.OCTAV, tensor(4, granularity=grain.BLOCKWISE_32)
         elif method is Method.INTEGER and target_op_name == qtyping.TFLOperationName.BATCH_MATMUL:
             weights = tensor(8)  # its kernel reads one scale
-        return AlgorithmName.MIN_MAX_UNIFORM_QUANT, qtyping.OpQuantizationConfig(
+        return algorithm, qtyping.OpQuantizationConfig(
             activation_tensor_config=tensor(self.bits, symmetric=self.bits == 16) if method is Method.INTEGER else None,
             weight_tensor_config=weights,
             compute_precision=precision.FLOAT if method is Method.STORED else precision.INTEGER,

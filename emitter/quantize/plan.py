@@ -54,10 +54,12 @@ Plan = dict[Operator, Choice]
 
 
 def make_plan(model: ModelFile, options: Options, ranges: Ranges) -> Plan:
+    """What is in float stays so up to the next layer. That spares conversions, and norms lose most by rounding."""
     every = operators(model)
     skipped = _skipped(every, options.skipped_layers)
     tables = {weights.buffer for op in every if op.name == "GATHER" and (weights := weights_of(op))}
     tied = {weights.buffer for op in every if op.name in LAYERS and (weights := weights_of(op))} & tables
+    floats: set[Any] = set()
 
     def choose(op: Operator) -> Choice:
         if op in skipped:
@@ -68,10 +70,17 @@ def make_plan(model: ModelFile, options: Options, ranges: Ranges) -> Plan:
         if is_table and (options.quantize == "int16x8" or op.inputs[0].buffer in tied):
             reason = "As an integer op, it would store a second copy of the table, or a wider one."
         elif not (reason := _against_integers(op, options, ranges)):
-            return Choice(Method.INTEGER)
+            if op.name in LAYERS or floats.isdisjoint(op.inputs):
+                return Choice(Method.INTEGER)
+            reason = "It reads the result of an op in float, which is rounded only by the next layer."
         return Choice(_for_weights(op, options, tied).method, reason)
 
-    return {op: choose(op) for op in every}
+    plan = {}
+    for op in every:
+        plan[op] = choose(op)
+        if plan[op].method is not Method.INTEGER:
+            floats.update(x for x in op.outputs if type_of(x) == "float32")
+    return plan
 
 
 def weights_of(op: Operator) -> Any:
@@ -124,13 +133,17 @@ def _against_integers(op: Operator, options: Options, ranges: Ranges) -> str:
         return f"It has no dependable {integer} kernel."
     if options.target == "micro" and integer not in micro.TYPES.get(op.name, ()):
         return f"TFLite Micro has no {integer} kernel for it."
+    if op.name == "BATCH_MATMUL" and integer == "int16" and weights_of(op):
+        return "tflite-runtime 2.14 does not multiply batches of int16 by int8."
     if op.name in LAYERS and not _has_plain_operands(op):
         return "Its integer kernel needs computed data, and constant weights."
     for index in floats:
         bounds = elements(op.model, tensors[index]) if tensors[index].buffer else ranges.get((op.subgraph, index))
         if bounds is None:
             return "One of its tensors was empty in every sample."
-        if not (largest := np.abs(bounds).max()) < _MASK:
+        if np.isnan(largest := np.abs(bounds).max()):
+            return 'It meets NaN, which integers lack. `jnp.take` fills with NaN, unless it is given mode="clip".'
+        if largest >= _MASK:
             return f"It meets {largest:g}, as a mask does, and a scale for that would round all else to zero."
     return ""
 

@@ -26,7 +26,7 @@ def fit_device(program: Program, target: str) -> Program:
     rules, most = (_FOR_GPU, gpu.MOST_AXES) if target == "gpu" else (_FOR_MICRO, micro.MOST_AXES)
     program = _applied(program, lambda node: rules[node.op](node) if node.op in rules else None)
     program = _applied(limit_ranks(program, most), partial(_with_fewer_axes, most))
-    return _applied(_applied(program, _broadcast), _with_more_axes) if target == "gpu" else program
+    return _applied(_applied(program, _with_more_axes), _broadcast) if target == "gpu" else program
 
 
 def flatten_products(program: Program) -> Program:
@@ -61,25 +61,29 @@ def _with_fewer_axes(most: int, node: Value) -> Value | None:
 def _with_more_axes(node: Value) -> Value | None:
     """The GPU delegate slices, pads and chooses only in images."""
     least = {"slice": 3, "pad": 3, "softmax": 2, "select": 4}.get(node.op, 0)
-    if node.dtype != F32 or not 0 < node.rank < least:
+    if node.dtype != F32 or not 0 < node.rank <= least:
         return None
     added = least - node.rank
     if node.op == "select":
-        return _select(node, (1,) * added + node.shape)
+        lifted = (_reshaped(x, (1,) * added + x.shape) if x.rank else x for x in node.inputs)
+        return b.reshape(rebuild(node, lifted), node.shape)
     idle = {name: (int(name in ("stop", "step")),) * added + each for name, each in node.attrs.items()}
     x, *rest = node.inputs
     return b.reshape(make(node.op, b.reshape(x, (1,) * added + x.shape), *rest, **idle), node.shape)
 
 
-def _select(node: Value, shape: dims.Shape) -> Value:
+def _reshaped(x: Value, shape: dims.Shape) -> Value:
     """A comparison is reshaped through its operands, since the delegate cannot reshape booleans."""
+    inner = x.inputs[0] if x.op == "reshape" else x
+    if inner.op not in ("equal", "not_equal", "less", "less_equal"):
+        return b.reshape(x, shape)
+    operands = (b.reshape(b.broadcast_to(y, inner.shape), shape) if y.rank else y for y in inner.inputs)
+    return b.reshape(rebuild(inner, operands), shape)
 
-    def lifted(x: Value) -> Value:
-        if x.dtype == BOOL and x.op in OPS and OPS[x.op].elementwise:
-            return rebuild(x, map(lifted, x.inputs))
-        return b.reshape(x, (1,) * (len(shape) - x.rank) + x.shape) if x.rank else x
 
-    return b.reshape(rebuild(node, map(lifted, node.inputs)), node.shape)
+def _unfused(x: Value) -> Value:
+    """Keeps the converter from fusing the ops on either side into one that the delegate lacks."""
+    return x * 1
 
 
 def _whole_choices(node: Value) -> Value:
@@ -109,7 +113,13 @@ def _plain_product(node: Value) -> Value | None:
         return b.swap_last(_dense(b.swap_last(y), x))
     if y.is_constant and dims.product(y.shape[:-2]) == 1:
         return _dense(x, b.swap_last(y))
-    return make("matmul", *(b.broadcast_to(each, node.shape[:-2] + each.shape[-2:]) for each in (x, y)))
+    operands = (_unfused(each) if _is_transposed(each) else each for each in (x, y))
+    return make("matmul", *(b.broadcast_to(each, node.shape[:-2] + each.shape[-2:]) for each in operands))
+
+
+def _is_transposed(x: Value) -> bool:
+    x = x.inputs[0] if x.op == "reshape" else x
+    return x.op == "transpose" and x.attrs["order"][-1] != x.rank - 1
 
 
 def _dense(x: Value, weights: Value) -> Value:
@@ -136,7 +146,7 @@ def _flat_indices(node: Value) -> Value:
 
 def _log_softmax(node: Value) -> Value:
     shifted = node.inputs[0] - b.reduce("max", node.inputs[0], [-1], keepdims=True)
-    return shifted - b.log(b.reduce("sum", b.exp(shifted), [-1], keepdims=True))
+    return shifted - b.log(_unfused(b.reduce("sum", b.exp(shifted), [-1], keepdims=True)))
 
 
 def _gelu(node: Value) -> Value:
@@ -162,7 +172,7 @@ def _power(node: Value) -> Value | None:
 
 
 def _choice(node: Value) -> Value | None:
-    """It has SELECT_V2 for floats only, and not the SELECT that the converter makes of it where all shapes are equal."""
+    """It has SELECT_V2 for floats only, and not SELECT, which the converter prefers where all shapes are equal."""
     condition, yes, no = node.inputs
     if node.dtype == F32 and condition.shape == yes.shape == no.shape:
         flat = [b.reshape(condition, (1, node.size)), b.reshape(yes, (node.size,)), b.reshape(no, (node.size,))]

@@ -53,13 +53,27 @@ def evidence(report: Report) -> str:
                 facts.append(f"{sum(each.count for each in deployment.outside_xnnpack):,} outside XNNPACK")
             facts += [f"{latency:g} ms on one thread" for latency in list(deployment.latency_ms.values())[:1]]
         lines.append(f"Model: {', '.join(facts)}.")
-    return _printable("".join(f"{line}\n" for line in lines))
+    return _printable("".join(f"{line}\n" for line in (*lines, *_for_devices(report))))
+
+
+def _for_devices(report: Report) -> Iterator[str]:
+    if found := report.quantization:
+        yield f"Weights: {sum(found.weight_bytes.values()):,} bytes, from {found.float_weight_bytes:,}."
+        yield from (f"  loses most: {x.op} at {x.source}, {x.snr:g} dB" for x in found.losses[:3])
+        left = [*found.float_weights, *found.float_ops]
+        yield from (f"  still float: {x.op} at {x.source}. {x.reason}" for x in left[:_LISTED])
+        yield from [f"  and {len(left) - _LISTED} more in the report"] if left[_LISTED:] else []
+    if micro := report.micro:
+        arena = f"an arena of {micro.arena_bytes:,} bytes; " if micro.arena_bytes else ""
+        yield f"TFLite Micro: {arena}{', '.join(micro.registrations)}."
 
 
 def _errors(output: Comparison) -> str:
     if output.max_abs_error == 0:
         return "exact"
     measures = {"error": output.max_abs_error, "passes at rtol": output.passing_rtol, "cosine": output.cosine}
+    if output.snr is not None or output.top1 is not None:
+        measures = {"dB": output.snr, "top-1": output.top1, "cosine": output.cosine}
     return output.mismatch or ", ".join(f"{name} {x:.6g}" for name, x in measures.items() if x is not None)
 
 

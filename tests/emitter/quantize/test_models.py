@@ -1,0 +1,206 @@
+"""Quantized files, run in the interpreter beside JAX."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from ai_edge_litert import schema_py_generated as schema
+from ai_edge_litert.interpreter import Interpreter
+
+import emitter
+from schemas.options import Options
+from schemas.problem import InvalidOption, InvalidSamples
+from tests.emitter.quantize.models import Subject, cnn, decibels, language_model
+from tests.support import BACKENDS, BUILTINS, export, rand
+
+# The least signal-to-noise ratio, the most that the weights may keep of their size, and the oldest runtime.
+MODES = {
+    "float16": (60, 0.53, (2, 14)),
+    "int8_weights": (30, 0.31, (2, 14)),
+    "int4_weights": (15, 0.28, (2, 21)),
+    "int8": (24, 0.28, (2, 14)),
+    "int16x8": (32, 0.3, (2, 14)),
+}
+EVERY_WAY = [(mode, "direct") for mode in MODES] + [("int8_weights", "tf"), ("int8", "tf")]
+
+
+def metadata(model):
+    return {each.name: bytes(model.unpacked.buffers[each.buffer].data) for each in model.unpacked.metadata}
+
+
+def versions(model):
+    return {BUILTINS[code.builtinCode]: code.version for code in model.unpacked.operatorCodes}
+
+
+@pytest.mark.parametrize("subject", [cnn, language_model])
+@pytest.mark.parametrize(("mode", "backend"), EVERY_WAY)
+def test_a_model_shrinks_and_keeps_its_results(subject, mode, backend):
+    model, report = subject().model(quantize=mode, backend=backend)
+    least_snr, share, newest = MODES[mode]
+    assert subject().snr(model) > least_snr
+    assert sum(report.quantization.weight_bytes.values()) < share * report.quantization.float_weight_bytes
+    assert not report.quantization.float_weights
+    assert tuple(map(int, report.model.oldest_runtime.split(".")[:2])) <= newest
+    assert metadata(model)[b"min_runtime_version"].rstrip(b"\0").decode() == report.model.oldest_runtime
+
+
+@pytest.mark.parametrize("mode", ["int8_weights", "int8"])
+def test_the_signature_the_order_and_the_alignment_stay(mode):
+    def ports(model):
+        interpreter = Interpreter(model_content=model.content)
+        details = interpreter.get_input_details() + interpreter.get_output_details()
+        return interpreter.get_signature_list(), [(x["name"], x["dtype"], list(x["shape_signature"])) for x in details]
+
+    model, _ = language_model().model(quantize=mode)
+    assert ports(model) == ports(language_model().model()[0])
+    root, start = schema.Model.GetRootAs(model.content), np.frombuffer(model.content, np.uint8).ctypes.data
+    buffers = [root.Buffers(i) for i in range(root.BuffersLength())]
+    assert {(each.DataAsNumpy().ctypes.data - start) % 16 for each in buffers if each.DataLength()} == {0}
+
+
+@pytest.mark.parametrize(("mode", "backend"), [way for way in EVERY_WAY if way[0] not in ("float16", "int4_weights")])
+def test_tied_embeddings_and_the_weights_of_a_loop_are_stored_once(mode, backend):
+    _, report = language_model().model(quantize=mode, backend=backend)
+    assert report.quantization.weight_bytes["int8"] == 200 * 64 + 3 * 64 * 64 + 64 * 64
+
+
+def test_signatures_share_their_weights_and_each_is_calibrated(tmp_path):
+    weights = rand(64, 32)
+    functions = {"plain": lambda x: x @ weights, "loud": lambda y: jnp.tanh(y @ weights)}
+    inputs = {"plain": {"x": rand(4, 64)}, "loud": {"y": rand(3, 64) / 8}}
+    for name, function in functions.items():
+        (tmp_path / name).write_bytes(export(function, *inputs[name].values()))
+        np.savez(tmp_path / f"{name}.npz", **inputs[name])
+    arguments = {name: tmp_path / name for name in functions}, tmp_path / "model"
+    options = Options(backend="direct", parity="off", quantize="int8")
+
+    report = emitter.convert(*arguments, options, samples=sorted(tmp_path.glob("*.npz")))
+    assert report.quantization.weight_bytes["int8"] == weights.size
+    for name, function in functions.items():
+        got = Interpreter(str(tmp_path / "model")).get_signature_runner(name)(**inputs[name])["output_0"]
+        assert decibels(got, np.asarray(function(**inputs[name]))) > 30
+    with pytest.raises(InvalidSamples, match="there are none for loud"):
+        emitter.convert(*arguments, options, samples=[tmp_path / "plain.npz"])
+
+
+def test_op_versions_are_those_of_the_quantized_kernels():
+    assert versions(cnn().model(quantize="int8")[0]).items() >= {"CONV_2D": 3, "ADD": 2, "DEQUANTIZE": 2}.items()
+    assert versions(cnn().model(quantize="int16x8")[0]).items() >= {"FULLY_CONNECTED": 7, "QUANTIZE": 2}.items()
+    assert versions(cnn().model(quantize="int8_weights")[0]).items() >= {"FULLY_CONNECTED": 9, "CONV_2D": 5}.items()
+    model, report = cnn().model(quantize="int8_weights", target="litert")
+    assert (versions(model)["FULLY_CONNECTED"], report.model.oldest_runtime) == (12, "2.17.0")
+    assert "MUL" not in model.ops
+    assert cnn().snr(model) > 30
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_with_integer_ports_no_tensor_is_float(backend):
+    model, report = cnn().model(quantize="int8", quantize_io="integer", backend=backend)
+    graph = model.unpacked.subgraphs[0]
+    used = {i for op in graph.operators for i in (*op.inputs, *op.outputs) if i >= 0}
+    assert {graph.tensors[i].type for i in used} == {schema.TensorType.INT8, schema.TensorType.INT32}
+    assert not report.quantization.float_ops
+
+    (image,), (first, last) = cnn().samples[0], (graph.tensors[i].quantization for i in (*graph.inputs, *graph.outputs))
+    (stored,) = model(np.clip(np.rint(image / first.scale) + first.zeroPoint, -128, 127).astype(np.int8))
+    got = ((stored - last.zeroPoint) * last.scale).astype(np.float32)
+    assert decibels(got, np.asarray(cnn().function(image)["logits"])) > 24
+
+
+def test_results_that_are_also_read_or_repeated_or_inputs():
+    weights = rand(8, 8)
+
+    def function(x, unused, count):
+        hidden = x @ weights
+        return hidden, x, jnp.sin(hidden), hidden, count + 1, hidden * 3
+
+    subject = Subject(function, (rand(4, 8), rand(2), np.int32([1])))
+    assert subject.snr(subject.model(quantize="int8")[0]) > 20
+    _, report = subject.convert(quantize="int8", quantize_io="integer", parity="report")
+    assert report.verdict == "pass", report.summary
+
+
+def test_calibration_covers_every_sample_in_any_order():
+    subject = Subject(lambda x: x * 2 + 1, (rand(256) * 30,), (rand(256),))
+    forwards, _ = subject.model(quantize="int8")
+    assert forwards.content == subject.convert(subject.samples[::-1], quantize="int8")[0]
+    assert forwards.content == subject.convert([(np.stack([x for (x,) in subject.samples]),)], quantize="int8")[0]
+    assert decibels(forwards(*subject.samples[0])[0], subject.samples[0][0] * 2 + 1) > 35
+
+
+@pytest.mark.parametrize("mode", ["int8", "int16x8"])
+def test_a_channel_with_no_weights_keeps_its_bias(mode):
+    weights, bias = rand(16, 4) * np.float32([1, 0, 1e-9, 1]), np.float32([1, 5, -5, 1])
+    subject = Subject(lambda x: x @ weights + bias, (rand(32, 16),))
+    (got,) = subject.model(quantize=mode)[0](*subject.samples[0])
+    np.testing.assert_allclose(got[:, 1:3], np.broadcast_to(bias[1:3], (32, 2)), atol=0.1)
+
+
+def test_a_mask_stays_in_float_and_is_listed():
+    weights = rand(16, 8) / 4
+    subject = Subject(
+        lambda x, keep: jax.nn.softmax(jnp.where(keep, x @ weights, -1e9)), (rand(8, 16), rand(8, 8) > -1)
+    )
+    model, report = subject.model(quantize="int8")
+    assert subject.snr(model) > 30
+    assert [x.op for x in report.quantization.float_ops if "1e+09" in x.reason] == ["SELECT_V2", "SOFTMAX"]
+
+
+def test_a_norm_stays_in_float_up_to_the_next_layer():
+    first, second = rand(16, 16), rand(16, 8)
+    subject = Subject(lambda x: jax.nn.standardize(x @ first, algorithm="stable") @ second, (rand(8, 16),))
+    model, _ = subject.model(quantize="int8")
+    assert subject.snr(model) > 30
+    assert model.counts["QUANTIZE"] == 2
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((2048,), 0), ((32, 64), 1), ((8, 16, 8), 1)])
+def test_tables_of_any_rank_along_any_axis(shape, axis):
+    table = rand(*shape)
+    subject = Subject(lambda i: jnp.take(table, i, axis, mode="clip"), (np.int32([[1, 7, 3], [0, 2, 9]]),))
+    model, report = subject.model(quantize="int8_weights")
+    assert subject.snr(model) > 30
+    assert report.quantization.weight_bytes["int8"] == table.size
+
+
+def test_weights_that_float16_cannot_hold_are_listed():
+    weights = rand(32, 32) * 1e5
+    subject = Subject(lambda x: x @ weights, (rand(2, 32),))
+    model, report = subject.model(quantize="float16")
+    assert subject.snr(model) > 100
+    (left,) = report.quantization.float_weights
+    assert (left.shape, left.source.file, "reach" in left.reason) == ([32, 32], __file__, True)
+
+
+@pytest.mark.parametrize(("mode", "backend"), [("float16", "direct"), ("int8", "direct"), ("int8_weights", "tf")])
+def test_layers_are_left_out_by_name(mode, backend):
+    model, report = cnn().model(quantize=mode, backend=backend, quantize_skip="Dense_0, Network/ConvTr*")
+    assert {x.source.name.split("/")[-2] for x in report.quantization.float_weights} == {"Dense_0", "ConvTranspose_0"}
+    assert cnn().snr(model) > 24
+
+
+def test_a_name_that_matches_nothing_is_refused_with_those_that_would():
+    with pytest.raises(InvalidOption, match=r"names 'Dense'.*Network/Dense_1/dot_general"):
+        cnn().convert(quantize="int8_weights", quantize_skip="Dense")
+
+
+def test_calibration_is_refused_without_samples():
+    with pytest.raises(InvalidSamples, match="calibrated on samples"):
+        cnn().convert([], quantize="int16x8")
+
+
+@pytest.mark.parametrize(
+    ("given", "complaint"),
+    [
+        ({"quantize": "float16", "quantize_io": "integer"}, "`quantize_io` has no effect"),
+        ({"min_snr": 20, "quantize_skip": "head"}, "`quantize_skip` has no effect.*`min_snr` has no effect"),
+        ({"quantize": "int8", "rtol": 0.1}, "`min_snr` takes its place"),
+        ({"quantize": "int8_weights", "target": "micro"}, "It takes int8, int16x8"),
+        ({"quantize": "int16x8", "target": "gpu"}, "no kernels"),
+        ({"cpu_fallback": True}, "without target=gpu"),
+        ({"format": "c_header", "c_name": "x[];"}, "C identifier"),
+    ],
+)
+def test_options_that_make_no_sense(given, complaint):
+    with pytest.raises(InvalidOption, match=complaint):
+        Options.parse(given)

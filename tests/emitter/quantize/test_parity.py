@@ -1,0 +1,121 @@
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from emitter.parity.fidelity import Fidelity, snr
+from emitter.parity.runtimes import OLD_RUNTIME
+from emitter.quantize.versions import INTEGER_VERSIONS
+from service.cli.display import evidence
+from service.web.rendering import report_html
+from tests.emitter.quantize.models import Subject, cnn, language_model
+from tests.service.harness import needs
+from tests.support import rand
+
+
+@pytest.mark.parametrize(
+    ("subject", "mode"), [(cnn, "int8_weights"), (language_model, "int8"), (language_model, "int16x8")]
+)
+def test_the_old_runtime_agrees(subject, mode):
+    needs(os.environ.get(OLD_RUNTIME), f"tflite-runtime 2.14: set {OLD_RUNTIME}")
+    _, report = subject().convert(quantize=mode, parity="report")
+    assert report.verdict == "pass", report.summary
+    assert {x.runtime for x in report.checks if x.status == "pass"} == {"xnnpack", "builtin", "tflite_runtime"}
+
+
+def every_integer_op(x, keep):
+    """But for those of `cnn`."""
+    y = x * 0.7 + 0.2
+    window = (1, 2, 2, 1)
+    return {
+        "arithmetic": (x * y[..., :1] + x, x - y[:, :1], jnp.maximum(x, y[:1] * 2)),
+        "activations": [f(x) for f in (jnp.tanh, jax.nn.sigmoid, jax.nn.softmax, jax.nn.relu, jax.nn.hard_swish)],
+        "gelu": jax.nn.gelu(x),
+        "reductions": (y.mean((1, 2)), y.mean(-1), y.sum(2)),
+        "moves": (x.transpose(3, 1, 0, 2), x[:, 1:3], x[:, ::2], jnp.concatenate([x, y], 1), x[:, np.int32([3, 0, 1])]),
+        "pads": (jnp.pad(x, 1), jnp.pad(x, ((0, 0), (1, 1), (0, 0), (0, 0)), constant_values=1.5)),
+        "choice": jnp.where(keep, x, y[..., :1]),
+        "products": (x @ y.mT, x @ rand(6, 5), jnp.einsum("bhwc,bhcd->bhwd", x, rand(2, 4, 6, 3))),
+        "pool": jax.lax.reduce_window(x, -np.inf, jax.lax.max, window, window, "VALID"),
+        "resizes": [jax.image.resize(x, (2, 8, 8, 6), method) for method in ("linear", "nearest")],
+    }
+
+
+@pytest.mark.parametrize(("mode", "target"), [("int8", "portable"), ("int16x8", "portable"), ("int8", "micro")])
+def test_every_integer_op_is_right_on_every_runtime(mode, target):
+    subject = Subject(every_integer_op, (rand(2, 4, 4, 6), rand(2, 4, 4, 6, seed=1) > 0))
+    _, report = subject.convert(quantize=mode, target=target, parity="report", min_snr=24)
+    assert report.verdict == "pass", report.summary
+    in_float = {each.op for each in report.quantization.float_ops}
+    assert len(set(INTEGER_VERSIONS) & set(report.model.ops) - in_float) >= 18
+
+
+def test_int4_is_as_good_without_xnnpack():
+    _, report = cnn().convert(quantize="int4_weights", parity="report")
+    ratios = {check.runtime: check.outputs[0].snr for check in report.checks}
+    assert report.verdict == "pass", report.summary
+    assert ratios["builtin"] == pytest.approx(ratios["xnnpack"], abs=1)
+
+
+def test_the_layer_that_loses_most_is_named_and_leaving_it_out_helps():
+    first, fragile, last = rand(64, 64) / 8, rand(64, 64, seed=1) / 8, rand(64, 16) / 8
+    first[:, 0], fragile[0] = 0, 300  # a weight that meets only zeros sets the scale of all others
+
+    def function(x):
+        x = jax.nn.relu(x @ first)
+        with jax.named_scope("fragile"):
+            x = jax.nn.relu(x @ fragile)
+        return x @ last
+
+    subject = Subject(function, (rand(16, 64),))
+    _, report = subject.convert(quantize="int8_weights", parity="report")
+    worst, *others = report.quantization.losses
+    assert (report.verdict, report.culprit.cause) == ("fail", "quantization")
+    assert (worst.source.file, worst.source.line) == (__file__, function.__code__.co_firstlineno + 3)
+    assert worst.snr < 3
+    assert [each.snr > 35 for each in others] == [True, True]
+    assert "`min_snr` is 20" in report.summary
+    assert f"quantize_skip={worst.source.name}" in report.summary
+    assert worst.source.name in evidence(report)
+    assert worst.source.name in report_html(report)
+
+    _, report = subject.convert(quantize="int8_weights", parity="report", quantize_skip=worst.source.name)
+    assert report.verdict == "pass", report.summary
+
+
+def test_labels_are_counted_over_all_samples():
+    """int8 cannot tell the last sample's two scores apart."""
+    scores = [np.float32([1, 0])] * 4 + [np.float32([0.4, 0.4001])]
+    subject = Subject(lambda x: (x * 3).argmax(), *((x,) for x in scores))
+    _, report = subject.convert(quantize="int8", parity="report")
+    assert report.verdict == "fail"
+    assert "80.0% of its top choices" in report.summary
+    _, report = subject.convert(quantize="int8", parity="report", min_top1=0.8)
+    assert report.verdict == "pass"
+
+
+@pytest.mark.parametrize(
+    ("got", "want", "decibels"),
+    [
+        ([1.1, -0.9], [1, -1], 19.9),
+        ([1, 2], [1, 2], 200),
+        ([0, 0], [0, 0], 200),
+        ([1, 0], [0, 0], -200),
+        ([np.nan, 1], [1, 1], -200),
+        ([1.1, -1e9], [1, -1e9], 19.9),
+        ([1, 1], [1, -1e9], -0.1),
+        ([1, -3e38, np.nan], [1, -np.inf, np.nan], 200),
+        ([1, 5], [1, np.nan], -200),
+    ],
+)
+def test_the_ratio(got, want, decibels):
+    assert snr(np.float32(got), np.float32(want)) == pytest.approx(decibels, abs=0.11)
+
+
+def test_a_near_tie_may_go_either_way_and_a_clear_choice_may_not():
+    want = np.float32([[10, 9.99, 0], [10, 7, 0]])
+    assert Fidelity(20, 0.9)("y", np.float32([[9.99, 10, 0], [10, 7, 0]]), want).passed
+    swapped = Fidelity(15, 0.9)("y", np.float32([[10, 9.99, 0], [8.4, 8.6, 0]]), want)
+    assert (swapped.passed, swapped.top1, swapped.snr > 15) == (False, 0.5, True)

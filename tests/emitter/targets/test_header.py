@@ -1,0 +1,50 @@
+import subprocess
+
+import pytest
+
+from emitter.targets import header
+from schemas.problem import LimitExceeded
+from tests.emitter.quantize.models import Subject, cnn
+from tests.support import rand
+
+PROGRAM = """
+#include <stdint.h>
+#include <stdio.h>
+#include "model.h"
+#include "model.h"
+
+int main(void) {
+  volatile uintptr_t address = (uintptr_t)digits_tflite;
+  fwrite(digits_tflite, 1, DIGITS_TFLITE_BYTES, stdout);
+  return address % 16 != 0 || __alignof__(digits_tflite) < 16;
+}
+"""
+
+
+def compiled_output(folder, content, *compiler):
+    (folder / "model.h").write_bytes(content)
+    (folder / "main.c").write_text(PROGRAM)
+    subprocess.run([*compiler, "-Wall", "-Wextra", "-Werror", "main.c", "-o", "main"], cwd=folder, check=True)
+    return subprocess.run([folder / "main"], capture_output=True, check=True).stdout
+
+
+def test_it_compiles_as_c_and_as_cpp_to_the_aligned_model(tmp_path):
+    options = {"quantize": "int8", "quantize_io": "integer", "target": "micro"}
+    content, _ = cnn().convert(format="c_header", c_name="digits", **options)
+    model, report = cnn().convert(**options)
+    for compiler in (["cc", "-std=c99"], ["cc", "-std=c11"], ["c++", "-x", "c++", "-std=c++11"]):
+        assert compiled_output(tmp_path, content, *compiler) == model
+    assert b'input 0, "image": int8[2, 16, 16, 1], real = ' in content
+    assert f"#define DIGITS_OP_COUNT {len(report.micro.registrations)}\n".encode() in content
+
+
+def test_a_name_stays_inside_its_comment(tmp_path):
+    subject = Subject(lambda x: {"*/ é\n#error ??/\\": x * 2}, (rand(3),))
+    content, _ = subject.convert(format="c_header", c_name="digits")
+    assert compiled_output(tmp_path, content, "cc", "-std=c11") == subject.convert()[0]
+
+
+def test_a_large_model_is_refused(monkeypatch):
+    monkeypatch.setattr(header, "LARGEST_MODEL", 1000)
+    with pytest.raises(LimitExceeded, match="Quantize it"):
+        cnn().convert(format="c_header")

@@ -73,7 +73,7 @@ def fit_kernels(program: Program, options: Options) -> Program:
             program = fit_device(program, options.target)
         elif options.numerics == "fast":  # without XNNPACK, a product clamps infinity
             program = stay_in_xnnpack(program)
-        needs_layers = options.is_for_device or options.quantize != "none"
+        needs_layers = options.is_for_device or options.quantize in ("int8", "int4_weights")
         if options.quantize == "int16x8" or (options.backend == "tf" and needs_layers):
             program = flatten_products(program)
         return add_sizes(limit_ranks(program))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
@@ -82,7 +83,7 @@ class Step(BaseModel):
 
 
 class Culprit(BaseModel):
-    """Why the first decisive check that failed did so."""
+    """Why the worst of the decisive checks failed."""
 
     cause: Cause
     remedy: str
@@ -141,6 +142,7 @@ class Report(BaseModel):
     def worst_outputs(self) -> list[tuple[Check, Comparison]]:
         """Each output once, from the decisive check in which it did worst. The worst of all comes first."""
         found = [(check, output) for check in self.checks if check.decisive for output in check.outputs]
+        found.sort(key=lambda pair: pair[1].snr or 0)  # decides for a quantized model
         found.sort(key=lambda pair: (pair[1].passed, -(pair[1].passing_rtol or float(not pair[1].passed))))
         worst: dict[tuple[str, str], tuple[Check, Comparison]] = {}
         for check, output in found:
@@ -149,3 +151,7 @@ class Report(BaseModel):
 
     def label(self, check: Check, output: Comparison) -> str:
         return f"{check.signature}: {output.name}" if len(self.functions) > 1 else output.name
+
+
+if __name__ == "__main__":
+    print(json.dumps(Report.model_json_schema(), indent=2))

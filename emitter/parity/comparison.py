@@ -75,7 +75,7 @@ def compare(name: str, got: Array, want: Array, rtol: float, atol: float | None,
     result.outside = int((excess > 1).sum())
     result.passed = not result.outside
     result.max_abs_error = _rounded_up(error.max())
-    result.max_rel_error = _rounded_up((error / np.where(size > 0, size, np.inf)).max(initial=0, where=size > 0))
+    result.max_rel_error = _rounded_up((error[size > 0] / size[size > 0]).max(initial=0))
     result.passing_rtol = None if is_exact else _rounded_up(_least_rtol(error, size, mean))
     result.cosine = _cosine(got, want)
     at = np.unravel_index(excess.argmax(), want.shape)

@@ -32,6 +32,8 @@ _NUDGES = 4
 _NUDGES_PER_TOLERANCE = 500
 """In float32 a nudge is then about 16 units in the last place, as much as a few layers' rounding."""
 _MOST_UNFUSED = 200
+_FLIPPED = 0.5
+"""A vector whose sign is the other one has at least this error."""
 _UP_TO_SIGN = re.compile(r"syev|heev|gesdd|gesvd|eigh|svd", re.IGNORECASE)
 
 
@@ -126,7 +128,8 @@ class _Search:
         trace = [Step(op=self.sites[x][0].op, source=self.sites[x][0].source, error=errors[x]) for x in path]
         place, step = path[position], trace[position]
         error_in = trace[position - 1].error if position else 0.0
-        reference = Reference(self.entry, self.seconds, [place, *self.operands[place]])
+        computed = [x for x in self.operands[place] if x in self.sites and self.sites[x][1].known is None]
+        reference = Reference(self.entry, self.seconds, [place, *computed])
         values = [x.astype(dtypes.in_model(x.dtype)) for x in reference.run(self.inputs)]
         nudged = (reference.run(inputs)[0].astype(values[0].dtype) for inputs in self._nudged())
         sensitivity = max((distance(x, values[0]) for x in nudged), default=None)
@@ -134,9 +137,9 @@ class _Search:
         is_tie = sensitivity is None and is_discrete(self.sites[place][1]) and 0 < error_in < self.tolerance
 
         cause: Cause = "wrong_op" if step.error >= _JUMP * max(error_in, self.noise) else "rounding"
-        if _UP_TO_SIGN.search(step.op) and self._differs_in_sign_only():
+        if _UP_TO_SIGN.search(step.op) and values[0].ndim > 1 and step.error > _FLIPPED:
             cause = "ambiguous"
-        elif self.options.numerics == "fast" and not all(np.isfinite(x).all() for x in values):
+        elif self.options.numerics == "fast" and _leaves_finite_numbers(*values):
             cause = "non_finite"
         elif is_tie or _explains(sensitivity, step.error):
             cause = "ill_conditioned"
@@ -156,17 +159,17 @@ class _Search:
 
     def judge_whole(self, culprit: Culprit, reference: Reference) -> None:
         """What the output alone says, where no op is to blame."""
+        is_blamed = culprit.cause == "wrong_op" and culprit.exact
+        if not is_blamed and any(map(_UP_TO_SIGN.search, self.entry.ops)) and self._differs_in_sign_only():
+            culprit.cause = "ambiguous"
         if culprit.cause not in ("unknown", "rounding"):
             return
         nudged = (reference.outputs(inputs)[self.name] for inputs in self._nudged())
         sensitivity = max((distance(x, self.want) for x in nudged), default=None)
         if culprit.op is None:
             culprit.sensitivity, culprit.error_out = sensitivity, self.error
-        if any(map(_UP_TO_SIGN.search, self.entry.ops)) and self._differs_in_sign_only():
-            culprit.cause = "ambiguous"
-        elif self.options.numerics == "fast" and not all(
-            np.isfinite(x).all() for x in (self.want, *self.inputs.values())
-        ):
+        is_finite = all(np.isfinite(x).all() for x in (self.want, *self.inputs.values()))
+        if self.options.numerics == "fast" and not is_finite:
             culprit.cause = "non_finite"
         elif _explains(sensitivity, self.error):
             culprit.cause, culprit.sensitivity = "ill_conditioned", sensitivity
@@ -185,6 +188,11 @@ class _Search:
                 x = inputs[port.name]
                 inputs[port.name] = as_port(x * (1 + step * random.uniform(-1, 1, x.shape)), port)
             yield inputs
+
+
+def _leaves_finite_numbers(result: Array, *operands: Array) -> bool:
+    """An operand of -inf does not count: that is a mask, which every mode follows."""
+    return not np.isfinite(result).all() or not all((np.isfinite(x) | (x == -np.inf)).all() for x in operands)
 
 
 def _explains(sensitivity: float | None, error: float) -> bool:

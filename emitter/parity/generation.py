@@ -110,7 +110,7 @@ def _zeros(random: Random, x: Array, port: Port, role: Role) -> Array | None:
 
 def _large(random: Random, x: Array, port: Port, role: Role) -> Array | None:
     if x.dtype.kind in "fc":
-        return None if role.fan_in else x * 100
+        return None if role.fan_in else x * np.float64(100)
     if role.limit is not None or x.dtype == bool or "mask" in port.name.lower():
         return None
     least, greatest = dtypes.limits(port.leaf.dtype)

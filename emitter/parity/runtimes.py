@@ -27,7 +27,7 @@ _WORKER = Path(__file__).with_name("interpreter_worker.py")
 class RunFailed(Exception):
     """The message is a clause about the model, such as "crashes the interpreter"."""
 
-    def __init__(self, status: Literal["error", "crash", "hang"], detail: str) -> None:
+    def __init__(self, status: Literal["error", "crash", "hang", "inconclusive"], detail: str) -> None:
         super().__init__(detail)
         self.status = status
 
@@ -183,6 +183,10 @@ class Interpreter:
 
     def timed(self, entry: Entry, inputs: Mapping[str, Array], seconds: float) -> Run:
         """Runs again until that much time is spent, and keeps the least."""
+        if self.worker.package == "tflite_runtime" and any(
+            x.dtype == np.uint16 and not x.ndim for x in inputs.values()
+        ):
+            raise RunFailed("inconclusive", "takes a uint16 scalar, which this runtime's Python API cannot pass")
         try:
             binding = self.model.bind(entry)
         except Mismatch as mismatch:

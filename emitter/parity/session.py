@@ -111,7 +111,7 @@ class Session:
         working, missing = _run(trials, runtimes)
         report.runtimes = {runtime.name: runtime.description for runtime in working}
         doubts = [cases.unverified for cases in self._cases if cases.unverified] + missing
-        failure = next((found for trial in trials if (found := trial.first_failure(working))), None)
+        failure = next((found for trial in trials if (found := trial.worst_failure(working))), None)
         report.checks = [check for trial in trials for check in trial.checks]
         report.notes += [note for cases, trial in zip(self._cases, trials) for note in cases.notes + trial.notes]
         report.notes += wording.advice(report.checks, report.runtimes)

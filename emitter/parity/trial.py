@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 from emitter.ir.graph import Array
@@ -11,7 +12,7 @@ from emitter.parity.cases import Case, Cases
 from emitter.parity.comparison import Judge
 from emitter.parity.culprit import Failure
 from emitter.parity.runtimes import RunFailed, Runtime
-from schemas.report import Check, Culprit
+from schemas.report import Check, Comparison, Culprit
 
 Diagnose = Callable[[Failure, Runtime], Culprit | None]
 
@@ -35,11 +36,14 @@ class Trial:
             if self._check(case, runtime).status == "hang":
                 return
 
-    def first_failure(self, runtimes: Sequence[Runtime]) -> tuple[Check, Case, Culprit | None] | None:
-        """A generated sample that fails through no fault of the model's gives way to another draw."""
+    def worst_failure(self, runtimes: Sequence[Runtime]) -> tuple[Check, Case, Culprit | None] | None:
+        """The worst, so that a tolerance which passes it passes all.
+
+        A generated sample that fails through no fault of the model's gives way to another draw.
+        """
         redraws = _REDRAWS * len(self._cases.ordinary)
         while self._failures:
-            check, case, runtime, failure = self._failures[0]
+            check, case, runtime, failure = max(self._failures, key=lambda each: _severity(each[0].outputs))
             culprit = self._diagnose(failure, runtime) if failure else None
             excuse = _NOT_THE_MODELS_FAULT.get(culprit.cause) if culprit and check.origin == "generated" else None
             other = self._cases.another(case, next(self._numbers)) if excuse and redraws else None
@@ -86,9 +90,14 @@ class Trial:
         wanted = [port.name for port in entry.outputs if port.name in case.want]
         check.outputs = [self._judge(name, got[name], case.want[name], finite_only=finite_only) for name in wanted]
         if wrong := [output for output in check.outputs if not output.passed]:
-            wrong.sort(key=lambda output: (not output.mismatch, -(output.passing_rtol or 1)))
+            wrong.sort(key=lambda output: (not output.mismatch, -_severity([output])))
             check.status, check.detail = "fail", wording.difference(wrong)
             return None if wrong[0].mismatch else Failure(entry, case, wrong[0], got[wrong[0].name])
         if not any(output.elements for output in check.outputs) and not case.is_empty(entry):
             check.status, check.detail = "inconclusive", "the model runs, and JAX gives no finite result to compare"
         return None
+
+
+def _severity(outputs: Sequence[Comparison]) -> float:
+    """Infinite where no `rtol` would help, as when there are no outputs at all."""
+    return max((output.passing_rtol or math.inf for output in outputs if not output.passed), default=math.inf)

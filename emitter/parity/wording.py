@@ -71,11 +71,11 @@ def remedy(culprit: Culprit, output: Comparison) -> str:
                 f"their last digits, so send samples that are typical of its use, or {tolerance}."
             )
         case "non_finite":
-            return f"NaN or infinity arises{place}, which numerics=fast does not follow; pass numerics=strict."
+            return f"NaN or infinity arises{place}, and only a model converted with numerics=strict follows those."
         case "ambiguous":
             return (
-                "Only signs differ, and those of eigenvectors and singular vectors are arbitrary: fix them in the "
-                "function, say by the sign of each vector's largest element, or accept the model with parity=report."
+                "The signs of eigenvectors and singular vectors are arbitrary, and the model's are not JAX's: fix them "
+                "in the function, say by the sign of each vector's first element, or accept them with parity=report."
             )
         case "expected_differs":
             return f"The model does match JAX here, so check the sample's {EXPECTED}{output.name}, or {tolerance}."

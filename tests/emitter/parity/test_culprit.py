@@ -1,0 +1,197 @@
+import dataclasses
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from emitter.ir.graph import Value, apply
+from emitter.lowering.registry import RULES
+from tests.support import rand
+
+FILTERS, TABLE, HIDDEN = rand(3, 3, 2, 4) / 4, rand(10, 16), rand(16, 16) / 4
+SHIFTS, BIAS = rand(4), rand(16)
+IMAGE, IDS = rand(2, 4, 4, 2), np.int32([[1, 7], [0, 3]])
+
+
+def network(image, ids):
+    with jax.named_scope("stem"):
+        x = convolve(image)
+        x = x - SHIFTS  # subtract
+        x = jnp.maximum(x, 0)  # maximum
+        x = lax.reduce_window(x, 0.0, lax.add, (1, 2, 2, 1), (1, 2, 2, 1), "VALID")  # reduce_window
+        x = lax.rev(x, [1])  # reverse
+    words = jnp.asarray(TABLE)[ids]  # gather
+    words = words.sum(1)  # reduce
+    x = x.reshape(2, 16) + words
+    with jax.named_scope("head"):
+        x = x @ HIDDEN  # dot_general
+        x = x + BIAS
+        gate = jnp.tanh(x)  # tanh
+        x = x * gate  # multiply
+        x = jnp.sort(x)  # sort
+        scale = lax.rsqrt(jnp.abs(x) + 1)  # rsqrt
+        x = jnp.exp(scale)  # exponential
+        x = x / (2 + gate)  # divide
+    return {"y": x + 1}
+
+
+def convolve(x):
+    numbers = ("NHWC", "HWIO", "NHWC")
+    return lax.conv_general_dilated(x, FILTERS, (1, 1), "SAME", dimension_numbers=numbers)  # convolution
+
+
+def line_of(marker):
+    lines = Path(__file__).read_text().splitlines()
+    [number] = [i for i, line in enumerate(lines, 1) if line.endswith(f"  # {marker}")]
+    return number
+
+
+def plant(monkeypatch, op, fault):
+    """`fault` gets the rule's first result, and its operands."""
+    rule = RULES[op]
+
+    def faulty(*operands, **options):
+        results = rule.function(*operands, **options)
+        first, *others = [results] if isinstance(results, Value) else results
+        return [fault(first, *operands) if first.dtype.kind == "f" and first.rank else first, *others]
+
+    monkeypatch.setitem(RULES, op, dataclasses.replace(rule, function=faulty))
+
+
+def slightly_off(result, *_):
+    return result * 1.02
+
+
+FAULTS = {
+    "convolution": slightly_off,
+    "subtract": lambda _, x, y: x + y,
+    "maximum": lambda _, x, y: apply("maximum", x, y - 0.1),
+    "reduce_window": lambda result, *_: result / 4,
+    "reverse": lambda _, x: x,
+    "gather": slightly_off,
+    "reduce": lambda result, *_: result + 0.1,
+    "dot_general": slightly_off,
+    "tanh": lambda _, x: apply("logistic", x),
+    "multiply": slightly_off,
+    "sort": lambda _, x: x,
+    "rsqrt": lambda _, x: 1 / x,
+    "exponential": lambda _, x: 1 + x + x * x / 2,
+    "divide": lambda _, x, y: x * y,
+}
+
+
+@pytest.mark.parametrize(("op", "backend"), [*((op, "direct") for op in FAULTS), ("dot_general", "tf"), ("tanh", "tf")])
+def test_a_planted_fault_is_traced_to_its_line(bench, monkeypatch, op, backend):
+    plant(monkeypatch, op, FAULTS[op])
+    report = bench.export(network, IMAGE, IDS).convert(options={"backend": backend})
+    culprit = report.culprit
+    assert (report.verdict, culprit.cause, culprit.op, culprit.exact) == ("fail", "wrong_op", op, True)
+    assert (culprit.source.file, culprit.source.line) == (__file__, line_of(op))
+    assert culprit.error_in < 1e-5 < 1e-3 < culprit.error_out == culprit.trace[culprit.position].error
+    assert f"{__file__}:{line_of(op)}" in report.summary
+
+
+def test_the_network_passes_without_a_fault(bench):
+    report = bench.export(network, IMAGE, IDS).convert()
+    assert (report.verdict, report.culprit, bench.failing.exists()) == ("pass", None, False)
+
+
+def test_the_name_stack_and_symbolic_sizes(bench, monkeypatch):
+    def layer(x):
+        with jax.named_scope("encoder"):
+            return jax.jit(jnp.tanh)(x @ HIDDEN).mean(0)
+
+    plant(monkeypatch, "tanh", slightly_off)
+    report = bench.export(layer, rand(3, 16), shapes=["b, 16"]).convert()
+    assert report.culprit.op == "tanh"
+    assert "encoder" in report.culprit.source.name
+    assert "(b=" in report.summary
+
+
+def test_a_fault_inside_a_loop_names_the_loop(bench, monkeypatch):
+    def recurrent(x):
+        return lax.fori_loop(0, 20, lambda _, h: jnp.tanh(h @ HIDDEN + x), x) + 1  # loop
+
+    plant(monkeypatch, "tanh", slightly_off)
+    culprit = bench.export(recurrent, rand(2, 16)).convert().culprit
+    assert (culprit.op, culprit.source.line) == ("while", line_of("loop"))
+
+
+def test_a_fault_in_a_model_from_elsewhere_is_found_by_its_numbers(bench, monkeypatch):
+    bench.export(network, IMAGE, IDS)
+    with monkeypatch.context() as patch:
+        plant(patch, "tanh", FAULTS["tanh"])
+        bench.convert(options={"parity": "off"})
+    culprit = bench.verify().culprit
+    assert (culprit.op, culprit.source.line, culprit.exact) == ("tanh", line_of("tanh"), False)
+
+
+def test_the_failing_inputs_fail_again_as_a_sample(bench, monkeypatch):
+    plant(monkeypatch, "tanh", slightly_off)
+    first = bench.export(lambda file: jnp.tanh(file), rand(5)).convert()
+    [(_, worst)] = first.worst_outputs()
+    again = bench.convert(samples=[bench.file(bench.failing.read_bytes())])
+    assert (again.checks[0].origin, again.checks[0].outputs) == ("user", [worst])
+
+
+def chaos(x):
+    for _ in range(40):
+        x = 4 * jnp.sin(x) + jnp.tanh(x)
+    return x
+
+
+def test_an_ill_conditioned_function_is_not_called_wrong(bench):
+    report = bench.export(chaos, rand(64)).convert(samples=[bench.npz(x=rand(64))])
+    assert (report.verdict, report.culprit.cause) == ("fail", "ill_conditioned")
+    assert "JAX itself moves" in report.summary
+
+
+def test_rounding_that_builds_up_comes_with_a_tolerance_that_passes(bench, monkeypatch):
+    def deep(x):
+        for _ in range(60):
+            x = jnp.sqrt(x * x + 1e-3)
+        return x
+
+    plant(monkeypatch, "sqrt", lambda result, _: result * (1 + 1e-5))
+    bench.export(deep, rand(8))
+    report = bench.convert(options={"rtol": 1e-4})
+    assert (report.verdict, report.culprit.cause) == ("fail", "rounding")
+    passing = report.summary.partition("rtol=")[2].split()[0]
+    assert bench.convert(options={"rtol": passing}).verdict == "pass"
+
+
+def test_nan_in_a_sample_asks_for_strict_numerics(bench):
+    samples = [bench.npz(x=np.float32([[1, np.nan, 3], [4, 5, 6]]))]
+    report = bench.export(lambda x: x.max(1), rand(2, 3)).convert(samples=samples)
+    assert (report.verdict, report.culprit.cause) == ("fail", "non_finite")
+    assert "numerics=strict" in report.summary
+    assert bench.convert(samples=samples, options={"numerics": "strict"}).verdict == "pass"
+
+
+def test_a_draw_with_nan_hidden_inside_gives_way_to_another(bench):
+    report = bench.export(lambda x: jnp.argmax(jnp.log(jnp.tanh(x)), 1), rand(8, 8)).convert()
+    assert report.verdict == "pass"
+    assert "set aside" in report.notes[0]
+
+
+def test_the_signs_of_eigenvectors_are_explained(bench):
+    def vectors(x):
+        return jnp.linalg.eigh(x)[1]
+
+    def settled(x):
+        return vectors(x) * jnp.sign(vectors(x)[0])
+
+    samples = [bench.npz(x=rand(12, 12))]
+    bench.export(vectors, rand(12, 12))
+    for report in (bench.convert(samples=samples), bench.verify(samples=samples)):
+        assert (report.verdict, report.culprit.cause) == ("fail", "ambiguous")
+        assert "eigenvectors" in report.summary
+    assert bench.export(settled, rand(12, 12)).convert(samples=samples).verdict == "pass"
+
+
+def test_an_expected_output_that_jax_does_not_give_is_named(bench):
+    report = bench.export(lambda x: {"y": 2 * x}, rand(3)).convert(samples=[bench.npz(x=rand(3), expected_y=rand(3))])
+    assert (report.verdict, report.culprit.cause) == ("fail", "expected_differs")

@@ -1,0 +1,104 @@
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from emitter import artifact
+from emitter.artifact.runnable import NotRunnable, Runnable
+from emitter.lowering.registry import RULES
+from tests.support import export, rand
+
+LARGE = rand(200, 200)
+
+
+@pytest.mark.parametrize("platforms", [["tpu"], ["cuda", "cpu"]])
+def test_exports_for_other_platforms(bench, platforms):
+    def function(x, unused):
+        return lax.platform_dependent(x, cpu=jnp.sin, default=jnp.cos)
+
+    assert bench.export(function, rand(3), rand(2), platforms=platforms).convert().verdict == "pass"
+
+
+def test_an_export_for_a_mesh(bench):
+    mesh = jax.sharding.AbstractMesh((4,), ("data",), (jax.sharding.AxisType.Auto,))
+    sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("data"))
+    spec = jax.ShapeDtypeStruct((8, 2), np.float32, sharding=sharding)
+    bench.export(lambda x: lax.with_sharding_constraint(jnp.tanh(x), sharding).sum(0), spec)
+    assert bench.convert().verdict == "pass"
+
+
+def test_keys_and_wide_and_narrow_types(bench):
+    def function(key, wide, narrow):
+        return jax.random.bits(key, (3,), np.uint32), wide * 3, jnp.tanh(narrow) * narrow
+
+    with jax.enable_x64(True):
+        bench.export(function, jax.random.key(0), np.int64([1, 2]), jnp.ones(9, jnp.bfloat16))
+    report = bench.convert()
+    assert report.verdict == "pass"
+    assert [(x.dtype, x.rtol) for x in report.checks[0].outputs] == [("uint32", 0), ("int64", 0), ("float32", 4e-2)]
+
+
+def test_only_an_output_that_is_computed_in_a_half_type_gets_its_tolerance(bench):
+    def function(x, stored):
+        return (x.astype(jnp.float16) ** 2).astype(jnp.float32), x * stored.astype(jnp.float32)
+
+    report = bench.export(function, rand(4), rand(4, dtype=np.float16)).convert()
+    assert [output.rtol for output in report.checks[0].outputs] == [1e-2, 1e-3]
+
+
+def test_bound_weights_reach_the_reference(bench):
+    bench.export(lambda params, x: x @ params["w"], {"w": rand(3, 2)}, rand(1, 3))
+    weights = bench.npz(w=rand(3, 2).astype(np.float64))
+    assert bench.convert(weights=weights).verdict == "pass"
+    assert bench.verify(weights=bench.npz(w=rand(3, 2, seed=1))).verdict == "fail"
+    assert "send those" in bench.verify().summary
+
+
+def test_large_constants_stay_out_of_what_xla_compiles(cold_bench):
+    def function(x):
+        return lax.fori_loop(0, 3, lambda _, h: jax.jit(lambda h: jnp.tanh(h @ LARGE))(h), x)
+
+    x = rand(2, 200) / 100
+    runnable = Runnable(artifact.read(cold_bench.export(function, x).artifact), RULES)
+    assert len(runnable._code) < LARGE.nbytes / 10
+    np.testing.assert_allclose(runnable.compile([x.shape], quickly=False)([x])[0], function(x), atol=1e-3)
+
+
+def test_an_unknown_custom_call_is_never_run_even_from_a_dead_branch(bench):
+    def function(x):
+        unknown = jax.ffi.ffi_call("not_on_the_list", jax.ShapeDtypeStruct(x.shape, x.dtype))
+        return lax.platform_dependent(x, cpu=jnp.sin, default=unknown)
+
+    allowed = [jax.export.DisabledSafetyCheck.custom_call("not_on_the_list")]
+    exported = jax.export.export(jax.jit(function), platforms=["cpu", "tpu"], disabled_checks=allowed)(rand(3))
+    bench.artifact = bench.file(exported.serialize())
+    with pytest.raises(NotRunnable, match="not_on_the_list"):
+        Runnable(artifact.read(bench.artifact), RULES)
+    report = bench.convert()
+    assert report.verdict == "unverified"
+    assert all(word in report.summary for word in ("not_on_the_list", "expected_", "parity=report"))
+
+
+def test_expected_outputs_stand_in_where_xla_cannot_run(bench):
+    x = rand(3, 3) + 3 * np.eye(3, dtype=np.float32)
+    bench.export(lambda x: {"inverse": jnp.linalg.inv(x)}, x, platforms=["cuda"])
+    assert bench.convert().verdict == bench.convert(samples=[bench.npz(x=x)]).verdict == "unverified"
+    assert bench.convert(samples=[bench.npz(x=x, expected_inverse=np.linalg.inv(x))]).verdict == "pass"
+    assert bench.convert(samples=[bench.npz(x=x, expected_inverse=x)]).verdict == "fail"
+
+
+def test_a_loop_that_never_ends_in_jax_is_unverified(tmp_path):
+    """In a process of its own, since XLA spins on until that ends."""
+    (tmp_path / "a").write_bytes(export(lambda x: lax.while_loop(lambda x: jnp.sin(x) < 2, jnp.cos, x), rand()))
+    script = """
+import pathlib, emitter, schemas.limits, schemas.options
+options, limits = schemas.options.Options(backend="direct"), schemas.limits.Limits(run_seconds=0.3)
+report = emitter.convert(pathlib.Path("a"), pathlib.Path("m"), options, limits=limits)
+print(report.verdict, report.summary)
+"""
+    result = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, timeout=120)
+    assert (result.returncode, result.stdout[:49]) == (0, "unverified JAX itself had not finished after 0.3 "), result

@@ -1,0 +1,86 @@
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+import pytest
+
+from schemas.limits import Limits
+from schemas.problem import InvalidSamples, LimitExceeded
+from tests.support import rand
+
+X, IDS = rand(2, 3), np.int32([1, 0])
+Y = X[IDS]
+
+
+@pytest.fixture
+def bench(bench):
+    return bench.export(lambda x, ids: {"y": x[ids]}, X, IDS)
+
+
+def test_samples_as_numpy_saves_them(bench):
+    positional = bench.folder / "positional.npz"
+    np.savez(positional, X, IDS)
+    samples = [
+        bench.npz(x=X.astype(np.float64), ids=[1, 0], expected_y=Y.astype(np.float64)),
+        bench.npz(np.savez_compressed, x=np.asfortranarray(X), ids=IDS.astype(">u2"), expected_y=np.asfortranarray(Y)),
+        bench.npz(x=X, ids=[1.0, 0.0], expected_y=Y),
+        positional,
+    ]
+    report = bench.convert(samples=samples)
+    assert report.summary == "The model matches JAX exactly on 4 given samples and 2 runtimes."
+
+
+@pytest.mark.parametrize(
+    ("arrays", "cause"),
+    [
+        ({"x": X}, "It lacks ids"),
+        ({"x": X, "ids": IDS, "expected_z": Y}, "no input or output for expected_z"),
+        ({"x": X.T, "ids": IDS}, r"x has the shape \[3, 2\], and the artifact wants \[2, 3\]"),
+        ({"x": X[0], "ids": IDS}, r"x has the shape \[3\]"),
+        ({"x": X, "ids": IDS, "expected_y": Y[0]}, r"y has the shape \[3\]"),
+        ({"x": X, "ids": [0.5, 1]}, "cannot hold"),
+        ({"x": X, "ids": [2**40, 1]}, "cannot hold"),
+        ({"x": X + 1j, "ids": IDS}, "x is complex64"),
+        ({"x": X, "ids": ["a", "b"]}, "ids is <U1"),
+        ({"x": X, "ids": np.array([{}, {}])}, "Pickled"),
+    ],
+)
+def test_a_sample_that_does_not_fit_is_refused(bench, arrays, cause):
+    with pytest.raises(InvalidSamples, match=f"Sample 2 .*{cause}"):
+        bench.convert(samples=[bench.npz(x=X, ids=IDS), bench.npz(**arrays)])
+
+
+def test_other_files_are_refused(bench):
+    whole = bench.npz(x=X, ids=IDS).read_bytes()
+    for content in (b"", b"x,ids\n1,2\n", whole[:200], whole[:190] + bytes(8) + whole[198:]):
+        with pytest.raises(InvalidSamples, match="not a readable"):
+            bench.convert(samples=[bench.file(content)])
+
+
+def test_samples_are_measured_before_they_are_unpacked(bench):
+    bomb = bench.npz(np.savez_compressed, x=np.zeros(10**6), ids=IDS)
+    with pytest.raises(LimitExceeded, match="limit of 100000 bytes"):
+        bench.convert(samples=[bomb], limits=Limits(samples_bytes=100_000))
+
+
+def test_bfloat16_is_taken_as_saved_or_rounded_for_both_sides(bench):
+    x = rand(64)
+    bench.export(lambda x: x.astype(jnp.float32), x.astype(ml_dtypes.bfloat16))
+    report = bench.convert(samples=[bench.npz(x=x), bench.npz(x=x.astype(ml_dtypes.bfloat16))])
+    assert "exactly on 2 given samples" in report.summary
+
+
+def test_symbolic_sizes_are_solved_for(bench):
+    bench.export(lambda x, y: x.sum() + y.sum(), rand(6), rand(5), shapes=["2*n", "n + m"], constraints=["m >= 2"])
+    assert bench.convert(samples=[bench.npz(x=rand(8), y=rand(7))]).checks[0].sizes == {"n": 4, "m": 3}
+    with pytest.raises(InvalidSamples, match=r"x has the shape \[7\], and the artifact wants \[2\*n\]"):
+        bench.convert(samples=[bench.npz(x=rand(7), y=rand(7))])
+    with pytest.raises(InvalidSamples, match="break a constraint"):
+        bench.convert(samples=[bench.npz(x=rand(8), y=rand(5))])
+
+
+def test_a_sample_serves_the_signatures_that_it_fits(bench):
+    artifacts = {"pick": bench.artifact, "double": bench.export(lambda z: 2 * z, X).artifact}
+    report = bench.convert(artifacts, samples=[bench.npz(z=X)])
+    origins = {(check.signature, check.origin) for check in report.checks if check.decisive}
+    assert (report.verdict, origins) == ("pass", {("pick", "generated"), ("double", "user")})
+    assert set(report.deployment.latency_ms) == set(artifacts)

@@ -1,0 +1,177 @@
+import json
+import subprocess
+from pathlib import Path
+
+import flatbuffers
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from ai_edge_litert import schema_py_generated as schema
+from jax import lax
+
+from emitter.parity.runtimes import OLD_RUNTIME
+from schemas.limits import Limits
+from schemas.problem import InvalidModel
+from schemas.report import Report
+from tests.support import BACKENDS, rand
+
+W1, W2, X = rand(6, 8), rand(8, 3), rand(2, 6)
+
+
+def mlp(x):
+    return {"logits": jnp.tanh(x @ W1) @ W2}
+
+
+def edited(bench, edit):
+    """A copy of the latest model, after `edit` has had its `ModelT`."""
+    model = schema.ModelT.InitFromPackedBuf(bench.model.read_bytes())
+    edit(model)
+    builder = flatbuffers.Builder()
+    builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
+    return bench.file(builder.Output())
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_report(bench, backend):
+    stages = []
+    report = bench.export(mlp, X).convert(options={"backend": backend}, progress=stages.append)
+    assert (report.verdict, report.backend, report.functions) == ("pass", backend, {"serving_default": "mlp"})
+    assert report.model.ops == {"FULLY_CONNECTED": 2, "TANH": 1}
+    assert (report.model.size, report.model.oldest_runtime) == (bench.model.stat().st_size, "1.14.0")
+    assert list(report.seconds) == stages == ["read", "import", "optimize", "emit", "check"]
+    assert ("tensorflow" in report.versions) == (backend == "tf")
+    assert (
+        {check.runtime for check in report.checks if check.decisive} == set(report.runtimes) == {"xnnpack", "builtin"}
+    )
+    assert Report.model_validate_json(report.model_dump_json()) == report
+
+
+def test_one_corrupted_weight_fails(bench):
+    bench.export(mlp, X).convert(options={"parity": "off"})
+    report = bench.verify()
+    assert (report.verdict, report.backend) == ("pass", None)
+
+    content, weight = bench.model.read_bytes(), W1[2, 5]
+    assert content.count(weight.tobytes()) == 1
+    report = bench.verify(bench.file(content.replace(weight.tobytes(), (weight + np.float32(0.1)).tobytes())))
+    assert (report.verdict, report.culprit.op) == ("fail", "dot_general")
+    assert np.load(bench.failing)["x"].shape == X.shape
+
+
+def test_with_parity_off_nothing_runs(cold_bench, monkeypatch):
+    cold_bench.export(mlp, X)
+    monkeypatch.setattr(subprocess, "Popen", None)
+    monkeypatch.setattr("emitter.parity.reference.Runnable", None)
+    report = cold_bench.convert(options={"parity": "off"})
+    assert (report.verdict, report.checks, report.deployment) == ("off", [], None)
+    assert report.model.ops["TANH"] == 1
+
+
+def test_what_a_deployer_needs(bench):
+    def function(x):
+        hidden = jnp.tanh(x @ W1)
+        return jnp.tanh(jnp.sort(hidden) @ W2)
+
+    deployment = bench.export(function, X).convert().deployment
+    assert deployment.latency_ms["serving_default"] > 0
+    assert deployment.xnnpack_partitions >= 2
+    for findings in (deployment.outside_xnnpack, deployment.gpu_obstacles, deployment.micro_obstacles):
+        [top_k] = [each for each in findings if each.op == "TOPK_V2"]
+        assert (top_k.source.file, top_k.source.line) == (__file__, function.__code__.co_firstlineno + 2)
+        assert not {"FULLY_CONNECTED", "TANH"} & {each.op for each in findings}
+
+
+def rename(model):
+    [signature] = model.signatureDefs
+    for i, each in enumerate(signature.inputs):
+        each.name = f"args_{i}"
+    model.subgraphs[0].inputs = model.subgraphs[0].inputs[::-1].copy()
+
+
+@pytest.mark.parametrize("edit", [rename, lambda model: model.signatureDefs.clear()], ids=["numbered", "unnamed"])
+def test_other_converters_names_are_matched_in_order(bench, edit):
+    bench.export(lambda a, b: (a - b, a * b), X, X).convert(options={"parity": "off"})
+    assert bench.verify(edited(bench, edit)).verdict == "pass"
+
+
+@pytest.mark.parametrize(
+    ("other", "cause"),
+    [
+        (lambda x: (x, x), "it has 2 outputs, and the artifact has 1"),
+        (lambda x: x.T, "is float32[6, 2], and JAX gives float32[2, 6]"),
+        (lambda x: x.astype(int), "is int32[2, 6]"),
+    ],
+)
+def test_the_model_of_another_function_fails(bench, other, cause):
+    bench.export(other, X).convert(options={"parity": "off"})
+    report = bench.export(lambda x: -x, X).verify()
+    assert report.verdict == "fail"
+    assert cause in report.summary
+
+
+def test_what_is_not_a_model_is_refused(bench):
+    bench.export(mlp, X).convert(options={"parity": "off"})
+    for content in (b"", bench.artifact.read_bytes(), bench.model.read_bytes()[:300]):
+        with pytest.raises(InvalidModel):
+            bench.verify(bench.file(content))
+
+
+def test_an_op_that_the_interpreter_lacks_is_a_finding(bench):
+    def use_flex(model):
+        code = model.operatorCodes[0]
+        code.builtinCode = code.deprecatedBuiltinCode = schema.BuiltinOperator.CUSTOM
+        code.customCode = "FlexErf"
+
+    bench.export(jnp.tanh, X).convert(options={"parity": "off"})
+    report = bench.verify(edited(bench, use_flex))
+    assert (report.verdict, report.checks[0].status, report.model.ops) == ("fail", "error", {"FlexErf": 1})
+
+
+def test_a_crash_is_a_finding(cold_bench):
+    def use_floor_mod(model):
+        """The least integer modulo -1 is a SIGFPE."""
+        model.operatorCodes[0].builtinCode = model.operatorCodes[0].deprecatedBuiltinCode = (
+            schema.BuiltinOperator.FLOOR_MOD
+        )
+        model.subgraphs[0].operators[0].builtinOptionsType = 0
+
+    x = np.int32([1])
+    cold_bench.export(jnp.maximum, x, x).convert(options={"parity": "off"})
+    samples = [cold_bench.npz(arr_0=[-(2**31)], arr_1=[-1]), cold_bench.npz(arr_0=[-1], arr_1=[-3])]
+    report = cold_bench.verify(edited(cold_bench, use_floor_mod), samples=samples)
+    assert [check.status for check in report.checks[:2]] == ["crash", "pass"]
+    assert (report.verdict, "crashes the interpreter" in report.summary) == ("fail", True)
+
+
+def test_a_hang_is_a_finding(cold_bench):
+    cold_bench.export(lambda x: lax.while_loop(lambda x: jnp.sin(x) < 2, jnp.cos, x), rand())
+    cold_bench.convert(options={"parity": "off"})
+    report = cold_bench.export(jnp.cos, rand()).verify(limits=Limits(run_seconds=2))
+    assert (report.verdict, [check.status for check in report.checks]) == ("fail", ["hang"])
+
+
+def test_the_old_runtime(old_runtime, bench, monkeypatch):
+    monkeypatch.setenv(OLD_RUNTIME, old_runtime)
+    bench.export(lambda x, small: (mlp(x), small + small), X, np.uint16([1, 2]), shapes=["b, 6", "2"])
+    report = bench.convert()
+    assert report.runtimes["tflite_runtime"].startswith("tflite-runtime 2.14")
+    assert {check.status for check in report.checks if check.runtime == "tflite_runtime"} == {"pass"}
+    assert "tflite_runtime" not in bench.convert(options={"target": "litert"}).runtimes
+
+
+def test_an_old_runtime_that_does_not_start_is_not_a_pass(bench, monkeypatch):
+    monkeypatch.setenv(OLD_RUNTIME, str(bench.folder / "no-python"))
+    report = bench.export(mlp, X).convert()
+    assert report.verdict == "unverified"
+    assert OLD_RUNTIME in report.summary
+
+
+def test_the_published_schema_is_current():
+    published = Path(__file__).parents[3] / "docs/report.schema.json"
+    assert json.loads(published.read_text()) == Report.model_json_schema(), (
+        "Run `python -m schemas.report > docs/report.schema.json`."
+    )
+
+
+def test_a_report_with_only_its_first_fields_still_opens():
+    assert Report.model_validate({"verdict": "off", "summary": "", "backend": "tf"}).version == 1

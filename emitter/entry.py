@@ -10,6 +10,7 @@ import numpy as np
 
 from emitter import weights
 from emitter.artifact import Artifact, Leaf
+from emitter.artifact.names import distinct
 from emitter.constraints import Constraints
 from emitter.importer import import_artifact
 from emitter.ir import builder as b
@@ -99,6 +100,31 @@ def load_bound(
     return Entry(
         name, artifact, inputs, outputs, bound, pinned, constraints, example, program, imported.ops, imported.obstacles
     )
+
+
+def load_gradient(entry: Entry, limits: Limits) -> Entry:
+    """From the inputs and a cotangent for each output, to the gradient for each float input."""
+    if not entry.artifact.has_gradient:
+        raise InvalidOption(
+            f"The artifact of {entry.artifact.function} holds no gradient. Save it with `serialize(vjp_order=1)`."
+        )
+    primal, vjp = entry.artifact, entry.artifact.gradient
+    taken = [*(leaf.name for leaf in primal.arguments), *(f"{leaf.name}_cotangent" for leaf in primal.results)]
+    given = [f"{leaf.name}_gradient" for leaf in primal.arguments]
+    arguments, results = (
+        tuple(dataclasses.replace(leaf, name=name) for leaf, name in zip(leaves, distinct(names), strict=True))
+        for leaves, names in ((vjp.arguments, taken), (vjp.results, given))
+    )
+    name = "gradient" if entry.name == DEFAULT_SIGNATURE else f"{entry.name}_gradient"
+    whole = load_bound(
+        name, dataclasses.replace(vjp, arguments=arguments, results=results), entry.pinned, entry.bound, limits
+    )
+    free = {port.position for port in entry.inputs}
+    outputs = [port for port in whole.outputs if port.position in free and port.leaf.jax_dtype != "float0"]
+    program = dataclasses.replace(
+        whole.program, outputs={port.name: whole.program.outputs[port.name] for port in outputs}
+    )
+    return dataclasses.replace(whole, outputs=outputs, program=program)
 
 
 def _ports(leaves: Sequence[Leaf], artifact: Artifact, pinned: Mapping[str, int]) -> list[Port]:

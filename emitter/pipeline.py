@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
 from emitter import artifact, finishing, formats, passes
 from emitter import weights as checkpoints
 from emitter.backends.model_file import ModelFile
-from emitter.entry import DEFAULT_SIGNATURE, Entry, load
+from emitter.entry import DEFAULT_SIGNATURE, Entry, load, load_gradient
 from emitter.ir.graph import workspace
 from emitter.ir.rewrite import Program
 from emitter.parity.session import Session
 from emitter.parity.stored_model import StoredModel
 from emitter.parity.tracing import Build
+from emitter.provenance import Provenance
 from emitter.reporting import Progress, Stopwatch, unchecked
 from schemas.inspection import Inspection
 from schemas.limits import Limits
@@ -44,6 +44,7 @@ def convert(
     """
     stage = Stopwatch(progress)
     with workspace(), Session(options, limits, failing_inputs) as parity:
+        provenance = Provenance(_by_signature(artifacts), weights)
         entries = load_entries(artifacts, options, weights, limits, stage)
         stage("optimize")
         programs = _legalized(entries, options)
@@ -54,17 +55,23 @@ def convert(
         if options.is_plain_tensorflow:
             report = _plain_tensorflow(entries, programs, output, parity, stage)
         else:
-            report = _tflite(entries, programs, output, parity, stage)
+            report = _tflite(entries, programs, output, parity, provenance, stage)
     report.seconds = stage.seconds()
     return report
 
 
 def _tflite(
-    entries: Sequence[Entry], programs: Sequence[Program], output: Path, parity: Session, stage: Progress
+    entries: Sequence[Entry],
+    programs: Sequence[Program],
+    output: Path,
+    parity: Session,
+    provenance: Provenance,
+    stage: Progress,
 ) -> Report:
     options = parity.options
     programs = [passes.fit_kernels(program, options) for program in programs]
     model, report = emit(entries, programs, options), unchecked(entries, options, converted=True)
+    model.metadata |= provenance.entries(options, report.versions)
     if options.quantize != "none":
         stage("quantize")
         model = finishing.quantized(model, parity, report)
@@ -84,18 +91,17 @@ def _tflite(
 def _plain_tensorflow(
     entries: Sequence[Entry], programs: Sequence[Program], output: Path, parity: Session, stage: Progress
 ) -> Report:
-    from emitter.formats.runners import started  # it loads TensorFlow
+    from emitter.formats.runners import opened  # it loads TensorFlow
 
     options = parity.options
     plain = formats.named(options.format)
-    programs = [plain.adapt(program) for program in programs]
+    plain.write(entries, [plain.adapt(program) for program in programs], output, options, parity.limits)
     report = unchecked(entries, options, converted=True)
-    with started(options.format, output, parity.limits.run_seconds) if parity.is_on else nullcontext() as runner:
-        plain.write(entries, programs, output, options, parity.limits)
-        if runner:
-            stage("check")
+    if parity.is_on:
+        stage("check")
+        with opened(options.format, output, parity.limits.run_seconds) as runner:
             parity.check(report, [runner])
-            report.notes += runner.notes
+        report.notes += runner.notes
     return report
 
 
@@ -129,7 +135,7 @@ def verify(
 def inspect(artifact: Path, options: Options = Options(), *, limits: Limits = Limits()) -> Inspection:
     """Names, shapes, types, platforms, and all that would not convert."""
     with workspace():
-        (entry,) = load_entries(artifact, options, None, limits, lambda _: None)
+        entry, *_ = load_entries(artifact, options, None, limits, lambda _: None)
         obstacles: list[Obstacle] = []
         try:
             programs = _legalized([entry], options)
@@ -158,8 +164,7 @@ def load_entries(
     paths: Path | Mapping[str, Path], options: Options, weights: Path | None, limits: Limits, progress: Progress
 ) -> list[Entry]:
     progress("read")
-    named = paths if isinstance(paths, Mapping) else {DEFAULT_SIGNATURE: paths}
-    artifacts = {name: artifact.read(Path(path)) for name, path in named.items()}
+    artifacts = {name: artifact.read(Path(path)) for name, path in _by_signature(paths).items()}
     checkpoint = checkpoints.read_checkpoint(weights) if weights else {}
     variables = sorted({name for each in artifacts.values() for name in each.variables})
     if unknown := sorted(set(options.pinned) - set(variables)):
@@ -171,7 +176,14 @@ def load_entries(
     entries = [load(name, each, options.pinned, checkpoint, limits) for name, each in artifacts.items()]
     if weights and not any(entry.bound for entry in entries):
         raise checkpoints.nothing_matches(checkpoint, entries[0].artifact.arguments)
-    return entries
+    gradients = [load_gradient(entry, limits) for entry in entries] if options.gradient else []
+    if clashes := [each.name for each in gradients if each.name in artifacts]:
+        raise InvalidOption(f"`gradient` would add a second signature named {clashes[0]}. Rename that artifact's file.")
+    return entries + gradients
+
+
+def _by_signature(paths: Path | Mapping[str, Path]) -> Mapping[str, Path]:
+    return paths if isinstance(paths, Mapping) else {DEFAULT_SIGNATURE: paths}
 
 
 def emit(entries: Sequence[Entry], programs: Sequence[Program], options: Options) -> ModelFile:

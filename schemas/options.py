@@ -5,11 +5,14 @@ from __future__ import annotations
 import re
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, field_validator, model_validator
 
 from schemas.problem import InvalidOption
 
 _PIN = r"\s*[A-Za-z_]\w*\s*=\s*[0-9]{1,9}\s*"
+PROVENANCE_ENTRY = "jax2tflite"
+_RESERVED_ENTRIES = ("", PROVENANCE_ENTRY, "min_runtime_version", "buffer_location", "TFLITE_METADATA")
+_ENTRIES = TypeAdapter(dict[str, str])
 _QUANTIZED_ON = {"gpu": ("float16", "int8_weights", "int8"), "micro": ("int8", "int16x8")}
 
 
@@ -64,8 +67,25 @@ class Options(BaseModel):
         pattern=r"^[A-Za-z][A-Za-z0-9_]{0,62}$",
         description="With `format=c_header`, the C identifier that starts each name in it. The default is `model`.",
     )
+    gradient: bool = Field(
+        False, description="Add each artifact's gradient as a signature. It must be serialized with `vjp_order=1`."
+    )
+    metadata: str | None = Field(
+        None, max_length=1 << 16, description='Metadata entries for the model, as JSON: `{"labels": "cat,dog"}`.'
+    )
     rtol: float | None = Field(None, ge=0, description="Relative tolerance of the parity check.")
     atol: float | None = Field(None, ge=0, description="Absolute tolerance of the parity check.")
+
+    @field_validator("metadata")
+    @classmethod
+    def _metadata_is_names_and_texts(cls, given: str | None) -> str | None:
+        try:
+            names = _ENTRIES.validate_json(given or "{}")
+        except ValidationError:
+            raise ValueError('it takes a JSON object of strings, such as {"labels": "cat,dog"}') from None
+        if taken := [name for name in names if name in _RESERVED_ENTRIES]:
+            raise ValueError(f"the name {taken[0]!r} is reserved. Choose another")
+        return given
 
     @model_validator(mode="after")
     def _plain_tensorflow_is_not_tflite(self) -> Options:
@@ -85,6 +105,7 @@ class Options(BaseModel):
             "quantize_io": (self.is_calibrated, "quantize=int8 or quantize=int16x8"),
             **dict.fromkeys(("quantize_skip", "min_snr", "min_top1"), (is_quantized, "`quantize`")),
             **dict.fromkeys(("rtol", "atol"), (not is_quantized, "quantize=none; `min_snr` takes its place")),
+            **dict.fromkeys(("gradient", "metadata"), (not self.is_plain_tensorflow, "format=tflite or c_header")),
             "c_name": (self.format == "c_header", "format=c_header"),
         }
         given = (name for name in needs if getattr(self, name) != Options.model_fields[name].default)
@@ -100,6 +121,10 @@ class Options(BaseModel):
                 f"target={self.target} has no kernels for quantize={self.quantize}. It takes {', '.join(modes)}."
             )
         return self
+
+    @property
+    def metadata_entries(self) -> dict[str, str]:
+        return _ENTRIES.validate_json(self.metadata or "{}")
 
     @property
     def is_calibrated(self) -> bool:
@@ -133,7 +158,7 @@ class Options(BaseModel):
         if mistake["type"] == "extra_forbidden":
             return f"There is no option {name!r}. The options are {', '.join(cls.model_fields)}."
         reason = cls.model_fields[name].description if mistake["type"] == "string_pattern_mismatch" else mistake["msg"]
-        return f"{name}={mistake['input']!r} is not valid: {str(reason).rstrip('.')}."
+        return f"{name}={mistake['input']!r} is not valid: {str(reason).removeprefix('Value error, ').rstrip('.')}."
 
     @property
     def pinned(self) -> dict[str, int]:

@@ -54,7 +54,11 @@ def spelled(leaves: Sequence[LeafPath], fallback: str) -> list[str]:
         is_named = re.search(r"[^\d_]", name) and (path.root or not path.argument)
         return name if is_named else f"{fallback}_{position}"
 
-    names = [joined(*each) for each in enumerate(leaves)]
+    return distinct([joined(*each) for each in enumerate(leaves)])
+
+
+def distinct(names: list[str]) -> list[str]:
+    """Names that clash get their position as a suffix."""
     while clashes := {name for name, count in Counter(names).items() if count > 1}:
         names = [f"{name}_{position}" if name in clashes else name for position, name in enumerate(names)]
     return names

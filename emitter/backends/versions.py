@@ -49,7 +49,7 @@ _VERSIONS: dict[str, Callable[[Value, Value], int]] = {
     "RESIZE_NEAREST_NEIGHBOR": lambda *_: 3,
 }
 
-# Versions that came after 1.14, the oldest runtime that a model is said to run on. One not listed is as its predecessor.
+# Versions that came after 1.14, the oldest runtime that a model is said to run on. Others came with the one before.
 _RUNTIMES: dict[str, dict[int, str]] = {
     "ABS": {2: "2.4", 3: "2.5", 4: "2.6", 5: "2.12"},
     "ADD": {3: "2.4", 4: "2.6", 5: "2.13", 6: "2.23"},

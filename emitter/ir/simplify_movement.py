@@ -167,7 +167,7 @@ def gather_of_repeats(node: Value) -> Value | None:
         return broadcast_to(gather(x, source, axis), node.shape)
     if source := _before_broadcast(x):
         return broadcast_to(gather(source, index, axis), node.shape)
-    if x.op == "cast" and x.inputs[0].is_constant:  # a table in a narrow type
+    if x.op == "cast" and x.inputs[0].is_constant and x.inputs[0].dtype.name in ("int8", "uint8", "int16"):
         return cast(gather(x.inputs[0], index, axis), x.dtype)
     return None
 

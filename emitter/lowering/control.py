@@ -29,7 +29,7 @@ def loop(*initial: Value, regions: Sequence[Region]) -> list[Value]:
 
 @lowers("case")
 def case(index: Value, *, regions: Sequence[Region]) -> list[Value]:
-    """An index out of range takes the last branch. A branch that cannot be taken, as another platform's, is not read."""
+    """An index out of range takes the last branch. One that cannot be taken, as another platform's, is not read."""
     tests = [b.equal(index, i) for i in range(len(regions) - 1)]
     last = next((i for i, test in enumerate(tests) if test.scalar), len(tests))
     results = regions[last]()

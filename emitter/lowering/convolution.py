@@ -1,4 +1,7 @@
-"""Convolution of any rank, layout and grouping. Inside, data is [batch, *space, channel] and filters [out, *space, in]."""
+"""Convolution of any rank, layout and grouping.
+
+Inside, data is [batch, *space, channel] and filters are [out, *space, in].
+"""
 
 from __future__ import annotations
 

@@ -39,9 +39,9 @@ def reduce_axes(body: Combiner, xs: Sequence[Value], initial: Sequence[Value], a
 
 def repeat(op: str, x: Value, axes: Sequence[int]) -> Value:
     """Reduce by an associative and commutative binary op."""
-    if (op in ("and", "or") and x.dtype == BOOL) or op in ("add", "mul", "maximum", "minimum"):
-        if not dtypes.is_complex(x.dtype) or op == "add":
-            return b.reduce(_REDUCTION_OF[op], x, axes)
+    has_kernel = x.dtype == BOOL if op in ("and", "or") else op in _REDUCTION_OF
+    if has_kernel and (op == "add" or not dtypes.is_complex(x.dtype)):
+        return b.reduce(_REDUCTION_OF[op], x, axes)
     x = b.regroup(x, axes, *([axis] for axis in b.other_axes(x.rank, axes)))
     if x.shape[0] == 0:
         return b.full(x.shape[1:], identity(op, x.dtype), x.dtype)

@@ -38,7 +38,8 @@ class Reference:
 
     def outputs(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """By name, and in the model's types."""
-        return {port.name: as_port(x, port) for port, x in zip(self._entry.outputs, self.run(inputs), strict=True)}
+        results = self.run(inputs)
+        return {port.name: as_port(results[port.position], port) for port in self._entry.outputs}
 
     def run(self, inputs: Mapping[str, Array]) -> list[Array]:
         """The results, or the tapped values, in the artifact's types."""

@@ -14,19 +14,25 @@ import numpy as np
 from emitter.ir import builder as b
 from emitter.ir import dtypes, ranges
 from emitter.ir.dtypes import BOOL, F32, F64, I32, I64, DType
-from emitter.ir.graph import Value, apply, constant, on_behalf_of, placeholder
+from emitter.ir.graph import OPS, Value, apply, constant, on_behalf_of, placeholder
 from emitter.ir.ops import MOVEMENT
 from emitter.ir.rewrite import Program, rebuild, translate
 from emitter.ir.rounding import round_like
 from schemas.options import Options
 from schemas.problem import Obstacle, Unsupported
 
+_CARRIERS = (BOOL, I32, I64, F32)
 _PASSIVE = {"select", "while", "if", "result", *MOVEMENT}
 _PICKING = {"maximum", "minimum", "max", "min", "segment_max", "segment_min"}
 _ORDERING = {"less", "less_equal", "argmax", "argmin", "top_k"}
 _SENSITIVE = {"equal", "not_equal", "floor", "ceil", "round", "floor_mod", *_ORDERING}
 _NEVER_ROUNDS = {"neg", "abs", "sign", "max_pool", "floor", "ceil", "round", *_PASSIVE, *_PICKING}
 _NO_FLOAT64 = "TFLite has no float64 arithmetic. Pass `float64=narrow` to compute it in float32, or export without x64."
+
+
+def is_plain_elementwise(node: Value) -> bool:
+    """Whether other ops may move across it. Few kernels take the types beyond a cast at the model's edge."""
+    return node.op in OPS and OPS[node.op].elementwise and all(x.dtype in _CARRIERS for x in (node, *node.inputs))
 
 
 def to_carriers(program: Program, options: Options) -> Program:

@@ -13,9 +13,10 @@ from emitter.ir import builder as b
 from emitter.ir import dims
 from emitter.ir.dims import Dim
 from emitter.ir.dtypes import CARRIERS
-from emitter.ir.graph import OPS, Value, on_behalf_of
+from emitter.ir.graph import Value, on_behalf_of
 from emitter.ir.ops import REDUCTIONS
 from emitter.ir.rewrite import Program, rebuild
+from emitter.passes.carriers import is_plain_elementwise
 
 Span = tuple[Dim, Dim]
 Box = dict[int, Span]
@@ -46,7 +47,7 @@ def _rowwise_axes(node: Value) -> Mapping[int, list[int | None]]:
     every, x = range(node.rank), node.inputs[0] if node.inputs else node
     if x.dtype not in CARRIERS:
         return {}
-    if node.op == "broadcast" or (node.op in OPS and OPS[node.op].elementwise):
+    if node.op == "broadcast" or is_plain_elementwise(node):
         return {axis: [axis if each.rank and each.shape[axis] != 1 else None for each in node.inputs] for axis in every}
     if node.op in REDUCTIONS or node.op in ("mean", "slice"):
         return {axis: [axis] for axis in every if node.op != "slice" or node.attrs["step"][axis] == 1}

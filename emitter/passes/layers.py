@@ -42,7 +42,7 @@ def _absorbed(layer: Value, inputs: Sequence[Value], **changes: object) -> Value
 
 
 def bias(node: Value, uses: Uses) -> Value | None:
-    if node.op not in ("add", "sub") or not _open_layer(layer := node.inputs[0], uses):
+    if node.op not in ("add", "sub") or node.attrs or not _open_layer(layer := node.inputs[0], uses):
         return None
     shift = _per_channel(node.inputs[1], layer.shape[-1])
     if shift is None:
@@ -52,7 +52,7 @@ def bias(node: Value, uses: Uses) -> Value | None:
 
 
 def output_scale(can_change: Changeable, node: Value, uses: Uses) -> Value | None:
-    if node.op not in ("mul", "div") or not _open_layer(layer := node.inputs[0], uses):
+    if node.op not in ("mul", "div") or node.attrs or not _open_layer(layer := node.inputs[0], uses):
         return None
     (x, weights, old), scale = layer.inputs, _per_channel(node.inputs[1], layer.shape[-1])
     if scale is None or not can_change(weights) or (node.op == "div" and not scale.all()):
@@ -79,19 +79,26 @@ def fold_norms_forward(program: Program, can_change: Changeable) -> Program:
     readers = Counter(node.inputs[0] for node in program.values() if node.op == "dense" and can_change(node.inputs[1]))
 
     def visit(node: Value, inputs: list[Value]) -> Value:
-        if node.op != "dense" or readers[node.inputs[0]] != uses[node.inputs[0]]:
+        is_only_reader = node.op == "dense" and readers[node.inputs[0]] == uses[node.inputs[0]]
+        if not is_only_reader or not (norm := _end_of_norm(inputs[0])):
             return rebuild(node, inputs)
-        x, weights, old = inputs
-        scaled = x.inputs[0] if x.op == "add" and uses[node.inputs[0].inputs[0]] == 1 else x
-        if scaled.op != "mul" or (normal := scaled.inputs[0]).op != "mul" or normal.inputs[1].op != "rsqrt":
-            return rebuild(node, inputs)
-        shift = np.zeros(x.shape[-1], F32) if scaled is x else _per_channel(x.inputs[1], x.shape[-1])
-        if shift is None or _per_channel(scaled.inputs[1], x.shape[-1]) is None or normal.shape != x.shape:
-            return rebuild(node, inputs)
-        scale = b.reshape(scaled.inputs[1], (1, scaled.inputs[1].size))
-        return rebuild(node, [normal, weights * scale, constant(old.data + weights.data @ shift)])
+        (normal, scale, shift), (_, weights, old) = norm, inputs
+        return rebuild(node, [normal, weights * constant(scale), constant(old.data + weights.data @ shift)])
 
     return translate(program, visit)
+
+
+def _end_of_norm(x: Value) -> tuple[Value, Array, Array] | None:
+    """If `x` is normal * scale + shift, with or without the shift, those three."""
+    scaled = x.inputs[0] if x.op == "add" else x
+    if scaled.op != "mul" or "activation" in x.attrs | scaled.attrs:
+        return None
+    normal, channels = scaled.inputs[0], x.shape[-1]
+    if normal.op != "mul" or normal.inputs[1].op != "rsqrt" or normal.shape != x.shape:
+        return None
+    scale = _per_channel(scaled.inputs[1], channels)
+    shift = np.zeros(channels, F32) if scaled is x else _per_channel(x.inputs[1], channels)
+    return None if scale is None or shift is None else (normal, scale, shift)
 
 
 def merge_siblings(program: Program, can_change: Changeable) -> Program:

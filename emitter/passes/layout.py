@@ -8,20 +8,17 @@ from __future__ import annotations
 from emitter.ir import builder as b
 from emitter.ir import dims
 from emitter.ir.dtypes import CARRIERS
-from emitter.ir.graph import OPS, Value
+from emitter.ir.graph import Value
 from emitter.ir.ops import REDUCTIONS
 from emitter.ir.rewrite import Uses, rebuild
+from emitter.passes.carriers import is_plain_elementwise
 
 _PER_AXIS = {"slice": ("start", "stop", "step"), "pad": ("low", "high"), "resize": ("shape",)}
 
 
-def _is_elementwise(node: Value) -> bool:
-    return node.op in OPS and OPS[node.op].elementwise
-
-
 def transpose_after_elementwise(node: Value, _: Uses) -> Value | None:
     """The other operands must be cheap to transpose: constant, broadcast, or transposed alike."""
-    if (not _is_elementwise(node) and node.op != "concatenate") or node.dtype not in CARRIERS:
+    if (not is_plain_elementwise(node) and node.op != "concatenate") or node.dtype not in CARRIERS:
         return None
 
     def is_full(x: Value) -> bool:
@@ -75,7 +72,7 @@ def transpose_after_reshape(node: Value, _: Uses) -> Value | None:
 
 def reshape_after_elementwise(node: Value, uses: Uses) -> Value | None:
     """This brings a bias or an activation next to its layer, and gives a reduction its axes of size 1 back."""
-    if not _is_elementwise(node):
+    if not is_plain_elementwise(node):
         return None
     varying = [x for x in node.inputs if not x.is_constant and x.rank]
     if not varying or not all(x.op == "reshape" and x.shape == node.shape for x in varying):

@@ -109,6 +109,13 @@ def test_image_op_becomes_its_kernel(function, op, backend):
     assert check(function, rand(1, 100, 90, 8), backend=backend).ops == [op]
 
 
+@pytest.mark.parametrize(("between", "products"), [(lambda x: x, 1), (nn.relu, 2)])
+def test_a_norm_folds_forward_unless_an_activation_follows_it(between, products):
+    x = rand(3, 8)
+    model = check(linen(nn.Sequential([nn.LayerNorm(), between, nn.Dense(5)]), x), x)
+    assert model.counts["MUL"] == products
+
+
 class Block(nn.Module):
     @nn.compact
     def __call__(self, x):

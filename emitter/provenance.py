@@ -1,0 +1,40 @@
+"""The metadata entries of a model: where it came from, and the user's own."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from schemas.options import PROVENANCE_ENTRY, Options
+
+# These change how a model is checked, and the same model must have the same bytes.
+_NOT_IN_THE_MODEL = {"parity", "rtol", "atol", "min_snr", "min_top1", "metadata"}
+
+
+def _sha256(path: Path) -> str:
+    with Path(path).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+class Provenance:
+    """Hashes the files on another core, while the conversion goes on."""
+
+    def __init__(self, artifacts: Mapping[str, Path], weights: Path | None) -> None:
+        background = ThreadPoolExecutor(1)
+        self._artifacts = {name: background.submit(_sha256, path) for name, path in artifacts.items()}
+        self._weights = background.submit(_sha256, weights) if weights else None
+        background.shutdown(wait=False)
+
+    def entries(self, options: Options, versions: Mapping[str, str]) -> dict[str, bytes]:
+        record = {
+            "version": 1,
+            "artifacts": {name: digest.result() for name, digest in self._artifacts.items()},
+            "weights": self._weights and self._weights.result(),
+            "options": options.model_dump(exclude_none=True, exclude=_NOT_IN_THE_MODEL),
+            "versions": dict(versions),
+        }
+        texts = {PROVENANCE_ENTRY: json.dumps(record), **options.metadata_entries}
+        return {name: text.encode() for name, text in texts.items()}

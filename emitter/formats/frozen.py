@@ -29,7 +29,7 @@ class Frozen:
 def freeze(programs: Sequence[Program], format_name: str) -> Frozen:
     if len(programs) > 1:
         raise InvalidOption(
-            f"`format={format_name}` holds one function, and there are {len(programs)} artifacts. "
+            f"`format={format_name}` holds one function, and this model has {len(programs)} signatures. "
             "Convert them one at a time, or use `format=saved_model`."
         )
     (program,), weights = programs, Weights()

@@ -1,130 +1,146 @@
-"""What runs these formats for the parity check. Each is given the very file that the user gets."""
+"""The parity check's `Runtime`s for these formats. Each runs the very file that the user gets."""
 
 from __future__ import annotations
 
 import base64
 import contextlib
-import dataclasses
-import json
 import os
 import shutil
-import sys
 import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping
-from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from emitter.entry import Entry, Port
+from emitter.formats import graph_def, tfjs
 from emitter.formats.for_tfjs import held_as
-from emitter.formats.graph_def import output_nodes
 from emitter.ir.graph import Array
-from emitter.parity.runtimes import Worker
+from emitter.parity.runtimes import RunFailed, Worker
 
 TFJS = "JAX2TFLITE_TFJS"
 
-_HERE = Path(__file__).parent
 _WITHOUT_NODE = (
     "TF.js itself did not run this model; TensorFlow ran the graph and the weights in its files. For a check in TF.js, "
     f"put Node on the PATH, and set {TFJS} to the folder whose node_modules holds @tensorflow/tfjs."
 )
 
 
-@dataclasses.dataclass
 class Runner:
-    """A parity `Runtime` for a model that need not be written yet."""
+    name: str
+    is_decisive = keeps_infinity = True
 
-    format: str
-    model: Path
-    worker: Worker
-    folder: Path
-    is_decisive: ClassVar[bool] = True
-    keeps_infinity: ClassVar[bool] = True
-
-    @cached_property
-    def unpacked(self) -> Path:
-        if self.format == "graph_def":
-            return self.model
-        with zipfile.ZipFile(self.model) as archive:
-            archive.extractall(self.folder / "model")
-        return self.folder / "model"
+    def __init__(self, format_name: str) -> None:
+        self._format = format_name
+        self.notes: list[str] = []
 
     @property
-    def notes(self) -> list[str]:
-        return []
+    def description(self) -> str:
+        raise NotImplementedError
 
     def run(self, entry: Entry, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        arrays = [np.asarray(inputs[port.name], self._stored_as(port)) for port in entry.inputs]
-        results = zip(entry.outputs, self._run(entry, arrays), strict=True)
-        return {port.name: x.astype(port.dtype) if x.dtype == self._stored_as(port) else x for port, x in results}
+        got = self._run(entry, {port.name: np.asarray(inputs[port.name], self._type(port)) for port in entry.inputs})
+        results = ((port, np.asarray(got[port.name])) for port in entry.outputs)
+        return {port.name: x.astype(port.dtype) if x.dtype == self._type(port) else x for port, x in results}
 
-    def _stored_as(self, port: Port) -> Any:
-        return held_as(port.dtype) if self.format == "tfjs" else port.dtype
+    def close(self) -> None:
+        raise NotImplementedError
 
-    def _run(self, entry: Entry, arrays: list[Array]) -> list[Array]:
+    def _type(self, port: Port) -> Any:
+        return held_as(port.dtype) if self._format == "tfjs" else port.dtype
+
+    def _run(self, entry: Entry, inputs: Mapping[str, Array]) -> Mapping[str, Array]:
         raise NotImplementedError
 
 
 class InTensorFlow(Runner):
+    """A session, as in TF Serving.
+
+    It is in this process: one that a confined job starts may not read its own /proc/self, and TensorFlow then aborts.
+    """
+
     name = "tensorflow"
+
+    def __init__(self, format_name: str, model: Path, seconds: float) -> None:
+        super().__init__(format_name)
+        self._seconds, self._session = seconds, tf.compat.v1.Session(graph=tf.Graph())
+        self._signatures: Mapping[str, Any] = {}
+        with self._session.graph.as_default():
+            if format_name == "saved_model":
+                self._signatures = tf.compat.v1.saved_model.load(self._session, ["serve"], str(model)).signature_def
+            elif format_name == "graph_def":
+                tf.import_graph_def(tf.compat.v1.GraphDef.FromString(model.read_bytes()), name="")
+            else:
+                graph, self._only_signature = tfjs.read(model)
+                tf.import_graph_def(graph, name="")
+                self.notes.append(_WITHOUT_NODE)
 
     @property
     def description(self) -> str:
-        return f"TensorFlow {self.worker.version}" + (", in place of TF.js" if self.format == "tfjs" else "")
+        return f"TensorFlow {tf.__version__}" + (", in place of TF.js" if self._format == "tfjs" else "")
 
-    @property
-    def notes(self) -> list[str]:
-        return [_WITHOUT_NODE] if self.format == "tfjs" else []
+    def close(self) -> None:
+        self._session.close()
 
-    def _run(self, entry: Entry, arrays: list[Array]) -> list[Array]:
-        path, (inputs, outputs) = self.folder / "arrays.npz", self._tensors(entry)
-        np.savez(path, *arrays)
-        model = {"format": self.format, "model": str(self.unpacked), "signature": entry.name}
-        self.worker.request(**model, inputs=inputs, outputs=outputs, arrays=str(path))
-        with np.load(path) as archive:
-            return [archive[f"arr_{i}"] for i in range(len(outputs))]
+    def _run(self, entry: Entry, inputs: Mapping[str, Array]) -> Mapping[str, Array]:
+        feeds, fetches = self._tensors(entry)
+        options = tf.compat.v1.RunOptions(timeout_in_ms=int(1000 * self._seconds))
+        try:
+            return dict(self._session.run(fetches, {feeds[name]: x for name, x in inputs.items()}, options))
+        except tf.errors.DeadlineExceededError:
+            raise RunFailed("hang", f"had not finished after {self._seconds:g} s") from None
+        except tf.errors.OpError as error:
+            cause = error.__context__.message if isinstance(error.__context__, tf.errors.OpError) else error.message
+            raise RunFailed("error", f"does not run: {' '.join(cause.split())[:300].rstrip('.')}") from None
 
-    def _tensors(self, entry: Entry) -> tuple[list[str], list[str]]:
-        """What the model calls its inputs and its outputs."""
-        inputs, outputs = ([port.name for port in ports] for ports in (entry.inputs, entry.outputs))
-        if self.format == "graph_def":
-            return [f"{name}:0" for name in inputs], [f"{name}:0" for name in output_nodes(inputs, outputs)]
-        if self.format == "tfjs":
-            ports = json.loads((self.unpacked / "model.json").read_text())["signature"]
-            return [ports["inputs"][x]["name"] for x in inputs], [ports["outputs"][x]["name"] for x in outputs]
-        return inputs, outputs
+    def _tensors(self, entry: Entry) -> list[dict[str, str]]:
+        """The tensor of each input, and of each output."""
+        if self._format == "graph_def":
+            inputs, outputs = ([port.name for port in ports] for ports in (entry.inputs, entry.outputs))
+            nodes = zip(inputs, inputs), zip(outputs, graph_def.output_nodes(inputs, outputs))
+            return [{name: f"{node}:0" for name, node in side} for side in nodes]
+        signature = self._only_signature if self._format == "tfjs" else self._signatures[entry.name]
+        return [{name: x.name for name, x in side.items()} for side in (signature.inputs, signature.outputs)]
 
 
 class InNode(Runner):
     name = "tfjs"
 
+    def __init__(self, node: str, packages: Path, model: Path, seconds: float) -> None:
+        super().__init__("tfjs")
+        package, script = packages / "node_modules/@tensorflow/tfjs", Path(__file__).with_name("tfjs_worker.js")
+        self._model, self._worker = model, Worker([node], str(package.absolute()), seconds, script)
+
     @property
     def description(self) -> str:
-        return f"TF.js {self.worker.version}, with its CPU back end"
+        return f"TF.js {self._worker.version}, with its CPU back end"
 
-    def _run(self, entry: Entry, arrays: list[Array]) -> list[Array]:
-        inputs = {
-            port.name: {"dtype": x.dtype.name, "shape": x.shape, "data": base64.b64encode(x.tobytes()).decode()}
-            for port, x in zip(entry.inputs, arrays)
+    def close(self) -> None:
+        self._worker.close()
+
+    def _run(self, entry: Entry, inputs: Mapping[str, Array]) -> Mapping[str, Array]:
+        tensors = {
+            name: {"dtype": x.dtype.name, "shape": x.shape, "data": base64.b64encode(x.tobytes()).decode()}
+            for name, x in inputs.items()
         }
-        outputs = self.worker.request(model=str(self.unpacked), inputs=inputs)["outputs"]
-        tensors = (outputs[port.name] for port in entry.outputs)
-        return [np.ndarray(x["shape"], x["dtype"], base64.b64decode(x["data"])) for x in tensors]
+        outputs = self._worker.request(model=str(self._model), inputs=tensors)["outputs"]
+        return {name: np.ndarray(x["shape"], x["dtype"], base64.b64decode(x["data"])) for name, x in outputs.items()}
 
 
 @contextlib.contextmanager
-def started(format_name: str, model: Path, seconds: float) -> Iterator[InTensorFlow | InNode]:
-    """The runtime loads from now on, while the model is being written."""
+def opened(format_name: str, model: Path, seconds: float) -> Iterator[Runner]:
     node, packages = shutil.which("node"), os.environ.get(TFJS)
-    kind: type[InTensorFlow | InNode]
-    if format_name == "tfjs" and node and packages:
-        package = Path(packages, "node_modules", "@tensorflow", "tfjs").absolute()
-        kind, worker = InNode, Worker([node], str(package), seconds, _HERE / "tfjs_worker.js")
-    else:
-        kind = InTensorFlow
-        worker = Worker([sys.executable, "-P"], "tensorflow", seconds, _HERE / "tensorflow_worker.py")
-    with contextlib.closing(worker), tempfile.TemporaryDirectory(prefix="parity-") as folder:
-        yield kind(format_name, model, worker, Path(folder))
+    with tempfile.TemporaryDirectory(prefix="parity-") as folder:
+        if format_name != "graph_def":
+            with zipfile.ZipFile(model) as archive:
+                archive.extractall(folder)
+            model = Path(folder)
+        if format_name == "tfjs" and node and packages:
+            runner: Runner = InNode(node, Path(packages), model, seconds)
+        else:
+            runner = InTensorFlow(format_name, model, seconds)
+        with contextlib.closing(runner):
+            yield runner

@@ -8,8 +8,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
-from google.protobuf.json_format import MessageToDict
+from google.protobuf.json_format import MessageToDict, ParseDict
+from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
 
 from emitter.backends.tf_graph import spec
 from emitter.entry import Entry
@@ -21,7 +23,7 @@ from emitter.ir.rewrite import Program
 from schemas.limits import Limits
 from schemas.options import Options
 
-__all__ = ["adapt", "write"]
+__all__ = ["adapt", "read", "write"]
 
 SHARD_BYTES = 4 * 2**20
 """Small enough for a browser to cache."""
@@ -54,6 +56,25 @@ def write(
         reproducible.pack(Path(folder), output)
 
 
+def read(folder: Path) -> tuple[Any, Any]:
+    """The GraphDef and the SignatureDef that an unpacked model stands for."""
+    model = json.loads((folder / "model.json").read_text())
+    graph, (manifest,) = ParseDict(model["modelTopology"], tf.compat.v1.GraphDef()), model["weightsManifest"]
+    nodes = {node.name: node for node in _nodes(graph)}
+    content, offset = b"".join((folder / name).read_bytes() for name in manifest["paths"]), 0
+    for weight in manifest["weights"]:
+        array = np.ndarray(weight["shape"], weight["dtype"], content, offset)
+        nodes[weight["name"]].attr["value"].tensor.CopyFrom(tf.make_tensor_proto(array))
+        offset += array.nbytes
+    for node in nodes.values():
+        node.input[:] = [name.replace(":indices:1", ":indices:0") for name in node.input]
+    return graph, ParseDict(model["signature"], SignatureDef())
+
+
+def _nodes(graph: Any) -> list[Any]:
+    return [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
+
+
 def _ports(values: Mapping[str, Value], nodes: Mapping[str, str]) -> dict[str, Any]:
     def info(x: Value, node: str) -> Any:
         dtype, shape = tf.as_dtype(x.dtype).as_datatype_enum, spec(x).shape.as_proto()
@@ -84,11 +105,10 @@ def _localize(function: Any, scope: str) -> None:
 def _taken_out(frozen: Frozen) -> dict[str, Array]:
     """The value of every constant, by node. TF.js reads none from the graph."""
     weights = {}
-    for nodes in (frozen.graph.node, *(function.node_def for function in frozen.graph.library.function)):
-        for node in (node for node in nodes if node.op == "Const"):
-            is_large = node.name in frozen.weights
-            weights[node.name] = frozen.weights[node.name] if is_large else tf.make_ndarray(node.attr["value"].tensor)
-            del node.attr["value"]
+    for node in (node for node in _nodes(frozen.graph) if node.op == "Const"):
+        is_large = node.name in frozen.weights
+        weights[node.name] = frozen.weights[node.name] if is_large else tf.make_ndarray(node.attr["value"].tensor)
+        del node.attr["value"]
     return weights
 
 

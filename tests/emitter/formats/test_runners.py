@@ -1,5 +1,9 @@
 """The parity report of each format comes from a run of its file."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -52,11 +56,12 @@ def test_a_fault_that_only_tfjs_shows_fails_the_check(tmp_path, monkeypatch):
 
 
 @pytest.mark.usefixtures("with_node")
-def test_a_loop_that_does_not_end_in_tfjs_is_cut_off(tmp_path):
+@pytest.mark.parametrize("format", ["saved_model", "tfjs"])
+def test_a_run_that_takes_too_long_is_cut_off(tmp_path, format):
     source, sample = tmp_path / "model.jaxexport", tmp_path / "sample.npz"
     source.write_bytes(export(lambda n: jax.lax.fori_loop(0, n, lambda _, x: x / 2 + 1, 0.0), np.int32(0)))
-    np.savez(sample, n=np.int32(10**7))
-    options, limits = Options(format="tfjs", parity="report"), Limits(run_seconds=2)
+    np.savez(sample, n=np.int32(10**9), expected_output_0=np.float32(2))
+    options, limits = Options(format=format, parity="report"), Limits(run_seconds=1)
     report = emitter.convert(source, tmp_path / "model.zip", options, samples=[sample], limits=limits)
     assert (report.verdict, report.checks[0].status) == ("fail", "hang")
 
@@ -67,3 +72,14 @@ def test_a_folder_without_tfjs_leaves_the_model_unverified(tmp_path, monkeypatch
     report = Converted(tmp_path, export(jnp.sin, rand(2)), "tfjs", parity="report").report
     assert report.verdict == "unverified"
     assert "Cannot find module" in report.summary
+
+
+@pytest.mark.parametrize("format", ["saved_model", "tfjs"])
+@pytest.mark.usefixtures("with_node")
+def test_the_check_works_inside_the_commands_confinement(tmp_path, artifact, format):
+    (tmp_path / "model.jaxexport").write_bytes(artifact)
+    command = [Path(sys.executable).with_name("jax2tflite"), "convert", "model.jaxexport", "--format", format]
+    run = subprocess.run([*command, "-o", "model.zip"], cwd=tmp_path, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    assert "did not run" not in run.stderr
+    assert (tmp_path / "model.zip").read_bytes() == Converted(tmp_path, artifact, format).file.read_bytes()

@@ -9,7 +9,8 @@ import tensorflow as tf
 
 from emitter.backends import tf_ops
 from emitter.backends.tf_ops import Tensor
-from emitter.ir import dims
+from emitter.ir import dims, dtypes
+from emitter.ir.builder import vector
 from emitter.ir.graph import Value
 from emitter.ir.schedule import Block, operands
 
@@ -32,6 +33,13 @@ def _with_known_sizes(x: Value, tensor: Tensor) -> Tensor:
     return tensor
 
 
+def _reads(node: Value) -> Sequence[Value]:
+    """The converter takes a bitcast to complex only if it does not know the shape, so that is passed to it as data."""
+    if node.op == "bitcast" and dtypes.is_complex(node.dtype) and dims.is_static(node.shape):
+        return *node.inputs, vector((*(node.shape or [1]), 2))  # it would see through a reshape to one axis
+    return node.inputs
+
+
 def data_constants(block: Block) -> list[Value]:
     """The constants that a block and those within it compute on, as opposed to their ops' parameters."""
     found = list(block.results)
@@ -42,7 +50,7 @@ def data_constants(block: Block) -> list[Value]:
                 *(x for each in block.inner[node] for x in data_constants(each)),
             ]
         else:
-            found += (x for position, x in enumerate(node.inputs) if not tf_ops.is_parameter(node, position))
+            found += (x for position, x in enumerate(_reads(node)) if not tf_ops.is_parameter(node, position))
     return [x for x in dict.fromkeys(found) if x.is_constant]
 
 
@@ -101,5 +109,5 @@ def _tensors(values: Iterable[Value], scope: Mapping[Value, Tensor]) -> list[Ten
 
 
 def _inputs(node: Value, scope: Scope) -> Iterable[Tensor]:
-    for position, x in enumerate(node.inputs):
+    for position, x in enumerate(_reads(node)):
         yield from _tensors([x], {} if x.is_constant and tf_ops.is_parameter(node, position) else scope)

@@ -21,6 +21,7 @@ def is_parameter(node: Value, position: int) -> bool:
 
 _FIRST_PARAMETER = {
     "iota": 0,
+    "bitcast": 2,
     **dict.fromkeys(("reshape", "broadcast", "slice", "pad", "top_k", "resize_bilinear", "resize_nearest"), 1),
     **dict.fromkeys(("segment_sum", "segment_product", "segment_max", "segment_min"), 2),
     **dict.fromkeys(("dense", "conv", "depthwise_conv", "transposed_conv"), 2),
@@ -88,6 +89,13 @@ def _pad(x: Tensor, fill: Tensor, amounts: Tensor, **_: Any) -> Tensor:
     return raw.Pad(input=x, paddings=amounts) if is_zero else raw.PadV2(input=x, paddings=amounts, constant_values=fill)
 
 
+def _bitcast(x: Tensor, hidden_shape: Tensor | None = None, *, dtype: Any) -> Tensor:
+    if hidden_shape is None:
+        return tf.bitcast(x, dtype)
+    result = tf.bitcast(tf.reshape(x, hidden_shape), dtype)
+    return tf.reshape(result, []) if len(x.shape) == 1 else result
+
+
 def _reshape(x: Tensor, sizes: Tensor, shape: Sequence[Any]) -> Tensor:
     """Of a computed shape, the converter sees the static sizes only in a `Pack`. Some ops convert only if it does."""
     static = [isinstance(size, int) for size in shape]
@@ -127,7 +135,7 @@ TF_OPS: dict[str, Callable[..., Tensor]] = {
     "shift_right": tf.bitwise.right_shift,
     "select": lambda condition, yes, no: raw.SelectV2(condition=condition, t=yes, e=no),
     "cast": lambda x, dtype: raw.Cast(x=x, DstT=dtype),
-    "bitcast": lambda x, dtype: tf.bitcast(x, dtype),
+    "bitcast": _bitcast,
     "shape": lambda x: raw.Shape(input=x),
     "iota": lambda limit, size: tf.range(0, limit),
     "reshape": _reshape,

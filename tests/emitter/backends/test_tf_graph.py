@@ -1,7 +1,8 @@
-"""Loops that TensorFlow's converter stumbles over, unless they are built with care."""
+"""Graphs that TensorFlow's converter stumbles over, unless they are built with care."""
 
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax import lax
 
 from tests.support import check, rand
@@ -29,3 +30,8 @@ def test_a_loop_on_a_symbolic_shape_whose_static_sizes_the_converter_loses():
         return lax.fori_loop(0, trips, step, image)
 
     check(blurred, rand(2, 12), TRIPS, more=[(rand(1, 24), TRIPS)], shapes=("b, 6*n", None), backend="tf")
+
+
+@pytest.mark.parametrize("shape", [(), (3, 2)])
+def test_a_complex_result_of_a_static_shape(shape):
+    check(lax.complex, rand(*shape), rand(*shape, seed=1), backend="tf")

@@ -41,20 +41,25 @@ def convert(service, backend, artifact):
     assert response.headers.get("X-Parity") == "pass", response.text
 
 
+def cpu_seconds(service):
+    """Of the service and its finished jobs. Unlike a latency, it hardly depends on what else the machine is doing."""
+    return sum(sum(process.cpu_times()[:4]) for process in (service.process, *service.process.children()))
+
+
 def latency(service, backend, folder):
-    artifacts = [small_network() for _ in range(REPEATS + 1)]
+    artifacts = [small_network() for _ in range(REPEATS)]
     send = partial(convert, service, backend)
-    send(artifacts.pop())
-    warm, cached = (statistics.median(seconds(partial(send, each)) for each in artifacts) for _ in range(2))
+    send(small_network())
+    medians = {}
+    for name in "warm", "cached":
+        before = cpu_seconds(service)
+        medians[name] = statistics.median(seconds(partial(send, each)) for each in artifacts)
+        spent = (cpu_seconds(service) - before) / REPEATS
+        print(f"{backend}, {name}: {medians[name] * 1000:.0f} ms, and {spent * 1000:.0f} ms of CPU")
 
     (folder / "a").write_bytes(artifacts[0])
-    alone = min(
-        seconds(lambda: cli("convert", "a", "-o", "b", cwd=folder, backend=backend).check_returncode())
-        for _ in range(3)
-    )
-    print(
-        f"{backend}: warm {warm:.2f} s, cached {cached * 1000:.0f} ms; command {alone:.2f} s, {alone / warm:.1f}x warm"
-    )
+    alone = seconds(lambda: cli("convert", "a", "-o", "b", cwd=folder, backend=backend).check_returncode())
+    print(f"{backend}, command: {alone:.1f} s, {alone / medians['warm']:.1f} times the warm service")
 
 
 def throughput(service):

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -76,7 +77,9 @@ class _Session:
         return request(*arguments)
 
     def _wait(self, seconds: float, reason: str) -> None:
-        self._watch(f"trying again in {seconds} s ({reason})")
+        self._watch(notice := f"trying again in {seconds} s ({reason})")
+        if not sys.stderr.isatty():  # A build's log shows no progress, but should say why it stands still.
+            print(f"jax2tflite: {notice}", file=sys.stderr)
         time.sleep(seconds)
 
     def _submit(self, task: Task, options: dict[str, Any]) -> Job:

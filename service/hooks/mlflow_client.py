@@ -34,9 +34,11 @@ def connect(settings: Settings, version: ModelVersion) -> Iterator["Mlflow"]:
     headers = {"X-MLFLOW-WORKSPACE": version.workspace} if version.workspace else {}
     if settings.mlflow_token:
         headers["Authorization"] = f"Bearer {settings.mlflow_token.get_secret_value()}"
-    with httpx.Client(
-        base_url=str(settings.mlflow_url), headers=headers, timeout=httpx.Timeout(600, connect=10)
-    ) as http:
+    # The password is kept out of the URL, which errors quote in the log.
+    url = httpx.URL(str(settings.mlflow_url))
+    auth = (url.username, url.password) if url.userinfo else None
+    timeout = httpx.Timeout(600, connect=10)
+    with httpx.Client(base_url=url.copy_with(userinfo=b""), auth=auth, headers=headers, timeout=timeout) as http:
         yield Mlflow(http, version)
 
 

@@ -102,9 +102,7 @@ def test_an_endless_loop_is_stopped(tmp_path):
 def test_memory_is_limited(tmp_path):
     (tmp_path / "a").write_bytes(export(lambda x: jnp.outer(x, x), np.zeros(1 << 15, np.float32)))
     result = cli("convert", "a", "-o", "out", cwd=tmp_path, memory_bytes=3 << 30)
-    assert (result.returncode, "memory" in result.stderr, "internal" in result.stderr) == (1, True, False), (
-        result.stderr
-    )
+    assert "limit_exceeded: The job passed its limit of 3072 MiB" in result.stderr
 
 
 def test_sigterm_leaves_no_process_and_no_file(tmp_path):

@@ -11,7 +11,10 @@ import httpx
 import numpy as np
 import pytest
 
+from schemas.registry import ModelVersion
+from service.hooks.mlflow_client import connect
 from service.hooks.signing import sign
+from service.settings import Settings
 from tests.service.artifacts import Scaler, X, affine, npz, run
 from tests.service.harness import Process, Service, free_ports, refusal, tool, until
 
@@ -173,3 +176,14 @@ def test_only_a_fresh_signed_event_is_taken(hooked, service):
     refusal(hooked.http.post("/v1/hooks/mlflow", content=b"{}"), 401, "unauthorized")
     refusal(deliver(hooked, {}), 400, "invalid_event")
     refusal(deliver(service, version), 404, "not_found")
+
+
+def test_a_password_is_sent_to_mlflow_and_kept_out_of_errors(receiver):
+    route = "/prefix/api/2.0/mlflow/model-versions/get"
+    receiver.statuses[route] = [500]
+    settings = Settings(mlflow_url=f"http://me:hush@127.0.0.1:{receiver.server_port}/prefix", mlflow_secret=SECRET)
+    with connect(settings, ModelVersion(name="a", version="1")) as mlflow, pytest.raises(httpx.HTTPError) as error:
+        mlflow.tags()
+    [(headers, _)] = receiver.requests[route]
+    assert headers["Authorization"] == f"Basic {base64.b64encode(b'me:hush').decode()}"
+    assert "hush" not in repr(error.value)

@@ -49,6 +49,10 @@ class Runnable:
             self._code = flat.bytecode()
         self._resident: list[Any] | None = None
 
+    def release(self) -> None:
+        """Free XLA's copy of the weights. Another run makes it again."""
+        self._resident = None
+
     def compile(self, shapes: Sequence[tuple[int, ...]], quickly: bool) -> Callable[[Sequence[Array]], list[Array]]:
         """A function of the arguments that the artifact keeps, for these shapes of theirs.
 

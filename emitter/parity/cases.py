@@ -73,6 +73,7 @@ class Cases:
         with contextlib.suppress(NotRunnable):
             for sample in generation.probes(self.entry, self.ordinary[0].sample, self._strict):
                 self.probes.append(Case(sample, self.reference.outputs(sample.inputs)))
+        self.reference.release()
 
     def another(self, case: Case, number: int) -> Case | None:
         """A new draw of the same sizes, for when a generated case turns out to prove nothing."""

@@ -23,7 +23,6 @@ from emitter.parity.runtimes import RunFailed
 from emitter.parity.samples import as_port
 from emitter.parity.tracing import Tracer, sites_of
 from schemas.options import Options
-from schemas.problem import Unsupported
 from schemas.report import Cause, Comparison, Culprit, Step
 
 _JUMP = 30
@@ -56,7 +55,7 @@ def diagnose(
         if search.agrees_with(reference):
             culprit.cause = "expected_differs"
         else:
-            with contextlib.suppress(RunFailed, Unsupported):
+            with contextlib.suppress(RunFailed):
                 culprit = (tracer and search.locate(tracer)) or culprit
             search.judge_whole(culprit, reference)
     culprit.remedy = wording.remedy(culprit, failure.comparison)
@@ -141,7 +140,7 @@ class _Search:
             cause = "ambiguous"
         elif self.options.numerics == "fast" and _leaves_finite_numbers(*values):
             cause = "non_finite"
-        elif is_tie or _explains(sensitivity, step.error):
+        elif is_tie or self._is_explained(sensitivity, step.error):
             cause = "ill_conditioned"
         return Culprit(
             cause=cause,
@@ -171,8 +170,12 @@ class _Search:
         is_finite = all(np.isfinite(x).all() for x in (self.want, *self.inputs.values()))
         if self.options.numerics == "fast" and not is_finite:
             culprit.cause = "non_finite"
-        elif _explains(sensitivity, self.error):
+        elif self._is_explained(sensitivity, self.error):
             culprit.cause, culprit.sensitivity = "ill_conditioned", sensitivity
+
+    def _is_explained(self, sensitivity: float | None, error: float) -> bool:
+        """A nudge moves any function by more than its rounding, so an error as small as that does not count."""
+        return sensitivity is not None and sensitivity >= error / 4 and error > self.tolerance / 10
 
     def _differs_in_sign_only(self) -> bool:
         return distance(abs(self.got), abs(self.want)) < _JUMP * self.tolerance
@@ -193,7 +196,3 @@ class _Search:
 def _leaves_finite_numbers(result: Array, *operands: Array) -> bool:
     """An operand of -inf does not count: that is a mask, which every mode follows."""
     return not np.isfinite(result).all() or not all((np.isfinite(x) | (x == -np.inf)).all() for x in operands)
-
-
-def _explains(sensitivity: float | None, error: float) -> bool:
-    return sensitivity is not None and sensitivity >= error / 4

@@ -57,6 +57,10 @@ class Reference:
             self._runnable = Endless(f"JAX itself had not finished after {self._seconds:g} s, as if in an endless loop")
             raise self._runnable from None
 
+    def release(self) -> None:
+        if isinstance(self._runnable, Runnable):
+            self._runnable.release()
+
     def _is_light(self, shapes: Sequence[tuple[int, ...]]) -> bool:
         values = self._entry.program.values()
         largest = max([0, *map(math.prod, shapes)])

@@ -114,7 +114,7 @@ class Session:
         failure = next((found for trial in trials if (found := trial.worst_failure(working))), None)
         report.checks = [check for trial in trials for check in trial.checks]
         report.notes += [note for cases, trial in zip(self._cases, trials) for note in cases.notes + trial.notes]
-        report.notes += wording.advice(report.checks, report.runtimes)
+        report.notes += [] if failure else wording.advice(report.checks, report.runtimes)
 
         if failure:
             check, case, report.culprit = failure

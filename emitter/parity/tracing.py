@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Protocol, TypeVar, cast
 
 from emitter.artifact.runnable import Place
-from emitter.backends.model_file import ModelFile
+from emitter.backends.model_file import LARGEST_FLATBUFFER, ModelFile
 from emitter.entry import Entry
 from emitter.importer import Site
 from emitter.ir import builder as b
@@ -19,9 +19,10 @@ from emitter.ir.graph import Array, Value
 from emitter.ir.rewrite import Program
 from emitter.parity.comparison import distance
 from emitter.parity.reference import Reference
-from emitter.parity.runtimes import Interpreter
+from emitter.parity.runtimes import Interpreter, RunFailed
 from emitter.parity.samples import Sample
 from emitter.parity.stored_model import Binding
+from schemas.problem import Unsupported
 
 Key = TypeVar("Key")
 
@@ -69,6 +70,8 @@ class Replay:
         return Reference(self.entry, self.seconds, places).run(self.sample.inputs)
 
     def in_model(self, tensors: Sequence[int]) -> list[Array]:
+        if self.interpreter.model.facts.size > LARGEST_FLATBUFFER - 4 * len(tensors):
+            raise RunFailed("inconclusive", "is too large to be given more outputs")
         with tempfile.TemporaryDirectory() as folder:
             self.interpreter.model.copy_with_outputs(self.binding.subgraph, tensors, path := Path(folder, "model"))
             return self._run(path, self.binding, tensors)
@@ -120,8 +123,11 @@ class BuildTracer:
         sites = sites_of(entry.program)
         values = (sites[place][1] for place in places)
         outputs = {f"traced {i}": b.cast(x, dtypes.in_model(x.dtype)) for i, x in enumerate(values)}
-        model = self.build.rebuild(dataclasses.replace(entry, program=Program(entry.program.inputs, outputs)))
-        return self._compared(places, self.replay.in_other_model(model))
+        try:
+            model = self.build.rebuild(dataclasses.replace(entry, program=Program(entry.program.inputs, outputs)))
+            return self._compared(places, self.replay.in_other_model(model))
+        except (Unsupported, RunFailed):  # not every value may be an output
+            return {}
 
     def _compared(self, places: Sequence[Place], tensors: Sequence[Array]) -> dict[Place, float]:
         errors = (_error(got, want) for got, want in zip(tensors, self.replay.in_jax(places), strict=True))

@@ -61,7 +61,7 @@ def remedy(culprit: Culprit, output: Comparison) -> str:
         case "wrong_op":
             return (
                 f"The op {at} is wrong: the error is {culprit.error_in:.2g} going in and {culprit.error_out:.2g} "
-                "coming out, so please report this bug, and meanwhile write that line another way."
+                "coming out, so report that to the converter's maintainers, and meanwhile write the line another way."
             )
         case "rounding":
             return f"Rounding builds up, and passes the tolerance{place}; {tolerance}."

@@ -163,6 +163,11 @@ def test_rounding_that_builds_up_comes_with_a_tolerance_that_passes(bench, monke
     assert bench.convert(options={"rtol": passing}).verdict == "pass"
 
 
+def test_a_tolerance_below_rounding_blames_no_op(bench):
+    report = bench.export(lambda x: jnp.tanh(x @ HIDDEN), rand(8, 16)).convert(options={"rtol": 0})
+    assert (report.verdict, report.culprit.cause) == ("fail", "rounding")
+
+
 def test_nan_in_a_sample_asks_for_strict_numerics(bench):
     samples = [bench.npz(x=np.float32([[1, np.nan, 3], [4, 5, 6]]))]
     report = bench.export(lambda x: x.max(1), rand(2, 3)).convert(samples=samples)

@@ -87,11 +87,13 @@ class _Importer:
         self.limits = limits
         self.found = Imported()
         self.functions = {
-            op.attributes["sym_name"].value: op for op in artifact.module.body if op.operation.name == "func.func"
+            attributes.to_python(op.attributes["sym_name"]): op
+            for op in artifact.module.body
+            if op.operation.name == "func.func"
         }
         self.devices = artifact.devices
         self.meshes = {
-            op.attributes["sym_name"].value: op.attributes["mesh"]
+            attributes.to_python(op.attributes["sym_name"]): op.attributes["mesh"]
             for op in artifact.module.body
             if op.operation.name == "sdy.mesh"
         }

@@ -1,15 +1,18 @@
 """One node, and what a machine may do to it."""
 
 import contextlib
+import shutil
 import sqlite3
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from tests.service.artifacts import Scaler
+from schemas.report import Report
+from tests.service.artifacts import Scaler, X, run
 from tests.service.harness import Service, cli, gone, holding, needs, refusal, until
 
 
@@ -99,3 +102,17 @@ def test_a_newer_releases_store_is_left_alone(tmp_path):
         result = cli("worker", "--data-dir", tmp_path)
         assert (result.returncode, "version 99" in result.stderr) == (2, True)
         assert database.execute("SELECT name FROM sqlite_master").fetchall() == [("jax2tflite_store",)]
+
+
+def test_a_store_of_version_1_still_opens(tmp_path):
+    """It is as a killed service left it: y = 2x converted, and y = 3x running. Never regenerate it; add the next."""
+    stored = Path(__file__).with_name("store_v1")
+    node = Service(tmp_path, retention_seconds=10**10, takeover_seconds=1)
+    shutil.copytree(stored / "files", node.data / "files")
+    with contextlib.closing(sqlite3.connect(node.data / "jobs.sqlite")) as database:
+        database.executescript((stored / "jobs.sql").read_text())
+    with node:
+        running, done = node.http.get("/v1/jobs").json()["jobs"]
+        assert Report.model_validate_json(node.http.get(done["links"]["report"]).content).verdict == "pass"
+        for factor, job in (2, done), (3, running):
+            np.testing.assert_array_equal(run(node.model(job), x=X)["y"], factor * X)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from emitter import passes
-from emitter.entry import Entry, Port, load_bound
+from emitter.entry import Entry, Port, load_gradient
 from emitter.formats.for_tensorflow import adapt
 from emitter.ir import dtypes
 from emitter.ir.rewrite import Program
@@ -20,13 +20,9 @@ def is_differentiable(port: Port) -> bool:
 
 def program_of(entry: Entry, options: Options, limits: Limits) -> Program:
     """From the entry's inputs and its differentiable outputs' cotangents, to its differentiable inputs' cotangents."""
-    vjp = load_bound(entry.name, entry.artifact.gradient, entry.pinned, entry.bound, limits)
+    vjp = load_gradient(entry, limits)
     taken = [*vjp.inputs[: len(entry.inputs)], *filter(is_differentiable, vjp.inputs[len(entry.inputs) :])]
-    names = {port.name: vjp.outputs[port.position].name for port in entry.inputs if is_differentiable(port)}
-    program = Program(
-        {port.name: vjp.program.inputs[port.name] for port in taken},
-        {name: vjp.program.outputs[own] for name, own in names.items()},
-    )
+    program = Program({port.name: vjp.program.inputs[port.name] for port in taken}, vjp.program.outputs)
     obstacles = list(vjp.obstacles)
     try:
         program = passes.legalize_types(program, options)

@@ -84,3 +84,10 @@ def test_what_tfjs_cannot_express_is_refused_by_line(tmp_path):
     assert reasons >= {(1, "TF.js has no int64"), (2, "TF.js can only sca")}
     inspection = emitter.inspect(tmp_path / "serving_default.jaxexport", Options(format="tfjs"))
     assert inspection.obstacles == refusal.value.obstacles
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(("function", "args"), [(lambda: jnp.arange(3.0), ()), (lambda n: n, (np.int32(2),))])
+def test_a_function_that_computes_nothing(tmp_path, format, function, args):
+    report = Converted(tmp_path, export(function, *args, vjp_order=1), format, parity="report").report
+    assert report.verdict == "pass", report.summary

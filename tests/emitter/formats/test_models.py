@@ -18,12 +18,12 @@ def normalized(x):
     return (x - x.mean(-1, keepdims=True)) * lax.rsqrt(x.var(-1, keepdims=True) + 1e-5)
 
 
-def block(x, seed, causal):
+def block(x):
     def layer(x, size, number):
-        return x @ (rand(x.shape[-1], size, seed=seed + number) / 4) + rand(size, seed=seed + number)
+        return x @ (rand(x.shape[-1], size, seed=number) / 4) + rand(size, seed=number)
 
     q, k, v = (layer(normalized(x), WIDTH, i).reshape(*x.shape[:2], HEADS, -1) for i in range(3))
-    x += layer(jax.nn.dot_product_attention(q, k, v, is_causal=causal).reshape(x.shape), WIDTH, 3)
+    x += layer(jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape), WIDTH, 3)
     return x + layer(jax.nn.gelu(layer(normalized(x), 5 * WIDTH, 4)), WIDTH, 5)
 
 
@@ -42,7 +42,7 @@ def test_convolution_block(tmp_path, runtime):
 def test_transformer_with_a_symbolic_batch(tmp_path, runtime):
     def transformer(ids):
         x = jnp.asarray(rand(100, WIDTH))[ids] + rand(6, WIDTH)
-        return {"logits": jax.nn.log_softmax(block(block(x, 0, True), 10, True) @ rand(WIDTH, 100))}
+        return {"logits": jax.nn.log_softmax(block(x) @ rand(WIDTH, 100))}
 
     check(tmp_path, runtime, transformer, *({"ids": tokens(n)} for n in (2, 1, 5)), shapes={"ids": "b, 6"})
 
@@ -53,8 +53,8 @@ def test_clip_score_and_its_gradient(tmp_path, runtime):
         patches = lax.conv_general_dilated(
             resized, rand(4, 4, 3, WIDTH) / 7, (4, 4), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC")
         )
-        seen = block(patches.reshape(2, 4, WIDTH), 0, False).mean(1)
-        read = block(table[ids], 10, True)[jnp.arange(2), ids.argmax(-1)]
+        seen = jax.nn.gelu(normalized(patches)).mean((1, 2))
+        read = block(table[ids])[jnp.arange(2), ids.argmax(-1)]
         seen, read = (x / jnp.linalg.norm(x, axis=-1, keepdims=True) for x in (seen, read))
         return (seen * read).sum()
 

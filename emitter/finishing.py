@@ -52,6 +52,8 @@ def quantized(original: ModelFile, parity: Session, report: Report) -> ModelFile
 
 def hold_to_target(model: ModelFile, options: Options) -> list[str]:
     """Refuses what does not fit, or returns a note on each such op where the CPU may take it."""
+    if options.format == "c_header":
+        header.check_size(model)
     obstacles = targets.obstacles(model, options.target) if options.is_for_device else []
     if obstacles and not options.cpu_fallback:
         way_out = _WAY_OUT[options.target]
@@ -73,7 +75,6 @@ def device_runtimes(model: ModelFile, path: Path, parity: Session, report: Repor
 
 
 def replace_with_header(path: Path, model: ModelFile, options: Options, report: Report) -> None:
-    header.check_size(path.stat().st_size)
     content = path.read_bytes()
     path.unlink()  # an interpreter may still have it mapped
     header.write(content, model, options.c_name or "model", report.micro, path)

@@ -6,6 +6,7 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
+from emitter.backends.buffers import size_in_bytes
 from emitter.backends.model_file import ModelFile
 from emitter.backends.operators import is_quantized, shape_of, type_of
 from schemas.devices import Microcontroller
@@ -25,10 +26,10 @@ __attribute__((aligned(16)))
 #endif"""
 
 
-def check_size(size: int) -> None:
-    if size > LARGEST_MODEL:
+def check_size(model: ModelFile) -> None:
+    if (size := sum(map(size_in_bytes, model.buffers.contents))) > LARGEST_MODEL:
         raise LimitExceeded(
-            f"The model has {size} bytes, and format=c_header takes up to {LARGEST_MODEL}. "
+            f"The weights have {size} bytes, and format=c_header takes up to {LARGEST_MODEL}. "
             "Quantize it, or take the .tflite and embed it with the assembler's `.incbin`."
         )
 
@@ -66,5 +67,5 @@ def _ports(model: ModelFile) -> Iterator[str]:
                 x = tensors[port.tensorIndex]
                 line = f"//   {side} {position}, {json.dumps(port.name)}: {type_of(x)}{list(shape_of(x))}"
                 if is_quantized(x):
-                    line += f", real = {x.quantization.scale[0]:.9g} * (stored - {x.quantization.zeroPoint[0]})"
+                    line += f", real = {x.quantization.scale[0]:.9g} * (stored{-x.quantization.zeroPoint[0]:+d})"
                 yield line

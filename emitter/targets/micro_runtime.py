@@ -13,6 +13,7 @@ import tempfile
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -25,6 +26,12 @@ from emitter.parity.runtimes import RunFailed, RuntimeMissing
 _WORKER = Path(__file__).with_name("micro_worker.py")
 _STEP = 256
 _ATTEMPTS = 12
+
+
+def _ample_bytes(tensor: Any) -> int:
+    """For its bookkeeping, a scale for each channel, and the tensor with a kernel's scratch or a constant's copy."""
+    shape = shape_of(tensor)
+    return 1024 + 16 * max(shape, default=1) + (4 if tensor.buffer else 16) * math.prod(shape)
 
 
 @dataclasses.dataclass
@@ -48,8 +55,8 @@ class MicroInterpreter:
     def arena_bytes(self) -> int:
         """An arena in which the model was seen to load. Kernels need a little more to prepare than they keep."""
         tensors = [x for graph in self.model.subgraphs for x in graph.tensors]
-        ample = 2**16 + sum(1024 + 16 * max(shape_of(x) or [1]) + 16 * math.prod(shape_of(x)) for x in tensors)
-        usage = self._call(min(ample, 2**31 - 1))
+        ample = min(2**16 + sum(map(_ample_bytes, tensors)), 2**31 - 1)
+        usage = self._call(ample)
         size, spare = int(re.findall(r"Arena allocation total (\d+)", usage)[0]), _STEP
         for _ in range(_ATTEMPTS):
             try:

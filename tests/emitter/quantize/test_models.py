@@ -52,7 +52,9 @@ def test_the_signature_the_order_and_the_alignment_stay(mode):
         return interpreter.get_signature_list(), [(x["name"], x["dtype"], list(x["shape_signature"])) for x in details]
 
     model, _ = language_model().model(quantize=mode)
-    assert ports(model) == ports(language_model().model()[0])
+    original, _ = language_model().model()
+    assert ports(model) == ports(original)
+    assert metadata(model).keys() == metadata(original).keys()
     root, start = schema.Model.GetRootAs(model.content), np.frombuffer(model.content, np.uint8).ctypes.data
     buffers = [root.Buffers(i) for i in range(root.BuffersLength())]
     assert {(each.DataAsNumpy().ctypes.data - start) % 16 for each in buffers if each.DataLength()} == {0}

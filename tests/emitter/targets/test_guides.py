@@ -30,9 +30,16 @@ def folder(tmp_path_factory):
     return folder
 
 
-def test_the_microcontroller_guide(folder):
+@pytest.fixture(scope="module")
+def service(tmp_path_factory):
+    """The commands go through it, which tries the options over HTTP too, and spares each one the imports."""
+    with Service(tmp_path_factory.mktemp("service")) as service:
+        yield service
+
+
+def test_the_microcontroller_guide(folder, service):
     (command,) = conversions("microcontroller.md")
-    done = cli(*command, "--report", "report.json", cwd=folder)
+    done = cli(*command, "--report", "report.json", cwd=folder, server=service.url)
     assert done.returncode == 0, done.stderr
     report = json.loads((folder / "report.json").read_text())
     assert [check["status"] for check in report["checks"] if check["runtime"] == "tflite_micro"] == ["pass"] * 8
@@ -52,20 +59,19 @@ def test_the_microcontroller_guide(folder):
     assert "DETECTOR_" not in expanded
 
 
-def test_the_quantization_guide(folder):
+def test_the_quantization_guide(folder, service):
     commands = conversions("quantization.md")
     for command in commands:
-        done = cli(*command, cwd=folder)
+        done = cli(*command, cwd=folder, server=service.url)
         assert (done.returncode, "signal-to-noise" in done.stderr) == (0, True), done.stderr
     assert "still float: CONV_2D at export_detector.py" in done.stderr
 
 
-def test_the_same_options_over_http(folder, tmp_path):
+def test_a_header_for_the_gpu_in_one_request(folder, service):
     names = {"artifact": "detector.jaxexport", "samples": "samples.npz"}
     parts = {part: (name, (folder / name).read_bytes()) for part, name in names.items()}
     options = {"quantize": "int8", "target": "gpu", "cpu_fallback": "true", "min_snr": "25", "format": "c_header"}
-    with Service(tmp_path) as service:
-        response = service.http.post("/v1/convert", files=parts, params=options)
+    response = service.http.post("/v1/convert", files=parts, params=options)
     assert (response.status_code, response.headers["X-Parity"]) == (200, "pass"), response.text
     assert response.headers["Content-Type"].startswith("text/x-c")
     assert "static const unsigned char model_tflite[" in response.text

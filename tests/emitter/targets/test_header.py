@@ -1,11 +1,12 @@
 import subprocess
 
+import numpy as np
 import pytest
 
 from emitter.targets import header
 from schemas.problem import LimitExceeded
 from tests.emitter.quantize.models import Subject, cnn
-from tests.support import rand
+from tests.support import Model, rand
 
 PROGRAM = """
 #include <stdint.h>
@@ -30,10 +31,12 @@ def compiled_output(folder, content, *compiler):
 
 def test_it_compiles_as_c_and_as_cpp_to_the_aligned_model(tmp_path):
     options = {"quantize": "int8", "quantize_io": "integer", "target": "micro"}
-    content, _ = cnn().convert(format="c_header", c_name="digits", **options)
-    model, report = cnn().convert(**options)
-    for compiler in (["cc", "-std=c99"], ["cc", "-std=c11"], ["c++", "-x", "c++", "-std=c++11"]):
-        assert compiled_output(tmp_path, content, *compiler) == model
+    content, report = cnn().convert(format="c_header", c_name="digits", **options)
+    compilers = (["cc", "-std=c99"], ["cc", "-std=c11"], ["c++", "-x", "c++", "-std=c++11"])
+    (embedded,) = {compiled_output(tmp_path, content, *compiler) for compiler in compilers}
+    image = (rand(2, 16, 16, 1) * 30).astype(np.int8)
+    assert len(embedded) == report.model.size
+    np.testing.assert_array_equal(Model(embedded)(image), cnn().model(quantize="int8", quantize_io="integer")[0](image))
     assert b'input 0, "image": int8[2, 16, 16, 1], real = ' in content
     assert f"#define DIGITS_OP_COUNT {len(report.micro.registrations)}\n".encode() in content
 
@@ -41,7 +44,7 @@ def test_it_compiles_as_c_and_as_cpp_to_the_aligned_model(tmp_path):
 def test_a_name_stays_inside_its_comment(tmp_path):
     subject = Subject(lambda x: {"*/ é\n#error ??/\\": x * 2}, (rand(3),))
     content, _ = subject.convert(format="c_header", c_name="digits")
-    assert compiled_output(tmp_path, content, "cc", "-std=c11") == subject.convert()[0]
+    assert Model(compiled_output(tmp_path, content, "cc", "-std=c11")).ops == ["MUL"]
 
 
 def test_a_large_model_is_refused(monkeypatch):

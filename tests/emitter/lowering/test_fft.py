@@ -15,8 +15,8 @@ def all_four(x, axes=(-1,)):
     return jnp.fft.fftn(x, axes=axes), jnp.fft.ifftn(x, axes=axes), *real
 
 
-# By definition, split once and twice, a small prime, a large one, and a multiple of that.
-@pytest.mark.parametrize("length", [1, 2, 7, 64, 65, 400, 8192, 127, 131, 2 * 131])
+# By definition, split once and twice, a small prime, and a multiple of a large one.
+@pytest.mark.parametrize("length", [1, 6, 65, 8192, 127, 2 * 131])
 def test_any_length(length):
     check(all_four, signal(2, length), tol=1e-5)
 

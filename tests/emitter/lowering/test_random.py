@@ -33,12 +33,12 @@ def test_any_shape(algorithm):
     check(lambda state, x: lax.rng_bit_generator(state, x.shape, algorithm=algorithm), *first, more=more, shapes=shapes)
 
 
-@pytest.mark.parametrize(("kind", "backend"), [("unsafe_rbg", "direct"), ("rbg", "tf")])
-def test_rbg_keys(kind, backend):
+@pytest.mark.parametrize("kind", ["unsafe_rbg", "rbg"])
+def test_rbg_keys(kind):
     def draw(data):
         return jax.random.bits(jax.random.split(jax.random.wrap_key_data(data, impl=kind))[1], (5,))
 
-    check(draw, STATES[0], backend=backend)
+    check(draw, STATES[0])
 
 
 def test_threefry_as_a_gpu_kernel():

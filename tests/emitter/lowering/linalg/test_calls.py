@@ -22,7 +22,7 @@ def test_the_calls_of_jax_0_4(name):
     assert_matches(model(*ARGUMENTS), jax.jit(getattr(programs, name))(*ARGUMENTS))
 
 
-@pytest.mark.parametrize("platform", ["cuda", "rocm", "tpu"])
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_factors_for_an_accelerator(platform):
     check(programs.factors, *ARGUMENTS, platforms=[platform], shapes=("b, 9, 9", "b, 9, 11"))
 

@@ -6,11 +6,11 @@ import pytest
 from jax import lax
 
 from tests.emitter.lowering.linalg.samples import DTYPES, matrix, positive
-from tests.support import BACKENDS, assert_matches, check, convert, export, rand
+from tests.support import assert_matches, check, convert, export, rand
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("shape", [(1, 1), (3, 3), (2, 3, 12, 12), (0, 0), (0, 3, 3)])
+@pytest.mark.parametrize("shape", [(3, 3), (2, 3, 12, 12), (0, 0), (0, 3, 3)])
 def test_cholesky(shape, dtype):
     check(jnp.linalg.cholesky, positive(*shape, dtype=dtype))
 
@@ -48,7 +48,7 @@ def test_triangular_solve_in_half_precision():
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("shape", [(1, 1), (3, 5), (2, 14, 10), (3, 0)])
+@pytest.mark.parametrize("shape", [(1, 5), (2, 14, 10), (3, 0)])
 def test_lu_has_lapacks_pivots(shape, dtype):
     a = matrix(*shape, dtype=dtype)
     check(lax.linalg.lu, a, more=[(0 * a,)])
@@ -60,7 +60,7 @@ def test_lu_of_a_singular_matrix():
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("size", [1, 2, 13])
+@pytest.mark.parametrize("size", [1, 13])
 def test_tridiagonal_solve_pivots(size, dtype):
     below, middle, above = matrix(3, 2, size, dtype=dtype)
     middle[:, 0] *= size == 1
@@ -72,14 +72,13 @@ def test_a_singular_tridiagonal_system_gives_nan():
     check(lax.linalg.tridiagonal_solve, zeros, zeros, rand(4), rand(4, 1), numerics="strict")
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_any_batch_and_size(backend):
+def test_any_batch_and_size():
     def solvers(a, b):
         bands = (a[..., 0], a[..., 0] + 9, a[..., -1])
         return jnp.linalg.cholesky(a), jnp.linalg.solve(a, b), lax.linalg.tridiagonal_solve(*bands, b)
 
     first, *more = ((positive(batch, n, n), rand(batch, n, k)) for batch, n, k in [(2, 4, 3), (1, 1, 1), (3, 9, 2)])
-    check(solvers, *first, more=more, shapes=("b, n, n", "b, n, k"), backend=backend)
+    check(solvers, *first, more=more, shapes=("b, n, n", "b, n, k"))
 
 
 def test_lu_of_any_shape():

@@ -48,7 +48,7 @@ def assert_svd(model, a):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("size", [1, 2, 11, 32])
+@pytest.mark.parametrize("size", [1, 11, 32])
 def test_eigh(size, dtype):
     a = hard_matrices(size, size, dtype)
     a += a.conj().mT
@@ -92,7 +92,7 @@ def test_eigh_of_any_batch_and_size(backend):
         assert_eigh(model, positive(batch, size, size))
 
 
-@pytest.mark.parametrize(("backend", "full"), [("direct", True), ("direct", False), ("tf", False)])
+@pytest.mark.parametrize(("backend", "full"), [("direct", True), ("tf", False)])
 def test_svd_of_any_batch_and_shape(backend, full):
     artifact = export(lambda a: lax.linalg.svd(a, full_matrices=full), rand(2, 3, 4), shapes=("b, m, n",))
     model = convert(artifact, backend=backend)

@@ -9,14 +9,15 @@ from emitter.ir.graph import workspace
 from emitter.ir.rewrite import Program, rewrite
 from emitter.passes import layers, layout, loops, patterns, products, resizing, sharing
 from emitter.passes.activations import recognize_activations
-from emitter.passes.delegation import stay_in_xnnpack
-from emitter.passes.demand import compute_only_demanded
 from emitter.passes.carriers import to_carriers
 from emitter.passes.complex_pairs import split_complex
+from emitter.passes.delegation import stay_in_xnnpack
+from emitter.passes.demand import compute_only_demanded
 from emitter.passes.guards import add_guards
 from emitter.passes.integers import expand_integers
 from emitter.passes.ranks import limit_ranks
 from emitter.passes.sizes import add_sizes
+from emitter.passes.subpixel import transposed_conv_by_phases
 from emitter.targets.rewrites import fit_device, flatten_products
 from schemas.options import Options
 
@@ -62,6 +63,8 @@ def _with_layers_folded(program: Program, options: Options, frozen: Set[Hashable
         program = rewrite(program, layers.bias)
     if not (options.is_calibrated or options.quantize_skip):  # merged layers share one scale, and one name
         program = layers.merge_siblings(program, can_change)
+    if not options.is_for_device:
+        program = rewrite(program, transposed_conv_by_phases)
     return rewrite(program, loops.project_inputs_first, products.transposed_operand)
 
 

@@ -14,7 +14,7 @@ from emitter.ir import builder as b
 from emitter.ir import dims
 from emitter.ir.dtypes import F32
 from emitter.ir.graph import Array, Value, constant, on_behalf_of
-from emitter.ir.rewrite import Program, Uses, rebuild, rewrite, translate
+from emitter.ir.rewrite import Program, Uses, rebuild, translate
 from emitter.passes.sharing import Changeable
 
 # For each layer, the axis of its weights that counts its outputs.

@@ -80,6 +80,25 @@ def test_bias_norm_and_activation_fold_into_layers(backend):
     assert ops == ["CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "AVERAGE_POOL_2D", "FULLY_CONNECTED"]
 
 
+@pytest.mark.parametrize(
+    ("window", "strides", "padding", "backend"),
+    [
+        ((4, 4), (2, 2), "SAME", "tf"),
+        ((3, 3), (2, 2), "SAME", "tf"),
+        ((7, 2), (2, 2), "SAME", "direct"),
+        ((5, 3), (3, 1), "VALID", "direct"),
+        ((2, 5), (1, 2), ((1, 0), (2, 6)), "direct"),
+    ],
+)
+def test_a_large_transposed_convolution_skips_its_zeros(window, strides, padding, backend):
+    x = rand(2, 13, 12, 48)
+    model = check(
+        linen(nn.Sequential([nn.ConvTranspose(48, window, strides, padding), nn.relu]), x), x, backend=backend
+    )
+    assert "TRANSPOSE_CONV" not in model.ops
+    assert len(model.content) < 1.15 * 4 * 48 * 48 * window[0] * window[1]
+
+
 @both
 def test_an_nchw_network_has_transposes_only_at_its_ends(backend):
     def function(x):

@@ -90,7 +90,7 @@ class Artifact:
 def read(path: Path) -> Artifact:
     mistakes.check_start(path)
     try:
-        table = schema.Exported.GetRootAs(memoryview(np.memmap(path, mode="r")))  # type: ignore[arg-type]
+        table = schema.Exported.GetRootAs(memoryview(np.memmap(path, mode="r")))
     except _CORRUPTION:
         raise mistakes.not_an_artifact(path) from None
     return _checked(table, path)

@@ -23,7 +23,7 @@ class LeafPath(NamedTuple):
 
 
 def paths(
-    module: ir.Module, kept: Sequence[int], in_tree: Sequence[tuple[str, ...]], out_tree: Sequence[tuple[str, ...]]
+    module: Any, kept: Sequence[int], in_tree: Sequence[tuple[str, ...]], out_tree: Sequence[tuple[str, ...]]
 ) -> tuple[list[LeafPath], list[LeafPath]]:
     """The trees give every leaf's path, by index in a class. The module names the leaves that it uses, by field."""
     functions = {op.attributes["sym_name"].value: op for op in module.body if op.operation.name == "func.func"}

@@ -18,8 +18,8 @@ class Builtin(NamedTuple):
     options: Any = None
 
 
-def _ints(*numbers: Any) -> Array:
-    return np.array(*numbers, np.int32)
+def _ints(numbers: Any) -> Array:
+    return np.array(numbers, np.int32)
 
 
 def _fused(activation: str | None) -> dict[str, int]:

@@ -169,7 +169,7 @@ class _Importer:
             _Region(self, region.blocks[0], scope, dataclasses.replace(inside, index=(*site.index, i)))
             for i, region in enumerate(op.regions)
         ]
-        results = rule and rule(operands, _Options(self, op, rule, site, inside, regions=regions, types=types))
+        results = rule(operands, _Options(self, op, rule, site, inside, regions=regions, types=types)) if rule else None
         if results is None:
             return self._call(op.attributes["decomposition"].value, site, operands, place)
         return results

@@ -147,5 +147,5 @@ def reshape_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
                     found.append([])
         return found
 
-    pairs = itertools.zip_longest(runs(old, old_totals), runs(new, new_totals), fillvalue=[])
-    return [pair for pair in pairs if pair != ([], [])]
+    pairs = itertools.zip_longest(runs(old, old_totals), runs(new, new_totals))
+    return [(before or [], after or []) for before, after in pairs if before or after]

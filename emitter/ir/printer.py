@@ -7,7 +7,7 @@ from emitter.ir.rewrite import Program
 
 def text(program: Program) -> str:
     names = {x: name for name, x in program.inputs.items()}
-    lines = []
+    lines: list[str] = []
     for node in program.values():
         if node.is_constant:
             names[node] = f"{node.scalar:g}" if node.scalar is not None else f"const{list(node.shape)}"

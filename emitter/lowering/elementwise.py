@@ -127,12 +127,12 @@ def remainder(x: Value, y: Value) -> Value:
 
 def _on_sizes(op: str, body: Region, operands: Sequence[Value]) -> list[Value] | None:
     """JAX computes `//` and `%` of symbolic dimensions with these functions, from signs that no algebra can follow."""
-    if len(operands) < 2 or not all(
-        not x.rank and x.known is not None and dtypes.is_integer(x.dtype) for x in operands
-    ):
+    known = [x.known for x in operands if not x.rank and dtypes.is_integer(x.dtype)]
+    sizes = [each.item() for each in known if each is not None]
+    if not 2 <= len(sizes) == len(operands):
         return None
     *leading, x, y = operands
-    if dims.is_static((x.known.item(), y.known.item())) or x.dtype != y.dtype or y.scalar == 0:  # type: ignore[union-attr]
+    if dims.is_static(sizes[-2:]) or x.dtype != y.dtype or y.scalar == 0:
         return None
     trials = ([constant(each, x.dtype) for each in pair] for pair in ((7, 3), (-7, 3), (7, -3), (-8, -2), (100, 7)))
     return [apply(op, x, y)] if all(body(*leading, *pair) == [apply(op, *pair)] for pair in trials) else None

@@ -104,7 +104,7 @@ def power(x: Value, y: Value) -> Value:
     if _is_complex(x):
         return b.where(b.equal(y, 0), 1, b.where(b.equal(x, 0), 0, exp(y * log(x))))
     if y.scalar in (1, 2, 3, 4):
-        return b.broadcast_to(math.prod([x] * int(y.scalar - 1), start=x), y.shape)  # type: ignore[call-overload]
+        return b.broadcast_to(math.prod([x] * int(y.scalar - 1), start=x), y.shape)
     return b.power(x, y)
 
 

@@ -19,7 +19,7 @@ from emitter.ir.dtypes import F32
 from emitter.ir.graph import OPS, Array, Value, apply, evaluate, placeholder, walk
 from emitter.ir.rewrite import Program, Uses, rewrite
 
-_LANDMARKS = np.float32([-100, -1, 1])
+_LANDMARKS = np.array([-100, -1, 1], F32)
 _SPAN = np.logspace(-20, 30, 201)
 _GRID = np.concatenate([np.linspace(-12, 12, 769), _SPAN, -_SPAN]).astype(np.float32)
 _FARTHEST_INPUT = 6
@@ -102,7 +102,7 @@ class _Recognizer:
 
 def _agrees(node: Value, x: Value, function: _Function) -> bool:
     steps = walk([node], lambda each: each is x)
-    constants = np.float32([each.scalar for each in steps if each.is_constant and each.dtype == F32])
+    constants = np.array([each.scalar for each in steps if each.is_constant and each.dtype == F32], F32)
     constants = constants[np.abs(constants) < 1e30]
     points = np.concatenate([_GRID, *(constants * np.float32(factor) for factor in (1, -1, 0.999, 1.001))])
     variable = placeholder("input", points.shape, F32)

@@ -84,8 +84,8 @@ class _Carriers:
         elif node.op == "bitcast" and dtypes.is_complex(node.dtype):
             return b.bitcast(self.unloaded(inputs[0], dtypes.part(node.dtype)), node.dtype)
         elif not self.can_compute(node):
-            source = node.origin.source if node.origin else None
-            self.obstacles.append(Obstacle(op=node.origin.op, reason=_NO_FLOAT64, source=source))  # type: ignore[union-attr,arg-type]
+            assert node.origin, node
+            self.obstacles.append(Obstacle(op=node.origin.op, reason=_NO_FLOAT64, source=node.origin.source))
             return placeholder("input", node.shape, self.carrier(node.dtype))
         elif node.op == "cast":
             result = self.converted(node.inputs[0], inputs[0], node.dtype)

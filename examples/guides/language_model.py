@@ -1,4 +1,4 @@
-"""A language model as one file, with a signature to read the prompt and one to add a token. Run it in an empty folder."""
+"""A language model as one file: one signature reads the prompt, and one adds a token. Run it in an empty folder."""
 
 import subprocess
 
@@ -35,9 +35,8 @@ for function, specs in ((prefill, [prompt_spec]), (decode, step_specs)):
         file.write(jax.export.export(jax.jit(function))(*specs).serialize())
 
 # 2. Convert them together. Each file gives a signature its name, and the weights are stored once.
-subprocess.run(
-    "jax2tflite convert prefill.jaxexport decode.jaxexport --backend direct -o lm.tflite".split(), check=True
-)
+command = "jax2tflite convert prefill.jaxexport decode.jaxexport --backend direct -o lm.tflite"
+subprocess.run(command.split(), check=True)
 
 
 # 3. Generate.

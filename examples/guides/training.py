@@ -31,9 +31,8 @@ for function, args in ((train, (params, velocity, x, y)), (predict, (params, x))
         file.write(jax.export.export(jax.jit(function))(*args).serialize())
 
 # 2. Convert them together.
-subprocess.run(
-    "jax2tflite convert train.jaxexport predict.jaxexport --backend direct -o net.tflite".split(), check=True
-)
+command = "jax2tflite convert train.jaxexport predict.jaxexport --backend direct -o net.tflite"
+subprocess.run(command.split(), check=True)
 
 # 3. Train, feeding each step's results to the next.
 step = Interpreter("net.tflite").get_signature_runner("train")

@@ -38,7 +38,8 @@ class Runnable:
 
     def __init__(self, artifact: Artifact, allowed: Container[str], taps: Sequence[Place] | None = None) -> None:
         """`allowed` holds the custom calls that may run. With `taps`, those values take the place of the results."""
-        _check_calls(artifact.module, allowed)
+        calls = _checked_calls(artifact.module, allowed)
+        self._needs_lapack = any(name.startswith(("lapack_", "blas_")) for name in calls)
         if any(op.name == "sdy.manual_computation" for op in _within(artifact.module.operation)):
             raise NotRunnable("it holds a `shard_map`, which needs several devices")
         self._artifact = artifact  # the weights are views of its memory
@@ -59,12 +60,14 @@ class Runnable:
         `quickly` leaves the machine code unoptimized, which for a small program saves most of the time.
         """
         device = jax.devices("cpu")[0]
-        linalg.initialize_lapack()
+        if self._needs_lapack:  # it imports SciPy, which takes as long as a small conversion
+            linalg.initialize_lapack()
         try:
             code = _refined(self._code, shapes) if self._artifact.variables else self._code
             options = compiler.get_compile_options(num_replicas=1, num_partitions=1)
             if quickly:
                 options.executable_build_options.debug_options.xla_backend_optimization_level = 0
+                options.env_option_overrides = [("xla_cpu_parallel_codegen_split_count", 1)]
             executable = device.client.compile_and_load(code, xla_client.DeviceList((device,)), options)
         except (RuntimeError, ValueError, ir.MLIRError) as error:
             raise NotRunnable(f"XLA's CPU back end does not compile it ({_gist(error)})") from None
@@ -198,11 +201,12 @@ def _refined(code: bytes, shapes: Sequence[tuple[int, ...]]) -> bytes:
         return bytes(mlir.module_to_bytecode(mlir.refine_polymorphic_shapes(module)))
 
 
-def _check_calls(module: ir.Module, allowed: Container[str]) -> None:
+def _checked_calls(module: ir.Module, allowed: Container[str]) -> set[str]:
     """A custom call is native code of the artifact's choosing, so one in a branch that looks dead counts too."""
     targets = {_target(op) for op in _within(module.operation) if op.name == "stablehlo.custom_call"}
     if unknown := sorted(name for name in targets if name not in allowed and name != "shape_assertion"):
         raise NotRunnable(f"it holds custom calls that are not known to be safe to run ({', '.join(unknown)})")
+    return targets
 
 
 def _within(op: Any) -> Iterator[Any]:

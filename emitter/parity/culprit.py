@@ -178,7 +178,7 @@ class _Search:
         return sensitivity is not None and sensitivity >= error / 4 and error > self.tolerance / 10
 
     def _differs_in_sign_only(self) -> bool:
-        return distance(abs(self.got), abs(self.want)) < _JUMP * self.tolerance
+        return self.error > _FLIPPED and distance(abs(self.got), abs(self.want)) < _JUMP * self.tolerance
 
     def _nudged(self) -> Iterator[dict[str, Array]]:
         """The inputs, with each float moved by about as much as rounding would move it."""

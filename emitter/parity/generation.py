@@ -121,7 +121,7 @@ def _ties(random: Random, x: Array, port: Port, role: Role) -> Array | None:
     """Few values, among them halves for rounding to break."""
     if x.dtype == bool or role.fan_in:
         return None
-    return random.choice([-1.5, -0.5, 0.5, 1, 2.5], x.shape) if x.dtype.kind in "fc" else x % 2
+    return np.asarray(random.choice([-1.5, -0.5, 0.5, 1, 2.5], x.shape) if x.dtype.kind in "fc" else x % 2)
 
 
 def _out_of_range(random: Random, x: Array, port: Port, role: Role) -> Array | None:

@@ -15,7 +15,7 @@ from service.jobs.database import STORE_VERSION
 from service.settings import PREFIX, Misconfigured, Settings
 
 _ROOT = f"v{STORE_VERSION}/runs"
-_CHUNK_BYTES = 1 << 20
+_CHUNK_BYTES = 8 << 20
 # S3 takes 10,000 parts, so this allows 160 GB, and with four at a time bounds an upload's memory.
 _PART_BYTES, _PARTS_AT_ONCE = 16 << 20, 4
 
@@ -40,8 +40,8 @@ class Files:
             try:
                 self._store = from_url(
                     settings.storage_url,
-                    # The timeout covers a whole body, however large. Plain HTTP takes an endpoint that asks for it.
-                    client_options={"timeout": "1h", "allow_http": True},
+                    # Plain HTTP still takes an endpoint that asks for it.
+                    client_options={"timeout": "5m", "allow_http": True},
                     retry_config={"max_retries": 3},
                 )
             except (BaseError, ValueError):
@@ -55,12 +55,15 @@ class Files:
 
     def read(self, run: str, name: str) -> Iterator[memoryview]:
         """Raises at once, and not on the first chunk, if the file cannot be had."""
+        path = f"{_ROOT}/{run}/{name}"
         with _as_os_error():
-            stream = self._store.get(f"{_ROOT}/{run}/{name}").stream(min_chunk_size=_CHUNK_BYTES)
+            size = self._store.head(path)["size"]
 
+        # By ranges, since obstore streams a local file in pieces so small that they cost more than the copy.
         def chunks() -> Iterator[memoryview]:
             with _as_os_error():
-                yield from (memoryview(chunk) for chunk in stream)
+                for start in range(0, size, _CHUNK_BYTES):
+                    yield memoryview(self._store.get_range(path, start=start, end=min(start + _CHUNK_BYTES, size)))
 
         return chunks()
 

@@ -21,6 +21,8 @@ log = structlog.get_logger()
 
 # After the worker has drained, for the last answers to be sent.
 _LAST_ANSWERS_SECONDS = 4
+# Room in a query string for the longest option, percent-encoded.
+_HEAD_BYTES = 1 << 20
 
 
 def serve(settings: Settings, host: str, port: int, *, with_worker: bool) -> None:
@@ -34,6 +36,8 @@ def serve(settings: Settings, host: str, port: int, *, with_worker: bool) -> Non
         access_log=False,
         server_header=False,
         lifespan="off",
+        http="h11",
+        h11_max_incomplete_event_size=_HEAD_BYTES,
         timeout_graceful_shutdown=int(settings.drain_seconds) + _LAST_ANSWERS_SECONDS,
     )
     server = _DrainingServer(config, context)

@@ -85,7 +85,7 @@ class _Session:
     def _submit(self, task: Task, options: dict[str, Any]) -> Job:
         with contextlib.ExitStack() as opened:
             files = [(file.part, (file.filename, opened.enter_context(file.path.open("rb")))) for file in task.inputs]
-            response = self._http.post("/v1/jobs", params={"kind": task.kind, **options}, files=files)
+            response = self._http.post("/v1/jobs", params={"kind": task.kind}, data=options, files=files)
         return Job.model_validate_json(response.raise_for_status().content)
 
     def _poll(self, job: Job) -> Job:

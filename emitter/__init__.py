@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 __all__ = ["PRELOAD", "convert", "inspect", "verify"]
 
-PRELOAD = ["emitter.pipeline", "emitter.backends.flatbuffer"]
+PRELOAD = ["emitter.pipeline", "emitter.backends.flatbuffer", "scipy.linalg", "jaxlib.mlir.dialects.mhlo"]
 """What a server should import before it forks. The tf back end also needs `emitter.backends.tensorflow`."""
 
 

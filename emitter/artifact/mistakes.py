@@ -34,7 +34,7 @@ def not_an_artifact(path: Path) -> InvalidArtifact:
     """The refusal for a file that did not parse."""
     start = _start(path)
     is_binary = not re.fullmatch(rb"[^\x00-\x08\x0e-\x1f]*", start)
-    if is_binary and b"\r" not in start and b"\n" not in start and (len(start) < 8 or b"ML\xefR" in start):
+    if is_binary and b"\r" not in start and b"\n" not in start and (b"\0" not in start or b"ML\xefR" in start):
         return InvalidArtifact(
             "The artifact has lost its line-break bytes, or all after its first zero byte, as `curl -d` makes it do. "
             "Use `curl --data-binary @model.jaxexport`."

@@ -77,7 +77,9 @@ class Runnable:
                 with jax.enable_x64(True):
                     self._resident = self._resident or jax.device_put(self._weights, device)
                     results = executable.execute_sharded([*jax.device_put(list(arguments), device), *self._resident])
-                    return [np.asarray(x) for (x,) in results.disassemble_into_single_device_arrays()]
+                    return [
+                        np.asarray(x.block_until_ready()) for (x,) in results.disassemble_into_single_device_arrays()
+                    ]
             except RuntimeError as error:
                 raise NotRunnable(f"XLA's CPU back end fails to run it ({_gist(error)})") from None
 

@@ -198,6 +198,11 @@ def gather(x: Value, index: Value, axis: int = 0) -> Value:
     return make("gather", x, index, axis=axis % x.rank)
 
 
+def copy(x: Value) -> Value:
+    """Outside simplification, a tensor of its own. It is a gather, which the TFLite converter does not see through."""
+    return gather(expand_dims(x, 0), constant(0, I32))
+
+
 def gather_points(x: Value, indices: Mapping[int, Value]) -> Value:
     """Index several axes at once. The indices' common shape takes the place of the first of those axes."""
     axes = sorted(indices)

@@ -9,7 +9,7 @@ from emitter.ir.graph import workspace
 from emitter.ir.rewrite import Program, rewrite
 from emitter.passes import layers, layout, loops, patterns, products, resizing, sharing
 from emitter.passes.activations import recognize_activations
-from emitter.passes.carriers import to_carriers
+from emitter.passes.carriers import keep_edge_types_at_the_edge, to_carriers
 from emitter.passes.complex_pairs import split_complex
 from emitter.passes.delegation import stay_in_xnnpack
 from emitter.passes.demand import compute_only_demanded
@@ -71,7 +71,7 @@ def _with_layers_folded(program: Program, options: Options, frozen: Set[Hashable
 def fit_kernels(program: Program, options: Options) -> Program:
     """Each value of the result is one builtin op."""
     with workspace(simplifying=False):
-        program = loops.separate_results(program)
+        program = loops.separate_results(keep_edge_types_at_the_edge(program, options))
         if options.is_for_device:
             program = fit_device(program, options.target)
         elif options.numerics == "fast":  # without XNNPACK, a product clamps infinity

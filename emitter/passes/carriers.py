@@ -47,6 +47,25 @@ def to_carriers(program: Program, options: Options) -> Program:
     return Program(program.inputs, outputs, carried.stands_for)
 
 
+def keep_edge_types_at_the_edge(program: Program, options: Options) -> Program:
+    """Few kernels take the types beyond an input's or output's cast. Run this without simplification.
+
+    Simplification moves a broadcast past such a cast, so it is moved back. The TFLite converter moves broadcasts and
+    gathers past one too, unless an op that it cannot see through stands in the way.
+    """
+    carriers, shielded = _Carriers(options), options.backend == "tf"
+
+    def visit(node: Value, inputs: list[Value]) -> Value:
+        if node.op == "broadcast" and node.dtype not in _CARRIERS:
+            spread = rebuild(node, map(carriers.loaded, inputs))
+            return carriers.unloaded(b.copy(spread) if shielded else spread, node.dtype)
+        if shielded and node.op == "gather" and inputs[0].op == "cast" and inputs[0].inputs[0].dtype not in _CARRIERS:
+            inputs[0] = inputs[0] * 1
+        return rebuild(node, inputs)
+
+    return translate(program, visit)
+
+
 class _Carriers:
     def __init__(self, options: Options) -> None:
         self.strict, self.narrow = options.numerics == "strict", options.float64 == "narrow"

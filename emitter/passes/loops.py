@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from emitter.ir import builder as b
 from emitter.ir.control import Branch, Loop
 from emitter.ir.dtypes import I32
-from emitter.ir.graph import Value, constant, make, walk
+from emitter.ir.graph import Value, make, walk
 from emitter.ir.rewrite import Program, Uses, rebuild, translate
 
 
@@ -59,14 +59,14 @@ def _needed(loop: Loop, used: set[int]) -> list[int]:
 def separate_results(program: Program) -> Program:
     """WHILE overwrites its state in order, so a swap would lose a value, and IF writes a repeated result only once.
 
-    Such results are copied by a gather, which the TFLite converter does not see through. Run it without simplification.
+    Such results are copied. Run it without simplification.
     """
 
     def own(results: Sequence[Value], variables: Sequence[Value] = ()) -> list[Value]:
         taken: list[Value] = []
         for position, x in enumerate(results):
             while not x.is_constant and (x in taken or (x in variables and x is not variables[position])):
-                x = b.gather(b.expand_dims(x, 0), constant(0, I32))
+                x = b.copy(x)
             taken.append(x)
         return taken
 

@@ -62,6 +62,19 @@ def test_narrow_floats_round_as_jax_does(name, backend):
 
 
 @both
+@pytest.mark.parametrize("dtype", [np.float16, np.uint16])
+def test_types_at_the_edge_meet_no_kernel_but_cast(dtype, backend):
+    def function(x, at):
+        return x[at], x.T, (x.T + x.T)[1:].T, jnp.broadcast_to(x[0], (5, 4)), lax.broadcasted_iota(dtype, (2, 3), 0)
+
+    model = check(function, np.abs(9 * rand(3, 4)).astype(dtype), np.int32([2, 0]), backend=backend)
+    (graph,) = model.unpacked.subgraphs
+    edge_type = graph.tensors[graph.inputs[0]].type
+    readers = {name for name, op in zip(model.ops, graph.operators) if graph.tensors[op.inputs[0]].type == edge_type}
+    assert readers <= {"CAST", "RESHAPE"}
+
+
+@both
 def test_four_bit_integers(backend):
     x = np.arange(-8, 8).astype(jnp.int4)
     check(

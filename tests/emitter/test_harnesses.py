@@ -1,0 +1,46 @@
+"""JAX's own primitive harnesses. A fixed sample, or with ALL_HARNESSES=1 every one on both back ends."""
+
+import collections
+import hashlib
+import os
+import re
+
+import numpy as np
+import pytest
+from jax._src.internal_test_util import test_harnesses
+
+from tests.support import check
+
+# A pattern for the harness's name, and why it fails.
+EXCEPTIONS = {
+    r"^eig_": "general eigenvalues are refused",
+}
+# These have several right answers, so other tests check them by their defining properties.
+NOT_UNIQUE = re.compile(
+    r"^(eigh|svd|approx_top_k)_|sort_multiple_arrays.*(2_.*False_num_keys_1|3_.*False_num_keys_[12])$"
+)
+
+
+def sample():
+    taken = collections.Counter()
+    for harness in sorted(test_harnesses.all_harnesses, key=lambda each: hashlib.sha1(each.fullname.encode()).digest()):
+        if NOT_UNIQUE.search(harness.fullname) or not harness.filter("cpu"):
+            continue
+        is_core = np.dtype(harness.dtype).name in ("float32", "int32", "bool")
+        taken[harness.group_name, is_core] += 1
+        first = taken[harness.group_name, is_core] == 1
+        marks = [pytest.mark.xfail(reason=why) for name, why in EXCEPTIONS.items() if re.search(name, harness.fullname)]
+        for backend, wanted in (("direct", first), ("tf", first and is_core)):
+            if wanted or os.environ.get("ALL_HARNESSES"):
+                yield pytest.param(harness, backend, id=f"{backend}-{harness.fullname}", marks=marks)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("harness", "backend"), list(sample()))
+def test_harness(harness, backend):
+    tol = 0 if harness.group_name in ("nextafter", "reduce_precision") else None
+    # tan is ill-conditioned near its poles, which the harness's values come close to.
+    tol = 1e-3 if harness.group_name == "tan" and harness.dtype == np.float32 else tol
+    check(
+        harness.dyn_fun, *harness.dyn_args_maker(np.random.RandomState(0)), tol=tol, backend=backend, numerics="strict"
+    )

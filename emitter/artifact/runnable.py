@@ -81,6 +81,8 @@ class Runnable:
                         np.asarray(x.block_until_ready()) for (x,) in results.disassemble_into_single_device_arrays()
                     ]
             except RuntimeError as error:
+                if "out of memory" in str(error).lower() or "RESOURCE_EXHAUSTED" in str(error):
+                    raise MemoryError(_gist(error)) from None  # the model's run would lack it too
                 raise NotRunnable(f"XLA's CPU back end fails to run it ({_gist(error)})") from None
 
         return run

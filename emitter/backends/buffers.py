@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable
-from typing import BinaryIO
+from pathlib import Path
 
 import numpy as np
 
@@ -34,12 +34,11 @@ def size_in_bytes(content: Content) -> int:
     return int(content.size * content.dtype.itemsize)
 
 
-def write(content: Content, file: BinaryIO) -> None:
+def write(content: Content, path: Path, offset: int) -> None:
     """A transposed weight is copied a few rows at a time, which spares both memory and the cache."""
-    array = as_array(content)
-    if array.flags.c_contiguous:
-        file.write(array.reshape(-1).view(np.uint8).data)
-        return
-    rows = max(1, _CHUNK * len(array) // array.size)
-    for start in range(0, len(array), rows):
-        file.write(np.ascontiguousarray(array[start : start + rows]).reshape(-1).view(np.uint8).data)
+    array = np.atleast_1d(as_array(content))
+    rows = len(array) if array.flags.c_contiguous else max(1, _CHUNK * len(array) // array.size)
+    with path.open("r+b") as file:
+        file.seek(offset)
+        for start in range(0, len(array), rows):
+            file.write(np.ascontiguousarray(array[start : start + rows]).reshape(-1).view(np.uint8).data)

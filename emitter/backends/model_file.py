@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -78,8 +79,8 @@ class ModelFile:
         if by_offset:
             head = self._flatbuffer(metadata | {"buffer_location": b"outside flatbuffers"}, by_offset=True)
         model = schema.Model.GetRootAs(head)
-        with path.open("wb") as file:
-            end = len(head)
+        with path.open("wb") as file, ThreadPoolExecutor(2) as writers:
+            end, writes = len(head), []
             for index, content in enumerate(self.buffers.contents):
                 table, size = model.Buffers(index)._tab, buffers.size_in_bytes(content)
                 start = -(-(end + 4) // _ALIGNMENT) * _ALIGNMENT
@@ -92,8 +93,11 @@ class ModelFile:
                     continue
                 file.seek(start - 4)
                 file.write(struct.pack("<I", size % 2**32))
-                buffers.write(content, file)
+                writes.append(writers.submit(buffers.write, content, path, start))
                 end = start + size
+            for each in writes:
+                each.result()
+            file.seek(end)
             file.write(bytes(_ALIGNMENT))  # XNNPACK may read a little past a weight
             file.seek(0)
             file.write(head)

@@ -1,6 +1,7 @@
 """The child's side: confine this process, run the compiler, and leave the results in the folder."""
 
 import errno
+import gc
 import multiprocessing
 import os
 import signal
@@ -60,6 +61,7 @@ def _enter(folder: Path) -> Order:
     tempfile.tempdir = None
 
     order = Order.model_validate_json(Path(ORDER).read_bytes())
+    gc.set_threshold(100_000)  # Loading JAX and building a graph make many objects, and next to no garbage.
     confinement.limit(order.seconds + _GRACE_SECONDS, order.memory_bytes)
     confinement.confine(folder, [file.path for file in order.task.inputs])
     return order

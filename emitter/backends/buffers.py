@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 from collections import defaultdict
 from collections.abc import Hashable
 from pathlib import Path
@@ -42,3 +43,12 @@ def write(content: Content, path: Path, offset: int) -> None:
         file.seek(offset)
         for start in range(0, len(array), rows):
             file.write(np.ascontiguousarray(array[start : start + rows]).reshape(-1).view(np.uint8).data)
+    _release(array)
+
+
+def _release(view: object) -> None:
+    """Drop the pages of the mapped checkpoint that this is a view of. They are read again if they are needed."""
+    while isinstance(view, np.ndarray):
+        view = view.base
+    if isinstance(view, mmap.mmap):
+        view.madvise(mmap.MADV_DONTNEED)

@@ -20,7 +20,7 @@ def fingerprint(content: Content) -> Hashable:
     if isinstance(content, Value) and (recipe := content.attrs.get("recipe")):
         return recipe.op, recipe.shape, recipe.dtype, *map(fingerprint, recipe.inputs)
     array = as_array(content)
-    return array.dtype, array.size, array.flat[:: max(1, array.size // 61)].tobytes()
+    return array.dtype, array.size, array.flat[:64].tobytes(), array.flat[max(0, array.size - 64) :].tobytes()
 
 
 def same_elements(first: Content, second: Content) -> bool:

@@ -1,4 +1,4 @@
-"""The compiler and the parity check: `convert`, `inspect` and `verify`. JAX is loaded when one is first asked for."""
+"""The compiler and the parity check: `convert`, `inspect` and `verify`. They load when one is first asked for."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 __all__ = ["PRELOAD", "convert", "inspect", "verify"]
 
-PRELOAD = ["emitter.pipeline", "emitter.backends.flatbuffer", "scipy.linalg", "jaxlib.mlir.dialects.mhlo"]
+PRELOAD = ["emitter.pipeline", "emitter.backends.flatbuffer", "emitter.artifact.xla", "scipy.linalg"]
 """What a server should import before it forks. The tf back end also needs `emitter.backends.tensorflow`."""
 
 

@@ -6,8 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 
-import jax
-
+from emitter.artifact.without_jax import JAX_VERSION
 from emitter.entry import Entry
 from schemas import VERSION
 from schemas.options import Options
@@ -36,7 +35,7 @@ class Stopwatch:
 
 
 def unchecked(entries: Sequence[Entry], options: Options, *, converted: bool) -> Report:
-    versions = {"jax2tflite": VERSION, "jax": jax.__version__}
+    versions = {"jax2tflite": VERSION, "jax": JAX_VERSION}
     if converted and options.backend == "tf":
         versions["tensorflow"] = sys.modules["tensorflow"].__version__  # the back end has loaded it
     if exporters := sorted({entry.artifact.jax_version for entry in entries if entry.artifact.jax_version}):

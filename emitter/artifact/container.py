@@ -13,15 +13,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import jax
 import ml_dtypes
 import numpy as np
-from jax._src.export import serialization_generated as schema
-from jax._src.interpreters import mlir
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from emitter.artifact import mistakes, names
+from emitter.artifact.without_jax import JAX_VERSION, new_context, schema
 from emitter.ir import dims
 from emitter.ir.dtypes import DType
 from schemas.problem import InvalidArtifact
@@ -137,14 +135,14 @@ def _artifact(table: Any, path: Path) -> Artifact:
 
 
 def _parsed(code: bytes, version: str | None) -> ir.Module:
-    context = mlir.make_ir_context()
+    context = new_context()
     context.attach_diagnostic_handler(lambda _: True)
     try:
         return stablehlo.deserialize_portable_artifact(context, code)
     except (ValueError, ir.MLIRError):
         raise InvalidArtifact(
             f"The StableHLO in the artifact does not parse. Either the file is corrupted, so export and send it again, "
-            f"or its JAX ({version or 'not recorded'}) is too new for this installation's ({jax.__version__}). "
+            f"or its JAX ({version or 'not recorded'}) is too new for this installation's ({JAX_VERSION}). "
             "In that case upgrade jax2tflite, under Python 3.12 or later."
         ) from None
 

@@ -6,19 +6,16 @@ the module is restated as one function for one device, which takes its weights a
 
 from __future__ import annotations
 
+import io
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
-import jax
 import numpy as np
-from jax._src import compiler
-from jax._src.interpreters import mlir
-from jax._src.lax import linalg
-from jax._src.lib import xla_client
 from jaxlib.mlir import ir, passmanager
 from jaxlib.mlir.dialects import func, stablehlo
 
 from emitter.artifact.container import Artifact
+from emitter.artifact.without_jax import new_context
 from emitter.ir.graph import SMALL, Array
 
 Place = tuple[tuple[int, ...], int]
@@ -38,6 +35,9 @@ class Runnable:
 
     def __init__(self, artifact: Artifact, allowed: Container[str], taps: Sequence[Place] | None = None) -> None:
         """`allowed` holds the custom calls that may run. With `taps`, those values take the place of the results."""
+        from emitter.artifact import xla  # it loads JAX, which a conversion without parity never needs
+
+        self._xla = xla
         calls = _checked_calls(artifact.module, allowed)
         self._needs_lapack = any(name.startswith(("lapack_", "blas_")) for name in calls)
         if any(op.name == "sdy.manual_computation" for op in _within(artifact.module.operation)):
@@ -59,33 +59,35 @@ class Runnable:
 
         `quickly` leaves the machine code unoptimized, which for a small program saves most of the time.
         """
-        device = jax.devices("cpu")[0]
-        if self._needs_lapack:  # it imports SciPy, which takes as long as a small conversion
-            linalg.initialize_lapack()
         try:
-            code = _refined(self._code, shapes) if self._artifact.variables else self._code
-            options = compiler.get_compile_options(num_replicas=1, num_partitions=1)
-            if quickly:
-                options.executable_build_options.debug_options.xla_backend_optimization_level = 0
-                options.env_option_overrides = [("xla_cpu_parallel_codegen_split_count", 1)]
-            executable = device.client.compile_and_load(code, xla_client.DeviceList((device,)), options)
+            code = self._refined(shapes) if self._artifact.variables else self._code
+            executable = self._xla.compiled(code, quickly, self._needs_lapack)
         except (RuntimeError, ValueError, ir.MLIRError) as error:
             raise NotRunnable(f"XLA's CPU back end does not compile it ({_gist(error)})") from None
 
         def run(arguments: Sequence[Array]) -> list[Array]:
             try:
-                with jax.enable_x64(True):
-                    self._resident = self._resident or jax.device_put(self._weights, device)
-                    results = executable.execute_sharded([*jax.device_put(list(arguments), device), *self._resident])
-                    return [
-                        np.asarray(x.block_until_ready()) for (x,) in results.disassemble_into_single_device_arrays()
-                    ]
+                self._resident = self._resident or self._xla.on_device(self._weights)
+                return self._xla.run(executable, [*self._xla.on_device(arguments), *self._resident])
             except RuntimeError as error:
                 if "out of memory" in str(error).lower() or "RESOURCE_EXHAUSTED" in str(error):
                     raise MemoryError(_gist(error)) from None  # the model's run would lack it too
                 raise NotRunnable(f"XLA's CPU back end fails to run it ({_gist(error)})") from None
 
         return run
+
+    def _refined(self, shapes: Sequence[tuple[int, ...]]) -> bytes:
+        """The module with these static shapes, in a context of its own."""
+        with new_context(), ir.Location.unknown():
+            module = ir.Module.parse(self._code)
+            main = ir.SymbolTable(module.operation)["main"]
+            for parameter, shape in zip(_body(main).arguments, shapes):
+                start = ir.InsertionPoint.at_block_begin(_body(main))
+                symbolic = stablehlo.ConvertOp(parameter.type, parameter, ip=start)
+                parameter.replace_all_uses_except(symbolic.result, symbolic.operation)
+                parameter.set_type(ir.RankedTensorType.get(shape, parameter.type.element_type))
+            _update_type(main)
+            return _bytecode(self._xla.refine_polymorphic_shapes(module))
 
 
 def dataflow(artifact: Artifact, preferred: Container[Place]) -> tuple[dict[Place, list[Place]], list[Place | None]]:
@@ -189,20 +191,13 @@ class _Flattened:
         self.main.attributes["sym_name"] = ir.StringAttr.get("main")
         _update_type(self.main)
         passmanager.PassManager.parse("builtin.module(symbol-dce,strip-debuginfo)").run(self.module.operation)
-        return bytes(mlir.module_to_bytecode(self.module))
+        return _bytecode(self.module)
 
 
-def _refined(code: bytes, shapes: Sequence[tuple[int, ...]]) -> bytes:
-    """The module with these static shapes, in a context of its own."""
-    with mlir.make_ir_context(), ir.Location.unknown():
-        module = ir.Module.parse(code)
-        main = ir.SymbolTable(module.operation)["main"]
-        for parameter, shape in zip(_body(main).arguments, shapes):
-            symbolic = stablehlo.ConvertOp(parameter.type, parameter, ip=ir.InsertionPoint.at_block_begin(_body(main)))
-            parameter.replace_all_uses_except(symbolic.result, symbolic.operation)
-            parameter.set_type(ir.RankedTensorType.get(shape, parameter.type.element_type))
-        _update_type(main)
-        return bytes(mlir.module_to_bytecode(mlir.refine_polymorphic_shapes(module)))
+def _bytecode(module: ir.Module) -> bytes:
+    output = io.BytesIO()
+    module.operation.write_bytecode(file=output)
+    return output.getvalue()
 
 
 def _checked_calls(module: ir.Module, allowed: Container[str]) -> set[str]:

@@ -1,32 +1,51 @@
 """Dimensions: integers, or expressions in the artifact's variables, in JAX's own algebra.
 
 `==` on expressions is syntactic. Two that differ may still be equal, so only an equality may be relied on.
+JAX is loaded with the first variable, so a program of static shapes converts without it.
 """
 
 from __future__ import annotations
 
 import ast
+import importlib
 import itertools
 import math
 import operator
 import re
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from typing import Any, TypeAlias
 
-import jax
-
 Dim: TypeAlias = Any
 Shape: TypeAlias = tuple[Dim, ...]
 
-_SCOPE = jax.export.SymbolicScope()
 _VARIABLE = re.compile(r"\b[^\W\d]\w*\b(?!\()")
 _OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul}
 _LARGEST_POWER = 16
 
-is_symbolic: Callable[[Dim], bool] = jax.export.is_symbolic_dim
-maximum: Callable[[Dim, Dim], Dim] = jax.core.max_dim
-minimum: Callable[[Dim, Dim], Dim] = jax.core.min_dim
+
+@cache
+def _jax() -> Any:
+    return importlib.import_module("jax")
+
+
+@cache
+def _scope() -> Any:
+    return _jax().export.SymbolicScope()
+
+
+def is_symbolic(size: Dim) -> bool:
+    return type(size) is not int and "jax" in sys.modules and _jax().export.is_symbolic_dim(size)
+
+
+def maximum(a: Dim, b: Dim) -> Dim:
+    return max(a, b) if is_static((a, b)) else _jax().core.max_dim(a, b)
+
+
+def minimum(a: Dim, b: Dim) -> Dim:
+    return min(a, b) if is_static((a, b)) else _jax().core.min_dim(a, b)
+
 
 _ARITHMETIC: Mapping[str, Callable[..., Dim]] = {
     "floordiv": operator.floordiv,
@@ -38,7 +57,7 @@ _ARITHMETIC: Mapping[str, Callable[..., Dim]] = {
 
 
 def variable(name: str) -> Dim:
-    return jax.export.symbolic_shape(name, scope=_SCOPE)[0]
+    return _jax().export.symbolic_shape(name, scope=_scope())[0]
 
 
 def variables(*sizes: Dim | str) -> list[str]:
@@ -57,7 +76,7 @@ def at_most(a: Dim, b: Dim) -> bool:
     """Whether `a <= b` is certain."""
     try:
         return bool(a <= b)
-    except jax.errors.InconclusiveDimensionOperation:
+    except _jax().errors.InconclusiveDimensionOperation:
         return False
 
 

@@ -28,6 +28,7 @@ _LAST_OPS = ("add", "sub", "mul", "div", "select", "maximum", "minimum")
 
 class _Function(NamedTuple):
     build: Callable[[Value], Value]
+    at_minus_one: float
     at_one: float
     slack: float = 0
     """The absolute error to allow, as a multiple of |x|, for a tail that formulas get by cancellation."""
@@ -47,22 +48,22 @@ def _scaled_elu(x: Value, above: float, below: float) -> Value:
 
 
 _FIXED = [
-    _Function(partial(apply, "relu"), 1),
-    _Function(partial(apply, "relu6"), 1),
-    _Function(partial(apply, "logistic"), 0.73106),
-    _Function(partial(apply, "gelu", approximate=False), 0.84134, 5e-7),
-    _Function(partial(apply, "gelu", approximate=True), 0.84119, 5e-7),
-    _Function(partial(apply, "hard_swish"), 0.66667, 1e-7),
-    _Function(_softplus, 1.31326),
+    _Function(partial(apply, "relu"), 0, 1),
+    _Function(partial(apply, "relu6"), 0, 1),
+    _Function(partial(apply, "logistic"), 0.26894, 0.73106),
+    _Function(partial(apply, "gelu", approximate=False), -0.15866, 0.84134, 5e-7),
+    _Function(partial(apply, "gelu", approximate=True), -0.15881, 0.84119, 5e-7),
+    _Function(partial(apply, "hard_swish"), -0.33333, 0.66667, 1e-7),
+    _Function(_softplus, 0.31326, 1.31326),
 ]
 
 
 def _candidates(last: Value, far_below: float, at_minus_one: float, at_one: float) -> Iterator[_Function]:
-    yield from (each for each in _FIXED if abs(each.at_one - at_one) < 1e-4)
+    yield from (each for each in _FIXED if abs(each.at_minus_one - at_minus_one) + abs(each.at_one - at_one) < 1e-4)
     if last.op in ("select", "maximum") and at_one == 1 and -1 < at_minus_one < 0:
-        yield _Function(partial(apply, "leaky_relu", alpha=-at_minus_one), 1)
+        yield _Function(partial(apply, "leaky_relu", alpha=-at_minus_one), at_minus_one, 1)
     if last.op == "select" and far_below < 0 and abs(at_minus_one / far_below - 0.63212) < 1e-4:
-        yield _Function(partial(_scaled_elu, above=at_one, below=-far_below), at_one)
+        yield _Function(partial(_scaled_elu, above=at_one, below=-far_below), at_minus_one, at_one)
 
 
 def recognize_activations(program: Program) -> Program:

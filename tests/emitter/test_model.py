@@ -116,14 +116,14 @@ def test_buffers_follow_the_flatbuffer_when_it_cannot_hold_them(backend, monkeyp
     assert "buffer_location" in metadata(model)
 
 
-def test_the_direct_back_end_never_loads_tensorflow(saved, tmp_path):
+def test_a_static_program_converts_directly_without_loading_jax_or_tensorflow(saved, tmp_path):
     script = (
         "import sys, emitter, pathlib, schemas.options as o;"
         "emitter.convert(*map(pathlib.Path, sys.argv[1:]), o.Options(backend='direct', parity='off'));"
-        "print('tensorflow' in sys.modules)"
+        "print({'tensorflow', 'jax'} & set(sys.modules))"
     )
     command = [sys.executable, "-c", script, saved(export(jnp.sin, rand(2))), tmp_path / "out"]
-    assert subprocess.run(command, capture_output=True, text=True).stdout == "False\n"
+    assert subprocess.run(command, capture_output=True, text=True).stdout == "set()\n"
 
 
 PARAMS = {"dense": {"kernel": rand(150, 120) / 12, "bias": rand(120)}, "unused": rand(2)}

@@ -96,6 +96,7 @@ BUILTINS: dict[str, Callable[..., Builtin]] = {
     "shape": _plain("SHAPE", lambda: schema.ShapeOptionsT(outType=schema.TensorType.INT32)),
     "iota": lambda limit, size: Builtin("RANGE", [_ints(0), limit, _ints(1)]),
     "broadcast": _sized("BROADCAST_TO"),
+    "tile": _sized("TILE"),
     "transpose": lambda x, order: Builtin("TRANSPOSE", [x, _ints(order)]),
     "reverse": lambda x, axis: Builtin("REVERSE_V2", [x, _ints([axis])]),
     "slice": _slice,

@@ -22,7 +22,8 @@ def is_parameter(node: Value, position: int) -> bool:
 _FIRST_PARAMETER = {
     "iota": 0,
     "bitcast": 2,
-    **dict.fromkeys(("reshape", "broadcast", "slice", "pad", "top_k", "resize_bilinear", "resize_nearest"), 1),
+    **dict.fromkeys(("reshape", "broadcast", "tile", "slice", "pad", "top_k"), 1),
+    **dict.fromkeys(("resize_bilinear", "resize_nearest"), 1),
     **dict.fromkeys(("segment_sum", "segment_product", "segment_max", "segment_min"), 2),
     **dict.fromkeys(("dense", "conv", "depthwise_conv", "transposed_conv"), 2),
 }
@@ -140,6 +141,7 @@ TF_OPS: dict[str, Callable[..., Tensor]] = {
     "iota": lambda limit, size: tf.range(0, limit),
     "reshape": _reshape,
     "broadcast": _ignoring_attributes(tf.broadcast_to),
+    "tile": _ignoring_attributes(tf.tile),
     # The converter breaks a loop by moving a transpose in it. It moves none past this op, which it later drops.
     "transpose": lambda x, order: tf.transpose(tf.stop_gradient(x), order),
     "reverse": lambda x, axis: tf.reverse(x, [axis]),

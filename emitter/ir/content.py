@@ -18,7 +18,9 @@ def as_array(content: Content) -> Array:
 def fingerprint(content: Content) -> Hashable:
     """Equal for constants with the same flattened elements that were come by in the same way."""
     if isinstance(content, Value) and (recipe := content.attrs.get("recipe")):
-        return recipe.op, recipe.shape, recipe.dtype, *map(fingerprint, recipe.inputs)
+        if recipe.op == "reshape":
+            return fingerprint(recipe.inputs[0])
+        return recipe.op, recipe.size, recipe.dtype, *recipe.attrs.items(), *map(fingerprint, recipe.inputs)
     array = as_array(content)
     return array.dtype, array.size, array.flat[:64].tobytes(), array.flat[max(0, array.size - 64) :].tobytes()
 

@@ -17,6 +17,8 @@ from emitter.ir.graph import Value, constant, make, placeholder, walk
 from emitter.ir.rewrite import substitute
 
 _UNROLLED_TRIPS, _UNROLLED_OPS = 8, 1000
+_UNROLLED_LAYERS, _UNROLLED_LAYER_OPS = 128, 50_000
+_PRODUCTS = ("matmul", "conv", "depthwise_conv", "transposed_conv")
 
 
 class Loop(NamedTuple):
@@ -59,7 +61,10 @@ class Branch(NamedTuple):
 def while_loop(
     condition: Callable[..., Value], body: Callable[..., Sequence[Value]], initial: Sequence[Value]
 ) -> list[Value]:
-    """A few trips of a small body are unrolled: that turns what they index, such as threefry's rotations, constant."""
+    """Unrolls a few trips of a small body, and a scan over layers. That makes constants of what they index.
+
+    Those may be threefry's rotations, or weights, which a loop would copy and pack again on every trip.
+    """
     variables = [placeholder("variable", x.shape, x.dtype) if x.size != 0 else x for x in initial]
     following = [broadcast_to(x, variable.shape) for x, variable in zip(body(*variables), variables, strict=True)]
     live = [i for i, x in enumerate(variables) if x is not initial[i]]
@@ -80,11 +85,26 @@ def fori_loop(count: Dim | Value, body: Callable[..., Sequence[Value]], initial:
 
 
 def _unrolled(loop: Loop) -> Sequence[Value] | None:
-    state = loop.initial
-    for _ in range(1 + min(_UNROLLED_TRIPS, _UNROLLED_OPS // (1 + len(loop.body())))):
+    state, body = loop.initial, loop.body()
+    trips, ops = (_UNROLLED_LAYERS, _UNROLLED_LAYER_OPS) if _scans_layers(body) else (_UNROLLED_TRIPS, _UNROLLED_OPS)
+    for _ in range(1 + min(trips, ops // (1 + len(body)))):
         now = dict(zip(loop.variables, state))
         going = substitute([loop.condition], now)[0].scalar
         if not going:
             return None if going is None else state
         state = substitute(loop.following, now)
     return None
+
+
+def _scans_layers(body: Sequence[Value]) -> bool:
+    """Whether the products take their weights from stacks. Weights that all trips share would be packed for each."""
+    stacked: set[Value] = set()
+    for node in body:
+        if node.op == "gather" and node.inputs[0].is_fixed:
+            is_layer = node.inputs[0].rank > 2 and node.inputs[1].size == 1
+        else:
+            is_layer = bool(node.inputs) and all(x in stacked or x.is_fixed for x in node.inputs)
+        if is_layer:
+            stacked.add(node)
+    factors = [x for node in body if node.op in _PRODUCTS for x in node.inputs[:2]]
+    return not stacked.isdisjoint(factors) and all(x.is_small for x in factors if x.is_fixed)

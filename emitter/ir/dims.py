@@ -112,6 +112,11 @@ def _syntax(text: str) -> ast.expr:
     return ast.parse(_VARIABLE.sub(r"_\g<0>", text).replace("^", "**").strip(), mode="eval").body
 
 
+def roughly(size: Dim) -> int:
+    """A likely value, by which to weigh costs."""
+    return int(evaluate(size, dict.fromkeys(variables(size), 128))) if is_symbolic(size) else int(size)
+
+
 def agree(a: Dim, b: Dim) -> bool:
     """Whether two expressions in at most two variables are the same function, however they are written.
 

@@ -25,6 +25,7 @@ Operand: TypeAlias = Any  # a Value, a number, an array or a dimension
 
 SMALL = 16384
 """Constants of up to this many elements are computed at once, whether or not the file grows by it."""
+_VIEWS = ("transpose", "slice", "reshape")
 
 
 class Origin(Protocol):
@@ -310,6 +311,10 @@ def _folded(node: Value) -> Value | None:
         stored = (x.inputs[0] if x.op == "broadcast" else x for x in node.inputs)
         if node.op != "concatenate" or not node.is_small or not all(x.is_constant for x in stored):
             return None
+    if node.op in _VIEWS and (recipe := node.inputs[0].attrs.get("recipe")) and _is_uniform(recipe):
+        # Views go first. There two transposes cancel, and a slice of a stack does not compute the whole stack.
+        parts = (make(node.op, x, **node.attrs) if x.rank else x for x in recipe.inputs)
+        return make(recipe.op, *parts, **recipe.attrs)
     if node.is_small or _is_view(node):
         return constant(compute(node, *map(_elements, node.inputs)))
     moves_only = node.op in ("reshape", "transpose", "slice", "reverse", "concatenate", "gather")
@@ -320,8 +325,12 @@ def _folded(node: Value) -> Value | None:
     return None
 
 
+def _is_uniform(node: Value) -> bool:
+    return OPS[node.op].elementwise and all(x.shape in ((), node.shape) for x in node.inputs)
+
+
 def _is_view(node: Value) -> bool:
-    if node.op not in ("transpose", "slice", "reshape") or "data" not in node.inputs[0].attrs:
+    if node.op not in _VIEWS or "data" not in node.inputs[0].attrs:
         return False
     try:
         return node.op != "reshape" or node.inputs[0].data.reshape(node.shape, copy=False) is not None

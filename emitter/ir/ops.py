@@ -172,6 +172,8 @@ OPS.update(
     reshape=Op(_reshaped, lambda x, *_, shape: x.reshape(shape)),
     # The operand is a scalar, or has the result's rank.
     broadcast=Op(_reshaped, lambda x, *_, shape: np.broadcast_to(x, shape)),
+    # A broadcast of an operand that has the result's rank, by another kernel.
+    tile=Op(_reshaped),
     transpose=Op(
         lambda x, order: (tuple(x.shape[axis] for axis in order), x.dtype), lambda x, order: x.transpose(order)
     ),

@@ -11,7 +11,7 @@ import numpy as np
 from emitter.ir import dims, dtypes, ranges
 from emitter.ir.builder import bitcast, broadcast_to, cast, full, reshape
 from emitter.ir.dtypes import BOOL, I32, I64
-from emitter.ir.graph import OPS, Value, constant, is_discrete, make, simplifies
+from emitter.ir.graph import OPS, Value, constant, evaluate, is_discrete, make, simplifies
 from emitter.ir.ops import identity
 from emitter.ir.rewrite import rebuild
 
@@ -187,3 +187,14 @@ def part_of_pair(node: Value) -> Value | None:
     if not dtypes.is_complex(x.dtype):
         return x if node.op == "real" else full(x.shape, 0, x.dtype)
     return _same(x.inputs[node.op == "imag"], node) if x.op == "complex" else None
+
+
+@simplifies("less", "less_equal", "equal", "not_equal", "cast")
+def mask_tested_again(node: Value) -> Value | None:
+    """Libraries pass masks around as numbers, and test them again: cast(mask) > 0 is the mask."""
+    varying = [x for x in node.inputs if x.rank or not x.is_constant]
+    if node.dtype != BOOL or len(varying) != 1 or varying[0].op != "cast" or varying[0].inputs[0].dtype != BOOL:
+        return None
+    (mask,) = varying[0].inputs
+    if_false, if_true = evaluate([node], {varying[0]: np.array([0, 1]).astype(varying[0].dtype)})[0]
+    return full(node.shape, if_true, BOOL) if if_true == if_false else mask if if_true else ~mask

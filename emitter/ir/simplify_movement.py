@@ -158,6 +158,25 @@ def whole_or_no_update(node: Value) -> Value | None:
     return update if update.shape == x.shape else x if update.size == 0 else None
 
 
+@simplifies("update_slice")
+def update_of_a_fill(node: Value) -> Value | None:
+    """An unrolled scan writes its results into zeros, one after the other. That is one concatenation."""
+    x, update, start = node.inputs
+    axes = [axis for axis, size in enumerate(x.shape) if size != update.shape[axis]]
+    if len(axes) != 1 or not start.is_constant or dims.is_symbolic(x.shape[axes[0]] - update.shape[axes[0]]):
+        return None
+    (axis,) = axes
+    at = min(max(int(start.data[axis]), 0), x.shape[axis] - update.shape[axis])
+    parts = x.inputs if x.op == "concatenate" and x.attrs["axis"] == axis else (x,)
+    for i, part in enumerate(parts):
+        end = at + update.shape[axis]
+        if part.op == "broadcast" and dims.at_most(0, at) and dims.at_most(end, part.shape[axis]):
+            around = slice_axis(part, axis, 0, at), update, slice_axis(part, axis, end, part.shape[axis])
+            return concatenate([*parts[:i], *around, *parts[i + 1 :]], axis)
+        at -= part.shape[axis]
+    return None
+
+
 @simplifies("gather")
 def gather_of_repeats(node: Value) -> Value | None:
     (x, index), axis = node.inputs, node.attrs["axis"]

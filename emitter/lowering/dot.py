@@ -11,6 +11,8 @@ from emitter.ir.dtypes import BOOL, I32, DType
 from emitter.ir.graph import Value
 from emitter.lowering.registry import ResultType, lowers
 
+Axes = list[int]
+
 
 def accumulator(dtype: DType) -> DType:
     """The type in which products are summed for a result of `dtype`."""
@@ -22,6 +24,24 @@ def dot_general(x: Value, y: Value, *, dot_dimension_numbers: Any, types: Sequen
     numbers, dtype = dot_dimension_numbers, types[0].dtype
     x_batch, y_batch = numbers.lhs_batching_dimensions, numbers.rhs_batching_dimensions
     x_summed, y_summed = numbers.lhs_contracting_dimensions, numbers.rhs_contracting_dimensions
+    if not _is_backwards(x, y, x_summed, y_summed):
+        return _product(x, y, (x_batch, y_batch), (x_summed, y_summed), dtype)
+    product = _product(y, x, (y_batch, x_batch), (y_summed, x_summed), dtype)
+    first_row = y.rank - len(y_summed)
+    return b.transpose(
+        product, [*range(len(x_batch)), *range(first_row, product.rank), *range(len(x_batch), first_row)]
+    )
+
+
+def _is_backwards(x: Value, y: Value, x_summed: Axes, y_summed: Axes) -> bool:
+    """Kernels want weights on the right, and the summed axis last on the left. Equinox and `einsum` do otherwise."""
+    if x.is_fixed != y.is_fixed:
+        return x.is_fixed
+    return y.rank - 1 in y_summed and x.rank - 1 not in x_summed
+
+
+def _product(x: Value, y: Value, batch: tuple[Axes, Axes], summed: tuple[Axes, Axes], dtype: DType) -> Value:
+    (x_batch, y_batch), (x_summed, y_summed) = batch, summed
     rows, columns = b.other_axes(x.rank, x_batch, x_summed), b.other_axes(y.rank, y_batch, y_summed)
     shape = [*(x.shape[axis] for axis in x_batch + rows), *(y.shape[axis] for axis in columns)]
 

@@ -7,17 +7,18 @@ from functools import partial
 
 from emitter.ir.graph import workspace
 from emitter.ir.rewrite import Program, rewrite
-from emitter.passes import layers, layout, loops, patterns, products, resizing, sharing
+from emitter.passes import attention, layers, layout, loops, norms, patterns, products, resizing, scans, sharing
 from emitter.passes.activations import recognize_activations
 from emitter.passes.carriers import keep_edge_types_at_the_edge, to_carriers
 from emitter.passes.complex_pairs import split_complex
-from emitter.passes.delegation import stay_in_xnnpack
-from emitter.passes.demand import compute_only_demanded
+from emitter.passes.delegation import stay_in_xnnpack, tile_broadcasts
+from emitter.passes.demand import compute_only_demanded, rows_of_a_computed_table
 from emitter.passes.guards import add_guards
 from emitter.passes.integers import expand_integers
 from emitter.passes.ranks import limit_ranks
 from emitter.passes.sizes import add_sizes
 from emitter.passes.subpixel import transposed_conv_by_phases
+from emitter.passes.tuning import tune_kernels
 from emitter.targets.rewrites import fit_device, flatten_products
 from schemas.options import Options
 
@@ -38,34 +39,47 @@ def optimize(programs: Sequence[Program], options: Options) -> list[Program]:
 
 
 def _with_kernels_chosen(program: Program, options: Options) -> Program:
-    program = loops.drop_unused_state(program)
+    program = scans.drop_idle_guards(loops.drop_unused_state(program))
     # Integer products may become float ones, which the passes below should see.
     program = expand_integers(program)
     # Patterns are easier to see once reductions have their axes back.
-    program = rewrite(program, layout.reshape_after_elementwise, products.smaller_operand_last)
+    program = rewrite(program, layout.reshape_after_elementwise, attention.smaller_operand_last)
     if options.numerics == "fast":  # the fused kernels have their own ways with NaN and infinity
         program = recognize_activations(program)
-        program = rewrite(program, *patterns.RULES, *resizing.RULES)
-        program = rewrite(program, *layout.RULES, resizing.merged_resizes)
+        program = rewrite(program, *patterns.RULES, *resizing.RULES, norms.inverse_root_last, norms.scale_last)
+        program = rewrite(program, *layout.RULES, resizing.merged_resizes, attention.scale_queries)
         program = rewrite(program, resizing.resize_by_kernel)
     program = products.choose_products(program)
     # With transposes out of the way, each layer has its bias, norm and activation right behind it.
-    program = rewrite(program, *layout.RULES, *patterns.ON_IMAGES)
-    return compute_only_demanded(program)
+    on_groups = (norms.groups_as_channels, norms.whole_axes_first)
+    program = rewrite(program, *layout.RULES, *patterns.ON_IMAGES, *on_groups, attention.rows_in_stored_order)
+    program = compute_only_demanded(rewrite(program, rows_of_a_computed_table, layout.one_concatenation))
+    # This mixes tokens with heads, after which no slice would pass.
+    return rewrite(program, attention.shared_heads_as_rows)
 
 
 def _with_layers_folded(program: Program, options: Options, frozen: Set[Hashable]) -> Program:
     can_change = sharing.changeable(program, frozen)
     if options.numerics == "fast":
-        program = rewrite(program, layers.bias, partial(layers.output_scale, can_change), layers.activation)
-        program = layers.fold_norms_forward(program, can_change)
+        program = rewrite(program, layers.bias, partial(layers.output_scale, can_change), layers.pool_first)
+        program = rewrite(program, layers.enlarge_last, layers.activation, norms.small_factors_first)
+        program = norms.fold_norms_forward(program, sharing.changeable(program, frozen))
     else:
         program = rewrite(program, layers.bias)
     if not (options.is_calibrated or options.quantize_skip):  # merged layers share one scale, and one name
         program = layers.merge_siblings(program, can_change)
     if not options.is_for_device:
         program = rewrite(program, transposed_conv_by_phases)
-    return rewrite(program, loops.project_inputs_first, products.transposed_operand)
+    program = rewrite(program, loops.project_inputs_first)
+    if options.is_float_for_cpu:
+        program = _tuned_for_xnnpack(program, options)
+    return rewrite(program, attention.transposed_operand)
+
+
+def _tuned_for_xnnpack(program: Program, options: Options) -> Program:
+    if options.numerics == "fast":  # without XNNPACK, these kernels clamp infinity
+        program = tune_kernels(rewrite(program, attention.single_row_in_place))
+    return scans.stack_in_blocks(rewrite(program, scans.gates_together))
 
 
 def fit_kernels(program: Program, options: Options) -> Program:
@@ -79,4 +93,5 @@ def fit_kernels(program: Program, options: Options) -> Program:
         needs_layers = options.is_for_device or options.quantize in ("int8", "int4_weights")
         if options.quantize == "int16x8" or (options.backend == "tf" and needs_layers):
             program = flatten_products(program)
-        return add_sizes(limit_ranks(program))
+        program = limit_ranks(program)
+        return add_sizes(tile_broadcasts(program) if options.is_float_for_cpu else program)

@@ -1,4 +1,4 @@
-"""Swaps ops that XNNPACK does not take for ones that it does, so that the graph around them stays in one piece."""
+"""Swaps ops that XNNPACK does not take for ones that it does, or failing that for faster builtins."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import numpy as np
 
 from emitter.ir import builder as b
 from emitter.ir import dims
-from emitter.ir.dtypes import F32
-from emitter.ir.graph import SMALL, Value, constant
+from emitter.ir.dtypes import CARRIERS, F32
+from emitter.ir.graph import SMALL, Value, constant, make
 from emitter.ir.rewrite import Program, rebuild, translate
 
 
@@ -19,6 +19,18 @@ def stay_in_xnnpack(program: Program) -> Program:
         if node.dtype != F32 or node.op not in ("broadcast", "pad") or inputs[0].is_constant:
             return node
         return (_broadcast(node) if node.op == "broadcast" else _pad(node)) or node
+
+    return translate(program, visit)
+
+
+def tile_broadcasts(program: Program) -> Program:
+    """BROADCAST_TO works out each element's place by division. TILE copies runs, and a constant's only once."""
+
+    def visit(node: Value, inputs: list[Value]) -> Value:
+        node = rebuild(node, inputs)
+        if node.op != "broadcast" or node.dtype not in CARRIERS or not node.rank:
+            return node
+        return make("tile", b.reshape(inputs[0], inputs[0].shape or (1,) * node.rank), shape=node.shape)
 
     return translate(program, visit)
 

@@ -5,14 +5,13 @@ Before: relu((conv(x, w) - mean) * scale + shift)   After: conv(x, w * scale, sh
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 
 from emitter.ir import builder as b
 from emitter.ir import dims
-from emitter.ir.dtypes import F32
 from emitter.ir.graph import Array, Value, constant, on_behalf_of
 from emitter.ir.rewrite import Program, Uses, rebuild, translate
 from emitter.passes.sharing import Changeable
@@ -20,10 +19,10 @@ from emitter.passes.sharing import Changeable
 # For each layer, the axis of its weights that counts its outputs.
 _OUTPUT_AXIS = {"dense": 0, "conv": 0, "depthwise_conv": 3, "transposed_conv": 0}
 _TAKE_ACTIVATION = ("add", "sub", "mul", "div", *_OUTPUT_AXIS)
-_MERGED_WEIGHTS = 1 << 16
+_MERGED_WEIGHTS, _MERGED_ROWS = 1 << 16, 8
 
 
-def _per_channel(x: Value, channels: dims.Dim) -> Array | None:
+def per_channel(x: Value, channels: dims.Dim) -> Array | None:
     """A finite constant that varies along the last axis at most, as a vector."""
     if not x.is_constant or dims.product(x.shape[:-1]) != 1 or dims.is_symbolic(channels):
         return None
@@ -44,7 +43,7 @@ def _absorbed(layer: Value, inputs: Sequence[Value], **changes: object) -> Value
 def bias(node: Value, uses: Uses) -> Value | None:
     if node.op not in ("add", "sub") or node.attrs or not _open_layer(layer := node.inputs[0], uses):
         return None
-    shift = _per_channel(node.inputs[1], layer.shape[-1])
+    shift = per_channel(node.inputs[1], layer.shape[-1])
     if shift is None:
         return None
     x, weights, old = layer.inputs
@@ -54,7 +53,7 @@ def bias(node: Value, uses: Uses) -> Value | None:
 def output_scale(can_change: Changeable, node: Value, uses: Uses) -> Value | None:
     if node.op not in ("mul", "div") or node.attrs or not _open_layer(layer := node.inputs[0], uses):
         return None
-    (x, weights, old), scale = layer.inputs, _per_channel(node.inputs[1], layer.shape[-1])
+    (x, weights, old), scale = layer.inputs, per_channel(node.inputs[1], layer.shape[-1])
     if scale is None or not can_change(weights) or (node.op == "div" and not scale.all()):
         return None
     factors = b.place_axes(constant(scale), [_OUTPUT_AXIS[layer.op]], weights.rank)
@@ -70,45 +69,39 @@ def activation(node: Value, uses: Uses) -> Value | None:
     return _absorbed(x, x.inputs, activation=node.op) if is_open else None
 
 
-def fold_norms_forward(program: Program, can_change: Changeable) -> Program:
-    """The scale and shift that end a norm go into the next layers, if nothing else reads the norm.
-
-    Only after a norm: a shift of data that is not centred would cancel digits if it came after the product.
-    """
-    uses = program.uses()
-    readers = Counter(node.inputs[0] for node in program.values() if node.op == "dense" and can_change(node.inputs[1]))
-
-    def visit(node: Value, inputs: list[Value]) -> Value:
-        is_only_reader = node.op == "dense" and readers[node.inputs[0]] == uses[node.inputs[0]]
-        if not is_only_reader or not (norm := _end_of_norm(inputs[0])):
-            return rebuild(node, inputs)
-        (normal, scale, shift), (_, weights, old) = norm, inputs
-        return rebuild(node, [normal, weights * constant(scale), constant(old.data + weights.data @ shift)])
-
-    return translate(program, visit)
+def is_pointwise(x: Value) -> bool:
+    """Whether it is a layer that treats each pixel or token alone."""
+    return x.op == "dense" or (x.op == "conv" and x.inputs[1].shape[1:3] == x.attrs["strides"] == (1, 1))
 
 
-def _end_of_norm(x: Value) -> tuple[Value, Array, Array] | None:
-    """If `x` is normal * scale + shift, with or without the shift, those three."""
-    scaled = x.inputs[0] if x.op == "add" else x
-    if scaled.op != "mul" or "activation" in x.attrs | scaled.attrs:
+def pool_first(node: Value, uses: Uses) -> Value | None:
+    """An average of a pointwise layer's results is that layer of the average, which has fewer pixels."""
+    if node.op not in ("average_pool", "mean") or not is_pointwise(layer := node.inputs[0]):
         return None
-    normal, channels = scaled.inputs[0], x.shape[-1]
-    if normal.op != "mul" or normal.inputs[1].op != "rsqrt" or normal.shape != x.shape:
+    if not _open_layer(layer, uses) or node.rank - 1 in node.attrs.get("axes", ()) or node.shape == layer.shape:
         return None
-    scale = _per_channel(scaled.inputs[1], channels)
-    shift = np.zeros(channels, F32) if scaled is x else _per_channel(x.inputs[1], channels)
-    return None if scale is None or shift is None else (normal, scale, shift)
+    return _absorbed(layer, [rebuild(node, layer.inputs[:1]), *layer.inputs[1:]])
+
+
+def enlarge_last(node: Value, uses: Uses) -> Value | None:
+    """Likewise, such a layer comes before a resize that adds pixels."""
+    if not is_pointwise(node) or (resized := node.inputs[0]).op not in ("resize_bilinear", "resize_nearest"):
+        return None
+    (x,) = resized.inputs
+    if "activation" in node.attrs or uses(resized) > 1 or dims.roughly(x.size) >= dims.roughly(resized.size):
+        return None
+    return rebuild(resized, [rebuild(node, [x, *node.inputs[1:]])])
 
 
 def merge_siblings(program: Program, can_change: Changeable) -> Program:
     """Small layers on one input, such as a recurrent cell's gates, become one layer and slices of its result.
 
-    For large ones the slices' copies cost more than the calls that are saved.
+    For large ones, or many rows outside a loop, the slices' copies cost more than the calls that are saved.
     """
     families = defaultdict(list)
     for node in program.values():
-        if node.op == "dense" and can_change(node.inputs[1]) and node.inputs[1].size <= _MERGED_WEIGHTS:
+        is_small = node.op == "dense" and node.inputs[1].size <= _MERGED_WEIGHTS and can_change(node.inputs[1])
+        if is_small and (node.free or dims.roughly(dims.product(node.shape[:-1])) <= _MERGED_ROWS):
             families[node.inputs[0], node.attrs.get("activation")].append(node)
 
     def visit(node: Value, inputs: list[Value]) -> Value:

@@ -46,6 +46,8 @@ def transpose_after_axis_op(node: Value, _: Uses) -> Value | None:
         changes = {name: tuple(attrs[name][axis] for axis in b.inverse(order)) for name in _PER_AXIS[node.op]}
     elif node.op in REDUCTIONS or node.op == "mean":
         changes = {"axes": tuple(sorted(order[axis] for axis in attrs["axes"]))}
+    elif node.op in ("softmax", "log_softmax") and order[-1] == node.rank - 1:
+        changes = {}
     elif node.op in ("reverse", "cumsum") or (node.op == "gather" and node.inputs[1].rank == 1):
         changes = {"axis": order[attrs["axis"]]}
     else:
@@ -99,6 +101,15 @@ def reshape_after_resize(node: Value, _: Uses) -> Value | None:
         return None
     shape = tuple(sizes.get(axis, size) for axis, size in enumerate(x.inputs[0].shape))
     return b.reshape(rebuild(node, x.inputs, shape=shape), node.shape)
+
+
+def one_concatenation(node: Value, uses: Uses) -> Value | None:
+    """Padding by reflection adds one side at a time, and each would copy the whole."""
+    if node.op != "concatenate":
+        return None
+    nested = [x.op == "concatenate" and x.attrs == node.attrs and uses(x) == 1 for x in node.inputs]
+    parts = [part for x, is_nested in zip(node.inputs, nested) for part in (x.inputs if is_nested else [x])]
+    return rebuild(node, parts) if any(nested) else None
 
 
 RULES = (

@@ -119,26 +119,6 @@ def mask_by_arithmetic(node: Value, _: Uses) -> Value | None:
     return x * b.cast(keep, F32) + b.where(keep, 0, fill) if _is_product(x) else None
 
 
-def scale_last(node: Value, uses: Uses) -> Value | None:
-    """Flax's norms have x * (rsqrt(var) * scale). As (x * rsqrt(var)) * scale, the scale can join the next layer."""
-    if node.op != "mul" or (factor := node.inputs[1]).op != "mul" or uses(factor) > 1 or factor.shape != node.shape:
-        return None
-    inverse, scale = factor.inputs
-    return node.inputs[0] * inverse * scale if inverse.op == "rsqrt" and scale.is_constant else None
-
-
-def whole_axes_first(node: Value, _: Uses) -> Value | None:
-    """A group norm splits the channels, and reduces over the image and a few of them. The image alone is faster."""
-    if node.op not in ("sum", "mean") or (x := node.inputs[0]).op != "reshape":
-        return None
-    survivors = dims.surviving_axes(x.inputs[0].shape, x.shape)
-    whole = [axis for axis in node.attrs["axes"] if axis in survivors]
-    if not whole or len(whole) == len(node.attrs["axes"]):
-        return None
-    reduced = b.reduce(node.op, x.inputs[0], (survivors[axis] for axis in whole), keepdims=True)
-    return rebuild(node, [b.reshape(reduced, (1 if axis in whole else size for axis, size in enumerate(x.shape)))])
-
-
 def same_padding(node: Value, _: Uses) -> Value | None:
     """Keras pads in a layer of its own."""
     if node.op not in ("conv", "depthwise_conv") or node.attrs["padding"] != "VALID":
@@ -155,6 +135,6 @@ def _pads_as_same(padded: Value, window: dims.Shape, strides: dims.Shape, dilati
     return all(map(Slide.is_same, moves, padded.inputs[0].shape))
 
 
-RULES = (softmax, log_softmax, mean, square, mask_by_arithmetic, scale_last)
-ON_IMAGES = (average_pool, max_pool_of_non_negatives, same_padding, whole_axes_first)
+RULES = (softmax, log_softmax, mean, square, mask_by_arithmetic)
+ON_IMAGES = (average_pool, max_pool_of_non_negatives, same_padding)
 """These wait until no transpose stands between the ops."""

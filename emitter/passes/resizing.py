@@ -7,7 +7,7 @@ import numpy as np
 from emitter.ir import builder as b
 from emitter.ir import dims
 from emitter.ir.dtypes import F32
-from emitter.ir.graph import Value, evaluate, make
+from emitter.ir.graph import Array, Value, evaluate, make
 from emitter.ir.rewrite import Uses
 
 _LARGEST_MATRIX = 1 << 24
@@ -44,11 +44,14 @@ def nearest_resize(node: Value, _: Uses) -> Value | None:
     (x, index), axis = node.inputs, node.attrs["axis"]
     if not index.is_constant or index.rank != 1 or dims.is_symbolic(x.shape[axis]) or index.size <= x.shape[axis]:
         return None
-    # As the kernel computes it, in float32.
-    centres = (np.arange(index.size, dtype=F32) + np.float32(0.5)) * (
-        np.float32(x.shape[axis]) / np.float32(index.size)
-    )
-    return _resized(x, axis, index.size, "nearest") if np.array_equal(np.floor(centres), index.data) else None
+    is_nearest = np.array_equal(nearest_pixels(x.shape[axis], index.size), index.data)
+    return _resized(x, axis, index.size, "nearest") if is_nearest else None
+
+
+def nearest_pixels(before: int, after: int) -> Array:
+    """As the kernel computes them, in float32."""
+    centres = (np.arange(after, dtype=F32) + np.float32(0.5)) * (np.float32(before) / np.float32(after))
+    return np.floor(centres).astype(int)
 
 
 def merged_resizes(node: Value, _: Uses) -> Value | None:

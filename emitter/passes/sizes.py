@@ -49,6 +49,8 @@ class _Sizes:
         match node.op:
             case "broadcast" | "segment_sum" | "transposed_conv":
                 return [self.vector(node.shape)]
+            case "tile":
+                return [self.vector(size if own == 1 else 1 for own, size in zip(node.inputs[0].shape, node.shape))]
             case "slice":
                 whole = node.inputs[0].shape
                 start, stop = (map(_from_either_end, attrs[side], whole) for side in ("start", "stop"))

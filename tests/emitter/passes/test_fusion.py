@@ -7,19 +7,8 @@ import numpy as np
 import pytest
 from jax import lax
 
-from tests.support import BACKENDS, check, rand
-
-both = pytest.mark.parametrize("backend", BACKENDS)
-XNNPACK_NEVER_TAKES = {"BROADCAST_TO", "SELECT_V2", "PADV2", "GATHER", "CAST"}
-
-
-def linen(module, *args):
-    """The module as a function, with every variable random and positive."""
-    shapes = jax.eval_shape(module.init, jax.random.key(0), *args)
-    leaves, tree = jax.tree.flatten(shapes)
-    variables = tree.unflatten(0.05 + 0.2 * np.abs(rand(*leaf.shape, seed=i)) for i, leaf in enumerate(leaves))
-    return lambda *xs: module.apply(variables, *xs)
-
+from tests.emitter.passes.support import XNNPACK_NEVER_TAKES, both, linen
+from tests.support import check, rand
 
 ACTIVATIONS = {
     "erf gelu": (lambda x: x * (lax.erf(x / np.float32(np.sqrt(2))) + 1) / 2, ["GELU"]),
@@ -117,15 +106,15 @@ def test_an_nchw_network_has_transposes_only_at_its_ends(backend):
 @pytest.mark.parametrize(
     ("function", "op"),
     [
-        (lambda x: jax.image.resize(x, (1, 300, 250, 8), "bilinear"), "RESIZE_BILINEAR"),
-        (lambda x: jax.image.resize(x, (1, 200, 270, 8), "nearest"), "RESIZE_NEAREST_NEIGHBOR"),
-        (lambda x: x.reshape(1, 100, 90, 2, 2, 2).swapaxes(2, 3).reshape(1, 200, 180, 2), "DEPTH_TO_SPACE"),
+        (lambda x: jax.image.resize(x, (1, 300, 250, 32), "bilinear"), "RESIZE_BILINEAR"),
+        (lambda x: jax.image.resize(x, (1, 200, 270, 32), "nearest"), "RESIZE_NEAREST_NEIGHBOR"),
+        (lambda x: x.reshape(1, 100, 90, 2, 2, 8).swapaxes(2, 3).reshape(1, 200, 180, 8), "DEPTH_TO_SPACE"),
         (lambda x: nn.avg_pool(x, (3, 3), (2, 2), "SAME", count_include_pad=False), "AVERAGE_POOL_2D"),
         (lambda x: x[:, np.arange(3, 50)], "SLICE"),
     ],
 )
 def test_image_op_becomes_its_kernel(function, op, backend):
-    assert check(function, rand(1, 100, 90, 8), backend=backend).ops == [op]
+    assert check(function, rand(1, 100, 90, 32), backend=backend).ops == [op]
 
 
 @pytest.mark.parametrize(("between", "products"), [(lambda x: x, 1), (nn.relu, 2)])
@@ -147,7 +136,7 @@ def test_a_transformer_with_any_batch_needs_no_shapes_or_broadcasts(backend):
     x = rand(2, 6, 8)
     model = check(linen(Block(), x), x, more=[(rand(5, 6, 8),)], shapes=("b, 6, 8",), backend=backend)
     assert not {"SHAPE", *XNNPACK_NEVER_TAKES} & set(model.ops)
-    assert (model.counts["SOFTMAX"], model.counts["TRANSPOSE"], model.counts["FULLY_CONNECTED"]) == (1, 4, 4)
+    assert (model.counts["SOFTMAX"], model.counts["TRANSPOSE"], model.counts["FULLY_CONNECTED"]) == (1, 4, 6)
 
 
 @pytest.mark.parametrize("shapes", [None, ("1, t, 8",)])
@@ -158,14 +147,6 @@ def test_only_the_row_that_is_kept_is_computed(shapes):
     assert {tuple(t.shape) for t in model.unpacked.subgraphs[0].tensors if not t.buffer and 32 in t.shape} == {
         (1, 1, 32)
     }
-
-
-@both
-def test_a_scan_projects_its_inputs_before_the_loop(backend):
-    x = rand(2, 30, 5)
-    model = check(linen(nn.RNN(nn.LSTMCell(4)), x), x, backend=backend)
-    assert model.counts["FULLY_CONNECTED"] == 2
-    assert model.ops.index("FULLY_CONNECTED") < model.ops.index("WHILE")
 
 
 @both

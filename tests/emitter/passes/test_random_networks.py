@@ -15,9 +15,15 @@ def channels(x, seed):
     return 1 + rand(x.shape[-1], seed=seed) / 4
 
 
-def convolve(x, seed, groups=1):
-    filters = rand(3, 3, x.shape[3] // groups, x.shape[3], seed=seed) / 4
-    return lax.conv_general_dilated(x, filters, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC"), groups)
+def convolve(x, seed, groups=1, window=(3, 3), strides=(1, 1), dilations=None):
+    filters = rand(*window, x.shape[3] // groups, x.shape[3], seed=seed) / 4
+    return lax.conv_general_dilated(x, filters, strides, "SAME", None, dilations, ("NHWC", "HWIO", "NHWC"), groups)
+
+
+def pick(x, seed):
+    """Rows at places that the model computes, and that no rounding can change."""
+    axis = 1 + seed % 3
+    return jnp.take(x, (x[0, :, 0, 0] < 1e30).sum() * np.array([3, 5][: 1 + seed % 2]) % x.shape[axis], axis)
 
 
 def norm(x, seed):
@@ -53,6 +59,12 @@ LAYERS = [
         x, -np.inf, lax.max, (1, 2, 2, 1), (1, 1, 1, 1), [(0, 0), (1, 0), (1, 0), (0, 0)]
     ),
     lambda x, seed: jax.image.resize(x, (x.shape[0], 6, 5, x.shape[3]), ["nearest", "bilinear"][seed % 2]),
+    lambda x, seed: convolve(x, seed, window=(1, 1), strides=(1 + seed % 2, 1 + seed % 3)),
+    lambda x, seed: convolve(x, seed, window=(2, 3), strides=(2, 1 + seed % 2)),
+    lambda x, seed: convolve(x, seed, x.shape[3], (7, 6), (1 + seed % 2, 1), (1, 1 + seed % 3 // 2)) / 2,
+    lambda x, seed: lax.slice_in_dim(x, (x.shape[1 + seed % 3] - 1) // 3, None, 2, 1 + seed % 3),
+    lambda x, seed: lax.reduce_window(x, 0.0, lax.add, (1, 2, 1, 1), (1, 2, 1 + seed % 2, 1), "SAME") / 2,
+    pick,
 ]
 
 
@@ -70,6 +82,6 @@ def network(x, seed):
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("EXAMPLES", 24))))
 def test_random_network(seed):
-    symbolic = {"shapes": ("b, 4, 3, 4",), "more": [(rand(3, 4, 3, 4),)]} if seed % 2 else {}
+    symbolic = {"shapes": ("b, 7, 6, 4",), "more": [(rand(3, 7, 6, 4),)]} if seed % 2 else {}
     backend = "tf" if seed % 8 < 2 else "direct"
-    check(lambda x: network(x, seed), rand(2, 4, 3, 4), tol=1e-3, backend=backend, **symbolic)
+    check(lambda x: network(x, seed), rand(2, 7, 6, 4), tol=1e-3, backend=backend, **symbolic)

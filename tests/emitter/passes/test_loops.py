@@ -1,0 +1,81 @@
+"""Scans: what leaves the loop, what is unrolled, and how results are stacked."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from tests.emitter.passes.support import both, linen, result_shapes
+from tests.support import check, rand
+
+
+@both
+def test_a_scan_projects_its_inputs_before_the_loop(backend):
+    x = rand(2, 30, 5)
+    model = check(linen(nn.RNN(nn.LSTMCell(4)), x), x, backend=backend)
+    assert model.counts["FULLY_CONNECTED"] == 2
+    assert model.ops.index("FULLY_CONNECTED") < model.ops.index("WHILE")
+
+
+def test_a_cell_adds_its_projections_once_and_never_clamps_its_counter():
+    x = rand(2, 30, 5)
+    model = check(linen(nn.RNN(nn.LSTMCell(4)), x), x)
+    assert result_shapes(model, "ADD").count((2, 16)) == 1
+    assert not {"MINIMUM", "MAXIMUM"} & set(model.ops)
+
+
+def test_a_counter_that_passes_the_end_is_still_clamped():
+    check(lambda x: lax.fori_loop(0, 20, lambda i, total: total + x[i] + x[i - 30], 0.0), rand(12))
+
+
+def running(xs, reverse=False):
+    def step(state, x):
+        state = jnp.tanh(state + x)
+        return state, (state * 2, state.argmax())
+
+    return lax.scan(step, jnp.zeros(xs.shape[1:]), xs, reverse=reverse)
+
+
+@both
+@pytest.mark.parametrize(("trips", "reverse"), [(60, False), (67, False), (60, True), (67, True)])
+def test_a_long_scan_stacks_its_results_in_blocks(trips, reverse, backend):
+    model = check(lambda xs: running(xs, reverse), rand(trips, 200), backend=backend)
+    assert model.counts["WHILE"] == 2
+    assert min(shape[0] for shape in result_shapes(model, "DYNAMIC_UPDATE_SLICE")) < 10
+
+
+@both
+@pytest.mark.parametrize(("shapes", "reverse"), [("t, 200", False), ("t, 200", True), ("40, n", False)])
+def test_blocks_work_for_any_size(shapes, reverse, backend):
+    more = [(rand(t, 200),) for t in (1, 10, 23)] if "t" in shapes else [(rand(40, 3),)]
+    model = check(lambda xs: running(xs, reverse), rand(40, 200), shapes=(shapes,), more=more, backend=backend)
+    assert model.counts["WHILE"] == (2 if "t" in shapes else 1)
+
+
+def test_a_buffer_that_the_loop_reads_is_not_cut_into_blocks():
+    def function(x):
+        return lax.fori_loop(0, 64, lambda i, rows: lax.dynamic_update_index_in_dim(rows, rows.mean(0), i, 0), x)
+
+    assert check(function, rand(64, 200)).counts["WHILE"] == 1
+
+
+@both
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_scan_over_layers_is_unrolled_onto_its_weights(reverse, backend):
+    stack = jnp.asarray(rand(12, 140, 140) / 12, jnp.float16)
+
+    def function(x):
+        return lax.scan(lambda x, w: (jnp.tanh(x @ w),) * 2, x, stack.astype(np.float32), reverse=reverse)
+
+    model = check(function, rand(3, 140), backend=backend)
+    assert model.counts["FULLY_CONNECTED"] == 12
+    assert not {"WHILE", "GATHER", "DYNAMIC_UPDATE_SLICE"} & set(model.ops)
+    assert len(model.content) < 1.05 * 4 * stack.size
+
+
+def test_a_scan_that_also_shares_large_weights_stays_a_loop():
+    stack, shared = rand(12, 140, 140) / 12, rand(140, 140) / 12
+    model = check(lambda x: lax.scan(lambda x, w: (jax.nn.tanh(x @ w @ shared), None), x, stack)[0], rand(3, 140))
+    assert model.counts["WHILE"] == 1

@@ -54,7 +54,7 @@ def _inner_blocks(node: Value, outer: frozenset[Value]) -> tuple[Block, Block]:
 
 def _exclusive_sides(order: list[Value], results: Sequence[Value]) -> dict[Value, Hashable]:
     """For each value, the one side of a branch through which all its uses go, or None."""
-    sides: dict[Value, Hashable] = dict.fromkeys(results)
+    sides: dict[Value, Hashable] = dict.fromkeys([*results, *_free_of_data(order)])
     for node in reversed(order):
         for position, x in enumerate(node.inputs):
             side = sides[node]
@@ -62,3 +62,12 @@ def _exclusive_sides(order: list[Value], results: Sequence[Value]) -> dict[Value
                 side = (node, position > len(node.inputs) // 2)
             sides[x] = side if sides.get(x, side) == side else None
     return sides
+
+
+def _free_of_data(order: list[Value]) -> set[Value]:
+    """Kernels may compute these once, as tensors are allocated. Inside a branch, IF would then lose such a result."""
+    found: set[Value] = set()
+    for node in order:
+        if node.op == "shape" or (node.inputs and all(x.is_constant or x in found for x in node.inputs)):
+            found.add(node)
+    return found

@@ -160,6 +160,19 @@ def test_branches_in_loops_read_outer_values_and_weights(backend):
     assert len(model.content) < 1.1 * w.nbytes
 
 
+@both
+@pytest.mark.parametrize("shapes", [None, ("n", None)])
+def test_a_branch_may_give_what_sizes_and_constants_alone_decide(shapes, backend):
+    def function(x, flag):
+        def without_data():
+            return jnp.arange(x.size), jnp.full(x.shape, 2.0), jnp.asarray(x.size) * 3
+
+        return lax.cond(flag, without_data, lambda: (x.astype(np.int32), x, x.argmax()))
+
+    more = [(rand(20_000), False), *[(rand(7), True)] * bool(shapes)]
+    check(function, rand(20_000), True, more=more, shapes=shapes, backend=backend)
+
+
 def test_only_the_chosen_branch_runs():
     def function(x):
         return lax.cond(x > 0, lambda: lax.while_loop(lambda v: v < 100, lambda v: v * 2, x), lambda: x)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,10 +18,11 @@ import numpy as np
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
-from emitter.artifact import mistakes, names
+from emitter.artifact import bytecode, mistakes, names
 from emitter.artifact.without_jax import JAX_VERSION, new_context, schema
 from emitter.ir import dims
 from emitter.ir.dtypes import DType
+from emitter.ir.graph import Array
 from schemas.problem import InvalidArtifact
 
 # In the order of the schema's DType enum.
@@ -32,7 +33,6 @@ _DTYPES = (
     *("float8_e4m3", "float8_e3m4", "float8_e8m0fnu", "float4_e2m1fn", "key<fry>", "key<rbg>", "key<urbg>"),
 )
 _KEY_WORDS = {"key<fry>": "2", "key<rbg>": "4", "key<urbg>": "4"}
-_MAGIC = b"ML\xefR"
 _CORRUPTION = (struct.error, IndexError, ValueError, TypeError, AttributeError, SyntaxError, RecursionError)
 
 
@@ -59,7 +59,9 @@ class Artifact:
     kept: tuple[int, ...]
     """The positions of the arguments that `main` takes. The others are unused."""
     module: ir.Module
-    """Large constants in the graph are views of its memory, so it must outlive them."""
+    """Some constants in the graph are views of its memory, so it must outlive them."""
+    weights: Mapping[bytes, Array]
+    """What the module's markers stand for: see `bytecode`."""
     path: Path
     _table: Any
 
@@ -81,9 +83,6 @@ class Artifact:
     def variables(self) -> list[str]:
         return dims.variables(*(size for leaf in self.arguments for size in leaf.shape))
 
-    def bytecode(self) -> bytes:
-        return _bytecode(self._table, self.path)
-
 
 def read(path: Path) -> Artifact:
     mistakes.check_start(path)
@@ -94,14 +93,6 @@ def read(path: Path) -> Artifact:
     return _checked(table, path)
 
 
-def _bytecode(table: Any, path: Path) -> bytes:
-    """Read from the file, since pages touched in the mapping would stay resident."""
-    view = table.MlirModuleSerializedAsNumpy()
-    with path.open("rb") as file:
-        file.seek(view.ctypes.data - np.frombuffer(table._tab.Bytes, np.uint8).ctypes.data)
-        return file.read(view.size)
-
-
 def _checked(table: Any, path: Path) -> Artifact:
     try:
         return _artifact(table, path)
@@ -110,10 +101,12 @@ def _checked(table: Any, path: Path) -> Artifact:
 
 
 def _artifact(table: Any, path: Path) -> Artifact:
-    if table.MlirModuleSerializedAsNumpy()[:4].tobytes() != _MAGIC:
+    serialized = table.MlirModuleSerializedAsNumpy()
+    if serialized[:4].tobytes() != bytecode.MAGIC:
         raise ValueError("no module")
     version = table.JaxVersion().decode() if hasattr(table, "JaxVersion") and table.JaxVersion() else None
-    module = _parsed(_bytecode(table, path), version)
+    code, weights = bytecode.split(serialized)
+    module = _parsed(code, version)
     kept = tuple(table.ModuleKeptVarIdx(i) for i in range(table.ModuleKeptVarIdxLength()))
     arguments, results = names.paths(module, kept, *(list(_paths(tree)) for tree in (table.InTree(), table.OutTree())))
     platforms = tuple(table.Platforms(i).decode() for i in range(table.PlatformsLength()))
@@ -129,6 +122,7 @@ def _artifact(table: Any, path: Path) -> Artifact:
         results=_leaves(table, "Out", results, "output"),
         kept=kept,
         module=module,
+        weights=weights,
         path=path,
         _table=table,
     )

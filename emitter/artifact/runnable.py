@@ -7,6 +7,7 @@ the module is restated as one function for one device, which takes its weights a
 from __future__ import annotations
 
 import io
+import re
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
@@ -23,7 +24,7 @@ Place = tuple[tuple[int, ...], int]
 
 _SHARDINGS = ("Sharding", "xla.sdy.FuncResultSharding", "sdy.sharding_constraint", "sdy.reshard")
 _PLACEMENTS = ("annotate_device_placement", "LayoutConstraint")
-_LENT_TYPES = ("f16", "f32", "f64", "i8", "ui8", "i16", "i32", "i64")
+_WHOLE_BYTES = re.compile(r"u?i(8|16|32|64)|b?f(16|32|64)")
 
 
 class NotRunnable(Exception):
@@ -33,8 +34,13 @@ class NotRunnable(Exception):
 class Runnable:
     """Make it on the thread that reads the artifact, whose MLIR context has no locks. Any thread may then use it."""
 
-    def __init__(self, artifact: Artifact, allowed: Container[str], taps: Sequence[Place] | None = None) -> None:
-        """`allowed` holds the custom calls that may run. With `taps`, those values take the place of the results."""
+    def __init__(
+        self, artifact: Artifact, allowed: Container[str], read: Callable[[Any], Array], taps: Sequence[Place] | None
+    ) -> None:
+        """`allowed` holds the custom calls that may run, and `read` gives a constant op's elements.
+
+        With `taps`, those values take the place of the results.
+        """
         from emitter.artifact import xla  # it loads JAX, which a conversion without parity never needs
 
         self._xla = xla
@@ -46,7 +52,7 @@ class Runnable:
         with artifact.module.context, ir.Location.unknown():
             flat = _Flattened(artifact)
             flat.return_(flat.results if taps is None else [flat.values[place] for place in taps])
-            self._weights = flat.hoist_weights()
+            self._weights = flat.hoist_weights(read)
             self._code = flat.bytecode()
         self._resident: list[Any] | None = None
 
@@ -169,16 +175,19 @@ class _Flattened:
             self._flatten(region.blocks[0], None)
         return None
 
-    def hoist_weights(self) -> list[Array]:
+    def hoist_weights(self, read: Callable[[Any], Array]) -> list[Array]:
         """XLA would copy large constants, and spend long folding them."""
         parameters: dict[Any, Any] = {}
-        for op in [op for op in _within(self.main) if _is_weight(op)]:
+        weights = []
+        for op in [op for op in _within(self.main) if _is_large(op)]:
             content = op.attributes["value"]
-            if content not in parameters:
+            if content not in parameters and any((elements := read(op)).strides):
                 parameters[content] = self.block.add_argument(op.result.type, ir.Location.unknown())
-            op.result.replace_all_uses_with(parameters[content])
-            op.erase()
-        return [np.asarray(memoryview(content)) for content in parameters]
+                weights.append(elements)
+            if content in parameters:
+                op.result.replace_all_uses_with(parameters[content])
+                op.erase()
+        return weights
 
     def return_(self, results: Sequence[Any]) -> None:
         func.ReturnOp(list(results), ip=ir.InsertionPoint(self.end))
@@ -232,10 +241,10 @@ def _implicit_argument(kind: Any, platform: Any) -> Any:
     return stablehlo.convert(kind, stablehlo.constant(ir.DenseElementsAttr.get(np.asarray(platform))))
 
 
-def _is_weight(op: Any) -> bool:
-    if op.name != "stablehlo.constant" or str(op.result.type.element_type) not in _LENT_TYPES:
+def _is_large(op: Any) -> bool:
+    if op.name != "stablehlo.constant" or not _WHOLE_BYTES.fullmatch(str(op.result.type.element_type)):
         return False
-    return bool(np.prod(op.result.type.shape) > SMALL and not op.attributes["value"].is_splat)
+    return bool(np.prod(op.result.type.shape) > SMALL)
 
 
 def _update_type(function: Any) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from emitter.ir.content import Content, as_array, fingerprint, same_elements
 
-_CHUNK = 1 << 18
+_CHUNK = 1 << 17
 
 
 class Buffers:
@@ -36,19 +36,22 @@ def size_in_bytes(content: Content) -> int:
 
 
 def write(content: Content, path: Path, offset: int) -> None:
-    """A transposed weight is copied a few rows at a time, which spares both memory and the cache."""
+    """A transposed weight is brought into the cache a few rows at a time, as it lies, and transposed there."""
     array = np.atleast_1d(as_array(content))
-    rows = len(array) if array.flags.c_contiguous else max(1, _CHUNK * len(array) // array.size)
+    rows = _CHUNK * len(array) // array.size | 1  # a power of two would put a column's elements in one set of the cache
+    parts = (
+        [array] if array.flags.c_contiguous else (array[at : at + rows].copy("K") for at in range(0, len(array), rows))
+    )
     with path.open("r+b") as file:
         file.seek(offset)
-        for start in range(0, len(array), rows):
-            file.write(np.ascontiguousarray(array[start : start + rows]).reshape(-1).view(np.uint8).data)
+        for part in parts:
+            file.write(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)
     _release(array)
 
 
 def _release(view: object) -> None:
-    """Drop the pages of the mapped checkpoint that this is a view of. They are read again if they are needed."""
-    while isinstance(view, np.ndarray):
-        view = view.base
+    """Drop the pages of the mapped file that this is a view of. They are read again if they are needed."""
+    while isinstance(view, np.ndarray | memoryview):
+        view = view.base if isinstance(view, np.ndarray) else view.obj
     if isinstance(view, mmap.mmap):
         view.madvise(mmap.MADV_DONTNEED)

@@ -10,8 +10,9 @@ import numpy as np
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
+from emitter.artifact import Artifact
 from emitter.ir.dtypes import BOOL, DType
-from emitter.ir.graph import Array
+from emitter.ir.graph import SMALL, Array
 from emitter.lowering.registry import ResultType, Unlowerable
 
 _ENUMS = (
@@ -71,8 +72,15 @@ def _splat(attribute: Any) -> Array:
     return np.broadcast_to(np.asarray(memoryview(attribute)).flat[0], attribute.type.shape)
 
 
-def constant_data(op: Any) -> Array:
-    """A view, where MLIR lends one. A splat keeps its single element."""
+def constant_data(op: Any, artifact: Artifact) -> Array:
+    """A view, of the file or of the module, where there is one. A splat keeps its single element."""
+    data = _in_module(op)
+    is_splat = data.size > SMALL and not any(data.strides)
+    weight = artifact.weights.get(data.flat[0].tobytes()) if is_splat else None
+    return data if weight is None else weight.view(data.dtype).reshape(data.shape)
+
+
+def _in_module(op: Any) -> Array:
     shape, dtype = tuple(op.result.type.shape), result_type(op.result.type).dtype
     if 0 in shape:
         return np.zeros(shape, dtype)
@@ -84,7 +92,7 @@ def constant_data(op: Any) -> Array:
 
 def _from_text(text: str, dtype: DType) -> Array:
     """The bindings have no buffer format for complex numbers and the types of ml_dtypes, but do print them."""
-    body = text[text.index("dense<") + len("dense<") : text.rindex("> : ")]
+    body = text.partition("dense<")[2].partition("> : ")[0]
     if body.startswith('"0x'):
         return np.frombuffer(bytes.fromhex(body[3:-1]), dtype)
     part = np.dtype(f"f{dtype.itemsize // 2}") if dtype.kind == "c" else dtype

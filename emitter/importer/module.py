@@ -84,14 +84,13 @@ class _Region:
 
 class _Importer:
     def __init__(self, artifact: Artifact, limits: Limits) -> None:
-        self.limits = limits
+        self.artifact, self.limits = artifact, limits
         self.found = Imported()
         self.functions = {
             attributes.to_python(op.attributes["sym_name"]): op
             for op in artifact.module.body
             if op.operation.name == "func.func"
         }
-        self.devices = artifact.devices
         self.meshes = {
             attributes.to_python(op.attributes["sym_name"]): op.attributes["mesh"]
             for op in artifact.module.body
@@ -197,12 +196,12 @@ class _Options(dict[str, Any]):
             called = attributes.to_python(present["called_computations"]) if "called_computations" in present else ()
             blocks = (importer.functions[name].regions[0].blocks[0] for name in called)
             given["regions"] += [_Region(importer, block, {}, inside) for block in blocks]
-        given |= {"name": site.op, "devices": importer.devices, "meshes": importer.meshes}
+        given |= {"name": site.op, "devices": importer.artifact.devices, "meshes": importer.meshes}
         for keyword in rule.keywords:
             if keyword in given:
                 self[keyword] = given[keyword]
             elif site.op == "constant":
-                self[keyword] = attributes.constant_data(op)
+                self[keyword] = attributes.constant_data(op, importer.artifact)
             elif keyword in present:
                 self[keyword] = attributes.to_python(present[keyword])
 

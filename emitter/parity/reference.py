@@ -6,11 +6,13 @@ import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
+from functools import partial
 
 import numpy as np
 
 from emitter.artifact.runnable import NotRunnable, Place, Runnable
 from emitter.entry import Entry
+from emitter.importer.attributes import constant_data
 from emitter.ir import dims
 from emitter.ir.graph import Array
 from emitter.lowering.registry import RULES
@@ -32,7 +34,7 @@ class Reference:
         self._compiled: dict[tuple[tuple[int, ...], ...], Callable[[Sequence[Array]], list[Array]]] = {}
         self._runnable: Runnable | NotRunnable
         try:
-            self._runnable = Runnable(entry.artifact, RULES, taps)
+            self._runnable = Runnable(entry.artifact, RULES, partial(constant_data, artifact=entry.artifact), taps)
         except NotRunnable as reason:
             self._runnable = reason
 

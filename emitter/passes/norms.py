@@ -90,7 +90,8 @@ def fold_norms_forward(program: Program, can_change: Changeable) -> Program:
         if not is_only_reader or not (norm := _end_of_norm(inputs[0])):
             return rebuild(node, inputs)
         (normal, scale, shift), (_, weights, old) = norm, inputs
-        return rebuild(node, [normal, weights * constant(scale), constant(old.data + weights.data @ shift)])
+        shifted = np.einsum("nk,k", weights.data, shift)  # `@` is slow on a view of the file, which is not aligned
+        return rebuild(node, [normal, weights * constant(scale), constant(old.data + shifted)])
 
     return translate(program, visit)
 

@@ -22,7 +22,8 @@ def _interpolates(matrix: Value) -> bool:
     before, after = matrix.shape[-2:]
     if not matrix.is_fixed or matrix.size != before * after or not 1 < before != after or matrix.size > _LARGEST_MATRIX:
         return False
-    if matrix.is_constant and "data" in matrix.attrs and np.count_nonzero(matrix.data.reshape(before, -1)[:8, 0]) > 2:
+    (corner,) = evaluate([b.slice_axis(b.slice_axis(matrix, -1, 0, 1), -2, 0, min(before, 8))], {})
+    if np.count_nonzero(corner) > 2:
         return False  # ordinary weights, which need not be read in full
     centres = np.clip((np.arange(after) + 0.5) * before / after - 0.5, 0, before - 1)
     wanted = np.maximum(0, 1 - np.abs(centres - np.arange(before)[:, None]))

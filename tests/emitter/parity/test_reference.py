@@ -9,6 +9,7 @@ from jax import lax
 
 from emitter import artifact
 from emitter.artifact.runnable import NotRunnable, Runnable
+from emitter.importer.attributes import constant_data
 from emitter.lowering.registry import RULES
 from tests.support import export, rand
 
@@ -58,12 +59,17 @@ def test_bound_weights_reach_the_reference(bench):
     assert "send those" in bench.verify().summary
 
 
+def runnable_of(path):
+    found = artifact.read(path)
+    return Runnable(found, RULES, lambda op: constant_data(op, found), None)
+
+
 def test_large_constants_stay_out_of_what_xla_compiles(cold_bench):
     def function(x):
         return lax.fori_loop(0, 3, lambda _, h: jax.jit(lambda h: jnp.tanh(h @ LARGE))(h), x)
 
     x = rand(2, 200) / 100
-    runnable = Runnable(artifact.read(cold_bench.export(function, x).artifact), RULES)
+    runnable = runnable_of(cold_bench.export(function, x).artifact)
     assert len(runnable._code) < LARGE.nbytes / 10
     np.testing.assert_allclose(runnable.compile([x.shape], quickly=False)([x])[0], function(x), atol=1e-3)
 
@@ -77,7 +83,7 @@ def test_an_unknown_custom_call_is_never_run_even_from_a_dead_branch(bench):
     exported = jax.export.export(jax.jit(function), platforms=["cpu", "tpu"], disabled_checks=allowed)(rand(3))
     bench.artifact = bench.file(exported.serialize())
     with pytest.raises(NotRunnable, match="not_on_the_list"):
-        Runnable(artifact.read(bench.artifact), RULES)
+        runnable_of(bench.artifact)
     report = bench.convert()
     assert report.verdict == "unverified"
     assert all(word in report.summary for word in ("not_on_the_list", "expected_", "parity=report"))

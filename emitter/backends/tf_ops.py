@@ -141,8 +141,7 @@ TF_OPS: dict[str, Callable[..., Tensor]] = {
     "iota": lambda limit, size: tf.range(0, limit),
     "reshape": _reshape,
     "broadcast": _ignoring_attributes(tf.broadcast_to),
-    # It would drop a tile before any elementwise op, even one whose kernel does not broadcast.
-    "tile": lambda x, times, shape: tf.stop_gradient(tf.tile(x, times)),
+    "tile": _ignoring_attributes(tf.tile),
     # The converter breaks a loop by moving a transpose in it. It moves none past this op, which it later drops.
     "transpose": lambda x, order: tf.transpose(tf.stop_gradient(x), order),
     "reverse": lambda x, axis: tf.reverse(x, [axis]),

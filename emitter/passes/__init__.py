@@ -35,7 +35,7 @@ def optimize(programs: Sequence[Program], options: Options) -> list[Program]:
     folded = [_with_layers_folded(program, options, set()) for program in prepared]
     if len(programs) > 1 and (frozen := sharing.stored_twice(folded)):
         folded = [_with_layers_folded(program, options, frozen) for program in prepared]
-    return [add_guards(program, options.numerics == "strict") for program in folded]
+    return [add_guards(_tuned(program, options), options.numerics == "strict") for program in folded]
 
 
 def _with_kernels_chosen(program: Program, options: Options) -> Program:
@@ -70,16 +70,15 @@ def _with_layers_folded(program: Program, options: Options, frozen: Set[Hashable
         program = layers.merge_siblings(program, can_change)
     if not options.is_for_device:
         program = rewrite(program, transposed_conv_by_phases)
-    program = rewrite(program, loops.project_inputs_first)
+    return rewrite(program, loops.project_inputs_first)
+
+
+def _tuned(program: Program, options: Options) -> Program:
     if options.is_float_for_cpu:
-        program = _tuned_for_xnnpack(program, options)
+        if options.numerics == "fast":  # without XNNPACK, these kernels clamp infinity
+            program = tune_kernels(rewrite(program, attention.single_row_in_place))
+        program = scans.stack_in_blocks(rewrite(program, scans.gates_together))
     return rewrite(program, attention.transposed_operand)
-
-
-def _tuned_for_xnnpack(program: Program, options: Options) -> Program:
-    if options.numerics == "fast":  # without XNNPACK, these kernels clamp infinity
-        program = tune_kernels(rewrite(program, attention.single_row_in_place))
-    return scans.stack_in_blocks(rewrite(program, scans.gates_together))
 
 
 def fit_kernels(program: Program, options: Options) -> Program:

@@ -74,6 +74,8 @@ def rowwise_axes(node: Value) -> Mapping[int, list[int | None]]:
     def of_the_first(axes: range) -> dict[int, list[int | None]]:
         return {axis: [axis, *[None] * (len(node.inputs) - 1)] for axis in axes}
 
+    if node.op == "slice" and any(step != 1 and dims.is_symbolic(n) for step, n in zip(node.attrs["step"], node.shape)):
+        return {}  # it may keep no row, and then a span has no stop
     if node.op in (*REDUCTIONS, "mean", "slice", "pad"):
         return of_the_first(every)
     if node.op in _WINDOWED:
@@ -206,11 +208,11 @@ def _built(node: Value, box: Box, inputs: list[Value]) -> Value:
     shape = list(node.shape)
     for axis, rows in box.items():
         shape[axis] = rows.size if isinstance(rows, Value) else rows.count
-    if node.op == "slice" or _picks_few(node, box):
+    reads = _reads(node, box)
+    if (node.op == "slice" and reads) or _picks_few(node, box):
         return b.reshape(inputs[0], shape)
     if node.op in ("reshape", "broadcast") and box:
         return rebuild(node, inputs, shape=tuple(shape))
-    reads = _reads(node, box)
     if not reads or (node.op != "pad" and reads.keys() == {0}):
         return rebuild(node, inputs)
     moves = [slide_along(node, axis) for axis in range(node.rank)]
@@ -232,5 +234,6 @@ def _without_step(x: Value, axis: int) -> tuple[Value, int]:
     if x.op != "slice":
         return x, 1
     start, stop, step = (x.attrs[name] for name in ("start", "stop", "step"))
-    end = min(x.inputs[0].shape[axis], start[axis] + x.shape[axis] * step[axis])
+    length = x.inputs[0].shape[axis]
+    end = stop[axis] if dims.is_symbolic(length) else min(length, start[axis] + x.shape[axis] * step[axis])
     return b.slice_(x.inputs[0], start, dims.replaced(stop, axis, end), dims.replaced(step, axis, 1)), step[axis]

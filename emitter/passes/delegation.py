@@ -7,7 +7,7 @@ import numpy as np
 from emitter.ir import builder as b
 from emitter.ir import dims
 from emitter.ir.dtypes import CARRIERS, F32
-from emitter.ir.graph import SMALL, Value, constant, make
+from emitter.ir.graph import OPS, SMALL, Value, constant, make
 from emitter.ir.rewrite import Program, rebuild, translate
 
 
@@ -25,11 +25,12 @@ def stay_in_xnnpack(program: Program) -> Program:
 
 def tile_broadcasts(program: Program) -> Program:
     """BROADCAST_TO works out each element's place by division. TILE copies runs, and a constant's only once."""
+    # These are for kernels that cannot broadcast, and the TFLite converter would drop a TILE there all the same.
+    kept = {x for node in program.values() if node.op in OPS and OPS[node.op].elementwise for x in node.inputs}
 
     def visit(node: Value, inputs: list[Value]) -> Value:
-        node = rebuild(node, inputs)
-        if node.op != "broadcast" or node.dtype not in CARRIERS or not node.rank:
-            return node
+        if node.op != "broadcast" or node.dtype not in CARRIERS or not node.rank or node in kept:
+            return rebuild(node, inputs)
         return make("tile", b.reshape(inputs[0], inputs[0].shape or (1,) * node.rank), shape=node.shape)
 
     return translate(program, visit)

@@ -66,7 +66,7 @@ def patches_as_rows(node: Value, _: Uses) -> Value | None:
 
 def depthwise_in_pieces(node: Value, _: Uses) -> Value | None:
     """XNNPACK's depthwise kernels end at 25 taps. Past that it takes one channel at a time, as for ConvNeXt's 7 x 7."""
-    if node.op != "depthwise_conv" or node.shape[3] != node.inputs[0].shape[3]:
+    if node.op != "depthwise_conv" or not node.inputs[1].is_constant or node.shape[3] != node.inputs[0].shape[3]:
         return None
     (x, filters, bias), moves = node.inputs, [slide_along(node, axis) for axis in (1, 2)]
     window = filters.shape[1:3]

@@ -78,3 +78,18 @@ def test_weights_on_the_left_keep_the_axes_of_their_data():
     w = rand(50, 8)
     model = check(lambda x: jax.vmap(jax.vmap(lambda token: w @ token))(x)[:, -1], rand(2, 6, 8))
     assert result_shapes(model, "FULLY_CONNECTED") == [(2, 1, 50)]
+
+
+@both
+def test_a_strided_slice_of_any_length_may_keep_nothing(backend):
+    def function(x):
+        return jnp.sin(x)[: x.shape[0] - 5 : 2, 1:]
+
+    check(function, rand(9, 3), more=[(rand(5, 3),)], shapes=("n, 3",), constraints=["n >= 5"], backend=backend)
+
+
+def test_a_stride_reads_a_corner_of_any_image():
+    x = rand(1, 9, 9, 4)
+    layer = linen(nn.Conv(5, (1, 1), 2), x)
+    constraints = ["h >= 8", "w >= 8"]
+    check(lambda x: layer(x[:, :7, :8]), x, more=[(rand(1, 8, 8, 4),)], shapes=("1, h, w, 4",), constraints=constraints)

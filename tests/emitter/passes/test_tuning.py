@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 from jax import lax
 
+import emitter
+from schemas.options import Options
 from tests.emitter.passes.support import both, linen, result_shapes
-from tests.support import check, rand
+from tests.support import check, export, rand
 
 
 @both
@@ -95,6 +97,11 @@ def test_a_broadcast_that_remains_is_a_tile(dtype, backend):
 
 
 @both
+def test_an_op_that_cannot_broadcast_keeps_its_whole_operand(backend):
+    check(jnp.arctan2, rand(1, 20), rand(20, 20), backend=backend)
+
+
+@both
 def test_a_group_norm_works_on_whole_rows_of_channels(backend):
     """As Keras and Equinox write it."""
 
@@ -116,3 +123,13 @@ def test_any_spelling_of_a_norm_folds_into_the_next_layer(normal):
 
 def test_padding_by_reflection_copies_once_for_each_axis():
     assert check(lambda x: jnp.pad(x, 1, "reflect"), rand(5, 6)).counts["CONCATENATION"] == 2
+
+
+def test_signatures_share_weights_that_only_one_of_them_streams(tmp_path):
+    layer = linen(nn.Sequential([nn.LayerNorm(), nn.Dense(2100)]), rand(1, 1024))
+    artifacts = {name: tmp_path / name for name in ("prefill", "decode")}
+    for path, rows in zip(artifacts.values(), (100, 1)):
+        path.write_bytes(export(layer, rand(rows, 1024)))
+    report = emitter.convert(artifacts, tmp_path / "model.tflite", Options(backend="direct"))
+    assert (report.verdict, report.model.ops["CONV_2D"], report.model.ops["FULLY_CONNECTED"]) == ("pass", 1, 1)
+    assert report.model.size < 1.01 * 4 * 2100 * 1024

@@ -33,6 +33,15 @@ def mobile_cnn(x: jax.Array) -> jax.Array:
     return nn.Dense(1000)(x.mean((1, 2)))
 
 
+def convnext(x: jax.Array) -> jax.Array:
+    for width, patch in ((96, 4), (192, 2), (384, 2)):
+        x = nn.LayerNorm()(nn.Conv(width, (patch, patch), patch)(x))
+        for _ in range(2):
+            y = nn.LayerNorm()(nn.Conv(width, (7, 7), feature_group_count=width)(x))
+            x = x + nn.Dense(width)(nn.gelu(nn.Dense(4 * width)(y)))
+    return nn.Dense(1000)(x.mean((1, 2)))
+
+
 def denoiser(x: jax.Array) -> jax.Array:
     def block(x: jax.Array, width: int, stride: int = 1) -> jax.Array:
         return nn.silu(nn.GroupNorm(8)(nn.Conv(width, (3, 3), stride)(x)))
@@ -69,6 +78,15 @@ def language_model(ids: jax.Array) -> jax.Array:
     return embedding.attend(transformer(embedding(ids), 4, nn.make_causal_mask(ids)))[:, -1]
 
 
+def scanned_layers(x: jax.Array) -> jax.Array:
+    class Layer(nn.Module):
+        @nn.compact
+        def __call__(self, x: jax.Array, _: None) -> tuple[jax.Array, None]:
+            return transformer(x, 1), None
+
+    return nn.scan(Layer, variable_axes={"params": 0}, split_rngs={"params": True}, length=12)()(x, None)[0]
+
+
 def tagger(ids: jax.Array) -> jax.Array:
     return nn.Dense(9)(nn.RNN(nn.OptimizedLSTMCell(192))(nn.Embed(1000, 96)(ids)))
 
@@ -76,10 +94,12 @@ def tagger(ids: jax.Array) -> jax.Array:
 NETWORKS = {
     small_cnn: ("b, 28, 28, 1", np.float32),
     mobile_cnn: ("1, 224, 224, 3", np.float32),
+    convnext: ("1, 128, 128, 3", np.float32),
     denoiser: ("1, 128, 128, 3", np.float32),
     vision_transformer: ("1, 224, 224, 3", np.float32),
     text_encoder: ("1, 128", np.int32),
     language_model: ("1, 64", np.int32),
+    scanned_layers: ("1, 16, 256", np.float32),
     tagger: ("1, 100", np.int32),
 }
 

@@ -48,7 +48,7 @@ def _arithmetic(name: str, options: Any) -> Callable[..., Builtin]:
 
 
 def _reduction(name: str) -> Callable[..., Builtin]:
-    return lambda x, axes: Builtin(name, [x, _ints(axes)], schema.ReducerOptionsT(keepDims=True))
+    return lambda x, axes, keepdims=True: Builtin(name, [x, _ints(axes)], schema.ReducerOptionsT(keepDims=keepdims))
 
 
 def _position(name: str, options: Any) -> Callable[..., Builtin]:

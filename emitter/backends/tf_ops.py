@@ -38,7 +38,7 @@ def _ignoring_attributes(function: Callable[..., Tensor]) -> Callable[..., Tenso
 
 
 def _reduction(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda x, axes: function(x, axes, keepdims=True)
+    return lambda x, axes, keepdims=True: function(x, axes, keepdims=keepdims)
 
 
 def _pool(function: Callable[..., Tensor]) -> Callable[..., Tensor]:

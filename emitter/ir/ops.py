@@ -197,7 +197,7 @@ OPS.update(
 )
 
 REDUCTIONS = {"sum": "add", "product": "mul", "max": "maximum", "min": "minimum", "any": "or", "all": "and"}
-"""Each reduction, and the op that it repeats. Reduced axes stay, with size 1."""
+"""Each reduction, and the op that it repeats. Reduced axes stay, with size 1, until the passes that fit kernels."""
 
 
 def identity(op: str, dtype: DType) -> Any:
@@ -208,10 +208,11 @@ def identity(op: str, dtype: DType) -> Any:
 
 
 def _reduction(function: Callable[..., Any]) -> Op:
-    return Op(
-        lambda x, axes: (tuple(1 if axis in axes else size for axis, size in enumerate(x.shape)), x.dtype),
-        lambda x, axes: function(_computable(x), axes, keepdims=True),
-    )
+    def infer(x: Value, axes: tuple[int, ...], keepdims: bool = True) -> Type:
+        sizes = (1 if axis in axes else size for axis, size in enumerate(x.shape) if keepdims or axis not in axes)
+        return tuple(sizes), x.dtype
+
+    return Op(infer, lambda x, axes, keepdims=True: function(_computable(x), axes, keepdims=keepdims))
 
 
 def _segments(function: np.ufunc) -> Op:

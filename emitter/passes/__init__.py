@@ -11,7 +11,7 @@ from emitter.passes import attention, layers, layout, loops, norms, patterns, pr
 from emitter.passes.activations import recognize_activations
 from emitter.passes.carriers import keep_edge_types_at_the_edge, to_carriers
 from emitter.passes.complex_pairs import split_complex
-from emitter.passes.delegation import stay_in_xnnpack, tile_broadcasts
+from emitter.passes.delegation import reduce_without_reshape, stay_in_xnnpack, tile_broadcasts
 from emitter.passes.demand import compute_only_demanded, rows_of_a_computed_table
 from emitter.passes.guards import add_guards
 from emitter.passes.integers import expand_integers
@@ -93,4 +93,6 @@ def fit_kernels(program: Program, options: Options) -> Program:
         if options.quantize == "int16x8" or (options.backend == "tf" and needs_layers):
             program = flatten_products(program)
         program = limit_ranks(program)
-        return add_sizes(tile_broadcasts(program) if options.is_float_for_cpu else program)
+        if options.is_float_for_cpu:
+            program = tile_broadcasts(rewrite(program, reduce_without_reshape))
+        return add_sizes(program)

@@ -7,8 +7,8 @@ import numpy as np
 from emitter.ir import builder as b
 from emitter.ir import dims
 from emitter.ir.dtypes import CARRIERS, F32
-from emitter.ir.graph import OPS, SMALL, Value, constant, make
-from emitter.ir.rewrite import Program, rebuild, translate
+from emitter.ir.graph import OPS, SMALL, Value, constant, make, on_behalf_of
+from emitter.ir.rewrite import Program, Uses, rebuild, translate
 
 
 def stay_in_xnnpack(program: Program) -> Program:
@@ -34,6 +34,18 @@ def tile_broadcasts(program: Program) -> Program:
         return make("tile", b.reshape(inputs[0], inputs[0].shape or (1,) * node.rank), shape=node.shape)
 
     return translate(program, visit)
+
+
+def reduce_without_reshape(node: Value, uses: Uses) -> Value | None:
+    """The kernel can drop the axes itself, which spares a small model a percent or two."""
+    if node.op != "reshape" or (reduced := node.inputs[0]).op not in ("sum", "mean") or uses(reduced) > 1:
+        return None
+    units = tuple(axis for axis, size in enumerate(reduced.shape) if size == 1)
+    for axes in (reduced.attrs["axes"], units) if node.dtype == F32 and "keepdims" not in reduced.attrs else ():
+        if node.shape == tuple(size for axis, size in enumerate(reduced.shape) if axis not in axes):
+            with on_behalf_of(reduced.origin):
+                return rebuild(reduced, reduced.inputs, axes=axes, keepdims=False)
+    return None
 
 
 def _is_small(shape: dims.Shape) -> bool:

@@ -133,3 +133,9 @@ def test_signatures_share_weights_that_only_one_of_them_streams(tmp_path):
     report = emitter.convert(artifacts, tmp_path / "model.tflite", Options(backend="direct"))
     assert (report.verdict, report.model.ops["CONV_2D"], report.model.ops["FULLY_CONNECTED"]) == ("pass", 1, 1)
     assert report.model.size < 1.01 * 4 * 2100 * 1024
+
+
+@both
+@pytest.mark.parametrize(("function", "op"), [(jnp.sum, "SUM"), (lambda x: x.mean((1, 3)), "MEAN")])
+def test_a_reduction_drops_its_own_axes(function, op, backend):
+    assert check(function, rand(1, 5, 4, 3), backend=backend).ops == [op]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
+from emitter.artifact.bytecode import MAGIC
 from schemas.problem import InvalidArtifact
 
 _REMEDY = "Send the bytes of `jax.export.export(jax.jit(f))(*args).serialize()`."
@@ -34,12 +35,12 @@ def not_an_artifact(path: Path) -> InvalidArtifact:
     """The refusal for a file that did not parse."""
     start = _start(path)
     is_binary = not re.fullmatch(rb"[^\x00-\x08\x0e-\x1f]*", start)
-    if is_binary and b"\r" not in start and b"\n" not in start and (b"\0" not in start or b"ML\xefR" in start):
+    if is_binary and b"\r" not in start and b"\n" not in start and (b"\0" not in start or MAGIC in start):
         return InvalidArtifact(
             "The artifact has lost its line-break bytes, or all after its first zero byte, as `curl -d` makes it do. "
             "Use `curl --data-binary @model.jaxexport`."
         )
-    if b"ML\xefR" in start or start[2:4] == b"\0\0":
+    if MAGIC in start or start[2:4] == b"\0\0":
         return InvalidArtifact("The artifact is truncated or corrupted. Export it again, and send it as binary.")
     return InvalidArtifact(f"This is not a jax.export artifact. {_REMEDY}")
 

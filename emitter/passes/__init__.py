@@ -63,7 +63,7 @@ def _with_layers_folded(program: Program, options: Options, frozen: Set[Hashable
     if options.numerics == "fast":
         program = rewrite(program, layers.bias, partial(layers.output_scale, can_change), layers.pool_first)
         program = rewrite(program, layers.enlarge_last, layers.activation, norms.small_factors_first)
-        program = norms.fold_norms_forward(program, sharing.changeable(program, frozen))
+        program = norms.fold_norms_forward(program, can_change)
     else:
         program = rewrite(program, layers.bias)
     if not (options.is_calibrated or options.quantize_skip):  # merged layers share one scale, and one name

@@ -4,16 +4,12 @@ from __future__ import annotations
 
 from emitter.ir import builder as b
 from emitter.ir import dims
-from emitter.ir.dtypes import F32
 from emitter.ir.graph import Value
 from emitter.ir.rewrite import Uses, rebuild
+from emitter.passes.products import is_float_product
 
 _VECTOR = 16
 """Elementwise kernels are slow on rows shorter than this."""
-
-
-def _is_product(node: Value) -> bool:
-    return node.op == "matmul" and node.dtype == F32 and not node.attrs
 
 
 def _is_flipped(x: Value) -> bool:
@@ -23,7 +19,7 @@ def _is_flipped(x: Value) -> bool:
 
 def smaller_operand_last(node: Value, _: Uses) -> Value | None:
     """`einsum` computes attention's weights @ values as (values' @ weights')'. That transposes the larger one."""
-    if not _is_product(node):
+    if not is_float_product(node):
         return None
     x, y = node.inputs
     is_swapped = y.op == "transpose" and b.swap_last(y) is y.inputs[0]
@@ -34,7 +30,7 @@ def smaller_operand_last(node: Value, _: Uses) -> Value | None:
 
 def shared_heads_as_rows(node: Value, _: Uses) -> Value | None:
     """Grouped queries repeat each head of the keys. Instead, a group's queries become rows of one product."""
-    if not _is_product(node) or node.rank < 3 or node.inputs[0].shape[-3] != node.shape[-3]:
+    if not is_float_product(node) or node.rank < 3 or node.inputs[0].shape[-3] != node.shape[-3]:
         return None
     x, y = node.inputs
     order = y.attrs["order"] if y.op == "transpose" else range(y.rank)
@@ -59,7 +55,7 @@ def _without_repeats(x: Value, axis: int) -> Value | None:
 
 def rows_in_stored_order(node: Value, _: Uses) -> Value | None:
     """A transpose that only reorders the rows of the scores reorders those of the smaller result instead."""
-    if not _is_product(node) or (x := node.inputs[0]).op != "reshape" or (moved := x.inputs[0]).op != "transpose":
+    if not is_float_product(node) or (x := node.inputs[0]).op != "reshape" or (moved := x.inputs[0]).op != "transpose":
         return None
     (source,), order, batch = moved.inputs, moved.attrs["order"], x.rank - 2
     same_batch = order[:batch] == tuple(range(batch)) and moved.shape[:batch] == x.shape[:-2] == node.shape[:-2]
@@ -72,7 +68,12 @@ def rows_in_stored_order(node: Value, _: Uses) -> Value | None:
 
 def scale_queries(node: Value, uses: Uses) -> Value | None:
     """(q @ k) / 8 is (q / 8) @ k, and from there the scale can join the queries' weights. Only one that shrinks."""
-    if node.op not in ("mul", "div") or node.attrs or not _is_product(product := node.inputs[0]) or uses(product) > 1:
+    if (
+        node.op not in ("mul", "div")
+        or node.attrs
+        or not is_float_product(product := node.inputs[0])
+        or uses(product) > 1
+    ):
         return None
     (x, y), scale = product.inputs, node.inputs[1]
     if scale.rank or not scale.scalar or x.is_fixed or y.is_fixed or (abs(scale.scalar) < 1) != (node.op == "mul"):
@@ -82,7 +83,7 @@ def scale_queries(node: Value, uses: Uses) -> Value | None:
 
 def single_row_in_place(node: Value, _: Uses) -> Value | None:
     """One query reads a cache as it lies, by a product and a sum. BATCH_MATMUL would transpose it, and then pack it."""
-    if not _is_product(node) or node.shape[-2] != 1 or (y := node.inputs[1]).op != "transpose" or y.is_fixed:
+    if not is_float_product(node) or node.shape[-2] != 1 or (y := node.inputs[1]).op != "transpose" or y.is_fixed:
         return None
     order = y.attrs["order"]
     if node.shape[:-2] != y.shape[:-2]:
@@ -95,6 +96,6 @@ def single_row_in_place(node: Value, _: Uses) -> Value | None:
 
 def transposed_operand(node: Value, _: Uses) -> Value | None:
     """The kernel reads its right operand either way round, which leaves at most a transpose that moves whole rows."""
-    if not _is_product(node) or not _is_flipped(y := node.inputs[1]):
+    if not is_float_product(node) or not _is_flipped(y := node.inputs[1]):
         return None
     return rebuild(node, [node.inputs[0], b.swap_last(y)], transpose_y=True)

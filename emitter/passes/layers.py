@@ -20,6 +20,7 @@ from emitter.passes.sharing import Changeable
 _OUTPUT_AXIS = {"dense": 0, "conv": 0, "depthwise_conv": 3, "transposed_conv": 0}
 _TAKE_ACTIVATION = ("add", "sub", "mul", "div", *_OUTPUT_AXIS)
 _MERGED_WEIGHTS, _MERGED_ROWS = 1 << 16, 8
+PLAIN_WINDOWS = {"strides": (1, 1), "dilations": (1, 1), "padding": "VALID"}
 
 
 def per_channel(x: Value, channels: dims.Dim) -> Array | None:
@@ -67,6 +68,11 @@ def activation(node: Value, uses: Uses) -> Value | None:
     (x,) = node.inputs
     is_open = x.op in _TAKE_ACTIVATION and "activation" not in x.attrs and uses(x) == 1
     return _absorbed(x, x.inputs, activation=node.op) if is_open else None
+
+
+def fused_activation(layer: Value) -> dict[str, str]:
+    """As attributes, for the op that takes the layer's place."""
+    return {name: layer.attrs[name] for name in layer.attrs.keys() & {"activation"}}
 
 
 def is_pointwise(x: Value) -> bool:

@@ -11,12 +11,17 @@ from emitter.ir.graph import Value, constant, make
 from emitter.ir.rewrite import Program, Uses, rewrite
 
 
+def is_float_product(node: Value) -> bool:
+    """One that reads neither operand transposed."""
+    return node.op == "matmul" and node.dtype == F32 and not node.attrs
+
+
 def choose_products(program: Program) -> Program:
     """A product with constant weights becomes `dense`, unless the file already holds them the other way round."""
     stored = {x for node in program.values() if node.op != "matmul" for x in node.inputs if x.is_constant}
 
     def with_weights(node: Value, _: Uses) -> Value | None:
-        if node.op != "matmul" or node.dtype != F32 or node.attrs:
+        if not is_float_product(node):
             return None
         x, y = node.inputs
         if _is_weights(x) and not y.is_constant:

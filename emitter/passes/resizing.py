@@ -9,6 +9,7 @@ from emitter.ir import dims
 from emitter.ir.dtypes import F32
 from emitter.ir.graph import Array, Value, evaluate, make
 from emitter.ir.rewrite import Uses
+from emitter.passes.products import is_float_product
 
 _LARGEST_MATRIX = 1 << 24
 
@@ -31,7 +32,7 @@ def _interpolates(matrix: Value) -> bool:
 
 
 def linear_resize(node: Value, _: Uses) -> Value | None:
-    if node.op != "matmul" or node.dtype != F32 or node.attrs:
+    if not is_float_product(node):
         return None
     x, y = node.inputs
     if y.is_fixed and _interpolates(y):

@@ -14,6 +14,7 @@ from emitter.ir import builder as b
 from emitter.ir import dims
 from emitter.ir.graph import Value, constant, make
 from emitter.ir.rewrite import Uses
+from emitter.passes.layers import PLAIN_WINDOWS, fused_activation
 
 _WORTH_IT = 1 << 22  # multiplications
 
@@ -48,14 +49,13 @@ def transposed_conv_by_phases(node: Value, _: Uses) -> Value | None:
     blocks = [
         range(start // stride, dims.ceil_div(start + n, stride)) for start, n, stride in zip(skipped, size, strides)
     ]
-    fused = {name: node.attrs[name] for name in node.attrs.keys() & {"activation"}}
 
     def convolved(rows: _Phases, columns: _Phases) -> Value:
         own = b.gather(b.gather(filters, b.vector(columns.taps.ravel()), 2), b.vector(rows.taps.ravel()), 1)
         own = b.reshape(own, (filters.shape[0], *rows.taps.shape, *columns.taps.shape, filters.shape[3]))
         own, biases = b.regroup(own, [1, 3, 0], [2], [4], [5]), np.tile(bias.data, len(rows.taps) * len(columns.taps))
         padded = b.pad(x, [0, rows.low, columns.low, 0], [0, rows.high, columns.high, 0])
-        result = make("conv", padded, own, constant(biases), strides=(1, 1), dilations=(1, 1), padding="VALID", **fused)
+        result = make("conv", padded, own, constant(biases), **PLAIN_WINDOWS, **fused_activation(node))
         return b.reshape(result, (*result.shape[:3], len(rows.taps), result.shape[3] // len(rows.taps)))
 
     all_rows, all_columns = map(_phases, x.shape[1:3], windows, strides, blocks)

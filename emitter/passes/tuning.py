@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -15,10 +14,9 @@ from emitter.ir.dtypes import F32
 from emitter.ir.graph import Value, apply, constant, make
 from emitter.ir.rewrite import Program, Uses, rewrite
 from emitter.passes.boxes import slide_along
-from emitter.passes.layers import is_pointwise, per_channel
+from emitter.passes.layers import PLAIN_WINDOWS, fused_activation, is_pointwise, per_channel
 from emitter.passes.resizing import nearest_pixels
 
-_PLAIN = {"strides": (1, 1), "dilations": (1, 1), "padding": "VALID"}
 _LARGE_PATCH, _COLOURS = 64, 4
 _DEPTHWISE_TAPS = 25
 _FEW_CHANNELS = 32
@@ -29,10 +27,6 @@ def tune_kernels(program: Program) -> Program:
     program = rewrite(program, batch_norm_in_one_pass, patches_as_rows, depthwise_in_pieces, nearest_by_gathers)
     weights = sum(x.size for x in {node.inputs[1] for node in program.values() if is_pointwise(node)})
     return rewrite(program, streamed_weights) if dims.at_most(_LARGE_MODEL, weights) else program
-
-
-def _activation(node: Value) -> dict[str, Any]:
-    return {name: node.attrs[name] for name in node.attrs.keys() & {"activation"}}
 
 
 def streamed_weights(node: Value, _: Uses) -> Value | None:
@@ -47,7 +41,7 @@ def streamed_weights(node: Value, _: Uses) -> Value | None:
         return None
     half = x.shape[-1] // 2
     pixels, filters = b.reshape(x, (1, rows, 2, half)), b.reshape(weights, (node.shape[-1], 1, 2, half))
-    return b.reshape(make("conv", pixels, filters, bias, **_PLAIN, **_activation(node)), node.shape)
+    return b.reshape(make("conv", pixels, filters, bias, **PLAIN_WINDOWS, **fused_activation(node)), node.shape)
 
 
 def patches_as_rows(node: Value, _: Uses) -> Value | None:
@@ -61,7 +55,9 @@ def patches_as_rows(node: Value, _: Uses) -> Value | None:
         return None
     patches = b.transpose(b.reshape(x, (batch * rows, height, columns, width * channels)), (0, 2, 1, 3))
     flat = b.reshape(filters, (outputs, height * width * channels))
-    return make("dense", b.reshape(patches, (batch, rows, columns, flat.shape[1])), flat, bias, **_activation(node))
+    return make(
+        "dense", b.reshape(patches, (batch, rows, columns, flat.shape[1])), flat, bias, **fused_activation(node)
+    )
 
 
 def depthwise_in_pieces(node: Value, _: Uses) -> Value | None:
@@ -80,8 +76,10 @@ def depthwise_in_pieces(node: Value, _: Uses) -> Value | None:
         high = [move.high - (move.size - stop) * move.dilation for move, stop in zip(moves, last)]
         taps = b.slice_(filters, (0, *first, 0), (1, *last, node.shape[3]))
         inputs = _padded(x, (0, *low, 0), (0, *high, 0)), taps, constant(np.zeros_like(bias.data)) if total else bias
-        part = make("depthwise_conv", *inputs, **_PLAIN | {name: node.attrs[name] for name in ("strides", "dilations")})
-        total = apply("add", total, part, **_activation(node) if last == list(window) else {}) if total else part
+        part = make(
+            "depthwise_conv", *inputs, **PLAIN_WINDOWS | {name: node.attrs[name] for name in ("strides", "dilations")}
+        )
+        total = apply("add", total, part, **fused_activation(node) if last == list(window) else {}) if total else part
     return total
 
 
@@ -117,4 +115,6 @@ def batch_norm_in_one_pass(node: Value, uses: Uses) -> Value | None:
     is_centred = x.op == "sub" and not x.attrs and uses(x) == 1 and x.inputs[0].shape == x.shape
     if is_centred and (mean := per_channel(x.inputs[1], channels)) is not None:
         x, shift = x.inputs[0], shift - mean * scale
-    return make("depthwise_conv", x, constant(scale.reshape(1, 1, 1, -1)), constant(shift), **_PLAIN, **node.attrs)
+    return make(
+        "depthwise_conv", x, constant(scale.reshape(1, 1, 1, -1)), constant(shift), **PLAIN_WINDOWS, **node.attrs
+    )

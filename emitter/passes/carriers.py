@@ -13,7 +13,7 @@ import numpy as np
 
 from emitter.ir import builder as b
 from emitter.ir import dtypes, ranges
-from emitter.ir.dtypes import BOOL, F32, F64, I32, I64, DType
+from emitter.ir.dtypes import BOOL, CARRIERS, F32, F64, I32, I64, DType
 from emitter.ir.graph import OPS, Value, apply, constant, on_behalf_of, placeholder
 from emitter.ir.ops import MOVEMENT
 from emitter.ir.rewrite import Program, rebuild, translate
@@ -21,7 +21,6 @@ from emitter.ir.rounding import round_like
 from schemas.options import Options
 from schemas.problem import Obstacle, Unsupported
 
-_CARRIERS = (BOOL, I32, I64, F32)
 _PASSIVE = {"select", "while", "if", "result", *MOVEMENT}
 _PICKING = {"maximum", "minimum", "max", "min", "segment_max", "segment_min"}
 _ORDERING = {"less", "less_equal", "argmax", "argmin", "top_k"}
@@ -32,7 +31,7 @@ _NO_FLOAT64 = "TFLite has no float64 arithmetic. Pass `float64=narrow` to comput
 
 def is_plain_elementwise(node: Value) -> bool:
     """Whether other ops may move across it. Few kernels take the types beyond a cast at the model's edge."""
-    return node.op in OPS and OPS[node.op].elementwise and all(x.dtype in _CARRIERS for x in (node, *node.inputs))
+    return node.op in OPS and OPS[node.op].elementwise and all(x.dtype in CARRIERS for x in (node, *node.inputs))
 
 
 def to_carriers(program: Program, options: Options) -> Program:
@@ -56,10 +55,10 @@ def keep_edge_types_at_the_edge(program: Program, options: Options) -> Program:
     carriers, shielded = _Carriers(options), options.backend == "tf"
 
     def visit(node: Value, inputs: list[Value]) -> Value:
-        if node.op == "broadcast" and node.dtype not in _CARRIERS:
+        if node.op == "broadcast" and node.dtype not in CARRIERS:
             spread = rebuild(node, map(carriers.loaded, inputs))
             return carriers.unloaded(b.copy(spread) if shielded else spread, node.dtype)
-        if shielded and node.op == "gather" and inputs[0].op == "cast" and inputs[0].inputs[0].dtype not in _CARRIERS:
+        if shielded and node.op == "gather" and inputs[0].op == "cast" and inputs[0].inputs[0].dtype not in CARRIERS:
             inputs[0] = inputs[0] * 1
         return rebuild(node, inputs)
 

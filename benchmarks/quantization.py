@@ -16,8 +16,8 @@ import jax
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
-import emitter
-from schemas.options import Options
+from jax2tflite import emitter
+from jax2tflite.schemas.options import Options
 
 MODES = ("none", "float16", "int8_weights", "int4_weights", "int8", "int16x8")
 ROUNDS, SECONDS = 100, 5

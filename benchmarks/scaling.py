@@ -15,8 +15,8 @@ from ai_edge_litert.interpreter import Interpreter
 from measure import convert_command, cost
 from safetensors.numpy import save_file
 
-import emitter
-from schemas.options import Options
+from jax2tflite import emitter
+from jax2tflite.schemas.options import Options
 
 BACKENDS = ("direct", "tf")
 WIDTH, LAYERS = 4096, 38

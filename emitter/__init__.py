@@ -5,16 +5,26 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from jax2tflite.aliasing import alias
+
 if TYPE_CHECKING:
-    from emitter.pipeline import convert, inspect, verify
+    from jax2tflite.emitter.pipeline import convert, inspect, verify
+
+if __name__ == "emitter":  # with a checkout on the path, Python finds this folder before aliases/
+    alias(__name__)
 
 __all__ = ["PRELOAD", "convert", "inspect", "verify"]
 
-PRELOAD = ["emitter.pipeline", "emitter.backends.flatbuffer", "emitter.artifact.xla", "scipy.linalg"]
+PRELOAD = [
+    "jax2tflite.emitter.pipeline",
+    "jax2tflite.emitter.backends.flatbuffer",
+    "jax2tflite.emitter.artifact.xla",
+    "scipy.linalg",
+]
 """What a server should import before it forks. The tf back end also needs `emitter.backends.tensorflow`."""
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(name)
-    return getattr(importlib.import_module("emitter.pipeline"), name)
+    return getattr(importlib.import_module("jax2tflite.emitter.pipeline"), name)

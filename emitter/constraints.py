@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from emitter.ir import dims
-from emitter.ir.graph import Value, evaluate, walk
+from jax2tflite.emitter.ir import dims
+from jax2tflite.emitter.ir.graph import Value, evaluate, walk
 
 
 class Constraints:

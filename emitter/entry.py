@@ -8,19 +8,19 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from emitter import weights
-from emitter.artifact import Artifact, Leaf
-from emitter.artifact.names import distinct
-from emitter.constraints import Constraints
-from emitter.importer import import_artifact
-from emitter.ir import builder as b
-from emitter.ir import dims, dtypes
-from emitter.ir.dims import Shape
-from emitter.ir.graph import Array, Value, constant, on_behalf_of, placeholder
-from emitter.ir.rewrite import Program
-from schemas.inspection import Tensor
-from schemas.limits import Limits
-from schemas.problem import InvalidOption, LimitExceeded, Obstacle
+from jax2tflite.emitter import weights
+from jax2tflite.emitter.artifact import Artifact, Leaf
+from jax2tflite.emitter.artifact.names import distinct
+from jax2tflite.emitter.constraints import Constraints
+from jax2tflite.emitter.importer import import_artifact
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir import dims, dtypes
+from jax2tflite.emitter.ir.dims import Shape
+from jax2tflite.emitter.ir.graph import Array, Value, constant, on_behalf_of, placeholder
+from jax2tflite.emitter.ir.rewrite import Program
+from jax2tflite.schemas.inspection import Tensor
+from jax2tflite.schemas.limits import Limits
+from jax2tflite.schemas.problem import InvalidOption, LimitExceeded, Obstacle
 
 DEFAULT_SIGNATURE = "serving_default"
 

@@ -6,18 +6,18 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from emitter import targets
-from emitter.backends.model_file import ModelFile
-from emitter.entry import Entry
-from emitter.parity.runtimes import RunFailed, Runtime, RuntimeMissing
-from emitter.parity.samples import Sample
-from emitter.parity.session import Session
-from emitter.targets import header, micro
-from emitter.targets.micro_runtime import MicroInterpreter
-from schemas.devices import Microcontroller
-from schemas.options import Options
-from schemas.problem import InvalidOption, InvalidSamples, Unsupported
-from schemas.report import Report
+from jax2tflite.emitter import targets
+from jax2tflite.emitter.backends.model_file import ModelFile
+from jax2tflite.emitter.entry import Entry
+from jax2tflite.emitter.parity.runtimes import RunFailed, Runtime, RuntimeMissing
+from jax2tflite.emitter.parity.samples import Sample
+from jax2tflite.emitter.parity.session import Session
+from jax2tflite.emitter.targets import header, micro
+from jax2tflite.emitter.targets.micro_runtime import MicroInterpreter
+from jax2tflite.schemas.devices import Microcontroller
+from jax2tflite.schemas.options import Options
+from jax2tflite.schemas.problem import InvalidOption, InvalidSamples, Unsupported
+from jax2tflite.schemas.report import Report
 
 _WAY_OUT = {
     "gpu": "Write that line another way, or pass cpu_fallback=true to run it on the CPU.",
@@ -40,7 +40,7 @@ def check_request(entries: Sequence[Entry], samples: Mapping[str, Sequence[Sampl
 
 
 def quantized(original: ModelFile, parity: Session, report: Report) -> ModelFile:
-    from emitter import quantize  # litert-quantizer takes a while to load
+    from jax2tflite.emitter import quantize  # litert-quantizer takes a while to load
 
     samples = {name: [sample.inputs for sample in each] for name, each in parity.samples.items()}
     model, report.quantization = quantize.quantize(original, parity.options, samples)

@@ -7,24 +7,24 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-from emitter import artifact, finishing, formats, passes
-from emitter import weights as checkpoints
-from emitter.backends.model_file import ModelFile
-from emitter.entry import DEFAULT_SIGNATURE, Entry, load, load_gradient
-from emitter.ir.graph import workspace
-from emitter.ir.rewrite import Program
-from emitter.parity.session import Session
-from emitter.parity.stored_model import StoredModel
-from emitter.parity.tracing import Build
-from emitter.provenance import Provenance
-from emitter.reporting import Progress, Stopwatch, unchecked
-from schemas.inspection import Inspection
-from schemas.limits import Limits
-from schemas.options import Options
-from schemas.problem import InvalidOption, Obstacle, Unsupported
-from schemas.report import Report
+from jax2tflite.emitter import artifact, finishing, formats, passes
+from jax2tflite.emitter import weights as checkpoints
+from jax2tflite.emitter.backends.model_file import ModelFile
+from jax2tflite.emitter.entry import DEFAULT_SIGNATURE, Entry, load, load_gradient
+from jax2tflite.emitter.ir.graph import workspace
+from jax2tflite.emitter.ir.rewrite import Program
+from jax2tflite.emitter.parity.session import Session
+from jax2tflite.emitter.parity.stored_model import StoredModel
+from jax2tflite.emitter.parity.tracing import Build
+from jax2tflite.emitter.provenance import Provenance
+from jax2tflite.emitter.reporting import Progress, Stopwatch, unchecked
+from jax2tflite.schemas.inspection import Inspection
+from jax2tflite.schemas.limits import Limits
+from jax2tflite.schemas.options import Options
+from jax2tflite.schemas.problem import InvalidOption, Obstacle, Unsupported
+from jax2tflite.schemas.report import Report
 
-_BACKENDS = {"direct": "emitter.backends.flatbuffer", "tf": "emitter.backends.tensorflow"}
+_BACKENDS = {"direct": "jax2tflite.emitter.backends.flatbuffer", "tf": "jax2tflite.emitter.backends.tensorflow"}
 
 
 def convert(
@@ -91,7 +91,7 @@ def _tflite(
 def _plain_tensorflow(
     entries: Sequence[Entry], programs: Sequence[Program], output: Path, parity: Session, stage: Progress
 ) -> Report:
-    from emitter.formats.runners import opened  # it loads TensorFlow
+    from jax2tflite.emitter.formats.runners import opened  # it loads TensorFlow
 
     options = parity.options
     plain = formats.named(options.format)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from schemas.options import PROVENANCE_ENTRY, Options
+from jax2tflite.schemas.options import PROVENANCE_ENTRY, Options
 
 # These change how a model is checked, and the same model must have the same bytes.
 _NOT_IN_THE_MODEL = {"parity", "rtol", "atol", "min_snr", "min_top1", "metadata"}

@@ -6,11 +6,11 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 
-from emitter.artifact.without_jax import JAX_VERSION
-from emitter.entry import Entry
-from schemas import VERSION
-from schemas.options import Options
-from schemas.report import Report
+from jax2tflite.emitter.artifact.without_jax import JAX_VERSION
+from jax2tflite.emitter.entry import Entry
+from jax2tflite.schemas import VERSION
+from jax2tflite.schemas.options import Options
+from jax2tflite.schemas.report import Report
 
 Progress = Callable[[str], None]
 

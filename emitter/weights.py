@@ -12,11 +12,11 @@ import ml_dtypes
 import numpy as np
 import safetensors
 
-from emitter.artifact import Leaf
-from emitter.ir import dtypes
-from emitter.ir.dims import Shape
-from emitter.ir.graph import Array
-from schemas.problem import InvalidWeights
+from jax2tflite.emitter.artifact import Leaf
+from jax2tflite.emitter.ir import dtypes
+from jax2tflite.emitter.ir.dims import Shape
+from jax2tflite.emitter.ir.graph import Array
+from jax2tflite.schemas.problem import InvalidWeights
 
 _SAFETENSORS_TYPES = {
     **{f"{kind.upper()}{8 * size}": f"{kind}{size}" for kind in "iuf" for size in (1, 2, 4, 8)},

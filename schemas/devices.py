@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pydantic import BaseModel, Field
 
-from schemas.problem import Obstacle, Source
+from jax2tflite.schemas.problem import Obstacle, Source
 
 
 class FloatWeights(Obstacle, frozen=True):

@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel, Field
 
-from schemas.problem import Obstacle
+from jax2tflite.schemas.problem import Obstacle
 
 
 class Tensor(BaseModel):

@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from schemas.problem import Problem
-from schemas.task import Kind, Protections
+from jax2tflite.schemas.problem import Problem
+from jax2tflite.schemas.task import Kind, Protections
 
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 UNFINISHED: tuple[Status, ...] = ("queued", "running")

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, field_validator, model_validator
 
-from schemas.problem import InvalidOption
+from jax2tflite.schemas.problem import InvalidOption
 
 _PIN = r"\s*[A-Za-z_]\w*\s*=\s*[0-9]{1,9}\s*"
 PROVENANCE_ENTRY = "jax2tflite"

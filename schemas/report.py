@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from schemas.devices import Microcontroller, Quantization
-from schemas.problem import Source
+from jax2tflite.schemas.devices import Microcontroller, Quantization
+from jax2tflite.schemas.problem import Source
 
 Verdict = Literal["pass", "fail", "unverified", "off"]
 Status = Literal["pass", "fail", "error", "crash", "hang", "inconclusive"]

@@ -8,8 +8,8 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from schemas.options import Options
-from schemas.problem import InvalidArtifact, InvalidOption, InvalidWeights, Problem, Refusal
+from jax2tflite.schemas.options import Options
+from jax2tflite.schemas.problem import InvalidArtifact, InvalidOption, InvalidWeights, Problem, Refusal
 
 Kind = Literal["convert", "inspect", "verify"]
 

@@ -6,13 +6,13 @@ from pathlib import Path
 from types import TracebackType
 from typing import BinaryIO, Self
 
-from schemas.options import Options
-from schemas.problem import TooLarge
-from schemas.task import Input, Kind, Task
-from service.jobs.errands import Errand
-from service.jobs.files import INPUTS
-from service.jobs.ledger import Submission
-from service.settings import PREFIX
+from jax2tflite.schemas.options import Options
+from jax2tflite.schemas.problem import TooLarge
+from jax2tflite.schemas.task import Input, Kind, Task
+from jax2tflite.service.jobs.errands import Errand
+from jax2tflite.service.jobs.files import INPUTS
+from jax2tflite.service.jobs.ledger import Submission
+from jax2tflite.service.settings import PREFIX
 
 _MOST_FILES = 1000
 

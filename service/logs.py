@@ -19,7 +19,7 @@ def configure() -> None:
     handler.setFormatter(structlog.stdlib.ProcessorFormatter(processor=renderer, foreign_pre_chain=common))
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.captureWarnings(True)
-    logging.getLogger("service").setLevel(logging.INFO)
+    logging.getLogger("jax2tflite").setLevel(logging.INFO)
     logging.getLogger("dbos").addHandler(logging.NullHandler())  # With no handler, it would add one of its own.
     structlog.configure(
         processors=[*common, structlog.stdlib.ProcessorFormatter.wrap_for_formatter],

@@ -1,9 +1,9 @@
 """What the API and the worker of one process share."""
 
-from service.jobs.database import FAULTS, Database
-from service.jobs.files import Files, Scratch
-from service.jobs.ledger import Ledger
-from service.settings import Misconfigured, Settings
+from jax2tflite.service.jobs.database import FAULTS, Database
+from jax2tflite.service.jobs.files import Files, Scratch
+from jax2tflite.service.jobs.ledger import Ledger
+from jax2tflite.service.settings import Misconfigured, Settings
 
 
 class Node:

@@ -10,12 +10,12 @@ import prometheus_client
 import structlog
 import uvicorn
 
-from service import hooks, logs
-from service.api.app import create_app
-from service.api.context import Context
-from service.jobs.worker import Worker
-from service.node import Node
-from service.settings import PREFIX, Misconfigured, Settings
+from jax2tflite.service import hooks, logs
+from jax2tflite.service.api.app import create_app
+from jax2tflite.service.api.context import Context
+from jax2tflite.service.jobs.worker import Worker
+from jax2tflite.service.node import Node
+from jax2tflite.service.settings import PREFIX, Misconfigured, Settings
 
 log = structlog.get_logger()
 

@@ -19,8 +19,8 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from schemas.limits import Limits
-from schemas.options import Options
+from jax2tflite.schemas.limits import Limits
+from jax2tflite.schemas.options import Options
 
 PREFIX = "JAX2TFLITE_"
 _CALLBACK_SECRET = "`whsec_` and at least 24 bytes in base64, such as `whsec_$(openssl rand -base64 32)`"

@@ -9,8 +9,8 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
 
-import emitter
-from schemas.options import Options
+from jax2tflite import emitter
+from jax2tflite.schemas.options import Options
 
 BACKENDS = ("direct", "tf")
 TOLERANCES = {"float16": 1e-2, "bfloat16": 4e-2}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from emitter.lowering import coverage
+from jax2tflite.emitter.lowering import coverage
 
 ROOT = Path(__file__).parents[1]
 

@@ -1,5 +1,5 @@
 """The jax.export container. This package is the only one that touches private JAX API."""
 
-from emitter.artifact.container import Artifact, Leaf, read
+from jax2tflite.emitter.artifact.container import Artifact, Leaf, read
 
 __all__ = ["Artifact", "Leaf", "read"]

@@ -11,7 +11,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from emitter.ir.graph import SMALL, Array
+from jax2tflite.emitter.ir.graph import SMALL, Array
 
 MAGIC = b"ML\xefR"
 _NEWEST_VERSION = 6

@@ -18,12 +18,12 @@ import numpy as np
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
-from emitter.artifact import bytecode, mistakes, names
-from emitter.artifact.without_jax import JAX_VERSION, new_context, schema
-from emitter.ir import dims
-from emitter.ir.dtypes import DType
-from emitter.ir.graph import Array
-from schemas.problem import InvalidArtifact
+from jax2tflite.emitter.artifact import bytecode, mistakes, names
+from jax2tflite.emitter.artifact.without_jax import JAX_VERSION, new_context, schema
+from jax2tflite.emitter.ir import dims
+from jax2tflite.emitter.ir.dtypes import DType
+from jax2tflite.emitter.ir.graph import Array
+from jax2tflite.schemas.problem import InvalidArtifact
 
 # In the order of the schema's DType enum.
 _DTYPES = (

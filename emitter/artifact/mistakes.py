@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from emitter.artifact.bytecode import MAGIC
-from schemas.problem import InvalidArtifact
+from jax2tflite.emitter.artifact.bytecode import MAGIC
+from jax2tflite.schemas.problem import InvalidArtifact
 
 _REMEDY = "Send the bytes of `jax.export.export(jax.jit(f))(*args).serialize()`."
 _LOOKALIKES = {

@@ -15,9 +15,9 @@ import numpy as np
 from jaxlib.mlir import ir, passmanager
 from jaxlib.mlir.dialects import func, stablehlo
 
-from emitter.artifact.container import Artifact
-from emitter.artifact.without_jax import new_context
-from emitter.ir.graph import SMALL, Array
+from jax2tflite.emitter.artifact.container import Artifact
+from jax2tflite.emitter.artifact.without_jax import new_context
+from jax2tflite.emitter.ir.graph import SMALL, Array
 
 Place = tuple[tuple[int, ...], int]
 """A value outside all regions: the `index` of its op's site, and its number among that op's results."""
@@ -41,7 +41,7 @@ class Runnable:
 
         With `taps`, those values take the place of the results.
         """
-        from emitter.artifact import xla  # it loads JAX, which a conversion without parity never needs
+        from jax2tflite.emitter.artifact import xla  # it loads JAX, which a conversion without parity never needs
 
         self._xla = xla
         calls = _checked_calls(artifact.module, allowed)

@@ -12,7 +12,7 @@ from jax._src.interpreters.mlir import refine_polymorphic_shapes
 from jax._src.lax import linalg
 from jax._src.lib import xla_client
 
-from emitter.ir.graph import Array
+from jax2tflite.emitter.ir.graph import Array
 
 __all__ = ["compiled", "on_device", "refine_polymorphic_shapes", "run"]
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from emitter.ir.content import Content, as_array, fingerprint, same_elements
+from jax2tflite.emitter.ir.content import Content, as_array, fingerprint, same_elements
 
 _CHUNK = 1 << 17
 

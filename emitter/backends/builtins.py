@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from emitter.ir import dims
-from emitter.ir.graph import Array, Value
+from jax2tflite.emitter.ir import dims
+from jax2tflite.emitter.ir.graph import Array, Value
 
 
 class Builtin(NamedTuple):

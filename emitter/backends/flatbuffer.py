@@ -8,13 +8,13 @@ from typing import Any
 
 from ai_edge_litert import schema_py_generated as schema
 
-from emitter.backends.builtins import BUILTINS, Builtin
-from emitter.backends.model_file import ModelFile
-from emitter.backends.versions import op_version
-from emitter.ir.control import Branch, Loop
-from emitter.ir.graph import Array, Value, placeholder
-from emitter.ir.rewrite import Program
-from emitter.ir.schedule import Block, operands, schedule
+from jax2tflite.emitter.backends.builtins import BUILTINS, Builtin
+from jax2tflite.emitter.backends.model_file import ModelFile
+from jax2tflite.emitter.backends.versions import op_version
+from jax2tflite.emitter.ir.control import Branch, Loop
+from jax2tflite.emitter.ir.graph import Array, Value, placeholder
+from jax2tflite.emitter.ir.rewrite import Program
+from jax2tflite.emitter.ir.schedule import Block, operands, schedule
 
 
 def emit(program: Program, example: Mapping[str, int], model: ModelFile) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from emitter.backends.versions import BUILTIN_NAMES, oldest_runtime
+from jax2tflite.emitter.backends.versions import BUILTIN_NAMES, oldest_runtime
 
 _PORTABLE_RUNTIME = (2, 14)
 # Past these ranks, tflite-runtime 2.14 aborts on an op that broadcasts.

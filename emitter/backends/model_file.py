@@ -12,10 +12,10 @@ import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from emitter.backends import buffers
-from emitter.backends.versions import oldest_runtime
-from emitter.ir import dims
-from emitter.ir.graph import Value
+from jax2tflite.emitter.backends import buffers
+from jax2tflite.emitter.backends.versions import oldest_runtime
+from jax2tflite.emitter.ir import dims
+from jax2tflite.emitter.ir.graph import Value
 
 _ALIGNMENT = 64
 LARGEST_FLATBUFFER = 2**31 - 1

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from emitter.backends.model_file import ModelFile
-from emitter.backends.versions import BUILTIN_NAMES
-from emitter.ir.graph import Array
-from schemas.problem import Source
+from jax2tflite.emitter.backends.model_file import ModelFile
+from jax2tflite.emitter.backends.versions import BUILTIN_NAMES
+from jax2tflite.emitter.ir.graph import Array
+from jax2tflite.schemas.problem import Source
 
 _TYPE_NAMES = {code: name.lower() for name, code in vars(schema.TensorType).items() if name.isupper()}
 

@@ -15,13 +15,13 @@ import numpy as np
 import tensorflow as tf
 from ai_edge_litert import schema_py_generated as schema
 
-from emitter.backends.legality import check_portable
-from emitter.backends.model_file import ModelFile
-from emitter.backends.tf_graph import GraphBuilder, data_constants
-from emitter.ir import dims
-from emitter.ir.graph import Value
-from emitter.ir.rewrite import Program
-from emitter.ir.schedule import schedule
+from jax2tflite.emitter.backends.legality import check_portable
+from jax2tflite.emitter.backends.model_file import ModelFile
+from jax2tflite.emitter.backends.tf_graph import GraphBuilder, data_constants
+from jax2tflite.emitter.ir import dims
+from jax2tflite.emitter.ir.graph import Value
+from jax2tflite.emitter.ir.rewrite import Program
+from jax2tflite.emitter.ir.schedule import schedule
 
 tf.get_logger().setLevel("ERROR")
 logging.getLogger("absl").setLevel("ERROR")  # it advises a way through SavedModel, which takes longer and adds nothing

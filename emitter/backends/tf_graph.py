@@ -7,12 +7,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from emitter.backends import tf_ops
-from emitter.backends.tf_ops import Tensor
-from emitter.ir import dims, dtypes
-from emitter.ir.builder import vector
-from emitter.ir.graph import Value
-from emitter.ir.schedule import Block, operands
+from jax2tflite.emitter.backends import tf_ops
+from jax2tflite.emitter.backends.tf_ops import Tensor
+from jax2tflite.emitter.ir import dims, dtypes
+from jax2tflite.emitter.ir.builder import vector
+from jax2tflite.emitter.ir.graph import Value
+from jax2tflite.emitter.ir.schedule import Block, operands
 
 Scope = dict[Value, Any]
 

@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 
-from emitter.ir.graph import Value
+from jax2tflite.emitter.ir.graph import Value
 
 Tensor = Any
 raw = tf.raw_ops

@@ -10,8 +10,8 @@ from typing import Any
 
 from ai_edge_litert import schema_py_generated as schema
 
-from emitter.ir.dtypes import BOOL, F32, I32, I64
-from emitter.ir.graph import Value
+from jax2tflite.emitter.ir.dtypes import BOOL, F32, I32, I64
+from jax2tflite.emitter.ir.graph import Value
 
 BUILTIN_NAMES: dict[int, str] = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 

@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol, cast
 
-from emitter.entry import Entry
-from emitter.ir.rewrite import Program
-from schemas.limits import Limits
-from schemas.options import Options
+from jax2tflite.emitter.entry import Entry
+from jax2tflite.emitter.ir.rewrite import Program
+from jax2tflite.schemas.limits import Limits
+from jax2tflite.schemas.options import Options
 
 
 class Format(Protocol):

@@ -6,10 +6,10 @@ import math
 
 import numpy as np
 
-from emitter.ir import builder as b
-from emitter.ir import ranges
-from emitter.ir.dtypes import F32, I32
-from emitter.ir.graph import Value, constant
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir import ranges
+from jax2tflite.emitter.ir.dtypes import F32, I32
+from jax2tflite.emitter.ir.graph import Value, constant
 
 _ONE_EXPONENT = 2**23
 _INFINITY, _NAN = 0x7F800000, 0x7FC00000

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import numpy as np
 
-from emitter.formats import float_bits
-from emitter.formats.layers import LAYERS
-from emitter.formats.plain import PLAIN, corner
-from emitter.formats.raw import Rules, finished, raw
-from emitter.ir import builder as b
-from emitter.ir import dtypes, ranges
-from emitter.ir.control import Loop
-from emitter.ir.dims import Dim
-from emitter.ir.dtypes import F32, I32, U32, DType
-from emitter.ir.graph import Value, constant, make, placeholder
-from emitter.ir.ops import identity
-from emitter.ir.rewrite import Program, rebuild
+from jax2tflite.emitter.formats import float_bits
+from jax2tflite.emitter.formats.layers import LAYERS
+from jax2tflite.emitter.formats.plain import PLAIN, corner
+from jax2tflite.emitter.formats.raw import Rules, finished, raw
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir import dtypes, ranges
+from jax2tflite.emitter.ir.control import Loop
+from jax2tflite.emitter.ir.dims import Dim
+from jax2tflite.emitter.ir.dtypes import F32, I32, U32, DType
+from jax2tflite.emitter.ir.graph import Value, constant, make, placeholder
+from jax2tflite.emitter.ir.ops import identity
+from jax2tflite.emitter.ir.rewrite import Program, rebuild
 
 
 def adapt(program: Program) -> Program:

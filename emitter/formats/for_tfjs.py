@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from emitter.formats import float_bits
-from emitter.formats.layers import LAYERS
-from emitter.formats.plain import PLAIN
-from emitter.formats.raw import Rules, finished, raw
-from emitter.ir import builder as b
-from emitter.ir import dims, dtypes, ranges
-from emitter.ir.dtypes import BOOL, F16, F32, I32, DType
-from emitter.ir.graph import Value, constant, placeholder
-from emitter.ir.ops import REDUCTIONS, identity
-from emitter.ir.rewrite import Program, rebuild, translate
-from emitter.ir.rounding import round_like
-from emitter.lowering.reduction import scan
-from schemas.problem import Obstacle, Source, Unsupported
+from jax2tflite.emitter.formats import float_bits
+from jax2tflite.emitter.formats.layers import LAYERS
+from jax2tflite.emitter.formats.plain import PLAIN
+from jax2tflite.emitter.formats.raw import Rules, finished, raw
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir import dims, dtypes, ranges
+from jax2tflite.emitter.ir.dtypes import BOOL, F16, F32, I32, DType
+from jax2tflite.emitter.ir.graph import Value, constant, placeholder
+from jax2tflite.emitter.ir.ops import REDUCTIONS, identity
+from jax2tflite.emitter.ir.rewrite import Program, rebuild, translate
+from jax2tflite.emitter.ir.rounding import round_like
+from jax2tflite.emitter.lowering.reduction import scan
+from jax2tflite.schemas.problem import Obstacle, Source, Unsupported
 
 _EXACT_IN_A_DOUBLE = 2**53
 _LARGEST_TABLE = 2**26

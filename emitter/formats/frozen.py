@@ -8,12 +8,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from emitter.backends.tf_graph import GraphBuilder
-from emitter.formats import reproducible
-from emitter.formats.weights import Weights
-from emitter.ir.graph import Array
-from emitter.ir.rewrite import Program
-from schemas.problem import InvalidOption
+from jax2tflite.emitter.backends.tf_graph import GraphBuilder
+from jax2tflite.emitter.formats import reproducible
+from jax2tflite.emitter.formats.weights import Weights
+from jax2tflite.emitter.ir.graph import Array
+from jax2tflite.emitter.ir.rewrite import Program
+from jax2tflite.schemas.problem import InvalidOption
 
 
 @dataclasses.dataclass

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from emitter import passes
-from emitter.entry import Entry, Port, load_gradient
-from emitter.formats.for_tensorflow import adapt
-from emitter.ir import dtypes
-from emitter.ir.rewrite import Program
-from schemas.limits import Limits
-from schemas.options import Options
-from schemas.problem import Unsupported
+from jax2tflite.emitter import passes
+from jax2tflite.emitter.entry import Entry, Port, load_gradient
+from jax2tflite.emitter.formats.for_tensorflow import adapt
+from jax2tflite.emitter.ir import dtypes
+from jax2tflite.emitter.ir.rewrite import Program
+from jax2tflite.schemas.limits import Limits
+from jax2tflite.schemas.options import Options
+from jax2tflite.schemas.problem import Unsupported
 
 _REMEDY = "This op is in the gradient: serialize without `vjp_order` to convert the function alone."
 

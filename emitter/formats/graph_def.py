@@ -7,13 +7,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from emitter.entry import Entry
-from emitter.formats.for_tensorflow import adapt
-from emitter.formats.frozen import freeze
-from emitter.ir.rewrite import Program
-from schemas.limits import Limits
-from schemas.options import Options
-from schemas.problem import InvalidOption, LimitExceeded
+from jax2tflite.emitter.entry import Entry
+from jax2tflite.emitter.formats.for_tensorflow import adapt
+from jax2tflite.emitter.formats.frozen import freeze
+from jax2tflite.emitter.ir.rewrite import Program
+from jax2tflite.schemas.limits import Limits
+from jax2tflite.schemas.options import Options
+from jax2tflite.schemas.problem import InvalidOption, LimitExceeded
 
 __all__ = ["adapt", "output_nodes", "write"]
 

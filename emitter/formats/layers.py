@@ -6,12 +6,12 @@ import dataclasses
 import math
 from typing import Any
 
-from emitter.formats.raw import Rules, raw
-from emitter.ir import builder as b
-from emitter.ir import dims
-from emitter.ir.dims import Shape
-from emitter.ir.graph import Value, apply, make
-from emitter.ir.rewrite import rebuild
+from jax2tflite.emitter.formats.raw import Rules, raw
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir import dims
+from jax2tflite.emitter.ir.dims import Shape
+from jax2tflite.emitter.ir.graph import Value, apply, make
+from jax2tflite.emitter.ir.rewrite import rebuild
 
 
 @dataclasses.dataclass(frozen=True)

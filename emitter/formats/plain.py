@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from emitter.formats.raw import Rules, raw
-from emitter.ir import builder as b
-from emitter.ir.graph import Value, apply
-from emitter.ir.rewrite import rebuild
+from jax2tflite.emitter.formats.raw import Rules, raw
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir.graph import Value, apply
+from jax2tflite.emitter.ir.rewrite import rebuild
 
 
 def corner(x: Value, update: Value, start: Value) -> list[Value]:

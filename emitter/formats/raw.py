@@ -8,11 +8,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from emitter.backends.tf_ops import TF_OPS, Tensor
-from emitter.ir.graph import OPS, Op, Value, make, workspace
-from emitter.ir.rewrite import Program, rebuild, translate
-from emitter.passes.ranks import limit_ranks
-from emitter.passes.sizes import add_sizes
+from jax2tflite.emitter.backends.tf_ops import TF_OPS, Tensor
+from jax2tflite.emitter.ir.graph import OPS, Op, Value, make, workspace
+from jax2tflite.emitter.ir.rewrite import Program, rebuild, translate
+from jax2tflite.emitter.passes.ranks import limit_ranks
+from jax2tflite.emitter.passes.sizes import add_sizes
 
 Rules = Mapping[str, Callable[..., Value | None]]
 """By op. A rule takes the value, its inputs and its attributes, and returns an equal value, or None to keep it."""

@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from emitter.entry import Entry, Port
-from emitter.formats import graph_def, tfjs
-from emitter.formats.for_tfjs import held_as
-from emitter.ir.graph import Array
-from emitter.parity.runtimes import RunFailed, Worker
+from jax2tflite.emitter.entry import Entry, Port
+from jax2tflite.emitter.formats import graph_def, tfjs
+from jax2tflite.emitter.formats.for_tfjs import held_as
+from jax2tflite.emitter.ir.graph import Array
+from jax2tflite.emitter.parity.runtimes import RunFailed, Worker
 
 TFJS = "JAX2TFLITE_TFJS"
 

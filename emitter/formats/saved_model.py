@@ -12,16 +12,16 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
 
-from emitter.backends.tf_graph import GraphBuilder, spec
-from emitter.backends.tf_ops import Tensor
-from emitter.entry import Entry
-from emitter.formats import gradient, reproducible
-from emitter.formats.for_tensorflow import adapt
-from emitter.formats.weights import Weights
-from emitter.ir.rewrite import Program
-from schemas.limits import Limits
-from schemas.options import Options
-from schemas.problem import InvalidOption
+from jax2tflite.emitter.backends.tf_graph import GraphBuilder, spec
+from jax2tflite.emitter.backends.tf_ops import Tensor
+from jax2tflite.emitter.entry import Entry
+from jax2tflite.emitter.formats import gradient, reproducible
+from jax2tflite.emitter.formats.for_tensorflow import adapt
+from jax2tflite.emitter.formats.weights import Weights
+from jax2tflite.emitter.ir.rewrite import Program
+from jax2tflite.schemas.limits import Limits
+from jax2tflite.schemas.options import Options
+from jax2tflite.schemas.problem import InvalidOption
 
 __all__ = ["adapt", "write"]
 

@@ -13,15 +13,15 @@ import tensorflow as tf
 from google.protobuf.json_format import MessageToDict, ParseDict
 from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
 
-from emitter.backends.tf_graph import spec
-from emitter.entry import Entry
-from emitter.formats import reproducible
-from emitter.formats.for_tfjs import adapt
-from emitter.formats.frozen import Frozen, freeze
-from emitter.ir.graph import Array, Value
-from emitter.ir.rewrite import Program
-from schemas.limits import Limits
-from schemas.options import Options
+from jax2tflite.emitter.backends.tf_graph import spec
+from jax2tflite.emitter.entry import Entry
+from jax2tflite.emitter.formats import reproducible
+from jax2tflite.emitter.formats.for_tfjs import adapt
+from jax2tflite.emitter.formats.frozen import Frozen, freeze
+from jax2tflite.emitter.ir.graph import Array, Value
+from jax2tflite.emitter.ir.rewrite import Program
+from jax2tflite.schemas.limits import Limits
+from jax2tflite.schemas.options import Options
 
 __all__ = ["adapt", "read", "write"]
 

@@ -7,10 +7,10 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from emitter.backends.tf_graph import data_constants
-from emitter.ir.graph import Array, Value
-from emitter.ir.rewrite import Program
-from emitter.ir.schedule import Block, schedule
+from jax2tflite.emitter.backends.tf_graph import data_constants
+from jax2tflite.emitter.ir.graph import Array, Value
+from jax2tflite.emitter.ir.rewrite import Program
+from jax2tflite.emitter.ir.schedule import Block, schedule
 
 _INLINE_ELEMENTS = 1024
 

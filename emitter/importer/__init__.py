@@ -1,6 +1,6 @@
 """Walks a StableHLO module, and has the lowering rules build its graph."""
 
-from emitter.importer.module import Imported, import_artifact
-from emitter.importer.sites import Site
+from jax2tflite.emitter.importer.module import Imported, import_artifact
+from jax2tflite.emitter.importer.sites import Site
 
 __all__ = ["Imported", "Site", "import_artifact"]

@@ -10,10 +10,10 @@ import numpy as np
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
-from emitter.artifact import Artifact
-from emitter.ir.dtypes import BOOL, DType
-from emitter.ir.graph import SMALL, Array
-from emitter.lowering.registry import ResultType, Unlowerable
+from jax2tflite.emitter.artifact import Artifact
+from jax2tflite.emitter.ir.dtypes import BOOL, DType
+from jax2tflite.emitter.ir.graph import SMALL, Array
+from jax2tflite.emitter.lowering.registry import ResultType, Unlowerable
 
 _ENUMS = (
     stablehlo.ComparisonDirectionAttr,

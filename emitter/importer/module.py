@@ -8,17 +8,17 @@ from collections import ChainMap, Counter
 from collections.abc import Hashable, Mapping, MutableMapping, Sequence
 from typing import Any
 
-from emitter import lowering
-from emitter.artifact import Artifact
-from emitter.importer import attributes
-from emitter.importer.sites import Site
-from emitter.ir import builder as b
-from emitter.ir import dims
-from emitter.ir.dtypes import BOOL, I32
-from emitter.ir.graph import Value, constant, on_behalf_of, placeholder
-from emitter.lowering.registry import FUNCTIONS, RULES, ResultType, Rule, Unlowerable
-from schemas.limits import Limits
-from schemas.problem import InvalidArtifact, LimitExceeded, Obstacle
+from jax2tflite.emitter import lowering
+from jax2tflite.emitter.artifact import Artifact
+from jax2tflite.emitter.importer import attributes
+from jax2tflite.emitter.importer.sites import Site
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir import dims
+from jax2tflite.emitter.ir.dtypes import BOOL, I32
+from jax2tflite.emitter.ir.graph import Value, constant, on_behalf_of, placeholder
+from jax2tflite.emitter.lowering.registry import FUNCTIONS, RULES, ResultType, Rule, Unlowerable
+from jax2tflite.schemas.limits import Limits
+from jax2tflite.schemas.problem import InvalidArtifact, LimitExceeded, Obstacle
 
 Scope = MutableMapping[Any, Value]
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from jaxlib.mlir import ir
 
-from schemas.problem import Source
+from jax2tflite.schemas.problem import Source
 
 Frame = tuple[str, int]
 

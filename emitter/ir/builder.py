@@ -7,10 +7,10 @@ from functools import partial
 
 import numpy as np
 
-from emitter.ir import dims
-from emitter.ir.dims import Dim, Shape
-from emitter.ir.dtypes import F32, I32, DType
-from emitter.ir.graph import Operand, Value, apply, as_value, constant, make
+from jax2tflite.emitter.ir import dims
+from jax2tflite.emitter.ir.dims import Dim, Shape
+from jax2tflite.emitter.ir.dtypes import F32, I32, DType
+from jax2tflite.emitter.ir.graph import Operand, Value, apply, as_value, constant, make
 
 floor = partial(apply, "floor")
 ceil = partial(apply, "ceil")

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from emitter.ir.graph import Array, Value
+from jax2tflite.emitter.ir.graph import Array, Value
 
 Content = Value | Array
 

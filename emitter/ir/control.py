@@ -10,11 +10,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from emitter.ir.builder import broadcast_to, reshape, where
-from emitter.ir.dims import Dim
-from emitter.ir.dtypes import I32
-from emitter.ir.graph import Value, constant, make, placeholder, walk
-from emitter.ir.rewrite import substitute
+from jax2tflite.emitter.ir.builder import broadcast_to, reshape, where
+from jax2tflite.emitter.ir.dims import Dim
+from jax2tflite.emitter.ir.dtypes import I32
+from jax2tflite.emitter.ir.graph import Value, constant, make, placeholder, walk
+from jax2tflite.emitter.ir.rewrite import substitute
 
 _UNROLLED_TRIPS, _UNROLLED_OPS = 8, 1000
 _UNROLLED_LAYERS, _UNROLLED_LAYER_OPS = 128, 50_000

@@ -15,10 +15,10 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from emitter.ir import dims
-from emitter.ir.dims import Dim, Shape
-from emitter.ir.dtypes import BOOL, DType, is_complex, is_float, is_integer
-from schemas.problem import Source
+from jax2tflite.emitter.ir import dims
+from jax2tflite.emitter.ir.dims import Dim, Shape
+from jax2tflite.emitter.ir.dtypes import BOOL, DType, is_complex, is_float, is_integer
+from jax2tflite.schemas.problem import Source
 
 Array: TypeAlias = np.ndarray[Any, Any]
 Operand: TypeAlias = Any  # a Value, a number, an array or a dimension

@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from emitter.ir import dims, dtypes
-from emitter.ir.dims import Dim, Shape
-from emitter.ir.dtypes import BOOL, C64, C128, F32, I32, DType
-from emitter.ir.graph import OPS, Array, Op, Value
+from jax2tflite.emitter.ir import dims, dtypes
+from jax2tflite.emitter.ir.dims import Dim, Shape
+from jax2tflite.emitter.ir.dtypes import BOOL, C64, C128, F32, I32, DType
+from jax2tflite.emitter.ir.graph import OPS, Array, Op, Value
 
 Type = tuple[Shape, DType]
 

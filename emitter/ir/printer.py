@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from emitter.ir.rewrite import Program
+from jax2tflite.emitter.ir.rewrite import Program
 
 
 def text(program: Program) -> str:

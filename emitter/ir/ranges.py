@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from emitter.ir import dims, dtypes
-from emitter.ir.dims import Dim
-from emitter.ir.graph import Value, is_discrete, walk
-from emitter.ir.ops import MOVEMENT
+from jax2tflite.emitter.ir import dims, dtypes
+from jax2tflite.emitter.ir.dims import Dim
+from jax2tflite.emitter.ir.graph import Value, is_discrete, walk
+from jax2tflite.emitter.ir.ops import MOVEMENT
 
 Bounds = tuple[Dim, Dim]
 

@@ -6,7 +6,7 @@ import dataclasses
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
-from emitter.ir.graph import Value, make, on_behalf_of, walk
+from jax2tflite.emitter.ir.graph import Value, make, on_behalf_of, walk
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import ml_dtypes
 import numpy as np
 
-from emitter.ir import builder as b
-from emitter.ir import dtypes
-from emitter.ir.dtypes import DType
-from emitter.ir.graph import Value
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir import dtypes
+from jax2tflite.emitter.ir.dtypes import DType
+from jax2tflite.emitter.ir.graph import Value
 
 
 def _round_mantissa(size: Value, kept_bits: int) -> Value:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Hashable, Sequence
 
-from emitter.ir.control import Branch, Loop
-from emitter.ir.graph import Value, walk
+from jax2tflite.emitter.ir.control import Branch, Loop
+from jax2tflite.emitter.ir.graph import Value, walk
 
 
 @dataclasses.dataclass

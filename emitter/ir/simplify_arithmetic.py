@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from emitter.ir import dims, dtypes, ranges
-from emitter.ir.builder import bitcast, broadcast_to, cast, full, reshape
-from emitter.ir.dtypes import BOOL, I32, I64
-from emitter.ir.graph import OPS, Value, constant, evaluate, is_discrete, make, simplifies
-from emitter.ir.ops import identity
-from emitter.ir.rewrite import rebuild
+from jax2tflite.emitter.ir import dims, dtypes, ranges
+from jax2tflite.emitter.ir.builder import bitcast, broadcast_to, cast, full, reshape
+from jax2tflite.emitter.ir.dtypes import BOOL, I32, I64
+from jax2tflite.emitter.ir.graph import OPS, Value, constant, evaluate, is_discrete, make, simplifies
+from jax2tflite.emitter.ir.ops import identity
+from jax2tflite.emitter.ir.rewrite import rebuild
 
 _ELEMENTWISE = [name for name, op in OPS.items() if op.elementwise]
 _COMMUTATIVE = ("add", "mul", "maximum", "minimum", "and", "or", "xor")

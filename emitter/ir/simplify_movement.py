@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from emitter.ir import dims
-from emitter.ir.builder import (
+from jax2tflite.emitter.ir import dims
+from jax2tflite.emitter.ir.builder import (
     broadcast_to,
     cast,
     concatenate,
@@ -17,10 +17,10 @@ from emitter.ir.builder import (
     slice_axis,
     transpose,
 )
-from emitter.ir.control import Branch
-from emitter.ir.graph import OPS, Value, constant, make, simplifies
-from emitter.ir.ops import REDUCTIONS, identity
-from emitter.ir.rewrite import rebuild
+from jax2tflite.emitter.ir.control import Branch
+from jax2tflite.emitter.ir.graph import OPS, Value, constant, make, simplifies
+from jax2tflite.emitter.ir.ops import REDUCTIONS, identity
+from jax2tflite.emitter.ir.rewrite import rebuild
 
 
 def _before_broadcast(x: Value) -> Value | None:

@@ -1,6 +1,6 @@
 """The rules that build each StableHLO op from the graph's ops, a file for each family. Importing it registers them."""
 
-from emitter.lowering import (
+from jax2tflite.emitter.lowering import (
     bits,
     control,
     convolution,
@@ -19,7 +19,7 @@ from emitter.lowering import (
     transcendental,
     window,
 )
-from emitter.lowering.refusals import why_not
+from jax2tflite.emitter.lowering.refusals import why_not
 
 __all__ = [
     "bits",

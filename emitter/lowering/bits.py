@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import ml_dtypes
 import numpy as np
 
-from emitter.ir import builder as b
-from emitter.ir import dtypes
-from emitter.ir.dtypes import DType
-from emitter.ir.graph import Value, constant
-from emitter.lowering.registry import ResultType, Unlowerable, lowers
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir import dtypes
+from jax2tflite.emitter.ir.dtypes import DType
+from jax2tflite.emitter.ir.graph import Value, constant
+from jax2tflite.emitter.lowering.registry import ResultType, Unlowerable, lowers
 
 
 def _unsigned(dtype: DType) -> DType:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from emitter.ir.graph import Value, placeholder
+from jax2tflite.emitter.ir.graph import Value, placeholder
 
 Combiner = Callable[..., Sequence[Value]]
 """From the values so far and as many new ones, to the next values so far."""

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from emitter.ir import builder as b
-from emitter.ir.control import Branch, while_loop
-from emitter.ir.graph import Value
-from emitter.lowering.registry import Region, lowers
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir.control import Branch, while_loop
+from jax2tflite.emitter.ir.graph import Value
+from jax2tflite.emitter.lowering.registry import Region, lowers
 
 
 @lowers("while")

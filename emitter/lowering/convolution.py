@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from emitter.ir import builder as b
-from emitter.ir import dims, dtypes
-from emitter.ir.graph import Value, constant, make
-from emitter.lowering.dot import accumulator
-from emitter.lowering.registry import ResultType, lowers, sizes_of
-from emitter.lowering.window import Slide, padded, padded_for_kernel, slides, unfold, windows
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir import dims, dtypes
+from jax2tflite.emitter.ir.graph import Value, constant, make
+from jax2tflite.emitter.lowering.dot import accumulator
+from jax2tflite.emitter.lowering.registry import ResultType, lowers, sizes_of
+from jax2tflite.emitter.lowering.window import Slide, padded, padded_for_kernel, slides, unfold, windows
 
 
 @lowers("convolution", "dynamic_conv")

@@ -5,8 +5,8 @@ from __future__ import annotations
 import importlib
 from collections import defaultdict
 
-from emitter.lowering.refusals import REASONS
-from emitter.lowering.registry import RULES
+from jax2tflite.emitter.lowering.refusals import REASONS
+from jax2tflite.emitter.lowering.registry import RULES
 
 _INTRODUCTION = """# Coverage
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from emitter.ir import builder as b
-from emitter.ir import dims
-from emitter.ir.dtypes import BOOL, I32, DType
-from emitter.ir.graph import Value
-from emitter.lowering.registry import ResultType, lowers
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir import dims
+from jax2tflite.emitter.ir.dtypes import BOOL, I32, DType
+from jax2tflite.emitter.ir.graph import Value
+from jax2tflite.emitter.lowering.registry import ResultType, lowers
 
 Axes = list[int]
 

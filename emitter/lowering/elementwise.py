@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import ml_dtypes
 import numpy as np
 
-from emitter.ir import builder as b
-from emitter.ir import dims, dtypes, ranges
-from emitter.ir.dtypes import BOOL, I32
-from emitter.ir.graph import Value, apply, constant
-from emitter.ir.rounding import round_to
-from emitter.lowering.registry import Region, ResultType, in_float32, lowers, lowers_function
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir import dims, dtypes, ranges
+from jax2tflite.emitter.ir.dtypes import BOOL, I32
+from jax2tflite.emitter.ir.graph import Value, apply, constant
+from jax2tflite.emitter.ir.rounding import round_to
+from jax2tflite.emitter.lowering.registry import Region, ResultType, in_float32, lowers, lowers_function
 
 _ONE_TO_ONE = {
     "subtract": "sub",

@@ -10,12 +10,12 @@ import math
 
 import numpy as np
 
-from emitter.ir import builder as b
-from emitter.ir import dims, dtypes
-from emitter.ir.dims import Shape
-from emitter.ir.dtypes import C64, C128, I32, I64, DType
-from emitter.ir.graph import Value, constant
-from emitter.lowering.registry import lowers
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir import dims, dtypes
+from jax2tflite.emitter.ir.dims import Shape
+from jax2tflite.emitter.ir.dtypes import C64, C128, I32, I64, DType
+from jax2tflite.emitter.ir.graph import Value, constant
+from jax2tflite.emitter.lowering.registry import lowers
 
 _SHORT = 64
 _LARGEST_FACTOR = 128

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from emitter.ir import builder as b
-from emitter.ir import dims, dtypes
-from emitter.ir.dims import Shape
-from emitter.ir.dtypes import I32
-from emitter.ir.graph import Value
-from emitter.lowering.registry import lowers, sizes_of
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir import dims, dtypes
+from jax2tflite.emitter.ir.dims import Shape
+from jax2tflite.emitter.ir.dtypes import I32
+from jax2tflite.emitter.ir.graph import Value
+from jax2tflite.emitter.lowering.registry import lowers, sizes_of
 
 
 def as_index(x: Value) -> Value:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from emitter.ir import builder as b
-from emitter.ir import dims, dtypes
-from emitter.ir.dims import Shape
-from emitter.ir.dtypes import I32, U32, U64
-from emitter.ir.graph import Value, constant
-from emitter.lowering.registry import ResultType, lowers, sizes_of
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir import dims, dtypes
+from jax2tflite.emitter.ir.dims import Shape
+from jax2tflite.emitter.ir.dtypes import I32, U32, U64
+from jax2tflite.emitter.ir.graph import Value, constant
+from jax2tflite.emitter.lowering.registry import ResultType, lowers, sizes_of
 
 _THREEFRY_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _THREEFRY_PARITY = 0x1BD11BDA

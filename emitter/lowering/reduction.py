@@ -7,15 +7,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from emitter.ir import builder as b
-from emitter.ir import dims, dtypes
-from emitter.ir.control import fori_loop, while_loop
-from emitter.ir.dims import Shape
-from emitter.ir.dtypes import BOOL, I32
-from emitter.ir.graph import OPS, Value, apply, constant, evaluate, make, walk
-from emitter.ir.ops import REDUCTIONS, identity
-from emitter.lowering.combiners import REPLACE, Combiner, simple_ops, traced
-from emitter.lowering.registry import Region, lowers
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir import dims, dtypes
+from jax2tflite.emitter.ir.control import fori_loop, while_loop
+from jax2tflite.emitter.ir.dims import Shape
+from jax2tflite.emitter.ir.dtypes import BOOL, I32
+from jax2tflite.emitter.ir.graph import OPS, Value, apply, constant, evaluate, make, walk
+from jax2tflite.emitter.ir.ops import REDUCTIONS, identity
+from jax2tflite.emitter.lowering.combiners import REPLACE, Combiner, simple_ops, traced
+from jax2tflite.emitter.lowering.registry import Region, lowers
 
 _UNROLLED = 16
 _REDUCTION_OF = {op: reduction for reduction, op in REDUCTIONS.items()}

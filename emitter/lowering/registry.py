@@ -14,11 +14,11 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from emitter.ir import builder as b
-from emitter.ir import dtypes
-from emitter.ir.dims import Shape
-from emitter.ir.dtypes import F32, DType
-from emitter.ir.graph import Value
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir import dtypes
+from jax2tflite.emitter.ir.dims import Shape
+from jax2tflite.emitter.ir.dtypes import F32, DType
+from jax2tflite.emitter.ir.graph import Value
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

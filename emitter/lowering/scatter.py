@@ -7,15 +7,15 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from emitter.ir import builder as b
-from emitter.ir import dims, dtypes
-from emitter.ir.control import fori_loop
-from emitter.ir.dims import Shape
-from emitter.ir.dtypes import I32
-from emitter.ir.graph import Value, apply, constant, make
-from emitter.lowering.combiners import REPLACE, Combiner, simple_ops
-from emitter.lowering.gather import window_starts
-from emitter.lowering.registry import Region, lowers
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir import dims, dtypes
+from jax2tflite.emitter.ir.control import fori_loop
+from jax2tflite.emitter.ir.dims import Shape
+from jax2tflite.emitter.ir.dtypes import I32
+from jax2tflite.emitter.ir.graph import Value, apply, constant, make
+from jax2tflite.emitter.lowering.combiners import REPLACE, Combiner, simple_ops
+from jax2tflite.emitter.lowering.gather import window_starts
+from jax2tflite.emitter.lowering.registry import Region, lowers
 
 _SEGMENTS = {"add": "sum", "mul": "product", "maximum": "max", "minimum": "min"}
 _ON_BOOLEANS = {"or": "maximum", "and": "minimum"}

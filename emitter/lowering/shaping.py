@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from emitter.ir import builder as b
-from emitter.ir.dims import Shape
-from emitter.ir.dtypes import I32
-from emitter.ir.graph import Array, Value, constant
-from emitter.lowering.gather import as_index
-from emitter.lowering.registry import ResultType, lowers, sizes_of
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir.dims import Shape
+from jax2tflite.emitter.ir.dtypes import I32
+from jax2tflite.emitter.ir.graph import Array, Value, constant
+from jax2tflite.emitter.lowering.gather import as_index
+from jax2tflite.emitter.lowering.registry import ResultType, lowers, sizes_of
 
 
 @lowers("constant")

@@ -9,11 +9,11 @@ from typing import Any
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import sdy
 
-from emitter.ir import builder as b
-from emitter.ir.dtypes import U32
-from emitter.ir.graph import Array, Value, constant
-from emitter.lowering.refusals import why_not
-from emitter.lowering.registry import Region, Unlowerable, lowers
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir.dtypes import U32
+from jax2tflite.emitter.ir.graph import Array, Value, constant
+from jax2tflite.emitter.lowering.refusals import why_not
+from jax2tflite.emitter.lowering.registry import Region, Unlowerable, lowers
 
 Cut = tuple[int, str]
 """An axis of an array, and a mesh axis that divides it. Of several for one axis, the major one comes first."""

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from emitter.ir import builder as b
-from emitter.ir import dims, dtypes
-from emitter.ir.dims import Dim
-from emitter.ir.dtypes import I32
-from emitter.ir.graph import Value, make
-from emitter.ir.rewrite import substitute
-from emitter.lowering.combiners import Combiner, traced
-from emitter.lowering.elementwise import total_order
-from emitter.lowering.registry import Region, ResultType, lowers, sizes_of
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir import dims, dtypes
+from jax2tflite.emitter.ir.dims import Dim
+from jax2tflite.emitter.ir.dtypes import I32
+from jax2tflite.emitter.ir.graph import Value, make
+from jax2tflite.emitter.ir.rewrite import substitute
+from jax2tflite.emitter.lowering.combiners import Combiner, traced
+from jax2tflite.emitter.lowering.elementwise import total_order
+from jax2tflite.emitter.lowering.registry import Region, ResultType, lowers, sizes_of
 
 
 @lowers("sort")

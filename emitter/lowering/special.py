@@ -12,11 +12,11 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from emitter.ir import builder as b
-from emitter.ir import dtypes
-from emitter.ir.graph import OPS, Value, evaluate, placeholder, walk
-from emitter.lowering.registry import Region, in_float32, lowers, lowers_function
-from emitter.lowering.transcendental import polynomial
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir import dtypes
+from jax2tflite.emitter.ir.graph import OPS, Value, evaluate, placeholder, walk
+from jax2tflite.emitter.lowering.registry import Region, in_float32, lowers, lowers_function
+from jax2tflite.emitter.lowering.transcendental import polynomial
 
 _LOW, _HIGH = 0.5, 8.0
 _DIGAMMA_ZERO = 1.4616321449683623

@@ -6,13 +6,13 @@ import math
 
 import numpy as np
 
-from emitter.ir import builder as b
-from emitter.ir import dtypes
-from emitter.ir.builder import polynomial
-from emitter.ir.graph import Value, apply
-from emitter.lowering.bits import shift_right_logical
-from emitter.lowering.elementwise import absolute
-from emitter.lowering.registry import in_float32, lowers
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir import dtypes
+from jax2tflite.emitter.ir.builder import polynomial
+from jax2tflite.emitter.ir.graph import Value, apply
+from jax2tflite.emitter.lowering.bits import shift_right_logical
+from jax2tflite.emitter.lowering.elementwise import absolute
+from jax2tflite.emitter.lowering.registry import in_float32, lowers
 
 
 def _is_complex(x: Value) -> bool:

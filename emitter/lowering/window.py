@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from emitter.ir import builder as b
-from emitter.ir import dims, dtypes
-from emitter.ir.dims import Dim, Shape
-from emitter.ir.dtypes import BOOL, I32
-from emitter.ir.graph import Operand, Value, apply, make
-from emitter.ir.ops import identity
-from emitter.lowering import reduction
-from emitter.lowering.combiners import REPLACE, Combiner, simple_ops, traced
-from emitter.lowering.registry import Region, lowers, sizes_of
-from emitter.lowering.scatter import scatter_rows
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir import dims, dtypes
+from jax2tflite.emitter.ir.dims import Dim, Shape
+from jax2tflite.emitter.ir.dtypes import BOOL, I32
+from jax2tflite.emitter.ir.graph import Operand, Value, apply, make
+from jax2tflite.emitter.ir.ops import identity
+from jax2tflite.emitter.lowering import reduction
+from jax2tflite.emitter.lowering.combiners import REPLACE, Combiner, simple_ops, traced
+from jax2tflite.emitter.lowering.registry import Region, lowers, sizes_of
+from jax2tflite.emitter.lowering.scatter import scatter_rows
 
 _SHIFTED_COPIES = 4
 

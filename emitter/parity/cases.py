@@ -8,12 +8,12 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from emitter.artifact.runnable import NotRunnable
-from emitter.entry import Entry
-from emitter.ir.graph import Array
-from emitter.parity import generation
-from emitter.parity.reference import Endless, Reference
-from emitter.parity.samples import EXPECTED, Sample
+from jax2tflite.emitter.artifact.runnable import NotRunnable
+from jax2tflite.emitter.entry import Entry
+from jax2tflite.emitter.ir.graph import Array
+from jax2tflite.emitter.parity import generation
+from jax2tflite.emitter.parity.reference import Endless, Reference
+from jax2tflite.emitter.parity.samples import EXPECTED, Sample
 
 _SEND_EXPECTED = f"Send samples that hold each output as `{EXPECTED}NAME`, or accept the model with parity=report."
 _SEND_SAMPLES = "Send samples on which the function is defined, or accept the model with parity=report."

@@ -9,13 +9,13 @@ from typing import Protocol
 
 import numpy as np
 
-from emitter.entry import Entry
-from emitter.ir import dtypes
-from emitter.ir.dtypes import DType
-from emitter.ir.graph import Array, Value
-from emitter.ir.ops import MOVEMENT
-from schemas.options import Options
-from schemas.report import Comparison, Element
+from jax2tflite.emitter.entry import Entry
+from jax2tflite.emitter.ir import dtypes
+from jax2tflite.emitter.ir.dtypes import DType
+from jax2tflite.emitter.ir.graph import Array, Value
+from jax2tflite.emitter.ir.ops import MOVEMENT
+from jax2tflite.schemas.options import Options
+from jax2tflite.schemas.report import Comparison, Element
 
 HUGE = 1e30
 """From here on a number is a mask's sentinel, which must not widen the tolerance of its neighbours."""

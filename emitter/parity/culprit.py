@@ -11,19 +11,19 @@ from collections.abc import Iterator, Mapping, Sequence
 import ml_dtypes
 import numpy as np
 
-from emitter.artifact.runnable import NotRunnable, Place, dataflow
-from emitter.entry import Entry
-from emitter.ir import dtypes
-from emitter.ir.graph import Array, is_discrete
-from emitter.parity import wording
-from emitter.parity.cases import Case
-from emitter.parity.comparison import FLOAT32_TOLERANCE, Closeness, distance
-from emitter.parity.reference import Reference
-from emitter.parity.runtimes import RunFailed
-from emitter.parity.samples import as_port
-from emitter.parity.tracing import Tracer, sites_of
-from schemas.options import Options
-from schemas.report import Cause, Comparison, Culprit, Step
+from jax2tflite.emitter.artifact.runnable import NotRunnable, Place, dataflow
+from jax2tflite.emitter.entry import Entry
+from jax2tflite.emitter.ir import dtypes
+from jax2tflite.emitter.ir.graph import Array, is_discrete
+from jax2tflite.emitter.parity import wording
+from jax2tflite.emitter.parity.cases import Case
+from jax2tflite.emitter.parity.comparison import FLOAT32_TOLERANCE, Closeness, distance
+from jax2tflite.emitter.parity.reference import Reference
+from jax2tflite.emitter.parity.runtimes import RunFailed
+from jax2tflite.emitter.parity.samples import as_port
+from jax2tflite.emitter.parity.tracing import Tracer, sites_of
+from jax2tflite.schemas.options import Options
+from jax2tflite.schemas.report import Cause, Comparison, Culprit, Step
 
 _JUMP = 30
 """An op that multiplies the error by less than this only rounds."""

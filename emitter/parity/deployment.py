@@ -6,13 +6,13 @@ import contextlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from emitter import targets
-from emitter.backends.model_file import ModelFile
-from emitter.backends.operators import Operator, operators
-from emitter.parity.cases import Cases
-from emitter.parity.runtimes import Interpreter, RunFailed, RuntimeMissing
-from schemas.problem import Source
-from schemas.report import Deployment, Finding
+from jax2tflite.emitter import targets
+from jax2tflite.emitter.backends.model_file import ModelFile
+from jax2tflite.emitter.backends.operators import Operator, operators
+from jax2tflite.emitter.parity.cases import Cases
+from jax2tflite.emitter.parity.runtimes import Interpreter, RunFailed, RuntimeMissing
+from jax2tflite.schemas.problem import Source
+from jax2tflite.schemas.report import Deployment, Finding
 
 _TIMING_SECONDS = 0.02
 

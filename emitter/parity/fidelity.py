@@ -7,10 +7,10 @@ import math
 
 import numpy as np
 
-from emitter.ir.graph import Array
-from emitter.parity.comparison import HUGE, compare
-from schemas.options import Options
-from schemas.report import Comparison
+from jax2tflite.emitter.ir.graph import Array
+from jax2tflite.emitter.parity.comparison import HUGE, compare
+from jax2tflite.schemas.options import Options
+from jax2tflite.schemas.report import Comparison
 
 DEFAULT_SNR = {"float16": 40.0, "int8_weights": 20.0, "int16x8": 20.0, "int8": 15.0, "int4_weights": 10.0}
 DEFAULT_TOP1 = 0.9

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
-from emitter.entry import Entry, Port
-from emitter.ir import dtypes
-from emitter.ir.graph import SMALL, Array
-from emitter.parity.roles import Role, roles_of
-from emitter.parity.samples import Sample, as_port, shape_at
+from jax2tflite.emitter.entry import Entry, Port
+from jax2tflite.emitter.ir import dtypes
+from jax2tflite.emitter.ir.graph import SMALL, Array
+from jax2tflite.emitter.parity.roles import Role, roles_of
+from jax2tflite.emitter.parity.samples import Sample, as_port, shape_at
 
 Random = np.random.Generator
 Shape = tuple[int, ...]

@@ -9,13 +9,13 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from emitter.artifact.runnable import Place
-from emitter.backends.model_file import ModelFile
-from emitter.backends.operators import shape_of, type_of
-from emitter.ir.graph import Array, Value
-from emitter.ir.ops import MOVEMENT
-from emitter.parity.comparison import FLOAT32_TOLERANCE, distance
-from emitter.parity.tracing import Replay, batches, sites_of
+from jax2tflite.emitter.artifact.runnable import Place
+from jax2tflite.emitter.backends.model_file import ModelFile
+from jax2tflite.emitter.backends.operators import shape_of, type_of
+from jax2tflite.emitter.ir.graph import Array, Value
+from jax2tflite.emitter.ir.ops import MOVEMENT
+from jax2tflite.emitter.parity.comparison import FLOAT32_TOLERANCE, distance
+from jax2tflite.emitter.parity.tracing import Replay, batches, sites_of
 
 _READABLE = ("float32", "int32", "int64", "bool")
 _QUANTILES = 1024

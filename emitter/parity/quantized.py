@@ -7,14 +7,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 
-from emitter.parity.cases import Cases
-from emitter.parity.culprit import Failure
-from emitter.parity.fidelity import Fidelity, shortfall
-from emitter.parity.runtimes import Runtime
-from emitter.parity.trial import Trial
-from schemas.devices import LayerLoss
-from schemas.options import Options
-from schemas.report import Check, Culprit, Report
+from jax2tflite.emitter.parity.cases import Cases
+from jax2tflite.emitter.parity.culprit import Failure
+from jax2tflite.emitter.parity.fidelity import Fidelity, shortfall
+from jax2tflite.emitter.parity.runtimes import Runtime
+from jax2tflite.emitter.parity.trial import Trial
+from jax2tflite.schemas.devices import LayerLoss
+from jax2tflite.schemas.options import Options
+from jax2tflite.schemas.report import Check, Culprit, Report
 
 _FINER = {"int4_weights": "int8_weights", "int8": "int16x8", "int16x8": "int8_weights", "int8_weights": "float16"}
 

@@ -10,13 +10,13 @@ from functools import partial
 
 import numpy as np
 
-from emitter.artifact.runnable import NotRunnable, Place, Runnable
-from emitter.entry import Entry
-from emitter.importer.attributes import constant_data
-from emitter.ir import dims
-from emitter.ir.graph import Array
-from emitter.lowering.registry import RULES
-from emitter.parity.samples import as_port
+from jax2tflite.emitter.artifact.runnable import NotRunnable, Place, Runnable
+from jax2tflite.emitter.entry import Entry
+from jax2tflite.emitter.importer.attributes import constant_data
+from jax2tflite.emitter.ir import dims
+from jax2tflite.emitter.ir.graph import Array
+from jax2tflite.emitter.lowering.registry import RULES
+from jax2tflite.emitter.parity.samples import as_port
 
 _LIGHT, _TRIPS = 1 << 22, 32
 """Up to this many elements, counting so many trips of a loop, compiling takes longer than running."""

@@ -5,12 +5,12 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
-from emitter.ir import dims, dtypes
-from emitter.ir.control import Branch, Loop
-from emitter.ir.dims import Dim
-from emitter.ir.graph import Value
-from emitter.ir.ops import MOVEMENT
-from emitter.ir.rewrite import Program
+from jax2tflite.emitter.ir import dims, dtypes
+from jax2tflite.emitter.ir.control import Branch, Loop
+from jax2tflite.emitter.ir.dims import Dim
+from jax2tflite.emitter.ir.graph import Value
+from jax2tflite.emitter.ir.ops import MOVEMENT
+from jax2tflite.emitter.ir.rewrite import Program
 
 _KEEPS_SCALE = ("cast", "variable", "result")
 _KEEPS_RANGE = (*_KEEPS_SCALE, "add", "sub", "mul", "select", "minimum", "maximum")

@@ -15,9 +15,9 @@ from typing import Any, Literal, Protocol
 
 import numpy as np
 
-from emitter.entry import Entry
-from emitter.ir.graph import Array
-from emitter.parity.stored_model import Binding, Mismatch, StoredModel
+from jax2tflite.emitter.entry import Entry
+from jax2tflite.emitter.ir.graph import Array
+from jax2tflite.emitter.parity.stored_model import Binding, Mismatch, StoredModel
 
 OLD_RUNTIME = "JAX2TFLITE_OLD_RUNTIME"
 

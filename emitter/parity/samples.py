@@ -10,12 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
-from emitter.entry import Entry, Port
-from emitter.ir import dims, dtypes
-from emitter.ir.graph import Array
-from schemas.limits import Limits
-from schemas.problem import InvalidSamples, LimitExceeded
-from schemas.report import Origin
+from jax2tflite.emitter.entry import Entry, Port
+from jax2tflite.emitter.ir import dims, dtypes
+from jax2tflite.emitter.ir.graph import Array
+from jax2tflite.schemas.limits import Limits
+from jax2tflite.schemas.problem import InvalidSamples, LimitExceeded
+from jax2tflite.schemas.report import Origin
 
 EXPECTED = "expected_"
 

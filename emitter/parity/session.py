@@ -10,20 +10,20 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
-from emitter.backends.model_file import ModelFile
-from emitter.entry import Entry
-from emitter.parity import culprit, deployment, quantized, wording
-from emitter.parity.cases import Cases
-from emitter.parity.comparison import Closeness
-from emitter.parity.matching import Matcher
-from emitter.parity.runtimes import OLD_RUNTIME, Interpreter, Runtime, RuntimeMissing, Worker
-from emitter.parity.samples import Sample, read_samples, write_sample
-from emitter.parity.stored_model import StoredModel
-from emitter.parity.tracing import Build, BuildTracer, Replay, Tracer
-from emitter.parity.trial import Trial
-from schemas.limits import Limits
-from schemas.options import Options
-from schemas.report import Culprit, Report
+from jax2tflite.emitter.backends.model_file import ModelFile
+from jax2tflite.emitter.entry import Entry
+from jax2tflite.emitter.parity import culprit, deployment, quantized, wording
+from jax2tflite.emitter.parity.cases import Cases
+from jax2tflite.emitter.parity.comparison import Closeness
+from jax2tflite.emitter.parity.matching import Matcher
+from jax2tflite.emitter.parity.runtimes import OLD_RUNTIME, Interpreter, Runtime, RuntimeMissing, Worker
+from jax2tflite.emitter.parity.samples import Sample, read_samples, write_sample
+from jax2tflite.emitter.parity.stored_model import StoredModel
+from jax2tflite.emitter.parity.tracing import Build, BuildTracer, Replay, Tracer
+from jax2tflite.emitter.parity.trial import Trial
+from jax2tflite.schemas.limits import Limits
+from jax2tflite.schemas.options import Options
+from jax2tflite.schemas.report import Culprit, Report
 
 Tracers = Callable[[Replay], Tracer]
 

@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from emitter.backends.model_file import ModelFile
-from emitter.backends.versions import BUILTIN_NAMES, oldest_runtime
-from emitter.entry import Entry
-from schemas.problem import InvalidModel
-from schemas.report import ModelFacts
+from jax2tflite.emitter.backends.model_file import ModelFile
+from jax2tflite.emitter.backends.versions import BUILTIN_NAMES, oldest_runtime
+from jax2tflite.emitter.entry import Entry
+from jax2tflite.schemas.problem import InvalidModel
+from jax2tflite.schemas.report import ModelFacts
 
 _CORRUPTION = (struct.error, IndexError, KeyError, ValueError, TypeError, AttributeError)
 _OUTPUTS_FIELD = 8

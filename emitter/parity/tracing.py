@@ -9,20 +9,20 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol, TypeVar, cast
 
-from emitter.artifact.runnable import Place
-from emitter.backends.model_file import LARGEST_FLATBUFFER, ModelFile
-from emitter.entry import Entry
-from emitter.importer import Site
-from emitter.ir import builder as b
-from emitter.ir import dims, dtypes
-from emitter.ir.graph import Array, Value
-from emitter.ir.rewrite import Program
-from emitter.parity.comparison import distance
-from emitter.parity.reference import Reference
-from emitter.parity.runtimes import Interpreter, RunFailed
-from emitter.parity.samples import Sample
-from emitter.parity.stored_model import Binding
-from schemas.problem import Unsupported
+from jax2tflite.emitter.artifact.runnable import Place
+from jax2tflite.emitter.backends.model_file import LARGEST_FLATBUFFER, ModelFile
+from jax2tflite.emitter.entry import Entry
+from jax2tflite.emitter.importer import Site
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir import dims, dtypes
+from jax2tflite.emitter.ir.graph import Array, Value
+from jax2tflite.emitter.ir.rewrite import Program
+from jax2tflite.emitter.parity.comparison import distance
+from jax2tflite.emitter.parity.reference import Reference
+from jax2tflite.emitter.parity.runtimes import Interpreter, RunFailed
+from jax2tflite.emitter.parity.samples import Sample
+from jax2tflite.emitter.parity.stored_model import Binding
+from jax2tflite.schemas.problem import Unsupported
 
 Key = TypeVar("Key")
 

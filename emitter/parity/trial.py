@@ -6,13 +6,13 @@ import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 
-from emitter.ir.graph import Array
-from emitter.parity import wording
-from emitter.parity.cases import Case, Cases
-from emitter.parity.comparison import Judge
-from emitter.parity.culprit import Failure
-from emitter.parity.runtimes import RunFailed, Runtime
-from schemas.report import Check, Comparison, Culprit
+from jax2tflite.emitter.ir.graph import Array
+from jax2tflite.emitter.parity import wording
+from jax2tflite.emitter.parity.cases import Case, Cases
+from jax2tflite.emitter.parity.comparison import Judge
+from jax2tflite.emitter.parity.culprit import Failure
+from jax2tflite.emitter.parity.runtimes import RunFailed, Runtime
+from jax2tflite.schemas.report import Check, Comparison, Culprit
 
 Diagnose = Callable[[Failure, Runtime], Culprit | None]
 

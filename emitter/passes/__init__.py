@@ -5,22 +5,33 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence, Set
 from functools import partial
 
-from emitter.ir.graph import workspace
-from emitter.ir.rewrite import Program, rewrite
-from emitter.passes import attention, layers, layout, loops, norms, patterns, products, resizing, scans, sharing
-from emitter.passes.activations import recognize_activations
-from emitter.passes.carriers import keep_edge_types_at_the_edge, to_carriers
-from emitter.passes.complex_pairs import split_complex
-from emitter.passes.delegation import reduce_without_reshape, stay_in_xnnpack, tile_broadcasts
-from emitter.passes.demand import compute_only_demanded, rows_of_a_computed_table
-from emitter.passes.guards import add_guards
-from emitter.passes.integers import expand_integers
-from emitter.passes.ranks import limit_ranks
-from emitter.passes.sizes import add_sizes
-from emitter.passes.subpixel import transposed_conv_by_phases
-from emitter.passes.tuning import tune_kernels
-from emitter.targets.rewrites import fit_device, flatten_products
-from schemas.options import Options
+from jax2tflite.emitter.ir.graph import workspace
+from jax2tflite.emitter.ir.rewrite import Program, rewrite
+from jax2tflite.emitter.passes import (
+    attention,
+    layers,
+    layout,
+    loops,
+    norms,
+    patterns,
+    products,
+    resizing,
+    scans,
+    sharing,
+)
+from jax2tflite.emitter.passes.activations import recognize_activations
+from jax2tflite.emitter.passes.carriers import keep_edge_types_at_the_edge, to_carriers
+from jax2tflite.emitter.passes.complex_pairs import split_complex
+from jax2tflite.emitter.passes.delegation import reduce_without_reshape, stay_in_xnnpack, tile_broadcasts
+from jax2tflite.emitter.passes.demand import compute_only_demanded, rows_of_a_computed_table
+from jax2tflite.emitter.passes.guards import add_guards
+from jax2tflite.emitter.passes.integers import expand_integers
+from jax2tflite.emitter.passes.ranks import limit_ranks
+from jax2tflite.emitter.passes.sizes import add_sizes
+from jax2tflite.emitter.passes.subpixel import transposed_conv_by_phases
+from jax2tflite.emitter.passes.tuning import tune_kernels
+from jax2tflite.emitter.targets.rewrites import fit_device, flatten_products
+from jax2tflite.schemas.options import Options
 
 
 def legalize_types(program: Program, options: Options) -> Program:

@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from emitter.ir import builder as b
-from emitter.ir.dtypes import F32
-from emitter.ir.graph import OPS, Array, Value, apply, evaluate, placeholder, walk
-from emitter.ir.rewrite import Program, Uses, rewrite
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir.dtypes import F32
+from jax2tflite.emitter.ir.graph import OPS, Array, Value, apply, evaluate, placeholder, walk
+from jax2tflite.emitter.ir.rewrite import Program, Uses, rewrite
 
 _LANDMARKS = np.array([-100, -1, 1], F32)
 _SPAN = np.logspace(-20, 30, 201)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from emitter.ir import builder as b
-from emitter.ir import dims
-from emitter.ir.graph import Value
-from emitter.ir.rewrite import Uses, rebuild
-from emitter.passes.products import is_float_product
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir import dims
+from jax2tflite.emitter.ir.graph import Value
+from jax2tflite.emitter.ir.rewrite import Uses, rebuild
+from jax2tflite.emitter.passes.products import is_float_product
 
 _VECTOR = 16
 """Elementwise kernels are slow on rows shorter than this."""

@@ -6,15 +6,15 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from emitter.ir import builder as b
-from emitter.ir import dims
-from emitter.ir.dims import Dim
-from emitter.ir.dtypes import CARRIERS
-from emitter.ir.graph import Value, on_behalf_of
-from emitter.ir.ops import REDUCTIONS
-from emitter.ir.rewrite import rebuild
-from emitter.lowering.window import Slide
-from emitter.passes.carriers import is_plain_elementwise
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir import dims
+from jax2tflite.emitter.ir.dims import Dim
+from jax2tflite.emitter.ir.dtypes import CARRIERS
+from jax2tflite.emitter.ir.graph import Value, on_behalf_of
+from jax2tflite.emitter.ir.ops import REDUCTIONS
+from jax2tflite.emitter.ir.rewrite import rebuild
+from jax2tflite.emitter.lowering.window import Slide
+from jax2tflite.emitter.passes.carriers import is_plain_elementwise
 
 
 class Span(NamedTuple):

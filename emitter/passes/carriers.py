@@ -11,15 +11,15 @@ from __future__ import annotations
 
 import numpy as np
 
-from emitter.ir import builder as b
-from emitter.ir import dtypes, ranges
-from emitter.ir.dtypes import BOOL, CARRIERS, F32, F64, I32, I64, DType
-from emitter.ir.graph import OPS, Value, apply, constant, on_behalf_of, placeholder
-from emitter.ir.ops import MOVEMENT
-from emitter.ir.rewrite import Program, rebuild, translate
-from emitter.ir.rounding import round_like
-from schemas.options import Options
-from schemas.problem import Obstacle, Unsupported
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir import dtypes, ranges
+from jax2tflite.emitter.ir.dtypes import BOOL, CARRIERS, F32, F64, I32, I64, DType
+from jax2tflite.emitter.ir.graph import OPS, Value, apply, constant, on_behalf_of, placeholder
+from jax2tflite.emitter.ir.ops import MOVEMENT
+from jax2tflite.emitter.ir.rewrite import Program, rebuild, translate
+from jax2tflite.emitter.ir.rounding import round_like
+from jax2tflite.schemas.options import Options
+from jax2tflite.schemas.problem import Obstacle, Unsupported
 
 _PASSIVE = {"select", "while", "if", "result", *MOVEMENT}
 _PICKING = {"maximum", "minimum", "max", "min", "segment_max", "segment_min"}

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from emitter.ir import builder as b
-from emitter.ir import dtypes
-from emitter.ir.control import Branch, Loop
-from emitter.ir.graph import Value, constant, make, on_behalf_of, placeholder
-from emitter.ir.ops import MOVEMENT
-from emitter.ir.rewrite import Program, rebuild
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir import dtypes
+from jax2tflite.emitter.ir.control import Branch, Loop
+from jax2tflite.emitter.ir.graph import Value, constant, make, on_behalf_of, placeholder
+from jax2tflite.emitter.ir.ops import MOVEMENT
+from jax2tflite.emitter.ir.rewrite import Program, rebuild
 
 Parts = tuple[Value, ...]
 """One value, or for a complex one two."""

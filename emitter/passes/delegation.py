@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from emitter.ir import builder as b
-from emitter.ir import dims
-from emitter.ir.dtypes import CARRIERS, F32
-from emitter.ir.graph import OPS, SMALL, Value, constant, make, on_behalf_of
-from emitter.ir.rewrite import Program, Uses, rebuild, translate
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir import dims
+from jax2tflite.emitter.ir.dtypes import CARRIERS, F32
+from jax2tflite.emitter.ir.graph import OPS, SMALL, Value, constant, make, on_behalf_of
+from jax2tflite.emitter.ir.rewrite import Program, Uses, rebuild, translate
 
 
 def stay_in_xnnpack(program: Program) -> Program:

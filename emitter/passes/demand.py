@@ -5,12 +5,12 @@ Before: dense(norm(mlp(x)))[:, -1]   After: dense(norm(mlp(x[:, -1])))
 
 from __future__ import annotations
 
-from emitter.ir import builder as b
-from emitter.ir import dims
-from emitter.ir.graph import Value, walk
-from emitter.ir.rewrite import Program, Uses
-from emitter.passes.boxes import Box, boxes_of, compute_parts, rowwise_axes
-from emitter.passes.carriers import is_plain_elementwise
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir import dims
+from jax2tflite.emitter.ir.graph import Value, walk
+from jax2tflite.emitter.ir.rewrite import Program, Uses
+from jax2tflite.emitter.passes.boxes import Box, boxes_of, compute_parts, rowwise_axes
+from jax2tflite.emitter.passes.carriers import is_plain_elementwise
 
 
 def compute_only_demanded(program: Program) -> Program:

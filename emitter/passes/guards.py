@@ -6,10 +6,10 @@ import math
 
 import numpy as np
 
-from emitter.ir import builder as b
-from emitter.ir.dtypes import F32, I32
-from emitter.ir.graph import Value, make
-from emitter.ir.rewrite import Program, rebuild, translate
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir.dtypes import F32, I32
+from jax2tflite.emitter.ir.graph import Value, make
+from jax2tflite.emitter.ir.rewrite import Program, rebuild, translate
 
 _EXTREMES = ("max", "min", "max_pool", "segment_max", "segment_min")
 _LOSE_NAN = ("exp", "sign", "tanh", "logistic", "floor", "ceil", "round")

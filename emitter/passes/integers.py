@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from emitter.ir import builder as b
-from emitter.ir import dims, dtypes, ranges
-from emitter.ir.dtypes import BOOL, F32, I32, I64
-from emitter.ir.graph import Value, apply, constant, is_discrete, make
-from emitter.ir.rewrite import Program, rebuild, translate
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir import dims, dtypes, ranges
+from jax2tflite.emitter.ir.dtypes import BOOL, F32, I32, I64
+from jax2tflite.emitter.ir.graph import Value, apply, constant, is_discrete, make
+from jax2tflite.emitter.ir.rewrite import Program, rebuild, translate
 
 _EXACT_IN_FLOAT32 = 2**24
 

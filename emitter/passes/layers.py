@@ -10,11 +10,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from emitter.ir import builder as b
-from emitter.ir import dims
-from emitter.ir.graph import Array, Value, constant, on_behalf_of
-from emitter.ir.rewrite import Program, Uses, rebuild, translate
-from emitter.passes.sharing import Changeable
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir import dims
+from jax2tflite.emitter.ir.graph import Array, Value, constant, on_behalf_of
+from jax2tflite.emitter.ir.rewrite import Program, Uses, rebuild, translate
+from jax2tflite.emitter.passes.sharing import Changeable
 
 # For each layer, the axis of its weights that counts its outputs.
 _OUTPUT_AXIS = {"dense": 0, "conv": 0, "depthwise_conv": 3, "transposed_conv": 0}

@@ -5,13 +5,13 @@ Before: conv(T(relu(T'(conv(T(x))))))   After: conv(relu(conv(T(x))))
 
 from __future__ import annotations
 
-from emitter.ir import builder as b
-from emitter.ir import dims
-from emitter.ir.dtypes import CARRIERS
-from emitter.ir.graph import Value
-from emitter.ir.ops import REDUCTIONS
-from emitter.ir.rewrite import Uses, rebuild
-from emitter.passes.carriers import is_plain_elementwise
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir import dims
+from jax2tflite.emitter.ir.dtypes import CARRIERS
+from jax2tflite.emitter.ir.graph import Value
+from jax2tflite.emitter.ir.ops import REDUCTIONS
+from jax2tflite.emitter.ir.rewrite import Uses, rebuild
+from jax2tflite.emitter.passes.carriers import is_plain_elementwise
 
 _PER_AXIS = {"slice": ("start", "stop", "step"), "pad": ("low", "high"), "resize": ("shape",)}
 

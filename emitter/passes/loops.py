@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from emitter.ir import builder as b
-from emitter.ir.control import Branch, Loop
-from emitter.ir.dtypes import I32
-from emitter.ir.graph import Value, make, walk
-from emitter.ir.rewrite import Program, Uses, rebuild, translate
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir.control import Branch, Loop
+from jax2tflite.emitter.ir.dtypes import I32
+from jax2tflite.emitter.ir.graph import Value, make, walk
+from jax2tflite.emitter.ir.rewrite import Program, Uses, rebuild, translate
 
 
 def project_inputs_first(node: Value, _: Uses) -> Value | None:

@@ -6,13 +6,13 @@ from collections import Counter
 
 import numpy as np
 
-from emitter.ir import builder as b
-from emitter.ir import dims
-from emitter.ir.dtypes import F32
-from emitter.ir.graph import Array, Value, apply, constant
-from emitter.ir.rewrite import Program, Uses, rebuild, translate
-from emitter.passes.layers import per_channel
-from emitter.passes.sharing import Changeable
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir import dims
+from jax2tflite.emitter.ir.dtypes import F32
+from jax2tflite.emitter.ir.graph import Array, Value, apply, constant
+from jax2tflite.emitter.ir.rewrite import Program, Uses, rebuild, translate
+from jax2tflite.emitter.passes.layers import per_channel
+from jax2tflite.emitter.passes.sharing import Changeable
 
 _MUCH_SMALLER = 8
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from emitter.ir import builder as b
-from emitter.ir import dims
-from emitter.ir.dtypes import F32
-from emitter.ir.graph import Value, apply, make
-from emitter.ir.rewrite import Uses, rebuild
-from emitter.lowering.window import Slide
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir import dims
+from jax2tflite.emitter.ir.dtypes import F32
+from jax2tflite.emitter.ir.graph import Value, apply, make
+from jax2tflite.emitter.ir.rewrite import Uses, rebuild
+from jax2tflite.emitter.lowering.window import Slide
 
 
 def _reduces(node: Value, op: str, x: Value) -> int | None:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from emitter.ir import builder as b
-from emitter.ir import dims
-from emitter.ir.dtypes import F32
-from emitter.ir.graph import Value, constant, make
-from emitter.ir.rewrite import Program, Uses, rewrite
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir import dims
+from jax2tflite.emitter.ir.dtypes import F32
+from jax2tflite.emitter.ir.graph import Value, constant, make
+from jax2tflite.emitter.ir.rewrite import Program, Uses, rewrite
 
 
 def is_float_product(node: Value) -> bool:

@@ -8,12 +8,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Hashable, Sequence
 
-from emitter.ir import builder as b
-from emitter.ir import dims
-from emitter.ir.dims import Shape
-from emitter.ir.graph import OPS, Value, make
-from emitter.ir.ops import REDUCTIONS
-from emitter.ir.rewrite import Program, rebuild, translate
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir import dims
+from jax2tflite.emitter.ir.dims import Shape
+from jax2tflite.emitter.ir.graph import OPS, Value, make
+from jax2tflite.emitter.ir.ops import REDUCTIONS
+from jax2tflite.emitter.ir.rewrite import Program, rebuild, translate
 
 BROADCASTING = 4
 _MOVING = 5

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from emitter.ir import builder as b
-from emitter.ir import dims
-from emitter.ir.dtypes import F32
-from emitter.ir.graph import Array, Value, evaluate, make
-from emitter.ir.rewrite import Uses
-from emitter.passes.products import is_float_product
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir import dims
+from jax2tflite.emitter.ir.dtypes import F32
+from jax2tflite.emitter.ir.graph import Array, Value, evaluate, make
+from jax2tflite.emitter.ir.rewrite import Uses
+from jax2tflite.emitter.passes.products import is_float_product
 
 _LARGEST_MATRIX = 1 << 24
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from emitter.ir import builder as b
-from emitter.ir import dims
-from emitter.ir.control import Loop
-from emitter.ir.dims import Dim
-from emitter.ir.dtypes import I32
-from emitter.ir.graph import Value, constant, placeholder
-from emitter.ir.rewrite import Program, Uses, rebuild, substitute, translate
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir import dims
+from jax2tflite.emitter.ir.control import Loop
+from jax2tflite.emitter.ir.dims import Dim
+from jax2tflite.emitter.ir.dtypes import I32
+from jax2tflite.emitter.ir.graph import Value, constant, placeholder
+from jax2tflite.emitter.ir.rewrite import Program, Uses, rebuild, substitute, translate
 
 _LEAST_TRIPS, _LEAST_STACKED = 32, 1 << 13
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence, Set
 
-from emitter.ir import builder as b
-from emitter.ir.content import fingerprint, same_elements, storage
-from emitter.ir.graph import Value
-from emitter.ir.rewrite import Program, rebuild, translate
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir.content import fingerprint, same_elements, storage
+from jax2tflite.emitter.ir.graph import Value
+from jax2tflite.emitter.ir.rewrite import Program, rebuild, translate
 
 Changeable = Callable[[Value], bool]
 """Whether a layer's weights can be changed without a second copy in the file."""

@@ -8,12 +8,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from functools import partial
 
-from emitter.ir import builder as b
-from emitter.ir import dims
-from emitter.ir.dims import Dim
-from emitter.ir.dtypes import I32
-from emitter.ir.graph import Value, apply, constant, make
-from emitter.ir.rewrite import Program, rebuild, translate
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir import dims
+from jax2tflite.emitter.ir.dims import Dim
+from jax2tflite.emitter.ir.dtypes import I32
+from jax2tflite.emitter.ir.graph import Value, apply, constant, make
+from jax2tflite.emitter.ir.rewrite import Program, rebuild, translate
 
 _ON_TENSORS = {"floordiv": "floor_div", "mod": "floor_mod", "max": "maximum", "min": "minimum"}
 

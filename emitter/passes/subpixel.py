@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from emitter.ir import builder as b
-from emitter.ir import dims
-from emitter.ir.graph import Value, constant, make
-from emitter.ir.rewrite import Uses
-from emitter.passes.layers import PLAIN_WINDOWS, fused_activation
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir import dims
+from jax2tflite.emitter.ir.graph import Value, constant, make
+from jax2tflite.emitter.ir.rewrite import Uses
+from jax2tflite.emitter.passes.layers import PLAIN_WINDOWS, fused_activation
 
 _WORTH_IT = 1 << 22  # multiplications
 

@@ -7,15 +7,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from emitter.ir import builder as b
-from emitter.ir import dims
-from emitter.ir.dims import Dim
-from emitter.ir.dtypes import F32
-from emitter.ir.graph import Value, apply, constant, make
-from emitter.ir.rewrite import Program, Uses, rewrite
-from emitter.passes.boxes import slide_along
-from emitter.passes.layers import PLAIN_WINDOWS, fused_activation, is_pointwise, per_channel
-from emitter.passes.resizing import nearest_pixels
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir import dims
+from jax2tflite.emitter.ir.dims import Dim
+from jax2tflite.emitter.ir.dtypes import F32
+from jax2tflite.emitter.ir.graph import Value, apply, constant, make
+from jax2tflite.emitter.ir.rewrite import Program, Uses, rewrite
+from jax2tflite.emitter.passes.boxes import slide_along
+from jax2tflite.emitter.passes.layers import PLAIN_WINDOWS, fused_activation, is_pointwise, per_channel
+from jax2tflite.emitter.passes.resizing import nearest_pixels
 
 _LARGE_PATCH, _COLOURS = 64, 4
 _DEPTHWISE_TAPS = 25

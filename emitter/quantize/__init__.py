@@ -11,18 +11,18 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from emitter.backends.buffers import size_in_bytes
-from emitter.backends.model_file import ModelFile
-from emitter.backends.operators import Operator, operators, shape_of, type_of
-from emitter.quantize import library, weights
-from emitter.quantize.calibration import Samples, calibrate
-from emitter.quantize.editing import copy_of, drop_unused_buffers, text_of
-from emitter.quantize.losses import rank_layers
-from emitter.quantize.plan import FEWEST_WEIGHTS, Method, Plan, make_plan
-from emitter.quantize.versions import set_versions
-from schemas.devices import FloatWeights, Quantization
-from schemas.options import Options
-from schemas.problem import Obstacle
+from jax2tflite.emitter.backends.buffers import size_in_bytes
+from jax2tflite.emitter.backends.model_file import ModelFile
+from jax2tflite.emitter.backends.operators import Operator, operators, shape_of, type_of
+from jax2tflite.emitter.quantize import library, weights
+from jax2tflite.emitter.quantize.calibration import Samples, calibrate
+from jax2tflite.emitter.quantize.editing import copy_of, drop_unused_buffers, text_of
+from jax2tflite.emitter.quantize.losses import rank_layers
+from jax2tflite.emitter.quantize.plan import FEWEST_WEIGHTS, Method, Plan, make_plan
+from jax2tflite.emitter.quantize.versions import set_versions
+from jax2tflite.schemas.devices import FloatWeights, Quantization
+from jax2tflite.schemas.options import Options
+from jax2tflite.schemas.problem import Obstacle
 
 __all__ = ["quantize", "rank_layers"]
 

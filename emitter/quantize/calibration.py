@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-from emitter.backends.model_file import ModelFile
-from emitter.backends.operators import type_of
-from emitter.ir.graph import Array
-from emitter.quantize.editing import text_of
-from emitter.quantize.plan import Ranges
+from jax2tflite.emitter.backends.model_file import ModelFile
+from jax2tflite.emitter.backends.operators import type_of
+from jax2tflite.emitter.ir.graph import Array
+from jax2tflite.emitter.quantize.editing import text_of
+from jax2tflite.emitter.quantize.plan import Ranges
 
 Inputs = Mapping[str, Array]
 Samples = Mapping[str, Sequence[Inputs]]

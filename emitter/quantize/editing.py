@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from emitter.backends.buffers import Buffers
-from emitter.backends.model_file import ModelFile
-from emitter.backends.operators import Operator, shape_of, type_of
-from emitter.ir.graph import Array, Value
+from jax2tflite.emitter.backends.buffers import Buffers
+from jax2tflite.emitter.backends.model_file import ModelFile
+from jax2tflite.emitter.backends.operators import Operator, shape_of, type_of
+from jax2tflite.emitter.ir.graph import Array, Value
 
 
 def copy_of(model: ModelFile) -> ModelFile:

@@ -19,11 +19,11 @@ from litert_quantizer.recipe_manager import RecipeManager
 from litert_quantizer.transformation_instruction_generator import TransformationInstructionsGenerator
 from litert_quantizer.transformation_performer import TransformationPerformer
 
-from emitter.backends.model_file import ModelFile
-from emitter.backends.operators import Operator, is_quantized, operators, type_of
-from emitter.quantize.editing import elements, text_of
-from emitter.quantize.plan import LAYERS, Choice, Method, Plan, Ranges, weights_of
-from schemas.options import Options
+from jax2tflite.emitter.backends.model_file import ModelFile
+from jax2tflite.emitter.backends.operators import Operator, is_quantized, operators, type_of
+from jax2tflite.emitter.quantize.editing import elements, text_of
+from jax2tflite.emitter.quantize.plan import LAYERS, Choice, Method, Plan, Ranges, weights_of
+from jax2tflite.schemas.options import Options
 
 METHODS = (Method.STORED, Method.DYNAMIC, Method.DYNAMIC_INT4, Method.INTEGER)
 """Those that it carries out."""

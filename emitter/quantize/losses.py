@@ -12,13 +12,13 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from emitter.backends.model_file import ModelFile
-from emitter.backends.operators import Operator, as_real, as_stored, is_quantized, operators, type_of
-from emitter.ir.graph import Array
-from emitter.parity.fidelity import EXACT, snr
-from emitter.quantize.calibration import Inputs, Observer
-from emitter.quantize.editing import copy_of
-from schemas.devices import LayerLoss
+from jax2tflite.emitter.backends.model_file import ModelFile
+from jax2tflite.emitter.backends.operators import Operator, as_real, as_stored, is_quantized, operators, type_of
+from jax2tflite.emitter.ir.graph import Array
+from jax2tflite.emitter.parity.fidelity import EXACT, snr
+from jax2tflite.emitter.quantize.calibration import Inputs, Observer
+from jax2tflite.emitter.quantize.editing import copy_of
+from jax2tflite.schemas.devices import LayerLoss
 
 _LISTED = 10
 

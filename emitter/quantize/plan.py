@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from emitter.backends.model_file import ModelFile
-from emitter.backends.operators import Operator, operators, shape_of, type_of
-from emitter.quantize.editing import elements
-from emitter.quantize.versions import INTEGER_VERSIONS
-from emitter.targets import micro
-from schemas.options import Options
-from schemas.problem import InvalidOption
+from jax2tflite.emitter.backends.model_file import ModelFile
+from jax2tflite.emitter.backends.operators import Operator, operators, shape_of, type_of
+from jax2tflite.emitter.quantize.editing import elements
+from jax2tflite.emitter.quantize.versions import INTEGER_VERSIONS
+from jax2tflite.emitter.targets import micro
+from jax2tflite.schemas.options import Options
+from jax2tflite.schemas.problem import InvalidOption
 
 Ranges = Mapping[tuple[int, int], tuple[float, float]]
 """The least and greatest number seen in each (subgraph, tensor)."""

@@ -5,8 +5,8 @@ The facts are those of LiteRT's converter/tools/versioning/op_version.cc.
 
 from __future__ import annotations
 
-from emitter.backends.model_file import ModelFile
-from emitter.backends.operators import Operator, is_quantized, operators, type_of
+from jax2tflite.emitter.backends.model_file import ModelFile
+from jax2tflite.emitter.backends.operators import Operator, is_quantized, operators, type_of
 
 
 def _both(int8: int, int16: int) -> dict[str, int]:

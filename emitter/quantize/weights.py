@@ -10,10 +10,10 @@ from ai_edge_litert import schema_py_generated as schema
 from litert_quantizer import qtyping
 from litert_quantizer.algorithms.uniform_quantize import uniform_quantize_tensor as uniform
 
-from emitter.backends.operators import Operator, shape_of
-from emitter.ir.graph import Array
-from emitter.quantize.editing import Editor, elements, unit_scale
-from emitter.quantize.plan import weights_of
+from jax2tflite.emitter.backends.operators import Operator, shape_of
+from jax2tflite.emitter.ir.graph import Array
+from jax2tflite.emitter.quantize.editing import Editor, elements, unit_scale
+from jax2tflite.emitter.quantize.plan import weights_of
 
 _ACTIVATIONS = {code: name for name, code in vars(schema.ActivationFunctionType).items() if name.isupper()}
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from emitter.backends.model_file import ModelFile
-from emitter.targets import gpu, micro
-from schemas.problem import Obstacle
+from jax2tflite.emitter.backends.model_file import ModelFile
+from jax2tflite.emitter.targets import gpu, micro
+from jax2tflite.schemas.problem import Obstacle
 
 DEVICES = {"gpu": gpu.misfits, "micro": micro.misfits}
 

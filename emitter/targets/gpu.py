@@ -10,8 +10,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from emitter.backends.model_file import ModelFile
-from emitter.backends.operators import Operator, is_quantized, operators, shape_of, type_of
+from jax2tflite.emitter.backends.model_file import ModelFile
+from jax2tflite.emitter.backends.operators import Operator, is_quantized, operators, shape_of, type_of
 
 COMPARISONS = ("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
 _SELECTS = ("SELECT", "SELECT_V2")

@@ -6,11 +6,11 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from emitter.backends.buffers import size_in_bytes
-from emitter.backends.model_file import ModelFile
-from emitter.backends.operators import is_quantized, shape_of, type_of
-from schemas.devices import Microcontroller
-from schemas.problem import LimitExceeded
+from jax2tflite.emitter.backends.buffers import size_in_bytes
+from jax2tflite.emitter.backends.model_file import ModelFile
+from jax2tflite.emitter.backends.operators import is_quantized, shape_of, type_of
+from jax2tflite.schemas.devices import Microcontroller
+from jax2tflite.schemas.problem import LimitExceeded
 
 LARGEST_MODEL = 64 << 20
 """Its text is six times as long, and compilers need gigabytes for that."""

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from emitter.backends.model_file import ModelFile
-from emitter.backends.operators import Operator, is_quantized, operators, shape_of, type_of
+from jax2tflite.emitter.backends.model_file import ModelFile
+from jax2tflite.emitter.backends.operators import Operator, is_quantized, operators, shape_of, type_of
 
 _FLOAT = frozenset({"float32"})
 _INT8 = _FLOAT | {"int8"}

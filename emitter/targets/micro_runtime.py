@@ -17,11 +17,11 @@ from typing import Any
 
 import numpy as np
 
-from emitter.backends.model_file import ModelFile
-from emitter.backends.operators import as_real, as_stored, shape_of
-from emitter.entry import Entry
-from emitter.ir.graph import Array
-from emitter.parity.runtimes import RunFailed, RuntimeMissing
+from jax2tflite.emitter.backends.model_file import ModelFile
+from jax2tflite.emitter.backends.operators import as_real, as_stored, shape_of
+from jax2tflite.emitter.entry import Entry
+from jax2tflite.emitter.ir.graph import Array
+from jax2tflite.emitter.parity.runtimes import RunFailed, RuntimeMissing
 
 _WORKER = Path(__file__).with_name("micro_worker.py")
 _STEP = 256

@@ -8,13 +8,13 @@ from functools import partial
 
 import numpy as np
 
-from emitter.ir import builder as b
-from emitter.ir import dims
-from emitter.ir.dtypes import BOOL, F32, I32
-from emitter.ir.graph import OPS, Value, apply, constant, make
-from emitter.ir.rewrite import Program, rebuild, translate
-from emitter.passes.ranks import limit_ranks
-from emitter.targets import gpu, micro
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir import dims
+from jax2tflite.emitter.ir.dtypes import BOOL, F32, I32
+from jax2tflite.emitter.ir.graph import OPS, Value, apply, constant, make
+from jax2tflite.emitter.ir.rewrite import Program, rebuild, translate
+from jax2tflite.emitter.passes.ranks import limit_ranks
+from jax2tflite.emitter.targets import gpu, micro
 
 Rewrite = Callable[[Value], Value | None]
 

@@ -10,11 +10,11 @@ from fastapi import FastAPI
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from schemas import VERSION
-from service import metrics
-from service.api import hooks, operations, problems, routes
-from service.api.context import Context
-from service.web import routes as pages
+from jax2tflite.schemas import VERSION
+from jax2tflite.service import metrics
+from jax2tflite.service.api import hooks, operations, problems, routes
+from jax2tflite.service.api.context import Context
+from jax2tflite.service.web import routes as pages
 
 log = structlog.get_logger()
 

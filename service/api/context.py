@@ -10,10 +10,10 @@ from fastapi import Depends, Request
 from fastapi.concurrency import run_in_threadpool
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
-from schemas.job import Job
-from schemas.problem import Unauthorized
-from service.jobs.worker import Worker
-from service.node import Node
+from jax2tflite.schemas.job import Job
+from jax2tflite.schemas.problem import Unauthorized
+from jax2tflite.service.jobs.worker import Worker
+from jax2tflite.service.node import Node
 
 _SHORTEST_POLL, _LONGEST_POLL = 0.01, 0.25
 

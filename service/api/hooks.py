@@ -3,11 +3,11 @@
 from fastapi import APIRouter, Request
 from fastapi.concurrency import run_in_threadpool
 
-from schemas.problem import InvalidEvent, NotFound, TooLarge, Unauthorized, Unavailable
-from schemas.registry import MlflowEvent, Receipt
-from service.api import problems
-from service.api.context import Service
-from service.hooks import mlflow
+from jax2tflite.schemas.problem import InvalidEvent, NotFound, TooLarge, Unauthorized, Unavailable
+from jax2tflite.schemas.registry import MlflowEvent, Receipt
+from jax2tflite.service.api import problems
+from jax2tflite.service.api.context import Service
+from jax2tflite.service.hooks import mlflow
 
 router = APIRouter(prefix="/v1/hooks")
 

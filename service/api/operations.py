@@ -4,11 +4,11 @@ import prometheus_client
 from fastapi import APIRouter, Depends, Response
 from fastapi.responses import PlainTextResponse
 
-from schemas.job import Readiness
-from schemas.problem import Unauthorized, Unavailable
-from service import metrics
-from service.api import problems
-from service.api.context import Service, authorize
+from jax2tflite.schemas.job import Readiness
+from jax2tflite.schemas.problem import Unauthorized, Unavailable
+from jax2tflite.service import metrics
+from jax2tflite.service.api import problems
+from jax2tflite.service.api.context import Service, authorize
 
 router = APIRouter()
 

@@ -11,8 +11,8 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from schemas.problem import Internal, InvalidOption, Problem, Refusal, Unavailable
-from service.jobs import database
+from jax2tflite.schemas.problem import Internal, InvalidOption, Problem, Refusal, Unavailable
+from jax2tflite.service.jobs import database
 
 log = structlog.get_logger()
 

@@ -9,14 +9,14 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 
-from schemas import problem
-from schemas.formats import FORMATS, Format
-from schemas.inspection import Inspection
-from schemas.job import Job, JobPage, Status
-from schemas.report import Report
-from schemas.task import FAILING_INPUTS, INSPECTION, MODEL, REPORT, Kind
-from service.api import problems, upload
-from service.api.context import Context, Service, authorize
+from jax2tflite.schemas import problem
+from jax2tflite.schemas.formats import FORMATS, Format
+from jax2tflite.schemas.inspection import Inspection
+from jax2tflite.schemas.job import Job, JobPage, Status
+from jax2tflite.schemas.report import Report
+from jax2tflite.schemas.task import FAILING_INPUTS, INSPECTION, MODEL, REPORT, Kind
+from jax2tflite.service.api import problems, upload
+from jax2tflite.service.api.context import Context, Service, authorize
 
 router = APIRouter(
     prefix="/v1",

@@ -13,14 +13,14 @@ from python_multipart import MultipartParser
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
 
-from schemas.options import Options
-from schemas.problem import InvalidArtifact, InvalidOption, TooLarge
-from schemas.task import PARTS, Kind
-from service.hooks import callback
-from service.intake import Intake
-from service.jobs.errands import Errand
-from service.jobs.ledger import Submission
-from service.settings import Settings
+from jax2tflite.schemas.options import Options
+from jax2tflite.schemas.problem import InvalidArtifact, InvalidOption, TooLarge
+from jax2tflite.schemas.task import PARTS, Kind
+from jax2tflite.service.hooks import callback
+from jax2tflite.service.intake import Intake
+from jax2tflite.service.jobs.errands import Errand
+from jax2tflite.service.jobs.ledger import Submission
+from jax2tflite.service.settings import Settings
 
 _CALLBACK = "callback_url"
 _FIELD_BYTES = 1 << 20

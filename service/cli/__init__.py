@@ -5,9 +5,9 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from schemas.problem import Refusal
-from service.cli.arguments import parser
-from service.settings import Misconfigured, Settings, TaskSettings
+from jax2tflite.schemas.problem import Refusal
+from jax2tflite.service.cli.arguments import parser
+from jax2tflite.service.settings import Misconfigured, Settings, TaskSettings
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -24,13 +24,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _perform(given: argparse.Namespace) -> int:
-    from service.cli import commands
+    from jax2tflite.service.cli import commands
 
     return commands.perform(given, TaskSettings.load())
 
 
 def _operate(given: argparse.Namespace) -> int:
-    from service import server
+    from jax2tflite.service import server
 
     settings = Settings.load(data_dir=given.data_dir)
     if given.command == "serve":

@@ -5,9 +5,9 @@ import os
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
-from schemas import VERSION
-from schemas.options import Options
-from service.settings import PREFIX
+from jax2tflite.schemas import VERSION
+from jax2tflite.schemas.options import Options
+from jax2tflite.service.settings import PREFIX
 
 _ARTIFACT = "the bytes of jax.export.Exported.serialize()"
 

@@ -9,14 +9,14 @@ import tempfile
 from collections.abc import Iterator, Set
 from pathlib import Path
 
-from schemas.inspection import Inspection
-from schemas.options import Options
-from schemas.problem import InvalidOption
-from schemas.report import Report
-from schemas.task import FAILING_INPUTS, INSPECTION, MODEL, PARTS, REPORT, Input, Outcome, Task
-from service.cli import display
-from service.sandbox import child, supervisor
-from service.settings import TaskSettings
+from jax2tflite.schemas.inspection import Inspection
+from jax2tflite.schemas.options import Options
+from jax2tflite.schemas.problem import InvalidOption
+from jax2tflite.schemas.report import Report
+from jax2tflite.schemas.task import FAILING_INPUTS, INSPECTION, MODEL, PARTS, REPORT, Input, Outcome, Task
+from jax2tflite.service.cli import display
+from jax2tflite.service.sandbox import child, supervisor
+from jax2tflite.service.settings import TaskSettings
 
 _HTML, _JUNIT = "report.html", "junit.xml"
 # The flag that says where each result goes.
@@ -39,7 +39,7 @@ def perform(given: argparse.Namespace, settings: TaskSettings) -> int:
     with _folder_near(destinations.get(MODEL)) as folder:
         with display.progress(given.quiet) as watch:
             if given.server:
-                from service.cli import remote
+                from jax2tflite.service.cli import remote
 
                 # The server's default back end holds, unless one is set here.
                 chosen = {**settings.model_dump(include={"backend"}, exclude_unset=True), **options}
@@ -100,7 +100,7 @@ def _rendered_report(folder: Path, wanted: Set[str]) -> Report | None:
         return None
     report = Report.model_validate_json((folder / REPORT).read_bytes())
     for name in wanted & {_HTML, _JUNIT}:
-        from service import web
+        from jax2tflite.service import web
 
         (folder / name).write_text((web.report_html if name == _HTML else web.junit_xml)(report), "utf-8")
     return report

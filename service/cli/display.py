@@ -6,10 +6,10 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from schemas.inspection import Inspection, Tensor
-from schemas.problem import ParityFailed, Problem
-from schemas.report import Comparison, Report
-from schemas.task import Outcome, Watcher
+from jax2tflite.schemas.inspection import Inspection, Tensor
+from jax2tflite.schemas.problem import ParityFailed, Problem
+from jax2tflite.schemas.report import Comparison, Report
+from jax2tflite.schemas.task import Outcome, Watcher
 
 _CLEAR_LINE = "\r\x1b[K"
 _LISTED = 8

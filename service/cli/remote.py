@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 
 import httpx
 
-from schemas.job import Job
-from schemas.problem import Cancelled, InvalidOption, Problem, Unavailable
-from schemas.task import RESULTS, Outcome, Task, Watcher
-from service.settings import PREFIX
+from jax2tflite.schemas.job import Job
+from jax2tflite.schemas.problem import Cancelled, InvalidOption, Problem, Unavailable
+from jax2tflite.schemas.task import RESULTS, Outcome, Task, Watcher
+from jax2tflite.service.settings import PREFIX
 
 T = TypeVar("T")
 

@@ -2,9 +2,9 @@
 
 from functools import partial
 
-from service.hooks import callback, mlflow
-from service.jobs.errands import Handler
-from service.node import Node
+from jax2tflite.service.hooks import callback, mlflow
+from jax2tflite.service.jobs.errands import Handler
+from jax2tflite.service.node import Node
 
 
 def handlers(node: Node) -> dict[str, Handler]:

@@ -6,11 +6,11 @@ from urllib.parse import unquote
 
 import httpx
 
-from schemas.problem import InvalidOption, NotFound
-from service.hooks.signing import sign
-from service.jobs.errands import Errand
-from service.node import Node
-from service.settings import PREFIX, Settings
+from jax2tflite.schemas.problem import InvalidOption, NotFound
+from jax2tflite.service.hooks.signing import sign
+from jax2tflite.service.jobs.errands import Errand
+from jax2tflite.service.node import Node
+from jax2tflite.service.settings import PREFIX, Settings
 
 HANDLER = "callback"
 _TIMEOUT_SECONDS = 15

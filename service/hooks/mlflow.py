@@ -8,18 +8,18 @@ from pathlib import Path, PurePosixPath
 import structlog
 from pydantic import ValidationError
 
-from schemas.formats import FORMATS
-from schemas.job import Job
-from schemas.problem import Busy, InvalidEvent, NotFound, Problem, Refusal, Unauthorized
-from schemas.registry import MlflowEvent, ModelVersion, Receipt
-from schemas.task import MODEL, RESULTS
-from service.hooks.mlflow_client import Missing, Mlflow, connect
-from service.hooks.signing import sign
-from service.intake import Intake
-from service.jobs import errands
-from service.jobs.errands import Errand
-from service.node import Node
-from service.settings import PREFIX
+from jax2tflite.schemas.formats import FORMATS
+from jax2tflite.schemas.job import Job
+from jax2tflite.schemas.problem import Busy, InvalidEvent, NotFound, Problem, Refusal, Unauthorized
+from jax2tflite.schemas.registry import MlflowEvent, ModelVersion, Receipt
+from jax2tflite.schemas.task import MODEL, RESULTS
+from jax2tflite.service.hooks.mlflow_client import Missing, Mlflow, connect
+from jax2tflite.service.hooks.signing import sign
+from jax2tflite.service.intake import Intake
+from jax2tflite.service.jobs import errands
+from jax2tflite.service.jobs.errands import Errand
+from jax2tflite.service.node import Node
+from jax2tflite.service.settings import PREFIX
 
 log = structlog.get_logger()
 

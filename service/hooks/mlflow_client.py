@@ -14,9 +14,9 @@ from urllib.parse import quote, urlsplit
 
 import httpx
 
-from schemas.problem import InvalidArtifact, TooLarge
-from schemas.registry import ModelVersion
-from service.settings import Settings
+from jax2tflite.schemas.problem import InvalidArtifact, TooLarge
+from jax2tflite.schemas.registry import ModelVersion
+from jax2tflite.service.settings import Settings
 
 _ARTIFACTS = "/api/2.0/mlflow-artifacts/artifacts"
 _PROXIED = "mlflow-artifacts"

@@ -5,7 +5,7 @@ from typing import Any
 import sqlalchemy as sa
 from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer, EnqueueOptions
 
-from service.settings import PREFIX, Misconfigured, Settings
+from jax2tflite.service.settings import PREFIX, Misconfigured, Settings
 
 APPLICATION = "jax2tflite"
 # The version of everything stored: these tables, the layout of the files and the workflows' arguments. It is not the

@@ -7,8 +7,8 @@ import sqlalchemy as sa
 import structlog
 from pydantic import BaseModel
 
-from service import metrics
-from service.jobs.database import ERRANDS, Database
+from jax2tflite.service import metrics
+from jax2tflite.service.jobs.database import ERRANDS, Database
 
 log = structlog.get_logger()
 

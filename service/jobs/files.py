@@ -11,8 +11,8 @@ from pathlib import Path
 from obstore.exceptions import BaseError
 from obstore.store import LocalStore, ObjectStore, from_url
 
-from service.jobs.database import STORE_VERSION
-from service.settings import PREFIX, Misconfigured, Settings
+from jax2tflite.service.jobs.database import STORE_VERSION
+from jax2tflite.service.settings import PREFIX, Misconfigured, Settings
 
 _ROOT = f"v{STORE_VERSION}/runs"
 _CHUNK_BYTES = 8 << 20

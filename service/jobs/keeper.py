@@ -10,11 +10,11 @@ import sqlalchemy as sa
 import structlog
 from dbos import DBOS
 
-from schemas.problem import NotFound
-from schemas.task import Protections
-from service.jobs.database import FAULTS, jobs, runs, workers
-from service.jobs.ledger import age_of, is_id
-from service.node import Node
+from jax2tflite.schemas.problem import NotFound
+from jax2tflite.schemas.task import Protections
+from jax2tflite.service.jobs.database import FAULTS, jobs, runs, workers
+from jax2tflite.service.jobs.ledger import age_of, is_id
+from jax2tflite.service.node import Node
 
 log = structlog.get_logger()
 

@@ -19,16 +19,16 @@ from typing import Any
 import sqlalchemy as sa
 import structlog
 
-from schemas import VERSION
-from schemas.job import UNFINISHED, Job, JobPage, Readiness, Status
-from schemas.problem import Busy, NoResult, NotFound, NotReady, ParityFailed
-from schemas.task import Kind, Outcome, Protections, Task
-from service import metrics
-from service.jobs import errands
-from service.jobs.database import RUNS, Database, jobs, runs, workers
-from service.jobs.errands import Errand
-from service.jobs.files import Files
-from service.settings import PREFIX, Settings
+from jax2tflite.schemas import VERSION
+from jax2tflite.schemas.job import UNFINISHED, Job, JobPage, Readiness, Status
+from jax2tflite.schemas.problem import Busy, NoResult, NotFound, NotReady, ParityFailed
+from jax2tflite.schemas.task import Kind, Outcome, Protections, Task
+from jax2tflite.service import metrics
+from jax2tflite.service.jobs import errands
+from jax2tflite.service.jobs.database import RUNS, Database, jobs, runs, workers
+from jax2tflite.service.jobs.errands import Errand
+from jax2tflite.service.jobs.files import Files
+from jax2tflite.service.settings import PREFIX, Settings
 
 log = structlog.get_logger()
 

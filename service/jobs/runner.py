@@ -10,16 +10,16 @@ from typing import TypeVar
 
 import structlog
 
-from schemas.job import UNFINISHED, StoredFile
-from schemas.problem import Internal, LimitExceeded, Unavailable
-from schemas.task import RESULTS, Outcome, Task, Watcher
-from service import metrics
-from service.jobs import database
-from service.jobs.files import INPUTS
-from service.jobs.runs import Claim, status_of
-from service.node import Node
-from service.sandbox import supervisor
-from service.sandbox.launcher import Launcher
+from jax2tflite.schemas.job import UNFINISHED, StoredFile
+from jax2tflite.schemas.problem import Internal, LimitExceeded, Unavailable
+from jax2tflite.schemas.task import RESULTS, Outcome, Task, Watcher
+from jax2tflite.service import metrics
+from jax2tflite.service.jobs import database
+from jax2tflite.service.jobs.files import INPUTS
+from jax2tflite.service.jobs.runs import Claim, status_of
+from jax2tflite.service.node import Node
+from jax2tflite.service.sandbox import supervisor
+from jax2tflite.service.sandbox.launcher import Launcher
 
 log = structlog.get_logger()
 T = TypeVar("T")

@@ -11,11 +11,11 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from schemas import VERSION
-from schemas.job import UNFINISHED, StoredFile
-from schemas.task import Outcome
-from service.jobs.database import Database, jobs, runs
-from service.jobs.ledger import end_jobs, new_id
+from jax2tflite.schemas import VERSION
+from jax2tflite.schemas.job import UNFINISHED, StoredFile
+from jax2tflite.schemas.task import Outcome
+from jax2tflite.service.jobs.database import Database, jobs, runs
+from jax2tflite.service.jobs.ledger import end_jobs, new_id
 
 
 @dataclass(frozen=True)

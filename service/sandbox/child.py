@@ -14,11 +14,11 @@ from pathlib import Path
 from socket import socket
 from typing import Any
 
-import emitter
-from schemas.problem import LimitExceeded, ParityFailed, Refusal
-from schemas.task import FAILING_INPUTS, INSPECTION, MODEL, REPORT, Outcome
-from service.sandbox import confinement
-from service.sandbox.folder import LOG, NO_ROOM, ORDER, OUTCOME, STAGES, Order
+from jax2tflite import emitter
+from jax2tflite.schemas.problem import LimitExceeded, ParityFailed, Refusal
+from jax2tflite.schemas.task import FAILING_INPUTS, INSPECTION, MODEL, REPORT, Outcome
+from jax2tflite.service.sandbox import confinement
+from jax2tflite.service.sandbox.folder import LOG, NO_ROOM, ORDER, OUTCOME, STAGES, Order
 
 # The parent ends a child that runs too long. The child's own alarm is for when the parent cannot.
 _GRACE_SECONDS = 5

@@ -14,7 +14,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from schemas.task import Protections
+from jax2tflite.schemas.task import Protections
 
 _OLD_RUNTIME, _TFJS = "JAX2TFLITE_OLD_RUNTIME", "JAX2TFLITE_TFJS"
 _INHERITED = ("PATH", "HOME", "LANG", "LC_ALL", "LD_LIBRARY_PATH", "PYTHONPATH")
@@ -83,7 +83,8 @@ def _software() -> Iterator[tuple[Path, int]]:
     for library in map(Path, filter(None, libraries)):
         # A checkout holds more than code: a .env, perhaps the data folder.
         yield library, _READ_DIR if (library / "pyproject.toml").exists() else _READ
-    yield from ((Path(__file__).parents[2] / package, _READ) for package in ("emitter", "schemas", "service"))
+    package = Path(__file__).parents[2]
+    yield from ((part, _READ) for part in (package, *package.iterdir()))  # in a checkout, its parts are links
     for program in map(Path, filter(None, [sys.executable, os.environ.get(_OLD_RUNTIME), shutil.which("node")])):
         yield program, _READ
         for prefix in (program.parent.parent, program.resolve().parent.parent):

@@ -4,8 +4,8 @@ import errno
 
 from pydantic import BaseModel
 
-from schemas.limits import Limits
-from schemas.task import Task
+from jax2tflite.schemas.limits import Limits
+from jax2tflite.schemas.task import Task
 
 ORDER = "order.json"
 OUTCOME = "outcome.json"

@@ -18,10 +18,10 @@ import sys
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
-import emitter
-from service.sandbox import child, confinement
+from jax2tflite import emitter
+from jax2tflite.service.sandbox import child, confinement
 
-_TENSORFLOW = "emitter.backends.tensorflow"
+_TENSORFLOW = "jax2tflite.emitter.backends.tensorflow"
 
 
 def main(backend: str) -> None:

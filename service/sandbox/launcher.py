@@ -11,10 +11,10 @@ import sys
 import threading
 from pathlib import Path
 
-from schemas.task import Protections
-from service.sandbox.confinement import clean_environment
-from service.sandbox.supervisor import Killed
-from service.settings import Misconfigured
+from jax2tflite.schemas.task import Protections
+from jax2tflite.service.sandbox.confinement import clean_environment
+from jax2tflite.service.sandbox.supervisor import Killed
+from jax2tflite.service.settings import Misconfigured
 
 
 class ForkedChild:
@@ -71,7 +71,7 @@ class _Forkserver:
         self.control, theirs = socket.socketpair()
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "service.sandbox.forkserver", backend],
+                [sys.executable, "-P", "-m", "jax2tflite.service.sandbox.forkserver", backend],
                 stdin=theirs.fileno(),
                 env=clean_environment(),
                 start_new_session=True,  # So that Ctrl-C drains the jobs, and does not kill them.

@@ -10,10 +10,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
-from schemas.problem import Internal, InvalidArtifact, LimitExceeded, Refusal
-from schemas.task import Outcome, Task, Watcher
-from service.sandbox.folder import LOG, NO_ROOM, ORDER, OUTCOME, STAGES, Order
-from service.settings import PREFIX, TaskSettings
+from jax2tflite.schemas.problem import Internal, InvalidArtifact, LimitExceeded, Refusal
+from jax2tflite.schemas.task import Outcome, Task, Watcher
+from jax2tflite.service.sandbox.folder import LOG, NO_ROOM, ORDER, OUTCOME, STAGES, Order
+from jax2tflite.service.settings import PREFIX, TaskSettings
 
 _TICK_SECONDS = 0.1
 _LOG_BYTES = 8192

@@ -3,7 +3,7 @@
 import re
 from xml.etree import ElementTree
 
-from schemas.report import Check, Report
+from jax2tflite.schemas.report import Check, Report
 
 _NOT_IN_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 

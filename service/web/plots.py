@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from schemas.report import Comparison, Report
+from jax2tflite.schemas.report import Comparison, Report
 
 LEAST, GREATEST = -9, 0
 """Errors are plotted between these powers of ten. One of 0 lies on the lower edge."""

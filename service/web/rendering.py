@@ -8,8 +8,8 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from schemas.report import Report
-from service.web import plots
+from jax2tflite.schemas.report import Report
+from jax2tflite.service.web import plots
 
 _STYLE, _SCRIPT = ((files(__package__) / "static" / name).read_text("utf-8") for name in ("style.css", "page.js"))
 

@@ -9,15 +9,15 @@ from fastapi import APIRouter, Depends, Query
 from fastapi.responses import HTMLResponse
 from pydantic import BaseModel
 
-from schemas import VERSION, problem
-from schemas.inspection import Inspection
-from schemas.job import Job
-from schemas.options import Options
-from schemas.report import Report
-from schemas.task import INSPECTION, REPORT
-from service.api import problems
-from service.api.context import Context, Service, authorize
-from service.web.rendering import PAGE_POLICY, REPORT_POLICY, render, report_html
+from jax2tflite.schemas import VERSION, problem
+from jax2tflite.schemas.inspection import Inspection
+from jax2tflite.schemas.job import Job
+from jax2tflite.schemas.options import Options
+from jax2tflite.schemas.report import Report
+from jax2tflite.schemas.task import INSPECTION, REPORT
+from jax2tflite.service.api import problems
+from jax2tflite.service.api.context import Context, Service, authorize
+from jax2tflite.service.web.rendering import PAGE_POLICY, REPORT_POLICY, render, report_html
 
 Document = TypeVar("Document", bound=BaseModel)
 

@@ -16,11 +16,11 @@ from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
 from safetensors.numpy import save_file
 
-import emitter
-from emitter.backends import model_file
-from schemas.limits import Limits
-from schemas.options import Options
-from schemas.problem import InvalidArtifact, InvalidOption, InvalidWeights, LimitExceeded, Unsupported
+from jax2tflite import emitter
+from jax2tflite.emitter.backends import model_file
+from jax2tflite.schemas.limits import Limits
+from jax2tflite.schemas.options import Options
+from jax2tflite.schemas.problem import InvalidArtifact, InvalidOption, InvalidWeights, LimitExceeded, Unsupported
 from tests.support import BACKENDS, Model, assert_matches, check, convert, export, rand
 
 both = pytest.mark.parametrize("backend", BACKENDS)

@@ -3,8 +3,8 @@ import subprocess
 
 import pytest
 
-from service.cli.arguments import parser
-from service.settings import PREFIX, Settings
+from jax2tflite.service.cli.arguments import parser
+from jax2tflite.service.settings import PREFIX, Settings
 from tests.service.harness import ROOT, tool
 
 

@@ -4,6 +4,6 @@ Each algorithm is a loop whose trips work on whole matrices, under masks. So the
 and any size may be symbolic.
 """
 
-from emitter.lowering.linalg import gpu, lapack, xla
+from jax2tflite.emitter.lowering.linalg import gpu, lapack, xla
 
 __all__ = ["gpu", "lapack", "xla"]

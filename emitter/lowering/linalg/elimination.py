@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from emitter.ir import builder as b
-from emitter.ir import dims, dtypes
-from emitter.ir.dims import Dim
-from emitter.ir.dtypes import I32
-from emitter.ir.graph import Value, make
-from emitter.lowering.linalg import matrices as m
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir import dims, dtypes
+from jax2tflite.emitter.ir.dims import Dim
+from jax2tflite.emitter.ir.dtypes import I32
+from jax2tflite.emitter.ir.graph import Value, make
+from jax2tflite.emitter.lowering.linalg import matrices as m
 
 
 @m.over_batch

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import struct
 
-from emitter.ir.graph import Value
-from emitter.lowering.linalg import elimination, householder, jacobi, lapack
-from emitter.lowering.linalg import matrices as m
-from emitter.lowering.linalg.results import Types, completed, success
-from emitter.lowering.registry import lowers, sizes_of
+from jax2tflite.emitter.ir.graph import Value
+from jax2tflite.emitter.lowering.linalg import elimination, householder, jacobi, lapack
+from jax2tflite.emitter.lowering.linalg import matrices as m
+from jax2tflite.emitter.lowering.linalg.results import Types, completed, success
+from jax2tflite.emitter.lowering.registry import lowers, sizes_of
 
 _LOWER_FILL_MODES = (0, 122)  # cuBLAS's and hipSOLVER's
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from emitter.ir import builder as b
-from emitter.ir import dims
-from emitter.ir.graph import Value
-from emitter.lowering.linalg import matrices as m
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir import dims
+from jax2tflite.emitter.ir.graph import Value
+from jax2tflite.emitter.lowering.linalg import matrices as m
 
 
 class _Reflector(NamedTuple):

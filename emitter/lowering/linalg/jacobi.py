@@ -12,15 +12,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from emitter.ir import builder as b
-from emitter.ir import dims
-from emitter.ir.control import while_loop
-from emitter.ir.dims import Dim
-from emitter.ir.dtypes import I32
-from emitter.ir.graph import Value, constant, make
-from emitter.lowering.elementwise import absolute, total_order
-from emitter.lowering.linalg import householder
-from emitter.lowering.linalg import matrices as m
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir import dims
+from jax2tflite.emitter.ir.control import while_loop
+from jax2tflite.emitter.ir.dims import Dim
+from jax2tflite.emitter.ir.dtypes import I32
+from jax2tflite.emitter.ir.graph import Value, constant, make
+from jax2tflite.emitter.lowering.elementwise import absolute, total_order
+from jax2tflite.emitter.lowering.linalg import householder
+from jax2tflite.emitter.lowering.linalg import matrices as m
 
 _MOST_SWEEPS = 30  # about ten do for a matrix of 200 rows
 _TOLERANCE = 3e-7

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from emitter.ir import dtypes
-from emitter.ir.graph import Value
-from emitter.lowering.linalg import elimination, householder, jacobi
-from emitter.lowering.linalg.results import Types, completed, success
-from emitter.lowering.registry import lowers, sizes_of
+from jax2tflite.emitter.ir import dtypes
+from jax2tflite.emitter.ir.graph import Value
+from jax2tflite.emitter.lowering.linalg import elimination, householder, jacobi
+from jax2tflite.emitter.lowering.linalg.results import Types, completed, success
+from jax2tflite.emitter.lowering.registry import lowers, sizes_of
 
 
 def _old(real: str, complex_: str = "", library: str = "lapack") -> list[str]:

@@ -6,13 +6,13 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from emitter.ir import builder as b
-from emitter.ir import dims, dtypes
-from emitter.ir.control import fori_loop
-from emitter.ir.dims import Dim
-from emitter.ir.dtypes import F32, I32, DType
-from emitter.ir.graph import Operand, Value
-from emitter.lowering.elementwise import absolute
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir import dims, dtypes
+from jax2tflite.emitter.ir.control import fori_loop
+from jax2tflite.emitter.ir.dims import Dim
+from jax2tflite.emitter.ir.dtypes import F32, I32, DType
+from jax2tflite.emitter.ir.graph import Operand, Value
+from jax2tflite.emitter.lowering.elementwise import absolute
 
 Algorithm = Callable[..., list[Value]]
 

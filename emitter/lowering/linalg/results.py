@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from emitter.ir import builder as b
-from emitter.ir.dtypes import I32
-from emitter.ir.graph import Value
-from emitter.lowering.registry import ResultType
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir.dtypes import I32
+from jax2tflite.emitter.ir.graph import Value
+from jax2tflite.emitter.lowering.registry import ResultType
 
 Types = Sequence[ResultType]
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from emitter.ir import builder as b
-from emitter.ir.graph import Value
-from emitter.lowering.linalg import elimination, householder, jacobi
-from emitter.lowering.registry import lowers
+from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir.graph import Value
+from jax2tflite.emitter.lowering.linalg import elimination, householder, jacobi
+from jax2tflite.emitter.lowering.registry import lowers
 
 _FORMS = {"NO_TRANSPOSE": "N", "TRANSPOSE": "T", "ADJOINT": "C"}
 

@@ -4,10 +4,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import emitter
-from emitter import artifact
-from emitter.artifact import bytecode
-from schemas.options import Options
+from jax2tflite import emitter
+from jax2tflite.emitter import artifact
+from jax2tflite.emitter.artifact import bytecode
+from jax2tflite.schemas.options import Options
 from tests.support import check, export, rand
 
 

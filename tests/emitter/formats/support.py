@@ -14,8 +14,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-import emitter
-from schemas.options import Options
+from jax2tflite import emitter
+from jax2tflite.schemas.options import Options
 from tests.support import as_array, assert_matches, export
 
 ROOT = Path(__file__).parents[3]

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-import emitter
-from schemas.options import Options
-from schemas.problem import InvalidOption, Unsupported
+from jax2tflite import emitter
+from jax2tflite.schemas.options import Options
+from jax2tflite.schemas.problem import InvalidOption, Unsupported
 from tests.emitter.formats.support import Converted, in_tfjs
 from tests.support import assert_matches, export, rand
 

@@ -18,8 +18,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-import emitter
-from schemas.options import Options
+from jax2tflite import emitter
+from jax2tflite.schemas.options import Options
 from tests.emitter.formats.support import ROOT, TFJS, needs_tfjs
 from tests.support import assert_matches
 

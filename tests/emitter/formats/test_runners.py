@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import emitter
-from emitter.formats import for_tfjs
-from schemas.limits import Limits
-from schemas.options import Options
+from jax2tflite import emitter
+from jax2tflite.emitter.formats import for_tfjs
+from jax2tflite.schemas.limits import Limits
+from jax2tflite.schemas.options import Options
 from tests.emitter.formats.support import TFJS, Converted, needs_tfjs
 from tests.support import export, rand
 

@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
 
-from schemas.problem import InvalidOption, Unsupported
+from jax2tflite.schemas.problem import InvalidOption, Unsupported
 from tests.emitter.formats.support import Converted
 from tests.support import assert_matches, export, rand
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from schemas.problem import Unsupported
+from jax2tflite.schemas.problem import Unsupported
 from tests.support import BACKENDS, check, convert, export, rand
 
 both = pytest.mark.parametrize("backend", BACKENDS)

@@ -6,9 +6,9 @@ from jax import lax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-import emitter
-from schemas.options import Options
-from schemas.problem import Unsupported
+from jax2tflite import emitter
+from jax2tflite.schemas.options import Options
+from jax2tflite.schemas.problem import Unsupported
 from tests.support import assert_matches, check, convert, rand
 
 MESH = AbstractMesh((2, 3), ("a", "b"), (AxisType.Auto,) * 2)

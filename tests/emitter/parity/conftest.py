@@ -4,9 +4,9 @@ import os
 import numpy as np
 import pytest
 
-import emitter
-from emitter.parity.runtimes import OLD_RUNTIME, Worker
-from schemas.options import Options
+from jax2tflite import emitter
+from jax2tflite.emitter.parity.runtimes import OLD_RUNTIME, Worker
+from jax2tflite.schemas.options import Options
 from tests.support import export
 
 

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from emitter.parity.comparison import compare
+from jax2tflite.emitter.parity.comparison import compare
 
 f32 = np.float32
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from jax import lax
 
-from emitter.ir.graph import Value, apply
-from emitter.lowering.registry import RULES
+from jax2tflite.emitter.ir.graph import Value, apply
+from jax2tflite.emitter.lowering.registry import RULES
 from tests.support import rand
 
 FILTERS, TABLE, HIDDEN = rand(3, 3, 2, 4) / 4, rand(10, 16), rand(16, 16) / 4

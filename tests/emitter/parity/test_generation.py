@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from jax import lax
 
-from emitter.ir.graph import workspace
-from emitter.parity import generation
-from emitter.pipeline import load_entries
-from schemas.limits import Limits
-from schemas.options import Options
+from jax2tflite.emitter.ir.graph import workspace
+from jax2tflite.emitter.parity import generation
+from jax2tflite.emitter.pipeline import load_entries
+from jax2tflite.schemas.limits import Limits
+from jax2tflite.schemas.options import Options
 from tests.support import rand
 
 MANY = np.zeros(500, np.int32)

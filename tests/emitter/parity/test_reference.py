@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from jax import lax
 
-from emitter import artifact
-from emitter.artifact.runnable import NotRunnable, Runnable
-from emitter.importer.attributes import constant_data
-from emitter.lowering.registry import RULES
+from jax2tflite.emitter import artifact
+from jax2tflite.emitter.artifact.runnable import NotRunnable, Runnable
+from jax2tflite.emitter.importer.attributes import constant_data
+from jax2tflite.emitter.lowering.registry import RULES
 from tests.support import export, rand
 
 LARGE = rand(200, 200)

@@ -3,8 +3,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from schemas.limits import Limits
-from schemas.problem import InvalidSamples, LimitExceeded
+from jax2tflite.schemas.limits import Limits
+from jax2tflite.schemas.problem import InvalidSamples, LimitExceeded
 from tests.support import rand
 
 X, IDS = rand(2, 3), np.int32([1, 0])

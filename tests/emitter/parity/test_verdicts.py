@@ -9,10 +9,10 @@ import pytest
 from ai_edge_litert import schema_py_generated as schema
 from jax import lax
 
-from emitter.parity.runtimes import OLD_RUNTIME
-from schemas.limits import Limits
-from schemas.problem import InvalidModel
-from schemas.report import Report
+from jax2tflite.emitter.parity.runtimes import OLD_RUNTIME
+from jax2tflite.schemas.limits import Limits
+from jax2tflite.schemas.problem import InvalidModel
+from jax2tflite.schemas.report import Report
 from tests.support import BACKENDS, rand
 
 W1, W2, X = rand(6, 8), rand(8, 3), rand(2, 6)
@@ -61,7 +61,7 @@ def test_one_corrupted_weight_fails(bench):
 def test_with_parity_off_nothing_runs(cold_bench, monkeypatch):
     cold_bench.export(mlp, X)
     monkeypatch.setattr(subprocess, "Popen", None)
-    monkeypatch.setattr("emitter.parity.reference.Runnable", None)
+    monkeypatch.setattr("jax2tflite.emitter.parity.reference.Runnable", None)
     report = cold_bench.convert(options={"parity": "off"})
     assert (report.verdict, report.checks, report.deployment) == ("off", [], None)
     assert report.model.ops["TANH"] == 1
@@ -169,7 +169,7 @@ def test_an_old_runtime_that_does_not_start_is_not_a_pass(bench, monkeypatch):
 def test_the_published_schema_is_current():
     published = Path(__file__).parents[3] / "docs/report.schema.json"
     assert json.loads(published.read_text()) == Report.model_json_schema(), (
-        "Run `python -m schemas.report > docs/report.schema.json`."
+        "Run `python -m jax2tflite.schemas.report > docs/report.schema.json`."
     )
 
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from jax import lax
 
-import emitter
-from schemas.options import Options
+from jax2tflite import emitter
+from jax2tflite.schemas.options import Options
 from tests.emitter.passes.support import both, linen, result_shapes
 from tests.support import check, export, rand
 

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-import emitter
-from schemas.options import Options
+from jax2tflite import emitter
+from jax2tflite.schemas.options import Options
 from tests.support import Model, export, rand
 
 

@@ -7,9 +7,9 @@ import pytest
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
 
-import emitter
-from schemas.options import Options
-from schemas.problem import InvalidOption, InvalidSamples
+from jax2tflite import emitter
+from jax2tflite.schemas.options import Options
+from jax2tflite.schemas.problem import InvalidOption, InvalidSamples
 from tests.emitter.quantize.models import Subject, cnn, decibels, language_model
 from tests.support import BACKENDS, BUILTINS, export, rand
 

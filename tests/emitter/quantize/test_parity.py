@@ -5,11 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from emitter.parity.fidelity import Fidelity, snr
-from emitter.parity.runtimes import OLD_RUNTIME
-from emitter.quantize.versions import INTEGER_VERSIONS
-from service.cli.display import evidence
-from service.web.rendering import report_html
+from jax2tflite.emitter.parity.fidelity import Fidelity, snr
+from jax2tflite.emitter.parity.runtimes import OLD_RUNTIME
+from jax2tflite.emitter.quantize.versions import INTEGER_VERSIONS
+from jax2tflite.service.cli.display import evidence
+from jax2tflite.service.web.rendering import report_html
 from tests.emitter.quantize.models import Subject, cnn, language_model
 from tests.service.harness import needs
 from tests.support import rand

@@ -3,8 +3,8 @@ import subprocess
 import numpy as np
 import pytest
 
-from emitter.targets import header
-from schemas.problem import LimitExceeded
+from jax2tflite.emitter.targets import header
+from jax2tflite.schemas.problem import LimitExceeded
 from tests.emitter.quantize.models import Subject, cnn
 from tests.support import Model, rand
 

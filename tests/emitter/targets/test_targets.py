@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import emitter
-from schemas.options import Options
-from schemas.problem import InvalidOption, Unsupported
+from jax2tflite import emitter
+from jax2tflite.schemas.options import Options
+from jax2tflite.schemas.problem import InvalidOption, Unsupported
 from tests.emitter.quantize.models import Subject, cnn, language_model
 from tests.service.harness import needs
 from tests.support import BACKENDS, assert_matches, check, convert, export, rand

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from schemas.options import Options
+from jax2tflite.schemas.options import Options
 from tests.service.artifacts import Scaler, X, affine, npz, run, with_host_callback
 from tests.service.harness import refusal
 

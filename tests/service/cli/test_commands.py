@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from schemas.options import Options
+from jax2tflite.schemas.options import Options
 from tests.service.artifacts import Scaler, X, affine, endless, npz, run
 from tests.service.harness import COMMAND, Process, cli, environment, gone, until
 from tests.support import export
@@ -147,6 +147,6 @@ def test_every_option_is_a_flag():
 
 
 def test_a_local_conversion_loads_no_server_library():
-    code = "import sys, service.cli, service.cli.commands; print(*sys.modules)"
+    code = "import sys, jax2tflite.service.cli.commands; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert not loaded & {"dbos", "fastapi", "httpx", "jax", "numpy", "obstore", "sqlalchemy", "uvicorn"}

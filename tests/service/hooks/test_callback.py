@@ -1,8 +1,8 @@
 import pytest
 from standardwebhooks import Webhook
 
-from service.hooks.callback import is_allowed
-from service.settings import Settings
+from jax2tflite.service.hooks.callback import is_allowed
+from jax2tflite.service.settings import Settings
 from tests.service.artifacts import endless
 from tests.service.harness import refusal, until
 

@@ -11,10 +11,10 @@ import httpx
 import numpy as np
 import pytest
 
-from schemas.registry import ModelVersion
-from service.hooks.mlflow_client import connect
-from service.hooks.signing import sign
-from service.settings import Settings
+from jax2tflite.schemas.registry import ModelVersion
+from jax2tflite.service.hooks.mlflow_client import connect
+from jax2tflite.service.hooks.signing import sign
+from jax2tflite.service.settings import Settings
 from tests.service.artifacts import Scaler, X, affine, npz, run
 from tests.service.harness import Process, Service, free_ports, refusal, tool, until
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from schemas.report import Report
+from jax2tflite.schemas.report import Report
 from tests.service.artifacts import Scaler, X, run
 from tests.service.harness import Service, cli, gone, holding, needs, refusal, until
 

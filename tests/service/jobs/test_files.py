@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from service.jobs.files import Files
-from service.settings import Settings
+from jax2tflite.service.jobs.files import Files
+from jax2tflite.service.settings import Settings
 
 
 @pytest.mark.parametrize("size", [0, 1, 8 << 20, (16 << 20) + 1])

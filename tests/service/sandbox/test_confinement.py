@@ -12,14 +12,14 @@ from tests.service.harness import needs
 PROBE = """
 import json, os, socket, subprocess, sys
 from pathlib import Path
-from service.sandbox.confinement import confine
+from jax2tflite.service.sandbox.confinement import confine
 
 root, port, neighbour = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
 protections = confine(root / "job", [root / "input"])
 attempts = {
     "write in the folder": lambda: (root / "job/result").write_text("x"),
     "read an input": lambda: (root / "input").read_text(),
-    "start an interpreter": lambda: subprocess.run([sys.executable, "-c", "import schemas, numpy"], check=True),
+    "start an interpreter": lambda: subprocess.check_call([sys.executable, "-c", "import jax2tflite.schemas, numpy"]),
     "write an input": lambda: (root / "input").write_text("x"),
     "read another file": lambda: (root / "other").read_text(),
     "write elsewhere": lambda: (root / "new").write_text("x"),

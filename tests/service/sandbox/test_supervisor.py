@@ -8,10 +8,10 @@ from functools import partial
 import psutil
 import pytest
 
-from schemas.options import Options
-from schemas.task import Task
-from service.sandbox import supervisor
-from service.settings import TaskSettings
+from jax2tflite.schemas.options import Options
+from jax2tflite.schemas.task import Task
+from jax2tflite.service.sandbox import supervisor
+from jax2tflite.service.settings import TaskSettings
 from tests.service.harness import gone, until
 
 

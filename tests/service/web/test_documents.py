@@ -3,10 +3,10 @@ from xml.etree import ElementTree
 
 import pytest
 
-from schemas.problem import Source
-from schemas.report import Check, Comparison, Culprit, Deployment, Element, Finding, ModelFacts, Report, Step
-from service.cli import display
-from service.web import junit_xml, report_html
+from jax2tflite.schemas.problem import Source
+from jax2tflite.schemas.report import Check, Comparison, Culprit, Deployment, Element, Finding, ModelFacts, Report, Step
+from jax2tflite.service.cli import display
+from jax2tflite.service.web import junit_xml, report_html
 from tests.service.artifacts import X, npz
 from tests.service.harness import cli
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from schemas.problem import Unsupported
+from jax2tflite.schemas.problem import Unsupported
 from tests.emitter.lowering.linalg.old_calls import programs
 from tests.emitter.lowering.linalg.samples import matrix, positive
 from tests.support import assert_matches, check, convert, export, rand

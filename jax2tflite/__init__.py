@@ -1,0 +1,1 @@
+"""Converts jax.export artifacts to TFLite models, and checks them against JAX."""

@@ -1,0 +1,62 @@
+"""The wheel, unpacked away from the checkout, as seen from a user's own folder."""
+
+import os
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+ARTIFACT = ROOT / "examples/classifier.jaxexport"
+
+SHORT_NAMES = """
+import emitter, schemas.options, service.settings
+from schemas.problem import Refusal
+import jax2tflite.emitter, jax2tflite.schemas.options, jax2tflite.schemas.problem
+assert emitter is jax2tflite.emitter and schemas.options is jax2tflite.schemas.options
+assert Refusal is jax2tflite.schemas.problem.Refusal
+assert service.settings.__spec__.name == "jax2tflite.service.settings"
+"""
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder], cwd=ROOT, check=True)
+    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
+        wheel.extractall(folder / "site")
+    return folder / "site"
+
+
+def run(code, folder, site):
+    environment = {**os.environ, "PYTHONPATH": str(site)}
+    return subprocess.check_output([sys.executable, "-c", code], cwd=folder, env=environment, text=True).strip()
+
+
+def test_the_wheel_holds_each_source_file_once(installed):
+    def files(folder):
+        return {x.relative_to(folder) for x in folder.rglob("*") if x.is_file() and "__pycache__" not in x.parts}
+
+    for part in ("emitter", "schemas", "service"):
+        assert files(installed / "jax2tflite" / part) == files(ROOT / part)
+        assert not (installed / part).exists()
+
+
+def test_a_users_own_modules_do_not_get_in_the_way(installed, tmp_path):
+    for name in ("schemas", "service"):
+        (tmp_path / f"{name}.py").write_text("MINE = True")
+    code = f"""
+import pathlib, emitter, schemas, service
+from jax2tflite.schemas.options import Options
+report = emitter.convert(pathlib.Path({str(ARTIFACT)!r}), pathlib.Path("model.tflite"), Options(backend="direct"))
+print(report.verdict, schemas.MINE, service.MINE, emitter.__file__)
+"""
+    assert run(code, tmp_path, installed) == f"pass True True {installed}/jax2tflite/emitter/__init__.py"
+
+
+@pytest.mark.parametrize("where", ["wheel", "checkout"])
+def test_the_short_names_give_the_same_modules(installed, tmp_path, where):
+    site = installed if where == "wheel" else ROOT
+    assert run(SHORT_NAMES + "print(emitter.__file__)", tmp_path, site) == f"{site}/jax2tflite/emitter/__init__.py"

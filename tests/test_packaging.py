@@ -1,12 +1,16 @@
 """The wheel, unpacked away from the checkout, as seen from a user's own folder."""
 
 import os
+import platform
 import subprocess
 import sys
 import zipfile
+from importlib import metadata
 from pathlib import Path
 
 import pytest
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
 
 ROOT = Path(__file__).parents[1]
 ARTIFACT = ROOT / "examples/classifier.jaxexport"
@@ -60,3 +64,12 @@ print(report.verdict, schemas.MINE, service.MINE, emitter.__file__)
 def test_the_short_names_give_the_same_modules(installed, tmp_path, where):
     site = installed if where == "wheel" else ROOT
     assert run(SHORT_NAMES + "print(emitter.__file__)", tmp_path, site) == f"{site}/jax2tflite/emitter/__init__.py"
+
+
+def test_pip_would_take_every_pin():
+    """uv, which makes the pins, ignores an upper bound on the version of Python. pip does not."""
+    pins = dict(line.split("==") for line in (ROOT / "requirements.txt").read_text().splitlines())
+    for package in metadata.distributions():
+        if (name := canonicalize_name(package.name)) in pins:
+            assert package.version == pins[name], f"{name}: run `make install`"
+            assert platform.python_version() in SpecifierSet(package.metadata.get("Requires-Python", "")), name

@@ -5,8 +5,7 @@
 name: jax2tflite
 
 x-node: &node
-  build: .
-  image: jax2tflite
+  build: . # Each service to a tag of its own, since Compose builds them at once. They share every layer.
   pull_policy: build
   restart: unless-stopped
   stop_grace_period: 35s # Past JAX2TFLITE_DRAIN_SECONDS.
@@ -37,6 +36,7 @@ x-member: &member
 services:
   jax2tflite:
     <<: *node
+    image: jax2tflite
     ports: ["127.0.0.1:8000:8000"]
     environment:
       JAX2TFLITE_ALLOW_ANONYMOUS: "true" # Tokens, once set, are required all the same.

@@ -16,6 +16,8 @@ def test_compose_names_only_real_commands_and_settings(profile, names):
     command = [tool("servers/bin/docker-compose"), *profile, "config", "--format", "json", "--no-env-resolution"]
     services = json.loads(subprocess.check_output(command, cwd=ROOT))["services"]
     assert set(services) == names
+    tags = [service.get("image", f"jax2tflite-{name}") for name, service in services.items() if "build" in service]
+    assert len(set(tags)) == len(tags)
     for service in (service for service in services.values() if "build" in service):
         parser().parse_args(service.get("command") or ["serve"])
         settings = {name.removeprefix(PREFIX).lower() for name in service["environment"] if name.startswith(PREFIX)}

@@ -9,6 +9,7 @@ from typing import Annotated
 from fastapi import Depends, Request
 from fastapi.concurrency import run_in_threadpool
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from starlette.requests import ClientDisconnect
 
 from jax2tflite.schemas.job import Job
 from jax2tflite.schemas.problem import Unauthorized
@@ -26,10 +27,12 @@ class Context:
     """Set once the node has drained: whoever still waits for a job must ask another."""
 
     async def wait(self, request: Request, job: Job, seconds: float) -> Job:
-        """The job once it has ended, or as it stands when the time is up, the node closes or the client leaves."""
+        """The job once it has ended, or as it stands when the time is up or the node closes."""
         started = time.monotonic()
         while not job.finished and (waited := time.monotonic() - started) < seconds:
-            last_look = self.closing or await request.is_disconnected()
+            if await request.is_disconnected():
+                raise ClientDisconnect
+            last_look = self.closing
             # Looking at a twentieth of the time spent adds little to a short job's latency or a long one's load.
             await asyncio.sleep(min(max(waited / 20, _SHORTEST_POLL), _LONGEST_POLL))
             job = await run_in_threadpool(self.node.ledger.get, job.id)

@@ -1,6 +1,7 @@
 """One node, and what a machine may do to it."""
 
 import contextlib
+import http.client
 import shutil
 import sqlite3
 import subprocess
@@ -50,6 +51,22 @@ def test_nothing_is_lost_to_kill_9_of_the_whole_service(node, receiver, tmp_path
         scaler.check(node.model(job))
     until(lambda: len(receiver.requests["/owed"]) == 3)
     assert (scratch.exists(), orphan.exists(), arriving.exists()) == (False, False, True)
+
+
+def test_a_client_that_hangs_up_is_not_counted_as_a_failure(node, scaler):
+    def statuses():
+        return [line["status"] for line in node.events("request") if line["path"] == "/v1/convert"]
+
+    before = len(statuses())
+    with holding(), contextlib.closing(http.client.HTTPConnection(node.url.removeprefix("http://"))) as client:
+        client.request("POST", "/v1/convert?parity=off", scaler.artifact)
+        child = node.held_child()
+    assert until(lambda: statuses()[before:]) == [499]
+    assert 'route="/v1/convert",status="499"} 1' in node.http.get("/metrics").text
+    child.resume()
+    job = node.submit(scaler.artifact, parity="off")
+    assert job["cached"]
+    scaler.check(node.model(job))
 
 
 def test_sigterm_finishes_what_runs_and_keeps_what_does_not(node):

@@ -5,6 +5,7 @@ id is that of the DBOS workflow that carries it out. An *errand* is a call to an
 
 database  the tables, and the queues beside them
 files     inputs and results, in a folder or in S3
+multipart what a killed process had half sent to S3
 ledger    jobs: what the API does to them
 runs      runs: what a worker does to them
 runner    one run, from its claim to its stored results

@@ -5,11 +5,11 @@ import fcntl
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from obstore.exceptions import BaseError
-from obstore.store import LocalStore, ObjectStore, from_url
+from obstore.store import LocalStore, ObjectStore, S3Store, from_url
 
 from jax2tflite.service.jobs.database import STORE_VERSION
 from jax2tflite.service.settings import PREFIX, Misconfigured, Settings
@@ -50,8 +50,14 @@ class Files:
             self._store = LocalStore(settings.data_dir.absolute() / "files", mkdir=True)
 
     def put(self, run: str, name: str, source: Path) -> None:
+        """Once this returns, the file outlives a power cut."""
+        path = Path(_ROOT, run, name)
         with _as_os_error():
-            self._store.put(f"{_ROOT}/{run}/{name}", source, chunk_size=_PART_BYTES, max_concurrency=_PARTS_AT_ONCE)
+            self._store.put(str(path), source, chunk_size=_PART_BYTES, max_concurrency=_PARTS_AT_ONCE)
+        if isinstance(self._store, LocalStore):
+            root = Path(self._store.prefix or "")
+            for entry in (path, *path.parents, ".."):  # Any of the folders may be new too.
+                _sync(root / entry)
 
     def read(self, run: str, name: str) -> Iterator[memoryview]:
         """Raises at once, and not on the first chunk, if the file cannot be had."""
@@ -81,6 +87,13 @@ class Files:
         with _as_os_error():
             self._store.delete([file["path"] for file in self._store.list(prefix).collect()])
 
+    def abort_uploads(self, is_abandoned: Callable[[str], bool]) -> None:
+        """Drop what killed processes had half sent to S3, for the runs that `is_abandoned` picks by their ids."""
+        if isinstance(self._store, S3Store):
+            from jax2tflite.service.jobs import multipart  # botocore is slow to load
+
+            multipart.abort(self._store, _ROOT, lambda path: is_abandoned(path.partition("/")[0]))
+
     def runs(self) -> list[str]:
         with _as_os_error():
             return [prefix.rpartition("/")[2] for prefix in self._store.list_with_delimiter(_ROOT)["common_prefixes"]]
@@ -109,6 +122,14 @@ class Scratch:
     def folder(self) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(dir=self._root, ignore_cleanup_errors=True) as folder:
             yield Path(folder)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def _lock(folder: Path, mode: int) -> int:

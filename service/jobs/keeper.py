@@ -10,10 +10,12 @@ import sqlalchemy as sa
 import structlog
 from dbos import DBOS
 
+from jax2tflite.schemas.job import UNFINISHED
 from jax2tflite.schemas.problem import NotFound
 from jax2tflite.schemas.task import Protections
 from jax2tflite.service.jobs.database import FAULTS, jobs, runs, workers
 from jax2tflite.service.jobs.ledger import age_of, is_id
+from jax2tflite.service.jobs.runs import status_of
 from jax2tflite.service.node import Node
 
 log = structlog.get_logger()
@@ -40,6 +42,7 @@ class Keeper:
         self._repeat(self._watch_workers, settings.takeover_seconds / _BEATS_PER_TAKEOVER)
         self._repeat(self._expire, min(60, settings.retention_seconds / 2))
         self._repeat(self._sweep, 3600)
+        self._repeat(self._abort_uploads, 3600)
 
     def stop(self) -> None:
         """Sign off, so that others take this worker's runs at once."""
@@ -104,7 +107,7 @@ class Keeper:
                     self._node.ledger.delete(job)
 
     def _sweep(self) -> None:
-        stored = {run for run in self._node.files.runs() if is_id(run) and age_of(run) > _ORPHAN_SECONDS}
+        stored = {run for run in self._node.files.runs() if _is_old(run)}
         with self._engine.connect() as connection:
             orphans = stored.difference(connection.scalars(sa.select(runs.c.id)))
         for run in orphans:
@@ -116,3 +119,11 @@ class Keeper:
             completed_before=long_ago, limit=_BATCH, load_input=False, load_output=False
         ):
             queues.delete_workflows([workflow.workflow_id for workflow in finished])
+
+    def _abort_uploads(self) -> None:
+        database = self._node.database
+        self._node.files.abort_uploads(lambda run: _is_old(run) and status_of(database, run) not in UNFINISHED)
+
+
+def _is_old(run: str) -> bool:
+    return is_id(run) and age_of(run) > _ORPHAN_SECONDS

@@ -25,7 +25,7 @@ from jax2tflite.schemas.problem import Busy, NoResult, NotFound, NotReady, Parit
 from jax2tflite.schemas.task import Kind, Outcome, Protections, Task
 from jax2tflite.service import metrics
 from jax2tflite.service.jobs import errands
-from jax2tflite.service.jobs.database import RUNS, Database, jobs, runs, workers
+from jax2tflite.service.jobs.database import RUNS, Database, jobs, runs, store, workers
 from jax2tflite.service.jobs.errands import Errand
 from jax2tflite.service.jobs.files import Files
 from jax2tflite.service.settings import PREFIX, Settings
@@ -152,13 +152,16 @@ class Ledger:
             return self._add_job(transaction, submission, run, cached=True) if run else None
 
     def _start_run(self, submission: Submission) -> Job | None:
-        if (waiting := self.backlog()["queued"]) >= self._settings.queue_length:
-            raise Busy(f"{waiting} jobs are waiting, which is {PREFIX}QUEUE_LENGTH. Try again later, or add workers.")
+        with self._engine.connect() as connection:
+            self._check_room(connection, submission)  # Already here, so as not to store files in vain.
         run, task = new_id(), submission.task
         try:
             for file in task.inputs:
                 self._files.put(run, str(file.path), submission.folder / file.path)
             with self._engine.begin() as transaction:
+                # New runs take turns on the store's one row, or several would be given the last place.
+                transaction.execute(store.update().values(version=store.c.version))
+                self._check_room(transaction, submission)
                 row = {"id": run, "key": submission.key, "release": VERSION, "task": task.model_dump(mode="json")}
                 transaction.execute(runs.insert().values(**row, status="queued"))
                 self._database.enqueue(transaction, RUNS, run, run)
@@ -167,9 +170,16 @@ class Ledger:
         except sa.exc.IntegrityError:
             self._files.delete(run)
             return None
-        except OSError:
+        except (Busy, OSError):
             self._files.delete(run)
             raise
+
+    def _check_room(self, connection: sa.Connection, submission: Submission) -> None:
+        """A request needs no place if an identical one has started a run in the meantime."""
+        waiting = connection.execute(sa.select(sa.func.count()).where(runs.c.status == "queued")).scalar_one()
+        shared = sa.select(sa.exists().where(runs.c.key == submission.key))
+        if waiting >= self._settings.queue_length and not connection.scalar(shared):
+            raise Busy(f"{waiting} jobs are waiting, which is {PREFIX}QUEUE_LENGTH. Try again later, or add workers.")
 
     def _add_job(self, transaction: sa.Connection, submission: Submission, run: str, *, cached: bool) -> Job:
         job_id, errand = new_id(), submission.errand and submission.errand.model_dump()

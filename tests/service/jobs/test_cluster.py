@@ -6,12 +6,20 @@ import shutil
 import signal
 import subprocess
 import tempfile
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import botocore.session
 import pytest
 from obstore.store import S3Store
 
+from jax2tflite.schemas.options import Options
+from jax2tflite.schemas.problem import Busy
+from jax2tflite.service.intake import Intake
+from jax2tflite.service.node import Node
+from jax2tflite.service.settings import Settings
 from tests.service.artifacts import Scaler
 from tests.service.harness import Process, Service, Worker, free_ports, gone, held_child, holding, refusal, tool, until
 
@@ -45,6 +53,10 @@ class Postgres(Process):
 
     def start(self):
         return super().start().wait_for(lambda: "ready to accept connections" in self.log.read_text())
+
+    def new_database(self, name):
+        subprocess.run([tool("servers/bin/psql"), self.url, "-qc", f"CREATE DATABASE {name}"], check=True)
+        return f"{self.url.rpartition('/')[0]}/{name}"
 
     def crash(self):
         self.process.send_signal(signal.SIGQUIT)
@@ -124,6 +136,45 @@ def test_any_node_serves_any_job(cluster, s3, scaler):
     for job in jobs:
         cluster.api.http.delete(job["links"]["self"])
     assert len(bucket.list("test").collect()) <= before - 2
+
+
+@pytest.mark.parametrize("database", ["sqlite", "postgresql"])
+def test_requests_that_arrive_together_do_not_overfill_the_queue(database, postgres, tmp_path, monkeypatch):
+    url = postgres.new_database("admission") if database == "postgresql" else None
+    node = Node(Settings(data_dir=tmp_path, database_url=url, queue_length=5))
+    together, put = threading.Barrier(12), node.files.put
+    monkeypatch.setattr(node.files, "put", lambda *arguments: (put(*arguments), together.wait(60)))
+
+    def submit(content):
+        with node.scratch.folder() as folder, Intake(folder, 100) as intake, contextlib.suppress(Busy):
+            intake.begin("artifact", "")
+            intake.write(bytes([content]))
+            return node.ledger.submit(intake.submission("convert", Options(), None))
+
+    with ThreadPoolExecutor(together.parties) as clients:
+        jobs = list(clients.map(submit, range(together.parties)))
+    assert (len(list(filter(None, jobs))), node.ledger.backlog()["queued"], len(node.files.runs())) == (5, 5, 5)
+
+
+def test_a_worker_aborts_the_uploads_that_a_killed_process_left(s3, tmp_path):
+    keys = {name.lower(): s3[name] for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")}
+    client = botocore.session.Session().create_client("s3", s3["AWS_REGION"], endpoint_url=s3["AWS_ENDPOINT"], **keys)
+    abandoned, arriving, anothers = (
+        f"{prefix}/v1/runs/{int(time.time() - age):08x}{24 * '0'}/inputs/artifact-1"
+        for prefix, age in (("uploads", 86400), ("uploads", 0), ("uploads-of-others", 86400))
+    )
+    for key in anothers, arriving, abandoned:
+        client.create_multipart_upload(Bucket="models", Key=key)
+
+    def unfinished():
+        return {upload["Key"] for upload in client.list_multipart_uploads(Bucket="models")["Uploads"]}
+
+    assert abandoned in unfinished()
+    with Worker(tmp_path, storage_url="s3://models/uploads", **s3) as worker:
+        until(lambda: abandoned not in unfinished() or worker.events("a chore failed"))
+        worker.process.terminate()
+        worker.process.wait()
+    assert unfinished() == {arriving, anothers}, worker.log.read_text()
 
 
 def test_a_job_outlives_a_crash_of_postgresql(cluster, postgres, scaler):

@@ -1,3 +1,4 @@
+import os
 import random
 
 import pytest
@@ -17,3 +18,13 @@ def test_a_file_comes_back_whole_whatever_its_size(tmp_path, size):
     files.delete("run")
     with pytest.raises(FileNotFoundError):
         files.read("run", "inputs/a")
+
+
+def test_the_folder_store_syncs_a_file_and_each_folder_on_the_way_to_it(tmp_path, monkeypatch):
+    synced, fsync = set(), os.fsync
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.add(os.fstat(descriptor).st_ino) or fsync(descriptor))
+    (tmp_path / "given").write_bytes(b"content")
+    data = tmp_path / "data"
+    Files(Settings(data_dir=data)).put("run", "inputs/a", tmp_path / "given")
+    assert (data / "files/v1/runs/run/inputs/a").is_file()
+    assert synced == {path.stat().st_ino for path in (data, *data.rglob("*"))}

@@ -56,7 +56,7 @@ class Files:
             self._store.put(str(path), source, chunk_size=_PART_BYTES, max_concurrency=_PARTS_AT_ONCE)
         if isinstance(self._store, LocalStore):
             root = Path(self._store.prefix or "")
-            for entry in (path, *path.parents, ".."):  # Any of the folders may be new too.
+            for entry in (path, *path.parents, Path("..")):  # Any of the folders may be new too.
                 _sync(root / entry)
 
     def read(self, run: str, name: str) -> Iterator[memoryview]:

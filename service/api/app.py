@@ -2,11 +2,13 @@
 
 import time
 from collections.abc import Iterator
+from functools import partial
 from http import HTTPMethod
 from typing import Any
 
 import structlog
 from fastapi import FastAPI
+from fastapi_offline import FastAPIOffline
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -22,15 +24,17 @@ _PROBES = ("/healthz", "/readyz", "/metrics")
 
 
 def create_app(context: Context) -> FastAPI:
-    app = _Application(
+    app = FastAPIOffline(
         title="jax2tflite",
         version=VERSION,
         summary="Converts jax.export artifacts to TFLite models, and checks them against JAX.",
         redoc_url=None,
+        static_url="/docs/static",
         redirect_slashes=False,
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.context = context
+    app.openapi = partial(_openapi, app)  # type: ignore[method-assign]
     app.include_router(routes.router)
     app.include_router(hooks.router)
     app.include_router(operations.router)
@@ -40,18 +44,17 @@ def create_app(context: Context) -> FastAPI:
     return app
 
 
-class _Application(FastAPI):
-    def openapi(self) -> dict[str, Any]:
-        """Without FastAPI's own 422, which `problems` answers as 400, and with no token unless one is needed."""
-        schema = super().openapi()
-        for operation in _operations(schema):
-            if "application/json" in operation["responses"].get("422", {}).get("content", {}):
-                del operation["responses"]["422"]
-            if not self.state.context.node.settings.tokens:
-                operation.pop("security", None)
-        for unused in ("HTTPValidationError", "ValidationError"):
-            schema["components"]["schemas"].pop(unused, None)
-        return schema
+def _openapi(app: FastAPI) -> dict[str, Any]:
+    """Without FastAPI's own 422, which `problems` answers as 400, and with no token unless one is needed."""
+    schema = FastAPI.openapi(app)
+    for operation in _operations(schema):
+        if "application/json" in operation["responses"].get("422", {}).get("content", {}):
+            del operation["responses"]["422"]
+        if not app.state.context.node.settings.tokens:
+            operation.pop("security", None)
+    for unused in ("HTTPValidationError", "ValidationError"):
+        schema["components"]["schemas"].pop(unused, None)
+    return schema
 
 
 def _operations(schema: dict[str, Any]) -> Iterator[dict[str, Any]]:

@@ -1,5 +1,7 @@
 """How each value of the option `format` is labelled as a file."""
 
+from collections.abc import Sequence
+from pathlib import PurePosixPath
 from typing import NamedTuple
 
 
@@ -15,3 +17,8 @@ FORMATS = {
     "tfjs": Format("application/zip", ".zip"),
     "c_header": Format("text/x-c", ".h"),
 }
+
+
+def download_name(artifacts: Sequence[str], extension: str) -> str:
+    """What a result is called, after the files of its artifacts."""
+    return ("-".join(PurePosixPath(name).stem for name in artifacts)[:100] or "model") + extension

@@ -11,6 +11,10 @@ class Tensor(BaseModel):
     dtype: str = Field(description="The type in the model.")
     jax_dtype: str = Field(description="The type in the artifact.")
 
+    @property
+    def spelled(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
 
 class Inspection(BaseModel):
     function: str

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
+from jax2tflite.schemas import calls
 from jax2tflite.schemas.devices import Microcontroller, Quantization
+from jax2tflite.schemas.formats import FORMATS, download_name
 from jax2tflite.schemas.problem import Source
+from jax2tflite.schemas.signature import Signature
 
 Verdict = Literal["pass", "fail", "unverified", "off"]
 Status = Literal["pass", "fail", "error", "crash", "hang", "inconclusive"]
@@ -49,6 +53,11 @@ class Comparison(BaseModel):
     )
     min_snr: float | None = None
     min_top1: float | None = None
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether it was judged by noise and top choices, and not by a tolerance."""
+        return self.snr is not None or self.top1 is not None
 
 
 class Check(BaseModel):
@@ -127,6 +136,8 @@ class Report(BaseModel):
     summary: str = Field(description="The cause and the remedy, for a person.")
     backend: Literal["tf", "direct"] | None = Field(description="The one that made the model. Null from `verify`.")
     functions: dict[str, str] = Field({}, description="By signature, the name of the JAX function.")
+    artifacts: list[str] = Field([], description="The artifacts' file names, where they were given.")
+    signatures: list[Signature] = Field([], description="What the model takes and gives.")
     options: dict[str, Any] = {}
     model: ModelFacts | None = None
     runtimes: dict[str, str] = Field({}, description="What each runtime that was tried is.")
@@ -139,18 +150,40 @@ class Report(BaseModel):
     versions: dict[str, str] = Field({}, description="Of the packages that made and checked the model.")
     seconds: dict[str, float] = Field({}, description="By stage, in order. The stages' names may change.")
 
+    def name_files(self, artifacts: Sequence[str], model_file: str | None = None) -> None:
+        """Record the artifacts' names, and write the code that loads `model_file`, by default the download."""
+        self.artifacts = list(artifacts)
+        format_name = self.options.get("format", "tflite")
+        model_file = model_file or download_name(artifacts, FORMATS[format_name].extension)
+        for signature in self.signatures if self.backend else ():
+            signature.code = calls.code(signature, format_name, model_file)
+
     def worst_outputs(self) -> list[tuple[Check, Comparison]]:
-        """Each output once, from the decisive check in which it did worst. The worst of all comes first."""
+        """Each output once, with the decisive check in which it came nearest to failing. The worst comes first.
+
+        Different checks may be the worst by different measures, so each measure is the worst of them all.
+        """
         found = [(check, output) for check in self.checks if check.decisive for output in check.outputs]
         found.sort(key=lambda pair: pair[1].snr or 0)  # decides for a quantized model
         found.sort(key=lambda pair: (pair[1].passed, -(pair[1].passing_rtol or float(not pair[1].passed))))
-        worst: dict[tuple[str, str], tuple[Check, Comparison]] = {}
+        groups: dict[tuple[str, str], tuple[Check, list[Comparison]]] = {}
         for check, output in found:
-            worst.setdefault((check.signature, output.name), (check, output))
-        return list(worst.values())
+            groups.setdefault((check.signature, output.name), (check, []))[1].append(output)
+        return [(check, _worst_of(outputs)) for check, outputs in groups.values()]
 
     def label(self, check: Check, output: Comparison) -> str:
         return f"{check.signature}: {output.name}" if len(self.functions) > 1 else output.name
+
+
+def _worst_of(outputs: Sequence[Comparison]) -> Comparison:
+    measured = [output for output in outputs if output.elements]
+    extremes: dict[str, float | None] = {}
+    for name in ("max_abs_error", "max_rel_error", "passing_rtol"):
+        errors = [getattr(output, name) for output in measured]
+        extremes[name] = None if None in errors else max(errors, default=None)
+    for name in ("cosine", "snr", "top1"):
+        extremes[name] = min((x for output in measured if (x := getattr(output, name)) is not None), default=None)
+    return outputs[0].model_copy(update=extremes)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 
 from jax2tflite.schemas import problem
-from jax2tflite.schemas.formats import FORMATS, Format
+from jax2tflite.schemas.formats import FORMATS, Format, download_name
 from jax2tflite.schemas.inspection import Inspection
 from jax2tflite.schemas.job import Job, JobPage, Status
 from jax2tflite.schemas.report import Report
@@ -80,7 +80,7 @@ def list_jobs(
     status: Status | None = None,
     kind: Kind | None = None,
 ) -> JobPage:
-    return service.node.ledger.page(limit, before, status, kind)
+    return service.node.ledger.page(limit, before, status, [kind] if kind else [])
 
 
 @router.get("/jobs/{id}", responses=_FINDING | problems.documented(problem.InvalidOption))
@@ -91,6 +91,12 @@ async def get_job(
     wait: Annotated[float, Query(ge=0, le=3600, description="Seconds to wait for the job to end.")] = 0,
 ) -> Job:
     return await service.wait(request, await run_in_threadpool(service.node.ledger.get, id), wait)
+
+
+@router.post("/jobs/{id}/cancel", responses=_FINDING)
+def cancel_job(id: str, service: Service) -> Job:
+    """Cancel a job that is queued or running. One that has ended stays as it is, so this is safe to repeat."""
+    return service.node.ledger.cancel(id) or service.node.ledger.get(id)
 
 
 @router.delete("/jobs/{id}", response_model=Job, responses={204: {"description": "Deleted."}, **_FINDING})
@@ -142,7 +148,7 @@ async def _perform(request: Request, service: Context, kind: Kind, result: str) 
     if job.status == "succeeded":
         return await run_in_threadpool(_result, service, job.id, result)
     if job.status == "cancelled":
-        job.problem = problem.Cancelled("The job was cancelled by a DELETE while this request waited.").problem()
+        job.problem = problem.Cancelled("The job was cancelled while this request waited.").problem()
     stopping = f"This node is stopping. The job is kept: repeat the request, or follow {job.links['self']}."
     return problems.answer(job.problem or problem.Unavailable(stopping).problem(), _headers(job))
 
@@ -153,8 +159,7 @@ def _result(service: Context, job_id: str, name: str) -> Response:
     file, label = job.files[link], _LABELS.get(name) or FORMATS[job.options["format"]]
     headers = {**_headers(job), "Content-Length": str(file.size), "ETag": f'"{file.sha256}"'}
     if label is not _JSON:
-        stem = Path(job.artifacts[0]).stem[:100] if name == MODEL and len(job.artifacts) == 1 else link
-        escaped = quote(stem + label.extension, safe="")
+        escaped = quote(download_name(job.artifacts, label.extension) if name == MODEL else name, safe="")
         headers["Content-Disposition"] = f"attachment; filename=\"{escaped}\"; filename*=UTF-8''{escaped}"
     return StreamingResponse(content, media_type=label.media_type, headers=headers)
 

@@ -22,9 +22,10 @@ from jax2tflite.service.jobs.errands import Errand
 from jax2tflite.service.jobs.ledger import Submission
 from jax2tflite.service.settings import Settings
 
-_CALLBACK = "callback_url"
+_CALLBACK, _FILENAME = "callback_url", "filename"
 _FIELD_BYTES = 1 << 20
 _BINARY = {"type": "string", "format": "binary"}
+_ABOUT_FORM = "Each option of the query may be a field of the form instead."
 _ABOUT_PARTS = {
     "artifact": "The bytes of `jax.export.Exported.serialize()`.",
     "model": "The .tflite to check.",
@@ -37,6 +38,8 @@ Fields = list[tuple[str, str]]
 
 async def receive(request: Request, kind: Kind, query: Fields, folder: Path, settings: Settings) -> Submission:
     media_type, parameters = parse_options_header(request.headers.get("Content-Type"))
+    filename = dict(query).get(_FILENAME, "")  # A form's parts have their own.
+    query = [(name, value) for name, value in query if name != _FILENAME]
     with Intake(folder, settings.upload_bytes) as intake:
         intake.expect(int(request.headers.get("Content-Length", 0)))
         if media_type.lower() == b"multipart/form-data":
@@ -46,7 +49,7 @@ async def receive(request: Request, kind: Kind, query: Fields, folder: Path, set
             options, errand = _interpret([*query, *form.fields()], settings)
         else:
             options, errand = _interpret(query, settings)
-            intake.begin("artifact", "")
+            intake.begin("artifact", filename)
             async for chunk in request.stream():
                 await run_in_threadpool(intake.write, chunk)
         return intake.submission(kind, options, errand)
@@ -139,20 +142,26 @@ class _Form:
 
 
 def described(*kinds: Kind) -> dict[str, Any]:
-    """The OpenAPI description of a route that calls `receive`."""
+    """The OpenAPI description of a route that calls `receive`.
+
+    Options are listed only for the query. Swagger UI fills a form's fields with made-up values, and sends them all.
+    """
     fields = {name: _without_null(schema) for name, schema in Options.model_json_schema()["properties"].items()}
     fields["backend"].pop("default")  # It is a setting.
     fields[_CALLBACK] = {"type": "string", "description": "Gets the job, signed, when it ends."}
     parts = {part: {**_BINARY, "description": _ABOUT_PARTS[part]} for kind in kinds for part in PARTS[kind]}
     required = [part for part in ("artifact", "model") if all(part in PARTS[kind] for kind in kinds)]
-    form = {"type": "object", "properties": {**parts, **fields}, "required": required}
-    bodies = {} if "model" in required else {"application/octet-stream": {"schema": _BINARY}}
+    form = {"type": "object", "properties": parts, "required": required, "description": _ABOUT_FORM}
+    bodies: dict[str, Any] = {"multipart/form-data": {"schema": form}}
+    if "model" not in required:
+        bodies["application/octet-stream"] = {"schema": _BINARY}
+        fields[_FILENAME] = {"type": "string", "description": "The artifact's name, where it is the whole body."}
     return {
         "parameters": [
             {"name": name, "in": "query", "description": schema.get("description", ""), "schema": schema}
             for name, schema in fields.items()
         ],
-        "requestBody": {"required": True, "content": {**bodies, "multipart/form-data": {"schema": form}}},
+        "requestBody": {"required": True, "content": bodies},
     }
 
 

@@ -6,7 +6,7 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from jax2tflite.schemas.inspection import Inspection
@@ -46,7 +46,7 @@ def perform(given: argparse.Namespace, settings: TaskSettings) -> int:
                 outcome = remote.run(task, chosen, folder, given.server, watch)
             else:
                 outcome = supervisor.run(task, folder, settings, child.start, watch)
-        report = _rendered_report(folder, destinations.keys())
+        report = _rendered_report(folder, task, destinations)
         for name, path in destinations.items():
             if (folder / name).exists() and not (name == MODEL and outcome.problem):
                 _deliver(folder / name, path)
@@ -94,12 +94,15 @@ def _deliver(result: Path, destination: Path) -> None:
         os.replace(shutil.move(result, folder), destination.resolve())
 
 
-def _rendered_report(folder: Path, wanted: Set[str]) -> Report | None:
+def _rendered_report(folder: Path, task: Task, wanted: Mapping[str, Path]) -> Report | None:
     """The task's report, if it left one, with the forms of it that are wanted written beside it."""
     if not (folder / REPORT).exists():
         return None
     report = Report.model_validate_json((folder / REPORT).read_bytes())
-    for name in wanted & {_HTML, _JUNIT}:
+    if MODEL in wanted and not _is_stream(wanted[MODEL]):
+        report.name_files(task.filenames, wanted[MODEL].name)
+        (folder / REPORT).write_text(report.model_dump_json(indent=2), "utf-8")
+    for name in wanted.keys() & {_HTML, _JUNIT}:
         from jax2tflite.service import web
 
         (folder / name).write_text((web.report_html if name == _HTML else web.junit_xml)(report), "utf-8")

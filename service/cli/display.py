@@ -38,7 +38,11 @@ def success(outcome: Outcome, output: Path | None) -> str:
 def evidence(report: Report) -> str:
     """The lines that lead up to the verdict: the worst outputs, any advice, and what the model is like."""
     worst = report.worst_outputs()
-    rows = [(report.label(check, x), f"{x.dtype}[{', '.join(map(str, x.shape))}]", x) for check, x in worst[:_LISTED]]
+    types = {(each.name, x.name): x.spelled for each in report.signatures for x in each.outputs}
+    rows = [
+        (report.label(check, x), types.get((check.signature, x.name), f"{x.dtype}{x.shape}"), x)
+        for check, x in worst[:_LISTED]
+    ]
     name_width, type_width = (max((len(str(row[i])) for row in rows), default=0) for i in (0, 1))
     lines = [
         f"  {'ok  ' if output.passed else 'FAIL'}  {name:{name_width}}  {kind:{type_width}}  {_errors(output)}"
@@ -53,7 +57,18 @@ def evidence(report: Report) -> str:
                 facts.append(f"{sum(each.count for each in deployment.outside_xnnpack):,} outside XNNPACK")
             facts += [f"{latency:g} ms on one thread" for latency in list(deployment.latency_ms.values())[:1]]
         lines.append(f"Model: {', '.join(facts)}.")
-    return _printable("".join(f"{line}\n" for line in (*lines, *_for_devices(report))))
+    return _printable("".join(f"{line}\n" for line in (*lines, *_signatures(report), *_for_devices(report))))
+
+
+def _signatures(report: Report) -> Iterator[str]:
+    for signature in report.signatures:
+        yield f"Signature {signature.name}:"
+        width = max((len(x.name) for x in (*signature.inputs[:_LISTED], *signature.outputs[:_LISTED])), default=0)
+        for side, tensors in (("in ", signature.inputs), ("out", signature.outputs)):
+            for x in tensors[:_LISTED]:
+                scaled = "" if x.scale is None else f"  scale {x.scale:.9g}, zero point {x.zero_point}"
+                yield f"  {side}{_row(x, width)}{scaled}"
+            yield from [f"  and {len(tensors) - _LISTED} more in the report"] if tensors[_LISTED:] else []
 
 
 def _for_devices(report: Report) -> Iterator[str]:
@@ -72,7 +87,7 @@ def _errors(output: Comparison) -> str:
     if output.max_abs_error == 0:
         return "exact"
     measures = {"error": output.max_abs_error, "passes at rtol": output.passing_rtol, "cosine": output.cosine}
-    if output.snr is not None or output.top1 is not None:
+    if output.is_quantized:
         measures = {"dB": output.snr, "top-1": output.top1, "cosine": output.cosine}
     return output.mismatch or ", ".join(f"{name} {x:.6g}" for name, x in measures.items() if x is not None)
 
@@ -109,7 +124,7 @@ def inspection(found: Inspection) -> str:
 
 def _row(tensor: Tensor, width: int) -> str:
     original = "" if tensor.dtype == tensor.jax_dtype else f"  ({tensor.jax_dtype} in JAX)"
-    return f"  {tensor.name:{width}}  {tensor.dtype}[{', '.join(map(str, tensor.shape))}]{original}"
+    return f"  {tensor.name:{width}}  {tensor.spelled}{original}"
 
 
 def _printable(text: str) -> str:

@@ -53,7 +53,7 @@ class _Session:
                 job = self._persist(self._poll, job)
         except (KeyboardInterrupt, SystemExit):
             with contextlib.suppress(httpx.RequestError):
-                self._http.delete(job.links["self"], timeout=2)
+                self._http.post(f"{job.links['self']}/cancel", timeout=2)
             raise
         if job.status == "cancelled":
             raise Cancelled(f"The job {job.id} was cancelled on the server.")

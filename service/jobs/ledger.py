@@ -10,7 +10,7 @@ import json
 import re
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -20,9 +20,10 @@ import sqlalchemy as sa
 import structlog
 
 from jax2tflite.schemas import VERSION
-from jax2tflite.schemas.job import UNFINISHED, Job, JobPage, Readiness, Status
+from jax2tflite.schemas.job import UNFINISHED, Job, JobPage, Readiness, Status, StoredFile
 from jax2tflite.schemas.problem import Busy, NoResult, NotFound, NotReady, ParityFailed
-from jax2tflite.schemas.task import Kind, Outcome, Protections, Task
+from jax2tflite.schemas.report import Report
+from jax2tflite.schemas.task import REPORT, Kind, Outcome, Protections, Task
 from jax2tflite.service import metrics
 from jax2tflite.service.jobs import errands
 from jax2tflite.service.jobs.database import RUNS, Database, jobs, runs, store, workers
@@ -83,14 +84,14 @@ class Ledger:
         with self._engine.connect() as connection:
             return self._show(self._row(connection, job_id))
 
-    def page(self, limit: int, before: int | None, status: Status | None, kind: Kind | None) -> JobPage:
+    def page(self, limit: int, before: int | None, status: Status | None, kinds: Collection[Kind]) -> JobPage:
         query = _JOBS.order_by(jobs.c.number.desc()).limit(limit + 1)
         if before is not None:
             query = query.where(jobs.c.number < before)
         if status:
             query = query.where(_STATUS.in_([status]))
-        if kind:
-            query = query.where(runs.c.task["kind"].as_string() == kind)
+        if kinds:
+            query = query.where(runs.c.task["kind"].as_string().in_(kinds))
         with self._engine.connect() as connection:
             rows = connection.execute(query).all()
         following = rows[limit - 1].number if len(rows) > limit else None
@@ -105,6 +106,8 @@ class Ledger:
             raise NotReady(f"The job is {job.status}. Wait for it with GET {job.links['self']}?wait=60.")
         if link not in job.files:
             raise NoResult(f"The job ended as {job.status}, with no {link}. GET {job.links['self']} says more.")
+        if name == REPORT and (renamed := self._renamed_report(row)):
+            return job, iter([memoryview(renamed)])
         return job, self._files.read(row.run_id, job.files[link].sha256)
 
     def cancel(self, job_id: str) -> Job | None:
@@ -196,9 +199,21 @@ class Ledger:
             return row
         raise NotFound(f"There is no job {job_id!r}. It may have been deleted, or have expired.")
 
+    def _renamed_report(self, row: sa.Row[Any]) -> bytes | None:
+        """The report of a job that shares a run whose artifacts had other names. None if the stored one will do."""
+        if row.artifacts == [x["filename"] for x in row.task["inputs"] if x["part"] == "artifact" and x["filename"]]:
+            return None
+        report = Report.model_validate_json(b"".join(self._files.read(row.run_id, row.files[REPORT]["sha256"])))
+        if "artifacts" not in report.model_fields_set:
+            return None
+        report.name_files(row.artifacts)
+        return report.model_dump_json(indent=2).encode()
+
     def _show(self, row: sa.Row[Any]) -> Job:
         outcome = Outcome.model_validate(row.outcome) if row.outcome and not row.cancelled else Outcome()
         files = {} if row.cancelled else row.files
+        if REPORT in files and (renamed := self._renamed_report(row)):
+            files = {**files, REPORT: StoredFile(size=len(renamed), sha256=hashlib.sha256(renamed).hexdigest())}
         place = f"/v1/jobs/{row.id}"
         results = {Path(name).stem: f"{place}/{name.removesuffix('.json')}" for name in files}
         if outcome.problem and outcome.problem.code == ParityFailed.code:

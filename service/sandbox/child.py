@@ -103,6 +103,7 @@ def _convert_or_verify(order: Order) -> Outcome:
     else:
         source = task.signatures if len(artifacts) > 1 else artifacts[0]
         report = emitter.convert(source, Path(MODEL).absolute(), task.options, **shared)
+    report.name_files(task.filenames)
     Path(REPORT).write_text(report.model_dump_json(indent=2))
 
     refused = task.options.parity == "enforce" and report.verdict != "pass"

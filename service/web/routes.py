@@ -45,7 +45,7 @@ def page(service: Service) -> HTMLResponse:
 
 @router.get("/page/jobs", include_in_schema=False, **_GUARDED)
 def recent_jobs(service: Service, before: Annotated[int | None, Query(ge=0, le=2**53)] = None) -> HTMLResponse:
-    return _answer(render("jobs.html", page=service.node.ledger.page(_JOBS_AT_ONCE, before, None, None), before=before))
+    return _answer(render("jobs.html", page=service.node.ledger.page(_JOBS_AT_ONCE, before, None, ()), before=before))
 
 
 @router.get("/page/jobs/{id}", include_in_schema=False, **_GUARDED)

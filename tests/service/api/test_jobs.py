@@ -1,3 +1,4 @@
+import hashlib
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -40,6 +41,28 @@ def test_a_running_job_shows_its_stage_and_dies_when_cancelled(service):
     until(lambda: all(map(gone, processes)))
     assert service.job(job)["status"] == "cancelled"
     refusal(service.http.get(f"{job['links']['self']}/model"), 409, "no_result")
+
+
+def test_cancelling_never_deletes(service, scaler):
+    def cancel(job):
+        return service.http.post(f"{job['links']['self']}/cancel").raise_for_status().json()["status"]
+
+    running, _ = service.submit_and_hold(scaler.artifact)
+    assert [cancel(running), cancel(running)] == ["cancelled", "cancelled"]
+    finished = service.finish(service.submit(scaler.artifact, parity="off"))
+    assert cancel(finished) == "succeeded"
+    scaler.check(service.model(finished))
+
+
+def test_jobs_that_share_a_run_keep_their_own_names(service, scaler):
+    for name in ("first", "second"):
+        job = service.finish(service.submit(scaler.artifact, parity="off", filename=f"{name}.jaxexport"))
+        report = service.http.get(job["links"]["report"])
+        assert job["artifacts"] == report.json()["artifacts"] == [f"{name}.jaxexport"]
+        assert job["files"]["report"]["sha256"] == hashlib.sha256(report.content).hexdigest()
+        assert f'"{name}.tflite"' in service.http.get(job["links"]["model"]).headers["Content-Disposition"]
+    assert job["cached"]
+    assert "first" not in report.text
 
 
 def test_an_identical_request_gets_the_stored_result(service, scaler):
@@ -141,6 +164,7 @@ def test_a_job_that_is_always_killed_fails_and_is_not_cached(service, scaler):
     [
         ("GET", "/v1/jobs/%00", 404, "not_found"),
         ("DELETE", f"/v1/jobs/{32 * '0'}", 404, "not_found"),
+        ("POST", f"/v1/jobs/{32 * '0'}/cancel", 404, "not_found"),
         ("GET", "/v1/jobs?limit=0", 400, "invalid_option"),
         ("GET", "/v2/jobs", 404, "not_found"),
         ("GET", "/v1/convert", 405, "method_not_allowed"),

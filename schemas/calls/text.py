@@ -1,0 +1,46 @@
+"""What the languages share. Names are the user's, so they appear only as string literals."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection, Iterable
+
+from jax2tflite.schemas.signature import ModelTensor
+
+
+def listed(items: Iterable[object]) -> str:
+    return ", ".join(map(str, items))
+
+
+def quoted(text: str) -> str:
+    """In JavaScript's spelling."""
+    return json.dumps(text)
+
+
+def remark(tensor: ModelTensor) -> str:
+    """The type and the shape, on one line whatever a dimension is called."""
+    return " ".join(tensor.spelled.split())
+
+
+def lacking(tensors: Iterable[ModelTensor], types: Collection[str], runtime: str) -> list[str]:
+    """A comment on why the runtime cannot pass these tensors. Empty if it can."""
+    unfit = [tensor for tensor in tensors if tensor.dtype not in types]
+    if not unfit:
+        return []
+    is_quantized = unfit[0].scale is not None
+    remedy = "Convert with quantize_io=float." if is_quantized else "Cast it in the JAX function, and export again."
+    return [f"// {quoted(unfit[0].name)} is {unfit[0].dtype}, and {runtime} has only {listed(types)}.", f"// {remedy}"]
+
+
+def stored(tensor: ModelTensor) -> str:
+    """The end of an input's comment."""
+    return "" if tensor.scale is None else f", as round(real / {tensor.scale:.9g}) {plus(tensor.zero_point or 0)}"
+
+
+def real(tensor: ModelTensor, number: str, suffix: str = "") -> str:
+    """The expression for what a quantized output's `number` stands for."""
+    return f"({number} {plus(-(tensor.zero_point or 0))}) * {tensor.scale:.9g}{suffix}"
+
+
+def plus(number: int) -> str:
+    return f"{'-' if number < 0 else '+'} {abs(number)}"

@@ -1,4 +1,4 @@
-"""Where the marks of the report's two plots go. The templates draw them, as SVG."""
+"""Where the marks of the report's plots go. The templates draw them, as SVG."""
 
 import math
 from typing import NamedTuple
@@ -22,15 +22,16 @@ class Row(NamedTuple):
     dots: list[Dot]
 
 
-def fraction(error: float) -> float:
-    """How far along the logarithmic axis an error lies, from 0 to 1."""
+def percent(error: float) -> float:
+    """How far along the logarithmic axis an error lies."""
     power = math.log10(error) if error > 0 else LEAST
-    return round((min(max(power, LEAST), GREATEST) - LEAST) / (GREATEST - LEAST), 4)
+    return round(100 * (min(max(power, LEAST), GREATEST) - LEAST) / (GREATEST - LEAST), 2)
 
 
 def ticks() -> list[tuple[float, str]]:
-    labels = {LEAST: "0", GREATEST: "1"}
-    return [(fraction(10.0**power), labels.get(power, f"1e{power}")) for power in range(LEAST, GREATEST + 1)]
+    """Every third has a label, so that they fit a phone."""
+    labels = {LEAST: "0", GREATEST: "1", **{power: f"1e{power}" for power in range(LEAST + 3, GREATEST, 3)}}
+    return [(percent(10.0**power), labels.get(power, "")) for power in range(LEAST, GREATEST + 1)]
 
 
 def output_rows(report: Report) -> list[Row]:
@@ -39,14 +40,31 @@ def output_rows(report: Report) -> list[Row]:
     for worst_check, worst in report.worst_outputs()[:MOST_ROWS]:
         checks = (check for check in report.checks if check.decisive and check.signature == worst_check.signature)
         dots = [
-            Dot(fraction(_error(output)), output.passed, f"{check.sample} on {check.runtime}: {_error(output):.3g}")
+            Dot(percent(error := _error(output)), output.passed, f"{check.sample} on {check.runtime}: {error:.3g}")
             for check in checks
             for output in check.outputs
             if output.name == worst.name
         ]
-        rows.append(Row(report.label(worst_check, worst), fraction(worst.rtol), dots))
+        rows.append(Row(report.label(worst_check, worst), percent(_allowed(worst)), dots))
     return rows
 
 
 def _error(output: Comparison) -> float:
-    return float(not output.passed) if output.passing_rtol is None else output.passing_rtol
+    """Relative to the output's size, in the measure that it is judged by."""
+    if output.snr is not None:
+        return _noise(output.snr)
+    if output.top1 is not None:
+        return 1 - output.top1
+    if output.passing_rtol is not None:
+        return output.passing_rtol
+    return float(not output.passed or output.max_abs_error not in (0, None))
+
+
+def _allowed(output: Comparison) -> float:
+    if output.min_snr is not None:
+        return _noise(output.min_snr)
+    return output.rtol if output.min_top1 is None else 1 - output.min_top1
+
+
+def _noise(snr: float) -> float:
+    return 10 ** (-snr / 20)

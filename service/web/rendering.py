@@ -2,28 +2,40 @@
 
 import base64
 import hashlib
+import re
 from importlib.resources import files
 from typing import Any
 
 import jinja2
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
+from jax2tflite.schemas.calls import LANGUAGES
+from jax2tflite.schemas.formats import FORMATS, download_name
 from jax2tflite.schemas.report import Report
 from jax2tflite.service.web import plots
 
-_STYLE, _SCRIPT = ((files(__package__) / "static" / name).read_text("utf-8") for name in ("style.css", "page.js"))
+_STYLE, _PAGE_STYLE = ((files(__package__) / "static" / name).read_text("utf-8") for name in ("style.css", "page.css"))
+_PAGE_STYLE = _STYLE + _PAGE_STYLE
 
 
 def _digest(text: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
 
 
-REPORT_POLICY = f"default-src 'none'; style-src {_digest(_STYLE)}; img-src data:; base-uri 'none'; form-action 'none'"
-PAGE_POLICY = f"{REPORT_POLICY}; script-src {_digest(_SCRIPT)}; connect-src 'self'; frame-ancestors 'none'"
+_POLICY = "default-src 'none'; img-src data:; base-uri 'none'; form-action 'none'"
+REPORT_POLICY = f"{_POLICY}; style-src {_digest(_STYLE)}"
+PAGE_POLICY = (
+    f"{_POLICY}; style-src {_digest(_PAGE_STYLE)}; script-src 'self'; connect-src 'self'; frame-ancestors 'none'"
+)
 
 
 def _number(value: float | None) -> str:
     return "\N{EN DASH}" if value is None else f"{value:.3g}"
+
+
+def _prose(text: str) -> Markup:
+    """What is between backticks becomes code."""
+    return Markup(re.sub(r"`([^`\n]+)`", r"<code>\1</code>", str(escape(text))))
 
 
 _templates = jinja2.Environment(
@@ -33,8 +45,15 @@ _templates = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_templates.filters["number"] = _number
-_templates.globals.update(style=Markup(_STYLE), script=Markup(_SCRIPT), plots=plots)
+_templates.filters.update(number=_number, prose=_prose)
+_templates.globals.update(
+    style=Markup(_STYLE),
+    page_style=Markup(_PAGE_STYLE),
+    plots=plots,
+    languages=LANGUAGES,
+    formats=FORMATS,
+    download_name=download_name,
+)
 
 
 def render(template: str, **values: Any) -> str:

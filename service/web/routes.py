@@ -3,20 +3,22 @@
 The page itself holds nothing of anyone's, so it needs no token. Its script sends one for all the rest.
 """
 
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar, get_args, get_origin
+from functools import partial
+from importlib.resources import files
+from typing import Annotated, Any, TypeVar
 
-from fastapi import APIRouter, Depends, Query
+from fastapi import APIRouter, Depends, Query, Response
 from fastapi.responses import HTMLResponse
 from pydantic import BaseModel
 
 from jax2tflite.schemas import VERSION, problem
 from jax2tflite.schemas.inspection import Inspection
 from jax2tflite.schemas.job import Job
-from jax2tflite.schemas.options import Options
 from jax2tflite.schemas.report import Report
 from jax2tflite.schemas.task import INSPECTION, REPORT
 from jax2tflite.service.api import problems
 from jax2tflite.service.api.context import Context, Service, authorize
+from jax2tflite.service.web import controls
 from jax2tflite.service.web.rendering import PAGE_POLICY, REPORT_POLICY, render, report_html
 
 Document = TypeVar("Document", bound=BaseModel)
@@ -25,41 +27,54 @@ router = APIRouter(default_response_class=HTMLResponse)
 
 _GUARDED: dict[str, Any] = {"dependencies": [Depends(authorize)]}
 _REFUSALS = (problem.Unauthorized, problem.Unavailable, problem.NotFound, problem.NotReady, problem.NoResult)
-_STAGES = {"convert": ("read", "import", "optimize", "emit", "check"), "verify": ("read", "import", "check")}
+_STAGES = {
+    "convert": ("read", "import", "optimize", "emit", "quantize", "check"),
+    "verify": ("read", "import", "check"),
+}
 _JOBS_AT_ONCE = 15
-
-
-class _Control(NamedTuple):
-    name: str
-    description: str
-    default: str
-    choices: tuple[str, ...]
+_SCRIPTS = {file.name: file.read_bytes() for file in (files(__package__) / "scripts").iterdir()}
+_UNCACHED = {"Cache-Control": "no-store"}
 
 
 @router.get("/", include_in_schema=False)
 def page(service: Service) -> HTMLResponse:
     settings = service.node.settings
-    controls = [_control(name, settings.options({})) for name in Options.model_fields]
-    return _answer(render("page.html", controls=controls, guarded=bool(settings.tokens), version=VERSION), PAGE_POLICY)
+    html = render(
+        "page.html",
+        purposes=controls.PURPOSES,
+        groups=controls.grouped(settings.options({})),
+        leading=controls.LEADING,
+        guarded=bool(settings.tokens),
+        upload_bytes=settings.upload_bytes,
+        version=VERSION,
+    )
+    return _answer(html, PAGE_POLICY)
+
+
+@router.get("/page/scripts/{name}", include_in_schema=False)
+def script(name: str) -> Response:
+    if name not in _SCRIPTS:
+        raise problem.NotFound(f"The page has no script {name!r}. Load the page again.")
+    return Response(_SCRIPTS[name], media_type="text/javascript", headers=_UNCACHED)
 
 
 @router.get("/page/jobs", include_in_schema=False, **_GUARDED)
 def recent_jobs(service: Service, before: Annotated[int | None, Query(ge=0, le=2**53)] = None) -> HTMLResponse:
-    return _answer(render("jobs.html", page=service.node.ledger.page(_JOBS_AT_ONCE, before, None, ()), before=before))
+    """Without inspections, of which the page makes one for each artifact that is dropped on it."""
+    jobs = service.node.ledger.page(_JOBS_AT_ONCE, before, None, ("convert", "verify"))
+    return _fragment(service, "jobs.html", page=jobs, before=before)
 
 
 @router.get("/page/jobs/{id}", include_in_schema=False, **_GUARDED)
 def job_view(id: str, service: Service) -> HTMLResponse:
     job = service.node.ledger.get(id)
-    stages = _STAGES.get(job.kind, ("read",))
-    return _answer(
-        render(
-            "job.html",
-            job=job,
-            stages=stages if job.stage in (None, *stages) else (job.stage,),
-            report=_stored(service, job, REPORT, Report),
-            inspection=_stored(service, job, INSPECTION, Inspection),
-        )
+    return _fragment(
+        service,
+        "job.html",
+        job=job,
+        stages=_stages(job),
+        report=_stored(service, job, REPORT, Report),
+        inspection=_stored(service, job, INSPECTION, Inspection),
     )
 
 
@@ -76,13 +91,16 @@ def _stored(service: Context, job: Job, name: str, kind: type[Document]) -> Docu
     return kind.model_validate_json(b"".join(service.node.ledger.read(job.id, name)[1]))
 
 
-def _control(name: str, defaults: Options) -> _Control:
-    field, default = Options.model_fields[name], getattr(defaults, name)
-    choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
-    choices = (False, True) if field.annotation is bool else choices
-    description = (field.description or "").replace("`", "")
-    return _Control(name, description, "" if default is None else str(default), tuple(map(str, choices)))
+def _stages(job: Job) -> list[str]:
+    skipped = {"quantize": job.options.get("quantize", "none") == "none", "check": job.options["parity"] == "off"}
+    stages = [stage for stage in _STAGES.get(job.kind, ()) if stage == job.stage or not skipped.get(stage)]
+    return stages if job.stage is None or job.stage in stages else [job.stage]
+
+
+def _fragment(service: Context, template: str, **values: Any) -> HTMLResponse:
+    chosen = partial(controls.chosen, defaults=service.node.settings.options({}))
+    return _answer(render(template, chosen=chosen, **values))
 
 
 def _answer(html: str, policy: str = REPORT_POLICY) -> HTMLResponse:
-    return HTMLResponse(html, headers={"Content-Security-Policy": policy, "Cache-Control": "no-store"})
+    return HTMLResponse(html, headers={"Content-Security-Policy": policy, **_UNCACHED})

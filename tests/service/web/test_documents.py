@@ -1,14 +1,17 @@
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
+from playwright.sync_api import expect
 
 from jax2tflite.schemas.problem import Source
 from jax2tflite.schemas.report import Check, Comparison, Culprit, Deployment, Element, Finding, ModelFacts, Report, Step
 from jax2tflite.service.cli import display
 from jax2tflite.service.web import junit_xml, report_html
-from tests.service.artifacts import X, npz
+from tests.service.artifacts import X, export, npz
 from tests.service.harness import cli
+from tests.service.web.pages import PHONE
 
 
 def report_about(text):
@@ -55,6 +58,52 @@ def test_the_page_needs_no_other_file():
     html = report_html(report_about("plain"))
     assert [tag for tag, names in markup_of(html) if {"src", "href"} & set(names)] == ["link"]
     assert ('href="data:,"' in html, "url(" in html) == (True, False)
+
+
+def report_of(*outputs):
+    checks = [
+        Check(
+            signature="s", sample=f"sample {i}", origin="user", runtime="r", status="pass", decisive=True, outputs=[x]
+        )
+        for i, x in enumerate(outputs)
+    ]
+    return Report(verdict="pass", summary="Set `rtol`.", backend=None, runtimes={"r": "LiteRT"}, checks=checks)
+
+
+def measured(**figures):
+    return Comparison(name="y", passed=True, shape=[17, 10], dtype="float32", elements=170, **figures)
+
+
+def test_each_measure_is_shown_at_its_own_worst(page):
+    report = report_of(
+        measured(max_abs_error=1e-6, passing_rtol=3e-4, cosine=1),
+        measured(max_abs_error=0.125, passing_rtol=2e-7, cosine=0.5),
+    )
+    page.set_content(report_html(report))
+    for heading, figure in {"Largest error": "0.125", "rtol that passes": "0.0003", "Least cosine": "0.500000"}.items():
+        expect(page.locator(f"td[data-heading='{heading}']")).to_have_text(figure)
+    expect(page.locator(".verdict code")).to_have_text("rtol")
+    assert "error 0.125, passes at rtol 0.0003, cosine 0.5" in display.evidence(report)
+
+
+def test_a_verified_quantized_model_is_plotted_by_its_noise(page, service):
+    artifact = export(lambda x: x @ np.random.default_rng(0).normal(size=(3, 512)).astype(np.float32), X)
+    files = {"artifact": artifact, "model": service.convert(artifact, quantize="int8_weights", parity="off").content}
+    report = Report.model_validate_json(service.http.post("/v1/verify?quantize=int8_weights", files=files).content)
+    snr = min(output.snr for check in report.checks for output in check.outputs)
+    page.set_content(report_html(report))
+    expect(page.locator("#outputs")).to_contain_text(f"{snr:.3g} (20 needed)")
+    places = page.locator("#outputs circle").evaluate_all("dots => dots.map(dot => parseFloat(dot.getAttribute('cx')))")
+    assert max(places) == pytest.approx(100 * (9 - snr / 20) / 9, abs=0.01)
+
+
+def test_on_a_phone_all_is_legible_and_nothing_is_cut(page):
+    page.set_viewport_size(PHONE)
+    page.set_content(report_html(report_about("a_long_name_" * 5)))
+    page.locator("summary").click()
+    assert min(label.bounding_box()["height"] for label in page.locator("svg text").all()) >= 11
+    overflowing = "all => all.filter(x => x.scrollWidth > x.clientWidth).map(x => x.outerHTML)"
+    assert page.locator("html, .scroll").evaluate_all(overflowing) == []
 
 
 @pytest.mark.parametrize(("verdict", "element"), [("pass", None), ("unverified", "error"), ("off", "skipped")])

@@ -1,62 +1,48 @@
-import json
+"""From files to a model."""
 
+import json
+import os
+
+import jax.numpy as jnp
 import numpy as np
 import pytest
+import safetensors.numpy
 from playwright.sync_api import expect
 
-from tests.service.artifacts import Scaler, X, endless, export, npz, with_host_callback
-from tests.service.harness import Service, refusal
+from jax2tflite.schemas.options import Options
+from jax2tflite.service.web import controls
+from tests.service.artifacts import Scaler, X, affine, export, npz, run, with_host_callback
+from tests.service.web.pages import PHONE, button, choose, convert, download, drop, row
 
-MARKUP = "<img src=x onerror=alert(1)>"
-
-
-def upload(name, content):
-    return {"name": name, "mimeType": "application/octet-stream", "buffer": content}
-
-
-def drop(page, name, content):
-    files = page.evaluate_handle(
-        """([name, bytes]) => {
-            const files = new DataTransfer();
-            files.items.add(new File([new Uint8Array(bytes)], name));
-            return files;
-        }""",
-        [name, list(content)],
-    )
-    page.dispatch_event("#drop", "drop", {"dataTransfer": files})
-
-
-def download(page, text):
-    with page.expect_download() as started:
-        page.get_by_role("link", name=text).click()
-    return started.value.suggested_filename, started.value.path().read_bytes()
+MARKUP = "<img src=x onerror=alert(1)>'\""
 
 
 def test_from_a_dropped_artifact_to_its_model(page, service, scaler):
     page.goto(service.url)
-    drop(page, "scaler.jaxexport", scaler.artifact)
-    expect(page.locator("#inspection")).to_contain_text("x float32 [2, 3]")
-    page.select_option("[name=numerics]", "strict")
-    page.get_by_role("button", name="Convert", exact=True).click()
-    expect(page.locator("#job h1")).to_contain_text("Parity passes")
-    expect(page.locator("#making")).to_contain_text("numerics strict")
+    drop(page, {"scaler.jaxexport": scaler.artifact})
+    expect(row(page, "scaler.jaxexport")).to_contain_text("x float32 [2, 3]")
+    choose(page, numerics="strict")
+    convert(page)
+    expect(page.locator("#job .heading")).to_contain_text("scaler.jaxexport numerics strict")
     expect(page.locator("#outputs svg circle.pass")).to_have_count(4)
-    name, model = download(page, "Download the model")
+    name, model = download(page, "Download scaler.tflite")
     assert name == "scaler.tflite"
     scaler.check(model)
+    name, report = download(page, "report.html")
+    assert (name, b"<h2>scaler.jaxexport</h2>" in report) == ("scaler.report.html", True)
 
     page.goto(service.url)
-    page.locator("#jobs tr", has_text="convert").get_by_role("link", name="scaler.jaxexport").first.click()
+    expect(page.locator("#jobs tbody tr").first).to_contain_text("convert numerics strict")
+    expect(page.locator("#jobs")).not_to_contain_text("inspect")
+    page.locator("#jobs").get_by_role("link", name="scaler.jaxexport").first.click()
     expect(page.locator("#job h1")).to_contain_text("Parity passes")
 
 
 def test_verifying_a_wrong_model(page, service, scaler):
     page.goto(service.url)
-    page.set_input_files("#artifact", upload("a.jaxexport", scaler.artifact))
-    page.set_input_files("#model", upload("other.tflite", service.convert(Scaler().artifact, parity="off").content))
-    page.set_input_files("[name=samples]", upload("s.npz", npz(x=X)))
-    page.get_by_role("button", name="Verify", exact=True).click()
-    expect(page.locator("#job h1")).to_contain_text("Parity fails")
+    other = service.convert(Scaler().artifact, parity="off").content
+    drop(page, {"a": scaler.artifact, "b": other, "c": npz(x=X)})
+    convert(page, "Parity fails", press="Verify")
     expect(page.locator("#culprit")).to_contain_text("artifacts.py:")
     expect(page.locator("#culprit svg circle.fail")).to_have_count(1)
     with page.expect_download() as started:
@@ -64,23 +50,87 @@ def test_verifying_a_wrong_model(page, service, scaler):
     np.testing.assert_array_equal(np.load(started.value.path())["x"], X)
 
 
-def test_refusals_are_shown(page, service, scaler):
+def test_files_are_sorted_by_content_and_go_with_their_artifact(page, service, scaler):
+    artifact, weights, expected = affine()
     page.goto(service.url)
-    drop(page, "model.jaxexport", b"version https://git-lfs.github.com/spec/v1")
-    expect(page.locator("#inspection")).to_contain_text("git lfs pull")
-    drop(page, "model.jaxexport", with_host_callback())
-    expect(page.locator("#inspection")).to_contain_text("A host callback runs Python")
-    page.fill("[name=rtol]", "tight")
-    page.get_by_role("button", name="Convert", exact=True).click()
-    expect(page.get_by_role("alert")).to_contain_text("rtol='tight' is not valid")
+    drop(page, {"one": weights, "two": npz(x=X), "three": artifact})
+    choose(page, parity="off")
+    convert(page, "Parity is off")
+    assert [row(page, name).locator("select").input_value() for name in ("one", "two")] == ["weights", "samples"]
+    np.testing.assert_array_equal(run(download(page, "Download three.tflite")[1], x=X)["y"], expected)
+
+    drop(page, {"four": safetensors.numpy.save({"scale": X[0], "shift": X[1]})})
+    expect(page.locator("#files .name")).to_have_text(["two", "three", "four"])
+    expect(row(page, "four").locator("select")).to_have_value("weights")
+    expect(page.locator("#job")).to_be_empty()
+
+    convert(page, "Parity is off")
+    drop(page, {"new": scaler.artifact})
+    expect(page.locator("#files .name")).to_have_text(["new"])
+    expect(page.locator("#job")).to_be_empty()
+    expect(page.locator("[name=parity]")).to_have_value("enforce")
+    assert "#" not in page.url
 
 
-def test_watching_and_cancelling_a_job(page, service):
-    page.goto(f"{service.url}/#{service.submit(endless(), rtol=0.25)['id']}")
-    expect(page.locator(".stages .now")).to_have_text("check")
-    expect(page.locator(".stages .done")).to_have_count(5)
-    page.get_by_role("button", name="Cancel").click()
-    expect(page.locator("#job")).to_contain_text("The job was cancelled")
+def test_archives_whose_arrays_are_all_inputs(page, service):
+    page.goto(service.url)
+    drop(page, {"f": export(lambda w, x: w * x, X, X), "a": npz(w=X), "b": npz(x=X), "c": npz(w=X, x=X)})
+    expect(row(page, "a").locator("select")).to_have_value("weights")
+    assert [row(page, name).locator("select").input_value() for name in "bc"] == ["samples", "samples"]
+
+
+def test_each_artifact_is_inspected(page, service, scaler):
+    page.goto(service.url)
+    drop(page, {"good": scaler.artifact, "bad": with_host_callback(), "lfs": b"version https://git-lfs.github.com"})
+    expect(row(page, "good")).to_contain_text("nothing that would not convert")
+    expect(row(page, "bad")).to_contain_text("A host callback runs Python")
+    expect(row(page, "lfs").locator("code")).to_have_text("git lfs pull")
+
+
+def test_a_file_that_changed_on_disk(page, service, scaler, tmp_path):
+    (path := tmp_path / "f.jaxexport").write_bytes(Scaler().artifact)
+    os.utime(path, (1e9, 1e9))
+    page.goto(service.url)
+    page.set_input_files("#new-files", path)
+    expect(row(page, path.name)).to_contain_text("float32")
+    choose(page, parity="off")
+    path.write_bytes(scaler.artifact)
+    button(page, "Convert").click()
+    expect(page.get_by_role("alert")).to_contain_text("Changed or moved on disk since it was chosen: f.jaxexport")
+    page.set_input_files("#new-files", path)
+    expect(page.get_by_role("alert")).to_be_hidden()
+    convert(page, "Parity is off")
+    scaler.check(download(page, "Download f.tflite")[1])
+
+
+def test_a_purpose_sets_options_and_errors_are_in_view(page, service):
+    page.set_viewport_size(PHONE)
+    page.goto(service.url)
+    drop(page, {"f.jaxexport": export(lambda x: jnp.tanh(x), X)})
+    page.get_by_label("Microcontroller").check()
+    expect(page.get_by_label("Quantization")).to_have_value("int8")
+    choose(page, c_name="not C")
+    expect(page.locator("[name=rtol]")).to_be_hidden()
+    button(page, "Convert").click()
+    expect(page.get_by_role("alert")).to_contain_text("c_name='not C' is not valid")
+    expect(page.get_by_role("alert")).to_be_in_viewport(ratio=1)
+    assert "`" not in page.inner_text("body")
+
+    page.get_by_role("radio", name="GPU").check()
+    convert(page)
+    expect(page.locator("#job h1")).to_be_in_viewport(ratio=1)
+    options = json.loads(download(page, "report.json")[1])["options"]
+    assert (options["target"], options["quantize"], options["format"]) == ("gpu", "none", "tflite")
+
+
+@pytest.mark.parametrize("purpose", controls.PURPOSES, ids=lambda purpose: purpose.title)
+def test_each_purpose_is_a_valid_request(purpose):
+    assert Options.parse(dict(purpose.options)).model_dump(include=set(purpose.options)) == purpose.options
+
+
+def test_every_option_is_offered_and_explained():
+    offered = [control for group in controls.grouped(Options()).values() for control in group]
+    assert sorted(control.name for control in offered if control.description) == sorted(Options.model_fields)
 
 
 def test_names_stay_text(page, service):
@@ -89,42 +139,8 @@ def test_names_stay_text(page, service):
 
     function.__name__ = MARKUP
     page.goto(service.url)
-    drop(page, f"{MARKUP}.jaxexport", export(function, X))
-    expect(page.locator("#inspection h2")).to_contain_text(MARKUP)
-    page.get_by_role("button", name="Convert", exact=True).click()
-    expect(page.locator("#job h1")).to_contain_text(MARKUP)
-    expect(page.locator("#jobs")).to_contain_text(MARKUP)
+    drop(page, {f"{MARKUP}.jaxexport": export(function, X)})
+    expect(page.locator(".inspection h3")).to_contain_text(MARKUP)
+    convert(page, MARKUP)
+    expect(page.locator("#jobs")).to_contain_text("<img src=x")
     expect(page.locator("img")).to_have_count(0)
-
-
-@pytest.fixture
-def guarded(tmp_path):
-    with Service(tmp_path, tokens="open-sesame") as service:
-        yield service
-
-
-def test_with_tokens(page, guarded, scaler, tmp_path):
-    page.goto(guarded.url)
-    drop(page, "secret.jaxexport", scaler.artifact)
-    expect(page.get_by_role("alert")).to_contain_text("tokens")
-    page.fill("#token", "open-sesame")
-    page.press("#token", "Enter")
-    expect(page.locator("#inspection")).to_contain_text("float32")
-    page.get_by_role("button", name="Convert", exact=True).click()
-    expect(page.locator("#job h1")).to_contain_text("Parity passes")
-
-    page.reload()
-    name, model = download(page, "Download the model")
-    assert name == "secret.tflite"
-    scaler.check(model)
-    assert json.loads(download(page, "report.json")[1])["verdict"] == "pass"
-
-    job, anonymous = page.url.partition("#")[2], {"Authorization": ""}
-    for path in ("/page/jobs", f"/page/jobs/{job}", f"/v1/jobs/{job}/report.html"):
-        refusal(guarded.http.get(path, headers=anonymous), 401, "unauthorized")
-    assert "secret" not in guarded.http.get("/", headers=anonymous).text
-
-    (tmp_path / "report.html").write_bytes(download(page, "report.html")[1])
-    page.goto((tmp_path / "report.html").as_uri())
-    expect(page.locator("section").first).to_contain_text("Parity passes")
-    expect(page.locator(".verdict")).to_have_css("border-left-width", "6px")

@@ -1,0 +1,119 @@
+"""The options as the page offers them: what a model may be for, and a control for each option."""
+
+from collections.abc import Mapping
+from typing import Literal, NamedTuple, get_args, get_origin
+
+from jax2tflite.schemas.options import Options
+
+
+class Purpose(NamedTuple):
+    title: str
+    description: str
+    options: Mapping[str, str]
+
+
+class Control(NamedTuple):
+    name: str
+    label: str
+    description: str
+    default: str
+    choices: Mapping[str, str]
+    """What each value is called. Empty where the value is typed."""
+    needs: Mapping[str, tuple[str, ...]]
+
+
+PURPOSES = (
+    Purpose("Phone CPU", "A `.tflite` for Android, iOS or a computer.", {}),
+    Purpose("GPU", "Only ops that LiteRT's GPU delegate takes.", {"target": "gpu"}),
+    Purpose(
+        "Microcontroller",
+        "A C header for TFLite Micro, all in int8. It needs samples.",
+        {"target": "micro", "quantize": "int8", "quantize_io": "integer", "format": "c_header"},
+    ),
+    Purpose("Browser", "A graph model for TF.js.", {"format": "tfjs", "backend": "tf"}),
+    Purpose(
+        "Chat",
+        "A language model with int8 weights. Drop its prefill and decode together.",
+        {"target": "litert", "quantize": "int8_weights", "backend": "direct"},
+    ),
+)
+
+LEADING, _OTHER = "Leading", "Other"
+# Each option's label, by group. One that is not here is offered last, under its own name.
+_GROUPS = {
+    LEADING: {"quantize": "Quantization", "dims": "Fixed sizes"},
+    "The file": {
+        "format": "Format",
+        "c_name": "Name in C",
+        "target": "Runtime",
+        "cpu_fallback": "Fall back to the CPU",
+        "backend": "Back end",
+        "gradient": "Gradient",
+        "metadata": "Metadata",
+    },
+    "The numbers": {
+        "numerics": "NaN and infinity",
+        "float64": "64-bit floats",
+        "quantize_io": "Inputs and outputs",
+        "quantize_skip": "Layers left in float",
+    },
+    "The check against JAX": {
+        "parity": "If the model differs",
+        "rtol": "Relative tolerance",
+        "atol": "Absolute tolerance",
+        "min_snr": "Least signal to noise",
+        "min_top1": "Least agreement",
+    },
+}
+_CHOICES = {
+    "quantize": {
+        "none": "keep the floats",
+        "float16": "half the size",
+        "int8_weights": "a quarter of the size",
+        "int4_weights": "smallest, and least exact",
+        "int8": "integer arithmetic",
+        "int16x8": "finer than int8, and slow",
+    },
+    "parity": {"enforce": "fail the job", "report": "only say so", "off": "do not check"},
+}
+_YES_OR_NO = {"False": "no", "True": "yes"}
+_CONVERTING = {"kind": ("convert",)}
+_QUANTIZED = {"quantize": tuple(x for x in get_args(Options.model_fields["quantize"].annotation) if x != "none")}
+_IN_A_TFLITE = {**_CONVERTING, "format": ("tflite", "c_header")}
+# The page offers an option only while it has an effect: while each of these has one of its values.
+_NEEDS: dict[str, Mapping[str, tuple[str, ...]]] = {
+    **dict.fromkeys(("format", "backend"), _CONVERTING),
+    **dict.fromkeys(("gradient", "metadata"), _IN_A_TFLITE),
+    **dict.fromkeys(("rtol", "atol"), {"quantize": ("none",)}),  # noqa: RUF024
+    **dict.fromkeys(("min_snr", "min_top1"), _QUANTIZED),
+    "quantize_skip": _CONVERTING | _QUANTIZED,
+    "quantize_io": {"quantize": ("int8", "int16x8")},
+    "cpu_fallback": {**_CONVERTING, "target": ("gpu",)},
+    "c_name": {**_CONVERTING, "format": ("c_header",)},
+}
+
+
+def grouped(defaults: Options) -> dict[str, list[Control]]:
+    labelled = {name for labels in _GROUPS.values() for name in labels}
+    others = {name: name.replace("_", " ").capitalize() for name in Options.model_fields if name not in labelled}
+    groups = {**_GROUPS, _OTHER: others}
+    return {group: [_control(*each, defaults) for each in labels.items()] for group, labels in groups.items() if labels}
+
+
+def _control(name: str, label: str, defaults: Options) -> Control:
+    field, default, meanings = Options.model_fields[name], getattr(defaults, name), _CHOICES.get(name, {})
+    values = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+    choices = {str(value): f"{value}: {meanings[value]}" if value in meanings else str(value) for value in values}
+    return Control(
+        name,
+        label,
+        field.description or "",
+        "" if default is None else str(default),
+        _YES_OR_NO if field.annotation is bool else choices,
+        _NEEDS.get(name, {}),
+    )
+
+
+def chosen(options: Mapping[str, object], defaults: Options) -> dict[str, object]:
+    """Those of a job's options that are not the default."""
+    return {name: value for name, value in options.items() if value != getattr(defaults, name, None)}

@@ -1,0 +1,55 @@
+// Puts things on the page.
+
+export const element = (id) => document.getElementById(id);
+export const pause = (ms) => new Promise((resume) => setTimeout(resume, ms));
+
+/** Text from the server or the user stays text, and what is between backticks becomes code. */
+export function write(place, text) {
+  const parts = text.split(/`([^`\n]+)`/);
+  const code = (textContent) => Object.assign(document.createElement("code"), { textContent });
+  place.replaceChildren(...parts.map((part, position) => (position % 2 ? code(part) : part)));
+}
+
+let told = null;
+
+/** Shows a message over the page, where it is in view and moves nothing. */
+export function tell(text, cause = "failure") {
+  told = cause;
+  write(element("message-text"), text);
+  element("message").hidden = false;
+}
+
+export function withdraw(...causes) {
+  if (!causes.length || causes.includes(told)) element("message").hidden = true;
+}
+
+/** Wraps a handler, so that its failure is shown on the page. Work that newer work replaced has not failed. */
+export const telling = (handler) => async (event) => {
+  try {
+    await handler(event);
+  } catch (error) {
+    if (error.name !== "AbortError") tell(error.message);
+  }
+};
+
+const work = new Map();
+
+/** Gives a place to new work, and aborts the work that had it: a slow answer must not replace a newer one. */
+export function claim(place) {
+  work.get(place)?.abort();
+  work.set(place, new AbortController());
+  return work.get(place).signal;
+}
+
+let isPressed = false;
+addEventListener("pointerdown", (event) => (isPressed = event.button === 0 && !event.target.closest("select")));
+for (const name of ["pointerup", "pointercancel", "blur"]) addEventListener(name, () => setTimeout(() => (isPressed = false)));
+
+/** Fills a place with what the server rendered. It waits for a click to end, which is lost if its target moves. */
+export async function fill(place, html, signal) {
+  while (isPressed) await pause(20);
+  signal.throwIfAborted();
+  place.innerHTML = html;
+}
+
+export const copyOf = (template) => element(template).content.firstElementChild.cloneNode(true);

@@ -63,7 +63,7 @@ def work(settings: Settings, host: str, metrics_port: int | None) -> None:
 
 def _start_worker(node: Node) -> Worker:
     worker = Worker(node, hooks.handlers(node))
-    worker.start()
+    worker.start(hooks.chores(node))
     log.info("worker started", worker=worker.id, protections=worker.protections.model_dump())
     return worker
 

@@ -84,6 +84,7 @@ class Settings(TaskSettings):
     mlflow_url: HttpUrl | None = None
     mlflow_secret: SecretStr | None = None
     mlflow_token: SecretStr | None = None
+    mlflow_catch_up_seconds: PositiveFloat = 60
 
     @property
     def callback_key(self) -> bytes:

@@ -2,8 +2,9 @@
 
 from functools import partial
 
-from jax2tflite.service.hooks import callback, mlflow
+from jax2tflite.service.hooks import callback, catch_up, mlflow
 from jax2tflite.service.jobs.errands import Handler
+from jax2tflite.service.jobs.keeper import Chores
 from jax2tflite.service.node import Node
 
 
@@ -11,3 +12,10 @@ def handlers(node: Node) -> dict[str, Handler]:
     """By the names that stored errands carry."""
     functions = {callback.HANDLER: callback.deliver, mlflow.FETCH: mlflow.fetch, mlflow.PUBLISH: mlflow.publish}
     return {name: partial(handler, node) for name, handler in functions.items()}
+
+
+def chores(node: Node) -> Chores:
+    def search_registry() -> None:
+        catch_up.search(node, mlflow.FETCH)
+
+    return {search_registry: node.settings.mlflow_catch_up_seconds} if node.settings.mlflow_url else {}

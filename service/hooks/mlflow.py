@@ -1,18 +1,21 @@
 """The registry hook: a new model version becomes a job, and the job's end becomes a run and tags in MLflow."""
 
+import contextlib
 import hmac
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
+import httpx
 import structlog
 from pydantic import ValidationError
 
 from jax2tflite.schemas.formats import FORMATS
 from jax2tflite.schemas.job import Job
-from jax2tflite.schemas.problem import Busy, InvalidEvent, NotFound, Problem, Refusal, Unauthorized
+from jax2tflite.schemas.problem import Busy, InvalidEvent, NotFound, Problem, Refusal, Unauthorized, Unavailable
 from jax2tflite.schemas.registry import MlflowEvent, ModelVersion, Receipt
 from jax2tflite.schemas.task import MODEL, RESULTS
+from jax2tflite.service.hooks import catch_up
 from jax2tflite.service.hooks.mlflow_client import Missing, Mlflow, connect
 from jax2tflite.service.hooks.signing import sign
 from jax2tflite.service.intake import Intake
@@ -38,10 +41,9 @@ def accept(node: Node, headers: Mapping[str, str], body: bytes) -> Receipt:
         version = ModelVersion.model_validate({**event.data, "workspace": event.workspace})
     except ValidationError as error:
         raise InvalidEvent(f"The body is not an MLflow event: {error.errors()[0]['msg']}.") from None
+    errand = Errand(handler=FETCH, details={**version.model_dump(), "source": event.data.get("source")})
     with node.database.engine.begin() as transaction:
-        errands.send(
-            node.database, transaction, f"mlflow/{delivery}", Errand(handler=FETCH, details=version.model_dump())
-        )
+        errands.send(node.database, transaction, f"mlflow/{delivery}", errand)
     return Receipt(status="accepted")
 
 
@@ -62,15 +64,34 @@ def _authenticate(node: Node, headers: Mapping[str, str], body: bytes) -> str:
 def fetch(node: Node, errand: Errand) -> None:
     """Submit the version's files as a job, or tag the version with why they cannot be one."""
     version = ModelVersion.model_validate(errand.details)
-    with connect(node.settings, version) as mlflow:
-        try:
+    with connect(node.settings, version) as mlflow, _failure_tagged(mlflow, version, errand):
+        source, created_at = mlflow.origin()
+        if errand.details.get("source") not in (None, source):
+            log.info("model version ignored", **version.model_dump(), reason="The event is of a namesake elsewhere.")
+        elif catch_up.is_first(node.database, version, created_at, missed=catch_up.MISSED in errand.details):
             _submit(node, mlflow, version)
-        except Missing as error:  # MLflow's test delivery is such a version.
-            log.info("model version ignored", model=version.name, version=version.version, reason=str(error))
-        except Busy:
+
+
+@contextlib.contextmanager
+def _failure_tagged(mlflow: Mlflow, version: ModelVersion, errand: Errand) -> Iterator[None]:
+    """What may pass is raised, to be tried again. What is final becomes the version's result, if it can be tagged."""
+    try:
+        yield
+    except Exception as error:
+        is_final = isinstance(error, Refusal) and not isinstance(error, Busy)
+        if not is_final and not errand.last_try:
             raise
-        except Refusal as refusal:
-            _tag(mlflow, "failed", problem=refusal.problem())
+        refusal = error if isinstance(error, Refusal) else _given_up(error)
+        try:
+            _tag(mlflow, "failed", refusal.problem(), job_id=errand.job)
+            log.warning("model version failed", model=version.name, version=version.version, reason=repr(error))
+        except Missing as gone:  # MLflow's test delivery is such a version.
+            log.info("model version ignored", model=version.name, version=version.version, reason=str(gone))
+
+
+def _given_up(error: Exception) -> Refusal:
+    cause = str(error).partition("\n")[0] if isinstance(error, httpx.HTTPError) else "The service's log has the cause"
+    return Unavailable(f"This failed for a day. {cause}. Put that right, and register the version again.")
 
 
 def _submit(node: Node, mlflow: Mlflow, version: ModelVersion) -> None:
@@ -108,15 +129,10 @@ def publish(node: Node, errand: Errand) -> None:
     """Log a finished job's files in a run of its own, since a registered version's are not ours to change."""
     assert errand.job
     version = ModelVersion.model_validate(errand.details)
-    with connect(node.settings, version) as mlflow:
-        try:
-            job = node.ledger.get(errand.job)
-            places = _log(node, mlflow, job, errand.details["inputs"]) if job.files else {}
-            _tag(mlflow, job.status, job.problem, job_id=job.id, verdict=job.verdict, summary=job.summary, **places)
-        except Missing as error:
-            log.info("model version gone", model=version.name, version=version.version, reason=str(error))
-        except NotFound as deleted:
-            _tag(mlflow, "failed", problem=deleted.problem())
+    with connect(node.settings, version) as mlflow, _failure_tagged(mlflow, version, errand):
+        job = node.ledger.get(errand.job)
+        places = _log(node, mlflow, job, errand.details["inputs"]) if job.files else {}
+        _tag(mlflow, job.status, job.problem, job_id=job.id, verdict=job.verdict, summary=job.summary, **places)
 
 
 def _log(node: Node, mlflow: Mlflow, job: Job, inputs: list[str]) -> dict[str, str]:

@@ -5,41 +5,92 @@ this machine's disk. Here a source only ever gives a path on the configured serv
 """
 
 import contextlib
+import itertools
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
 from urllib.parse import quote, urlsplit
 
 import httpx
 
-from jax2tflite.schemas.problem import InvalidArtifact, TooLarge
+from jax2tflite.schemas.problem import InvalidArtifact, Refusal, TooLarge
 from jax2tflite.schemas.registry import ModelVersion
-from jax2tflite.service.settings import Settings
+from jax2tflite.service.settings import PREFIX, Settings
 
 _ARTIFACTS = "/api/2.0/mlflow-artifacts/artifacts"
 _PROXIED = "mlflow-artifacts"
 _EXPERIMENT = "jax2tflite"
 _MOST_FOLDERS = 1000
 _TAG_LETTERS = 5000  # What every one of MLflow's stores takes.
+_PAGE = 100
+# A worker that is stopping waits for its search.
+_SEARCH_SECONDS, _CALL_SECONDS = 10, 600
+_REMEDIES = {
+    401: f"Correct the password in {PREFIX}MLFLOW_URL, or {PREFIX}MLFLOW_TOKEN.",
+    403: f"Let the service's MLflow user read the files, and edit the model and the experiment {_EXPERIMENT}.",
+}
 
 
-class Missing(Exception):
+class Refused(Refusal):
+    """MLflow will not do that, however often it is asked."""
+
+    status, code = 502, "registry_refused"
+
+
+class Missing(Refused):
     """MLflow has no such thing."""
+
+
+class _Exists(Refused):
+    pass
+
+
+_REFUSALS = {"RESOURCE_DOES_NOT_EXIST": Missing, "RESOURCE_ALREADY_EXISTS": _Exists}
 
 
 @contextlib.contextmanager
 def connect(settings: Settings, version: ModelVersion) -> Iterator["Mlflow"]:
-    headers = {"X-MLFLOW-WORKSPACE": version.workspace} if version.workspace else {}
+    with _client(settings, version.workspace, _CALL_SECONDS) as http:
+        yield Mlflow(http, version)
+
+
+def workspaces(settings: Settings) -> Sequence[str | None]:
+    """Those that the service's user may see. A server without workspaces has the one that is None."""
+    with _client(settings, None, _SEARCH_SECONDS) as http:
+        about = http.get("/api/3.0/mlflow/server-info")
+        # The route is younger than webhooks.
+        if about.status_code == httpx.codes.NOT_FOUND or not _checked(about).json().get("workspaces_enabled"):
+            return [None]
+        return [each["name"] for each in _checked(http.get("/api/3.0/mlflow/workspaces")).json().get("workspaces", [])]
+
+
+def versions_since(settings: Settings, workspace: str | None, since: float) -> Iterator[tuple[ModelVersion, float]]:
+    """Newest first, each with the time of its creation. MLflow can sort by that, but not filter."""
+    query = {"order_by": "creation_timestamp DESC", "max_results": _PAGE}
+    with _client(settings, workspace, _SEARCH_SECONDS) as http:
+        while True:
+            page = _call(http, "GET", "model-versions/search", **query)
+            for found in page.get("model_versions", []):
+                if _created_at(found) < since:
+                    return
+                yield ModelVersion.model_validate({**found, "workspace": workspace}), _created_at(found)
+            if not (token := page.get("next_page_token")):
+                return
+            query["page_token"] = token
+
+
+def _client(settings: Settings, workspace: str | None, seconds: float) -> httpx.Client:
+    headers = {"X-MLFLOW-WORKSPACE": workspace} if workspace else {}
     if settings.mlflow_token:
         headers["Authorization"] = f"Bearer {settings.mlflow_token.get_secret_value()}"
     # The password is kept out of the URL, which errors quote in the log.
     url = httpx.URL(str(settings.mlflow_url))
     auth = (url.username, url.password) if url.userinfo else None
-    timeout = httpx.Timeout(600, connect=10)
-    with httpx.Client(base_url=url.copy_with(userinfo=b""), auth=auth, headers=headers, timeout=timeout) as http:
-        yield Mlflow(http, version)
+    timeout = httpx.Timeout(seconds, connect=10)
+    return httpx.Client(base_url=url.copy_with(userinfo=b""), auth=auth, headers=headers, timeout=timeout)
 
 
 class Mlflow:
@@ -47,7 +98,13 @@ class Mlflow:
 
     def __init__(self, http: httpx.Client, version: ModelVersion) -> None:
         self._http = http
+        self._call = partial(_call, http)
         self._version = {"name": version.name, "version": version.version}
+
+    def origin(self) -> tuple[str, float]:
+        """The version's source, and the time of its creation."""
+        found = self._call("GET", "model-versions/get", **self._version)["model_version"]
+        return found.get("source", ""), _created_at(found)
 
     def tags(self) -> dict[str, str]:
         found = self._call("GET", "model-versions/get", **self._version)["model_version"]
@@ -57,7 +114,10 @@ class Mlflow:
         self._call("POST", "model-versions/set-tag", **self._version, key=key, value=value[:_TAG_LETTERS])
 
     def delete_tag(self, key: str) -> None:
-        self._call("DELETE", "model-versions/delete-tag", **self._version, key=key)
+        try:
+            self._call("DELETE", "model-versions/delete-tag", **self._version, key=key)
+        except Refused:  # A user who may edit a model may not delete from it.
+            self.set_tag(key, "")
 
     def files(self) -> list[PurePosixPath]:
         """Every file of the version, whose source may be a folder or one file."""
@@ -66,7 +126,7 @@ class Mlflow:
         folders = deque([root])
         for _ in range(_MOST_FOLDERS):
             folder = folders.popleft()
-            listing = self._http.get(_ARTIFACTS, params={"path": str(folder)}).raise_for_status().json()
+            listing = _checked(self._http.get(_ARTIFACTS, params={"path": str(folder)})).json()
             for entry in listing.get("files", []):
                 (folders if entry.get("is_dir") else found).append(folder / PurePosixPath(entry["path"]).name)
             if not folders:
@@ -77,7 +137,7 @@ class Mlflow:
         with self._http.stream("GET", _url_of(path)) as response:
             if response.status_code == httpx.codes.NOT_FOUND:
                 raise InvalidArtifact(f"MLflow has no file {path}. Log it before you register the version.")
-            yield from response.raise_for_status().iter_bytes()
+            yield from _checked(response).iter_bytes()
 
     def log_run(self, job: str, parameters: Mapping[str, Any]) -> tuple[str, str]:
         """The id and the artifact URI of the job's run, which is made unless an earlier try made it."""
@@ -91,18 +151,30 @@ class Mlflow:
     def upload(self, uri: str, content: Iterable[memoryview], size: int) -> None:
         chunks = (bytes(chunk) for chunk in content)
         headers = {"Content-Length": str(size)}
-        self._http.put(_url_of(self._path_of(uri)), content=chunks, headers=headers).raise_for_status()
+        _checked(self._http.put(_url_of(self._path_of(uri)), content=chunks, headers=headers))
 
     def end_run(self, run: str, *, succeeded: bool) -> None:
         self._call("POST", "runs/update", run_id=run, status="FINISHED" if succeeded else "FAILED", end_time=_now())
 
     def _experiment(self) -> str:
-        try:
-            found = self._call("GET", "experiments/get-by-name", experiment_name=_EXPERIMENT)["experiment"]
-        except Missing:
-            location = f"{_PROXIED}:/{_EXPERIMENT}"
-            found = self._call("POST", "experiments/create", name=_EXPERIMENT, artifact_location=location)
+        """One that was deleted keeps its name, and restoring it would bring back its runs. So a successor is made."""
+        names = itertools.chain([_EXPERIMENT], (f"{_EXPERIMENT}-{number}" for number in itertools.count(2)))
+        found = next(each for each in map(self._experiment_named, names) if each["lifecycle_stage"] == "active")
+        if urlsplit(location := found["artifact_location"]).scheme != _PROXIED:
+            raise Refused(
+                f"The experiment {found['name']} keeps its files at {location}, which MLflow does not serve. Rename "
+                f"it, and create {found['name']} with an artifact location that begins with {_PROXIED}:/."
+            )
         return found["experiment_id"]
+
+    def _experiment_named(self, name: str) -> dict[str, Any]:
+        find = partial(self._call, "GET", "experiments/get-by-name", experiment_name=name)
+        with contextlib.suppress(Missing):
+            return find()["experiment"]
+        # Where the files go is left to MLflow, which derives from their path the workspace and who may write there.
+        with contextlib.suppress(_Exists):  # Another job was quicker.
+            self._call("POST", "experiments/create", name=name)
+        return find()["experiment"]
 
     def _create_run(self, experiment: str, job: str) -> dict[str, Any]:
         name = f"{self._version['name']}/{self._version['version']}"[-250:]
@@ -125,12 +197,28 @@ class Mlflow:
             f"with --serve-artifacts, and log to an experiment whose artifact location begins with {_PROXIED}:/."
         )
 
-    def _call(self, method: str, route: str, **fields: Any) -> dict[str, Any]:
-        query, body = (fields, None) if method == "GET" else (None, fields)
-        response = self._http.request(method, f"/api/2.0/mlflow/{route}", params=query, json=body)
-        if response.status_code == httpx.codes.NOT_FOUND and "RESOURCE_DOES_NOT_EXIST" in response.text:
-            raise Missing(response.json()["message"])
-        return response.raise_for_status().json()
+
+def _call(http: httpx.Client, method: str, route: str, **fields: Any) -> dict[str, Any]:
+    query, body = (fields, None) if method == "GET" else (None, fields)
+    return _checked(http.request(method, f"/api/2.0/mlflow/{route}", params=query, json=body)).json()
+
+
+def _checked(response: httpx.Response) -> httpx.Response:
+    """Raises `Refused` for what is final, and httpx's own errors for what may pass."""
+    status = response.status_code
+    if not response.is_client_error or status in (httpx.codes.REQUEST_TIMEOUT, httpx.codes.TOO_MANY_REQUESTS):
+        return response.raise_for_status()
+    response.read()
+    error = response.json() if response.headers.get("Content-Type") == "application/json" else {}
+    reason = str(error.get("message", response.text))[:500].strip().rstrip(".")
+    remedy = _REMEDIES.get(status, "Put that right in MLflow.")
+    raise _REFUSALS.get(error.get("error_code", ""), Refused)(
+        f"MLflow answered {response.request.method} {response.url.path} with {status}: {reason}. {remedy}"
+    )
+
+
+def _created_at(version: Mapping[str, Any]) -> float:
+    return int(version["creation_timestamp"]) / 1000
 
 
 def _url_of(path: PurePosixPath) -> str:

@@ -4,12 +4,14 @@ from typing import Any
 
 import sqlalchemy as sa
 from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer, EnqueueOptions
+from sqlalchemy.dialects import postgresql, sqlite
 
 from jax2tflite.service.settings import PREFIX, Misconfigured, Settings
 
 APPLICATION = "jax2tflite"
 # The version of everything stored: these tables, the layout of the files and the workflows' arguments. It is not the
 # product's version, so that a new release takes up the jobs of the last. Raising it takes a migration in `_migrate`.
+# A new table needs neither: it is made where it is missing, and earlier releases do not mind it.
 STORE_VERSION = 1
 
 # Each is the name of a queue, and of the one workflow on it.
@@ -56,6 +58,21 @@ workers = sa.Table(
     sa.Column("beat_at", sa.Double, nullable=False),
     sa.Column("protections", sa.JSON, nullable=False),
 )
+bookmarks = sa.Table(
+    "jax2tflite_bookmarks",
+    metadata,
+    sa.Column("workspace", sa.String, primary_key=True),
+    sa.Column("since", sa.Double, nullable=False, comment="The registry's versions from here on may be new to us."),
+)
+sightings = sa.Table(
+    "jax2tflite_sightings",
+    metadata,
+    sa.Column("workspace", sa.String, primary_key=True),
+    sa.Column("name", sa.String, primary_key=True),
+    sa.Column("version", sa.String, primary_key=True),
+    sa.Column("created_at", sa.Double, primary_key=True, comment="A model that is made anew counts from 1 again."),
+    sa.Column("missed", sa.Boolean, nullable=False, comment="Whether a search found it before any event told of it."),
+)
 
 
 class Database:
@@ -80,6 +97,11 @@ class Database:
             options["delay_seconds"] = delay
         self.queues.enqueue_in_transaction(transaction, options, *arguments)
 
+    def insert_new(self, transaction: sa.Connection, table: sa.Table, **row: Any) -> None:
+        """Insert a row, unless its key is taken."""
+        insert = sqlite.insert(table) if self.engine.name == "sqlite" else postgresql.insert(table)
+        transaction.execute(insert.values(row).on_conflict_do_nothing())
+
     def _migrate(self) -> None:
         with self.engine.begin() as transaction:
             # Nodes that start together take turns.
@@ -90,12 +112,12 @@ class Database:
             store.create(transaction, checkfirst=True)
             found = transaction.scalar(sa.select(store.c.version))
             if found is None:
-                metadata.create_all(transaction)
                 transaction.execute(store.insert().values(version=STORE_VERSION))
             elif found > STORE_VERSION:
                 raise Misconfigured(
                     f"The store has version {found}, and this release reads up to {STORE_VERSION}. Upgrade jax2tflite."
                 )
+            metadata.create_all(transaction)
         DBOS.migrate(self.url)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import sqlalchemy as sa
 import structlog
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from jax2tflite.service import metrics
 from jax2tflite.service.jobs.database import ERRANDS, Database
@@ -21,6 +21,7 @@ class Errand(BaseModel, frozen=True):
     details: dict[str, Any]
     job: str | None = None
     """The job whose end set this off."""
+    last_try: bool = Field(False, exclude=True)
 
 
 Handler = Callable[[Errand], None]
@@ -34,11 +35,12 @@ def send(database: Database, transaction: sa.Connection, name: str, errand: Erra
 
 
 def attempt(database: Database, handlers: Mapping[str, Handler], name: str, errand: Errand, tries: int) -> None:
+    last_try = tries >= len(_PAUSES)
     try:
-        handlers[errand.handler](errand)
+        handlers[errand.handler](errand.model_copy(update={"last_try": last_try}))
         result = "done"
     except Exception as error:
-        result = "retried" if tries < len(_PAUSES) else "abandoned"
+        result = "abandoned" if last_try else "retried"
         log.warning(f"errand {result}", errand=name, job=errand.job, error=repr(error))
         if result == "retried":
             with database.engine.begin() as transaction:

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 
 import sqlalchemy as sa
@@ -27,6 +27,9 @@ _ORPHAN_SECONDS = 6 * 3600
 # Finished workflows are how a repeated registry event is recognized, so they stay at least while one may be repeated.
 _WORKFLOW_SECONDS = 24 * 3600
 
+Chores = Mapping[Callable[[], None], float]
+"""What to do at the start, each with the seconds after which to do it again."""
+
 
 class Keeper:
     def __init__(self, node: Node, worker: str, protections: Protections) -> None:
@@ -37,12 +40,14 @@ class Keeper:
         # Each worker's last beat, and when we first saw it. Only our own clock is compared, so skew does no harm.
         self._seen: dict[str, tuple[float, float]] = {}
 
-    def start(self) -> None:
+    def start(self, chores: Chores) -> None:
         settings = self._node.settings
         self._repeat(self._watch_workers, settings.takeover_seconds / _BEATS_PER_TAKEOVER)
         self._repeat(self._expire, min(60, settings.retention_seconds / 2))
         self._repeat(self._sweep, 3600)
         self._repeat(self._abort_uploads, 3600)
+        for chore, seconds in chores.items():
+            self._repeat(chore, seconds)
 
     def stop(self) -> None:
         """Sign off, so that others take this worker's runs at once."""

@@ -11,7 +11,7 @@ from dbos import DBOS, DBOSConfig, DBOSPortableJSONSerializer
 from jax2tflite.service.jobs import errands
 from jax2tflite.service.jobs.database import APPLICATION, ERRANDS, RUNS, STORE_VERSION
 from jax2tflite.service.jobs.errands import Errand, Handler
-from jax2tflite.service.jobs.keeper import Keeper
+from jax2tflite.service.jobs.keeper import Chores, Keeper
 from jax2tflite.service.jobs.ledger import new_id
 from jax2tflite.service.jobs.runner import Runner
 from jax2tflite.service.node import Node
@@ -34,7 +34,7 @@ class Worker:
         self.protections = self._launchers[node.settings.backend].protections()
         self._keeper = Keeper(node, self.id, self.protections)
 
-    def start(self) -> None:
+    def start(self, chores: Chores) -> None:
         database, concurrency = self._node.database, self._node.settings.concurrency
         DBOS(
             config=DBOSConfig(
@@ -56,7 +56,7 @@ class Worker:
             )
         self._keeper.beat()
         DBOS.launch()
-        self._keeper.start()
+        self._keeper.start(chores)
 
     def wake(self) -> None:
         """Look at the queue now, and not at the next poll."""

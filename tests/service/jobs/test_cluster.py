@@ -17,7 +17,9 @@ from obstore.store import S3Store
 
 from jax2tflite.schemas.options import Options
 from jax2tflite.schemas.problem import Busy
+from jax2tflite.schemas.task import Protections
 from jax2tflite.service.intake import Intake
+from jax2tflite.service.jobs.keeper import Keeper
 from jax2tflite.service.node import Node
 from jax2tflite.service.settings import Settings
 from tests.service.artifacts import Scaler
@@ -156,7 +158,7 @@ def test_requests_that_arrive_together_do_not_overfill_the_queue(database, postg
     assert (len(list(filter(None, jobs))), node.ledger.backlog()["queued"], len(node.files.runs())) == (5, 5, 5)
 
 
-def test_a_worker_aborts_the_uploads_that_a_killed_process_left(s3, tmp_path):
+def test_a_worker_aborts_the_uploads_that_a_killed_process_left(s3, tmp_path, monkeypatch):
     keys = {name.lower(): s3[name] for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")}
     client = botocore.session.Session().create_client("s3", s3["AWS_REGION"], endpoint_url=s3["AWS_ENDPOINT"], **keys)
     abandoned, arriving, anothers = (
@@ -170,11 +172,13 @@ def test_a_worker_aborts_the_uploads_that_a_killed_process_left(s3, tmp_path):
         return {upload["Key"] for upload in client.list_multipart_uploads(Bucket="models")["Uploads"]}
 
     assert abandoned in unfinished()
-    with Worker(tmp_path, storage_url="s3://models/uploads", **s3) as worker:
-        until(lambda: abandoned not in unfinished() or worker.events("a chore failed"))
-        worker.process.terminate()
-        worker.process.wait()
-    assert unfinished() == {arriving, anothers}, worker.log.read_text()
+    for name, value in s3.items():
+        monkeypatch.setenv(name, value)
+    node = Node(Settings(data_dir=tmp_path, storage_url="s3://models/uploads"))
+    keeper = Keeper(node, "a worker", Protections(files=False, network=False, signals=False))
+    keeper.start({})
+    keeper.stop()  # Each chore is done at least once.
+    assert unfinished() == {arriving, anothers}
 
 
 def test_a_job_outlives_a_crash_of_postgresql(cluster, postgres, scaler):

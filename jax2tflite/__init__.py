@@ -1,1 +1,29 @@
-"""Converts jax.export artifacts to TFLite models, and checks them against JAX."""
+"""Converts JAX functions and jax.export artifacts to TFLite models, and checks them against JAX.
+
+    model = jax2tflite.convert(function, x)
+    model.save("model.tflite")
+
+The names load when one is first asked for, since the service and the command import this package too.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from jax2tflite import testing
+    from jax2tflite.api import Model, ParityError, Refusal, Report, convert, inspect, verify
+else:  # Out of a type checker's sight, or it would take any misspelt name for one of ours.
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name == "testing":
+            return importlib.import_module("jax2tflite.testing")
+        return getattr(importlib.import_module("jax2tflite.api"), name)
+
+
+__all__ = ["Model", "ParityError", "Refusal", "Report", "convert", "inspect", "testing", "verify"]
+
+
+def __dir__() -> list[str]:
+    return __all__

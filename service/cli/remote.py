@@ -23,9 +23,11 @@ _PAUSES = (0.5, 1, 2, 4, 8, 15, 30, 30, 30)
 _PASSING_STATUSES = (429, 502, 503, 504)
 
 
-def run(task: Task, options: dict[str, Any], folder: Path, server: str, watch: Watcher) -> Outcome:
+def run(
+    task: Task, options: dict[str, Any], folder: Path, server: str, watch: Watcher, token: str | None = None
+) -> Outcome:
     """Like `supervisor.run`, leaves the results in `folder`."""
-    token = os.environ.get(f"{PREFIX}TOKEN", "").strip()
+    token = (token or os.environ.get(f"{PREFIX}TOKEN", "")).strip()
     headers = {"Authorization": f"Bearer {token}"} if token else {}
     try:
         url = server if "://" in server else f"http://{server}"
@@ -35,7 +37,7 @@ def run(task: Task, options: dict[str, Any], folder: Path, server: str, watch: W
     except httpx.HTTPStatusError as error:
         return Outcome(problem=_problem_in(error.response))
     except (httpx.InvalidURL, httpx.UnsupportedProtocol):
-        raise InvalidOption(f"--server {server} is not an http or https URL.") from None
+        raise InvalidOption(f"The server {server} is not an http or https URL.") from None
     except httpx.RequestError as error:
         raise Unavailable(f"{server} does not answer: {error}. Check the address, and that the service runs.") from None
 

@@ -6,6 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jax2tflite
+from jax2tflite.schemas.problem import Unauthorized
 from tests.service.artifacts import Scaler, X, endless, npz
 from tests.service.harness import Service, cli, refusal, until
 from tests.support import export
@@ -40,6 +42,22 @@ def test_the_command_line_sends_its_token(guarded, scaler, tmp_path):
     (artifact := tmp_path / "a.jaxexport").write_bytes(scaler.artifact)
     assert "JAX2TFLITE_TOKEN" in cli("inspect", artifact, server=guarded.url).stderr
     assert cli("inspect", artifact, server=guarded.url, token=SECRET).returncode == 0
+
+
+def test_the_python_api_has_the_service_do_the_work(guarded):
+    def scale(params, x):
+        return {"y": x * params["by"]}
+
+    params, there = {"by": np.float32([1, 2, 3])}, {"server": guarded.url, "token": SECRET}
+    model = jax2tflite.convert(scale, params, X, weights=params, samples=X, gradient=False, **there)
+    assert (model.report.verdict, model.report.backend) == ("pass", "direct")
+    np.testing.assert_array_equal(model(X)["y"], X * [1, 2, 3])
+    assert ["scale.jaxexport"] in [job["artifacts"] for job in guarded.http.get("/v1/jobs").json()["jobs"]]
+    with pytest.raises(jax2tflite.ParityError) as raised:
+        jax2tflite.verify(lambda x: {"y": x}, model, X, **there)
+    assert raised.value.failing_inputs["x"].shape == X.shape
+    with pytest.raises(Unauthorized):
+        jax2tflite.inspect(scale, params, X, server=guarded.url)
 
 
 def test_no_secret_reaches_the_child(guarded, scaler):

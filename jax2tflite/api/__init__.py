@@ -1,0 +1,17 @@
+"""The Python API. It turns objects into the files of a task, and the task's results back into objects.
+
+operations  `convert`, `verify` and `inspect`
+sources     functions, modules and artifacts, as artifacts
+trees       pytrees, as a model's flat inputs and outputs
+data        samples and weights, as files
+tasks       one task, in a child process or on a server
+model       a converted model, to call and to save
+report      a report, to show
+"""
+
+from jax2tflite.api.model import Model
+from jax2tflite.api.operations import convert, inspect, verify
+from jax2tflite.api.report import ParityError, Report
+from jax2tflite.schemas.problem import Refusal
+
+__all__ = ["Model", "ParityError", "Refusal", "Report", "convert", "inspect", "verify"]

@@ -1,0 +1,66 @@
+"""Samples and weights, from arrays and pytrees to the files that a task takes."""
+
+import io
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from safetensors.numpy import save_file
+
+from jax2tflite.api.sources import File, is_file
+from jax2tflite.api.trees import Trees, as_array, flattened
+from jax2tflite.schemas.problem import InvalidSamples
+
+_USER_DEFINED = 2
+
+
+def sample_files(samples: Any, functions: Sequence[Trees | None]) -> Iterator[File]:
+    """A list or an iterator holds several samples. Anything else is one."""
+    if samples is None:
+        return
+    for sample in samples if isinstance(samples, list | Iterator) else [samples]:
+        yield sample if is_file(sample) else _npz(_by_name(sample, functions))
+
+
+def _by_name(sample: Any, functions: Sequence[Trees | None]) -> Mapping[str, Any]:
+    is_named = isinstance(sample, Mapping) and jax.tree_util.all_leaves(sample.values())
+    if any(trees.takes(*each) if trees else not is_named for each in _readings(sample) for trees in functions):
+        return {f"arr_{i}": x for i, x in enumerate(flattened(sample))}
+    if is_named:
+        return {name: as_array(x) for name, x in sample.items()}
+    raise InvalidSamples(
+        f"A sample is a {jax.tree.structure(sample)}, and the function takes {' or '.join(map(str, functions))}. "
+        "Give a tuple of its arguments, or a dict of arrays by the inputs' names, and put several samples in a list."
+    )
+
+
+def _readings(sample: Any) -> Iterable[tuple[Sequence[Any], Mapping[str, Any]]]:
+    """As all the positional arguments, as the only one, or as all the keyword arguments."""
+    yield from [(sample, {})] if isinstance(sample, tuple) else []
+    yield [sample], {}
+    yield from [((), sample)] if isinstance(sample, Mapping) else []
+
+
+def _npz(arrays: Mapping[str, Any]) -> bytes:
+    """An .npz cannot name bfloat16 and its kin, and float32 holds all their values."""
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        for name, x in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, x.astype(np.float32) if x.dtype.isbuiltin == _USER_DEFINED else x, allow_pickle=False)
+    return file.getvalue()
+
+
+def read_sample(path: Path) -> dict[str, Any] | None:
+    if not path.exists():
+        return None
+    with np.load(path) as arrays:
+        return dict(arrays)
+
+
+def write_weights(weights: Any, path: Path) -> Path:
+    leaves = jax.tree.leaves_with_path(weights)
+    save_file({jax.tree_util.keystr(keys, simple=True, separator="/"): as_array(x) for keys, x in leaves}, path)
+    return path

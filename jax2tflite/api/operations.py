@@ -1,0 +1,147 @@
+"""`convert`, `verify` and `inspect`, on objects. docs/python.md describes their arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax2tflite.api import data
+from jax2tflite.api.model import Model
+from jax2tflite.api.report import ParityError, Report
+from jax2tflite.api.sources import Artifact, Examples, File, Source, artifact_of, is_file
+from jax2tflite.api.tasks import Request, refusal_of
+from jax2tflite.schemas.inspection import Inspection
+from jax2tflite.schemas.problem import InvalidOption, InvalidWeights
+from jax2tflite.schemas.task import FAILING_INPUTS, INSPECTION, REPORT, Kind
+
+_ONLY_SIGNATURE = "serving_default"
+
+
+def convert(
+    source: Source | Mapping[str, jax.export.Exported | File],
+    /,
+    *example_args: Any,
+    example_kwargs: Mapping[str, Any] | None = None,
+    shapes: Any = None,
+    constraints: Sequence[str] = (),
+    samples: Any = None,
+    weights: Any = None,
+    server: str | None = None,
+    token: str | None = None,
+    **options: Any,
+) -> Model:
+    """Convert to a .tflite, and check it against JAX.
+
+    Args:
+        source: A function or a Flax NNX module; or an artifact, as an `Exported`, its bytes or its path; or a dict
+            of several artifacts, by the names of their signatures.
+        example_args, example_kwargs: What `jax.export` would be given. Only their shapes and types count.
+        shapes, constraints: Symbolic shapes for the examples, as `jax.export.symbolic_args_specs` takes them.
+        samples: Inputs to check and calibrate on: a tuple of arguments, the only argument, or a list of such.
+        weights: A pytree or a checkpoint's path. The arguments that it names become constants.
+        server, token: Have that service do the work.
+        options: Those of the service, such as `quantize="int8"` or `dims={"b": 1}`.
+
+    Raises:
+        ParityError: The model is not shown to follow JAX, and `parity` is "enforce", the default.
+        Refusal: It cannot be done. The message says why, and what to change.
+    """
+    request = Request(options, server, token)
+    examples = Examples(example_args, example_kwargs or {}, shapes, constraints)
+    artifacts = _add_artifacts(request, source, examples, weights_apart=weights is None)
+    _add_data(request, list(artifacts.values()), samples, weights)
+    report = _checked(request, "convert")
+    return Model(request.storage, report, {name: artifact.trees for name, artifact in artifacts.items()})
+
+
+def verify(
+    source: Source,
+    model: Model | File,
+    /,
+    *example_args: Any,
+    example_kwargs: Mapping[str, Any] | None = None,
+    shapes: Any = None,
+    constraints: Sequence[str] = (),
+    samples: Any = None,
+    weights: Any = None,
+    server: str | None = None,
+    token: str | None = None,
+    **options: Any,
+) -> Report:
+    """Check a .tflite from any converter against JAX. It takes and raises what `convert` does."""
+    request = Request(options, server, token)
+    with request.storage:
+        examples = Examples(example_args, example_kwargs or {}, shapes, constraints)
+        artifacts = _add_artifacts(request, source, examples, weights_apart=weights is None)
+        _add_data(request, list(artifacts.values()), samples, weights)
+        request.add("model", model.save(request.next_path()) if isinstance(model, Model) else model)
+        return _checked(request, "verify")
+
+
+def inspect(
+    source: Source,
+    /,
+    *example_args: Any,
+    example_kwargs: Mapping[str, Any] | None = None,
+    shapes: Any = None,
+    constraints: Sequence[str] = (),
+    server: str | None = None,
+    token: str | None = None,
+    **options: Any,
+) -> Inspection:
+    """The inputs and outputs that `convert` would give the model, and all that would not convert."""
+    request = Request(options, server, token)
+    with request.storage:
+        examples = Examples(example_args, example_kwargs or {}, shapes, constraints)
+        _add_artifacts(request, source, examples, weights_apart=False)
+        if (outcome := request.run("inspect")).problem:
+            raise refusal_of(outcome.problem, outcome.last_words)
+        return Inspection.model_validate_json((request.folder / INSPECTION).read_bytes())
+
+
+def _add_artifacts(request: Request, source: Any, examples: Examples, *, weights_apart: bool) -> dict[str, Artifact]:
+    """By signature."""
+    sources = source if isinstance(source, Mapping) and not callable(source) else {_ONLY_SIGNATURE: source}
+    if len(sources) == 1:
+        sources = {_ONLY_SIGNATURE: next(iter(sources.values()))}
+    elif any(callable(each) or "/" in name for name, each in sources.items()):
+        raise InvalidOption("Several signatures are artifacts, under names without `/`. Export each function first.")
+    gradient, artifacts = request.options.gradient, {}
+    for name, each in sources.items():
+        artifacts[name] = artifact = artifact_of(each, examples, gradient=gradient, weights_apart=weights_apart)
+        request.add("artifact", artifact.file, f"{name}.jaxexport" if len(sources) > 1 else artifact.filename)
+    return artifacts
+
+
+def _add_data(request: Request, artifacts: Sequence[Artifact], samples: Any, weights: Any) -> None:
+    for file in data.sample_files(samples, [artifact.trees for artifact in artifacts]):
+        request.add("samples", file)
+    if isinstance(weights, jax.Array | np.ndarray):
+        weights = {_argument_shaped(weights.shape, artifacts[0], request): weights}
+    for each in (weights, *(artifact.weights for artifact in artifacts)):
+        if each is not None:
+            request.add("weights", each if is_file(each) else data.write_weights(each, request.next_path()))
+
+
+def _argument_shaped(shape: Sequence[int], artifact: Artifact, request: Request) -> str:
+    """A lone array has no path to say which argument it is."""
+    inputs = inspect(artifact.file, server=request.server, token=request.token).inputs
+    if len(fitting := [x.name for x in inputs if x.shape == list(shape)]) != 1:
+        raise InvalidWeights(
+            f"{len(fitting)} of the arguments ({', '.join(x.name for x in inputs)}) have the shape of the weights, "
+            f"{list(shape)}. Say which they are for, as `weights={{NAME: array}}`."
+        )
+    return fitting[0]
+
+
+def _checked(request: Request, kind: Kind) -> Report:
+    outcome = request.run(kind)
+    if outcome.problem and outcome.problem.code != ParityError.code:
+        raise refusal_of(outcome.problem, outcome.last_words)
+    report = Report.model_validate_json((request.folder / REPORT).read_bytes())
+    if outcome.problem:
+        raise ParityError(report, data.read_sample(request.folder / FAILING_INPUTS))
+    return report

@@ -1,0 +1,40 @@
+"""A report as a script prints it and a notebook shows it."""
+
+import html
+from typing import Any
+
+from jax2tflite.schemas import report
+from jax2tflite.schemas.problem import ParityFailed
+from jax2tflite.service import web
+from jax2tflite.service.cli import display
+
+
+class Report(report.Report):
+    def __str__(self) -> str:
+        return f"{display.evidence(self)}Parity: {self.verdict}. {self.summary}"
+
+    def __repr__(self) -> str:
+        return f"<Report {self.verdict}: {self.summary}>"
+
+    def to_html(self) -> str:
+        """One page that needs no other file."""
+        return web.report_html(self)
+
+    def _repr_html_(self) -> str:
+        """In a frame, which keeps the page's style from the notebook's, and the notebook's from it."""
+        style = "width: 100%; height: 36rem; border: 0; resize: vertical"
+        return f'<iframe title="Parity report" sandbox style="{style}" srcdoc="{html.escape(self.to_html())}"></iframe>'
+
+
+class ParityError(ParityFailed):
+    """Parity is enforced, and the verdict is not `pass`."""
+
+    def __init__(self, report: Report, failing_inputs: dict[str, Any] | None) -> None:
+        super().__init__(report, failing_inputs)
+        self.report = report
+        self.failing_inputs = failing_inputs
+        """By name, fit to be given as `samples`."""
+
+    def __str__(self) -> str:
+        remedy = 'This error\'s `report` has the details; parity="report" accepts the model as it is.'
+        return f"{self.report.summary}\n{display.evidence(self.report)}{remedy}"

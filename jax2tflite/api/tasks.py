@@ -1,0 +1,81 @@
+"""One task, done as the command line does it: by a server, or in a child process.
+
+A child keeps TensorFlow, the compiler's memory and any crash or endless loop out of the caller's process.
+"""
+
+import json
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jax2tflite.api.sources import File
+from jax2tflite.schemas.problem import Internal, InvalidOption, Problem, Refusal, Unsupported
+from jax2tflite.schemas.task import Input, Kind, Outcome, Task
+from jax2tflite.service.cli import remote
+from jax2tflite.service.sandbox import supervisor
+from jax2tflite.service.sandbox.launcher import Launcher
+from jax2tflite.service.settings import PREFIX, TaskSettings
+
+# Each loads its libraries on first use, and ends with this process.
+_LAUNCHERS = {backend: Launcher(backend) for backend in ("tf", "direct")}
+
+
+class Request:
+    """Gathers a task's files in a folder, which lasts for as long as anything refers to `storage`."""
+
+    def __init__(self, options: Mapping[str, Any], server: str | None, token: str | None) -> None:
+        self.server, self.token = server or os.environ.get(f"{PREFIX}SERVER"), token
+        self._settings = TaskSettings.load()
+        self._given = {name: _as_text(name, value) for name, value in options.items() if value is not None}
+        self.options = self._settings.options(self._given)
+        self.storage = tempfile.TemporaryDirectory(prefix="jax2tflite-", ignore_cleanup_errors=True)
+        self.folder = Path(self.storage.name)
+        self._inputs: list[Input] = []
+
+    def next_path(self) -> Path:
+        return self.folder / f"input-{len(self._inputs)}"
+
+    def add(self, part: str, file: File, filename: str | None = None) -> None:
+        if isinstance(file, bytes | bytearray):
+            (path := self.next_path()).write_bytes(file)
+        elif not (path := Path(file)).is_file():
+            raise InvalidOption(f"{path} {'is not a regular file' if path.exists() else 'does not exist'}.")
+        self._inputs.append(Input(part=part, filename=filename or path.name, path=path.absolute()))
+
+    def run(self, kind: Kind) -> Outcome:
+        task = Task.of(kind, self.options, self._inputs)
+        try:
+            if self.server:
+                # The server's default back end holds, unless one is set here.
+                chosen = {**self._settings.model_dump(include={"backend"}, exclude_unset=True), **self._given}
+                return remote.run(task, chosen, self.folder, self.server, lambda _: None, self.token)
+            launcher = _LAUNCHERS[self.options.backend if kind == "convert" else "direct"]
+            return supervisor.run(task, self.folder, self._settings, launcher.start, lambda _: None)
+        finally:
+            for copy in self.folder.glob("input-*"):
+                copy.unlink()
+
+
+def refusal_of(problem: Problem, last_words: str) -> Refusal:
+    """The exception that the problem was made from."""
+    if problem.code == Unsupported.code:
+        return Unsupported(problem.obstacles)
+    kind = next((each for each in Refusal.__subclasses__() if each.code == problem.code), Internal)
+    refusal = kind(problem.detail)
+    if last_words:
+        refusal.add_note(last_words)
+    return refusal
+
+
+def _as_text(name: str, value: Any) -> Any:
+    """Options are scalars, but Python has better ways than text to say these three."""
+    match name, value:
+        case "dims", Mapping():
+            return ",".join(f"{dimension}={size}" for dimension, size in value.items()) or None
+        case "metadata", Mapping():
+            return json.dumps(dict(value))
+        case "quantize_skip", list() | tuple():
+            return ",".join(value) or None
+    return value

@@ -2,6 +2,7 @@
 
 operations  `convert`, `verify` and `inspect`
 sources     functions, modules and artifacts, as artifacts
+tracing     the export of a function or a module
 trees       pytrees, as a model's flat inputs and outputs
 data        samples and weights, as files
 tasks       one task, in a child process or on a server

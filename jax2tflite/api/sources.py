@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
-import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeGuard
 
 import jax
-import numpy as np
 
-from jax2tflite.api.trees import OWN_WEIGHTS, Trees, plain
+from jax2tflite.api import tracing
+from jax2tflite.api.trees import Trees, plain
 from jax2tflite.schemas.problem import InvalidArtifact, InvalidOption
 
 File = bytes | bytearray | str | os.PathLike[str]
 Source = Callable[..., Any] | jax.export.Exported | File
-
-_WEIGHT_TYPES = ("float16", "bfloat16", "float32", "float64")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +59,7 @@ def is_file(given: object) -> TypeGuard[File]:
 def artifact_of(source: Source, examples: Examples, *, gradient: bool, weights_apart: bool) -> Artifact:
     """With `weights_apart`, a module's weights are not copied into the artifact, which could not hold 2 GB."""
     if callable(source):
-        exported, weights = _exported(source, examples, weights_apart)
+        exported, weights = tracing.export(source, *examples.specs(), weights_apart=weights_apart)
         return Artifact(_serialized(exported, gradient), f"{exported.fun_name}.jaxexport", Trees.of(exported), weights)
     if not isinstance(source, jax.export.Exported) and not is_file(source):
         raise InvalidArtifact(
@@ -83,54 +80,6 @@ def _stored_trees(file: File) -> Trees | None:
         return None
 
 
-def _exported(
-    function: Callable[..., Any], examples: Examples, weights_apart: bool
-) -> tuple[jax.export.Exported, Mapping[str, Any] | None]:
-    args, kwargs = examples.specs()
-    module = _Module(function, weights_apart)
-    own = {OWN_WEIGHTS: module.weights} if module.weights else {}
-    traced = module.pure() if module.has_state else function
-    return jax.export.export(jax.jit(traced), platforms=["cpu"])(*args, **kwargs, **own), own or None
-
-
 def _serialized(exported: jax.export.Exported, gradient: bool) -> bytearray:
     exported = dataclasses.replace(exported, in_tree=plain(exported.in_tree), out_tree=plain(exported.out_tree))
     return exported.serialize(vjp_order=int(gradient and exported.has_vjp()))
-
-
-class _Module:
-    """A callable pytree, or a method of one: a Flax NNX or Equinox module, say."""
-
-    def __init__(self, function: Callable[..., Any], weights_apart: bool) -> None:
-        self._function = function
-        self._owner = function.__self__ if inspect.ismethod(function) else function
-        self._leaves, self._tree = jax.tree.flatten(self._owner)
-        arrays = {i: x for i, x in enumerate(self._leaves) if isinstance(x, jax.Array | np.ndarray)}
-        self.has_state = bool(arrays)
-        self.weights = {str(i): x for i, x in arrays.items() if weights_apart and x.dtype.name in _WEIGHT_TYPES}
-
-    def pure(self) -> Callable[..., Any]:
-        """Calls a copy, so that the user's module never holds a tracer."""
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            weights = kwargs.pop(OWN_WEIGHTS, {})
-            leaves = [weights.get(str(i), x) for i, x in enumerate(self._leaves)]
-            copy = jax.tree.unflatten(self._tree, leaves)
-            function = getattr(copy, self._function.__name__) if inspect.ismethod(self._function) else copy
-            result = function(*args, **kwargs)
-            paths = jax.tree.leaves_with_path(copy)
-            if changed := [path for (path, now), before in zip(paths, leaves) if now is not before]:
-                raise InvalidArtifact(
-                    f"A call changes the module's {jax.tree_util.keystr(changed[0], simple=True, separator='/')}, and "
-                    "a model keeps no state. Call `module.eval()` first, or convert a function that returns the state."
-                )
-            return result
-
-        # JAX names the inputs after the parameters.
-        signature = inspect.signature(self._function)
-        parameters = list(signature.parameters.values())
-        if not any(each.kind is each.VAR_KEYWORD for each in parameters):
-            parameters.append(inspect.Parameter(OWN_WEIGHTS, inspect.Parameter.KEYWORD_ONLY, default=None))
-        call.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
-        call.__name__ = type(self._owner).__name__
-        return call

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
+from flax import linen, nnx
 
 import jax2tflite
 from jax2tflite.schemas.problem import InvalidArtifact, InvalidOption, InvalidSamples, InvalidWeights
@@ -60,6 +60,16 @@ def test_a_module_in_training_is_refused_and_left_as_it_was():
     with pytest.raises(InvalidArtifact, match=r"changes the module's dropout/.*module\.eval\(\)"):
         jax2tflite.convert(net, X)
     assert_same(net(X), Net()(X))
+    with pytest.raises(InvalidArtifact, match="changes the module's mean"):
+        jax2tflite.convert(net.norm, rand(2, 8))
+
+
+def test_modules_of_other_makes():
+    rngs, sequences, dense = nnx.Rngs(0), rand(2, 3, 4), linen.Dense(3)
+    any_arguments = nnx.Sequential(nnx.Linear(4, 3, rngs=rngs), nnx.relu)
+    counts_keys = nnx.RNN(nnx.SimpleCell(4, 3, rngs=rngs))
+    for module in any_arguments, counts_keys, dense.bind({"params": PARAMS["dense"]}):
+        assert_same(jax2tflite.convert(module, sequences, parity="off")(sequences), module(sequences))
 
 
 class Batch(NamedTuple):

@@ -60,6 +60,19 @@ print(report.verdict, schemas.MINE, service.MINE, emitter.__file__)
     assert run(code, tmp_path, installed) == f"pass True True {installed}/jax2tflite/emitter/__init__.py"
 
 
+def test_a_flax_module_takes_four_lines_beside_a_users_own_modules(installed, tmp_path):
+    for name in ("emitter", "schemas", "service"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('mine')")
+    code = """
+import jax2tflite, numpy as np; from flax import nnx
+module, x = nnx.Linear(4, 3, rngs=nnx.Rngs(0)), np.ones((2, 4), "float32")
+model = jax2tflite.convert(module, x, backend="direct")
+print(model.report.verdict, np.allclose(model(x), module(x)), jax2tflite.__file__)
+"""
+    assert run(code, tmp_path, installed) == f"pass True {installed}/jax2tflite/__init__.py"
+    assert (installed / "jax2tflite/py.typed").exists()
+
+
 @pytest.mark.parametrize("where", ["wheel", "checkout"])
 def test_the_short_names_give_the_same_modules(installed, tmp_path, where):
     site = installed if where == "wheel" else ROOT

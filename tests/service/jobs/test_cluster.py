@@ -17,7 +17,9 @@ from obstore.store import S3Store
 
 from jax2tflite.schemas.options import Options
 from jax2tflite.schemas.problem import Busy
+from jax2tflite.schemas.registry import ModelVersion
 from jax2tflite.schemas.task import Protections
+from jax2tflite.service.hooks.catch_up import is_first
 from jax2tflite.service.intake import Intake
 from jax2tflite.service.jobs.keeper import Keeper
 from jax2tflite.service.node import Node
@@ -156,6 +158,14 @@ def test_requests_that_arrive_together_do_not_overfill_the_queue(database, postg
     with ThreadPoolExecutor(together.parties) as clients:
         jobs = list(clients.map(submit, range(together.parties)))
     assert (len(list(filter(None, jobs))), node.ledger.backlog()["queued"], len(node.files.runs())) == (5, 5, 5)
+
+
+def test_a_model_version_is_taken_up_in_one_way_only(postgres, tmp_path):
+    database = Node(Settings(data_dir=tmp_path, database_url=postgres.new_database("sightings"))).database
+    version, created_at = ModelVersion(name="a model", version="1"), 1_800_000_000.123
+    firsts = [is_first(database, version, created_at, missed=missed) for missed in (True, False, True)]
+    assert firsts == [True, False, True]
+    assert is_first(database, version, created_at + 1, missed=False)
 
 
 def test_a_worker_aborts_the_uploads_that_a_killed_process_left(s3, tmp_path, monkeypatch):

@@ -14,7 +14,7 @@ from jax2tflite.api.sources import File, is_file
 from jax2tflite.api.trees import Trees, as_array, flattened
 from jax2tflite.schemas.problem import InvalidSamples
 
-_USER_DEFINED = 2
+_USER_DEFINED = 2  # NumPy's `isbuiltin` for a type that a package has added
 
 
 def sample_files(samples: Any, functions: Sequence[Trees | None]) -> Iterator[File]:

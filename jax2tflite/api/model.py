@@ -33,6 +33,7 @@ class Model:
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         (path := Path(path)).parent.mkdir(parents=True, exist_ok=True)
+        self.report.name_files(self.report.artifacts, path.name)  # The report's code then loads this file.
         return shutil.copyfile(self._path, path)
 
     def __bytes__(self) -> bytes:

@@ -61,7 +61,7 @@ def workspaces(settings: Settings) -> Sequence[str | None]:
     """Those that the service's user may see. A server without workspaces has the one that is None."""
     with _client(settings, None, _SEARCH_SECONDS) as http:
         about = http.get("/api/3.0/mlflow/server-info")
-        # The route is younger than webhooks.
+        # An older MLflow has neither the route nor workspaces.
         if about.status_code == httpx.codes.NOT_FOUND or not _checked(about).json().get("workspaces_enabled"):
             return [None]
         return [each["name"] for each in _checked(http.get("/api/3.0/mlflow/workspaces")).json().get("workspaces", [])]

@@ -27,8 +27,7 @@ lint: $(INSTALLED)
 old-runtime: .venv-old/installed
 
 docs: $(INSTALLED)
-	$(BIN)/python -m jax2tflite.emitter.lowering.coverage > docs/coverage.md
-	$(BIN)/python -m jax2tflite.schemas.report > docs/report.schema.json
+	$(BIN)/python -m tools.docs
 
 pins: $(UV)
 	$(UV) pip compile --quiet --python-version 3.12 --extra dev --no-header --no-annotate pyproject.toml -o requirements.txt

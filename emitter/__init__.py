@@ -1,7 +1,5 @@
 """The compiler and the parity check: `convert`, `inspect` and `verify`. They load when one is first asked for."""
 
-from __future__ import annotations
-
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -15,13 +13,8 @@ if __name__ == "emitter":  # with a checkout on the path, Python finds this fold
 
 __all__ = ["PRELOAD", "convert", "inspect", "verify"]
 
-PRELOAD = [
-    "jax2tflite.emitter.pipeline",
-    "jax2tflite.emitter.backends.flatbuffer",
-    "jax2tflite.emitter.artifact.xla",
-    "scipy.linalg",
-]
-"""What a server should import before it forks. The tf back end also needs `emitter.backends.tensorflow`."""
+PRELOAD = [*(f"{__name__}.{x}" for x in ("pipeline", "backends.direct", "frontend.artifact.xla")), "scipy.linalg"]
+"""What a server should import before it forks. The tf back end also needs `backends.tensorflow.converter`."""
 
 
 def __getattr__(name: str) -> Any:

@@ -1,30 +1,21 @@
 """The stages of a conversion, from files to files."""
 
-from __future__ import annotations
-
-import importlib
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-from jax2tflite.emitter import artifact, finishing, formats, passes
-from jax2tflite.emitter import weights as checkpoints
-from jax2tflite.emitter.backends.model_file import ModelFile
-from jax2tflite.emitter.entry import DEFAULT_SIGNATURE, Entry, load, load_gradient
-from jax2tflite.emitter.ir.graph import workspace
-from jax2tflite.emitter.ir.rewrite import Program
+from jax2tflite.emitter import compiler, formats, targets
+from jax2tflite.emitter.formats import header
+from jax2tflite.emitter.frontend.entry import Entry
+from jax2tflite.emitter.frontend.loading import by_signature, load_entries
+from jax2tflite.emitter.ir import Program, workspace
+from jax2tflite.emitter.parity.samples import Sample
 from jax2tflite.emitter.parity.session import Session
-from jax2tflite.emitter.parity.stored_model import StoredModel
 from jax2tflite.emitter.parity.tracing import Build
 from jax2tflite.emitter.provenance import Provenance
 from jax2tflite.emitter.reporting import Progress, Stopwatch, unchecked
-from jax2tflite.schemas.inspection import Inspection
-from jax2tflite.schemas.limits import Limits
-from jax2tflite.schemas.options import Options
-from jax2tflite.schemas.problem import InvalidOption, Obstacle, Unsupported
-from jax2tflite.schemas.report import Report
-
-_BACKENDS = {"direct": "jax2tflite.emitter.backends.flatbuffer", "tf": "jax2tflite.emitter.backends.tensorflow"}
+from jax2tflite.emitter.tflite import ModelFile, StoredModel
+from jax2tflite.schemas import Inspection, InvalidOption, InvalidSamples, Limits, Obstacle, Options, Report, Unsupported
 
 
 def convert(
@@ -44,13 +35,14 @@ def convert(
     """
     stage = Stopwatch(progress)
     with workspace(), Session(options, limits, failing_inputs) as parity:
-        provenance = Provenance(_by_signature(artifacts), weights)
+        provenance = Provenance(by_signature(artifacts), weights)
         entries = load_entries(artifacts, options, weights, limits, stage)
         stage("optimize")
         programs = _legalized(entries, options)
         parity.begin(entries, samples)
-        finishing.check_request(entries, parity.samples, options)
-        programs = passes.optimize(programs, options)
+        _check_samples(parity.samples, options)
+        targets.named(options.target).check_request(entries)
+        programs = compiler.optimize(programs, options)
         stage("emit")
         if options.is_plain_tensorflow:
             report = _plain_tensorflow(entries, programs, output, parity, stage)
@@ -61,35 +53,51 @@ def convert(
 
 
 def _tflite(
-    entries: Sequence[Entry],
-    programs: Sequence[Program],
-    output: Path,
-    parity: Session,
-    provenance: Provenance,
-    stage: Progress,
+    entries: list[Entry], programs: list[Program], output: Path, parity: Session, source: Provenance, stage: Progress
 ) -> Report:
-    options = parity.options
-    programs = [passes.fit_kernels(program, options) for program in programs]
-    model, report = emit(entries, programs, options), unchecked(entries, options, converted=True)
-    model.metadata |= provenance.entries(options, report.versions)
+    options, target = parity.options, targets.named(parity.options.target)
+    programs = compiler.fit(programs, options)
+    model, report = compiler.emit(entries, programs, options), unchecked(entries, options, converted=True)
+    model.metadata |= source.entries(options, report.versions)
     if options.quantize != "none":
         stage("quantize")
-        model = finishing.quantized(model, parity, report)
-    report.notes += finishing.hold_to_target(model, options)
+        model = _quantized(model, parity, report)
+    if options.format == "c_header":
+        header.check_size(model)
+    report.notes += target.hold(model, options)
     model.write(output)
-    stored, devices = StoredModel(output), finishing.device_runtimes(model, output, parity, report)
+    stored, devices = StoredModel(output), target.runtimes(model, output, parity.limits, report)
     report.model = stored.facts
     if parity.is_on:
         stage("check")
         emitted = {entry.name: program for entry, program in zip(entries, programs)}
         parity.check_tflite(report, stored, model, Build(model, emitted, partial(_rebuilt, options)), devices)
     if options.format == "c_header":
-        finishing.replace_with_header(output, model, options, report)
+        header.write_over(output, model, options.c_name or "model", report.micro)
     return report
 
 
+def _check_samples(samples: Mapping[str, Sequence[Sample]], options: Options) -> None:
+    if options.is_calibrated and (bare := [name for name, each in samples.items() if not each]):
+        raise InvalidSamples(
+            f"quantize={options.quantize} is calibrated on samples, and there are none for {', '.join(bare)}. "
+            "Send .npz files of typical inputs as `samples`, or use quantize=int8_weights, which needs none."
+        )
+
+
+def _quantized(original: ModelFile, parity: Session, report: Report) -> ModelFile:
+    from jax2tflite.emitter import quantize  # litert-quantizer takes a while to load
+
+    samples = {name: [sample.inputs for sample in each] for name, each in parity.samples.items()}
+    model, report.quantization = quantize.quantize(original, parity.options, samples)
+    if parity.is_on:
+        firsts = {cases.entry.name: cases.ordinary[0].sample.inputs for cases in parity.cases()}
+        report.quantization.losses = quantize.rank_layers(original, model, firsts)
+    return model
+
+
 def _plain_tensorflow(
-    entries: Sequence[Entry], programs: Sequence[Program], output: Path, parity: Session, stage: Progress
+    entries: list[Entry], programs: list[Program], output: Path, parity: Session, stage: Progress
 ) -> Report:
     from jax2tflite.emitter.formats.runners import opened  # it loads TensorFlow
 
@@ -140,10 +148,10 @@ def inspect(artifact: Path, options: Options = Options(), *, limits: Limits = Li
         try:
             programs = _legalized([entry], options)
             if options.is_plain_tensorflow:
-                formats.named(options.format).adapt(*passes.optimize(programs, options))
-            elif options.is_for_device:
-                fitted = [passes.fit_kernels(program, options) for program in passes.optimize(programs, options)]
-                finishing.hold_to_target(emit([entry], fitted, options), options)
+                formats.named(options.format).adapt(*compiler.optimize(programs, options))
+            elif (target := targets.named(options.target)).kernels:
+                fitted = compiler.fit(compiler.optimize(programs, options), options)
+                target.hold(compiler.emit([entry], fitted, options), options)
         except Unsupported as refusal:
             obstacles = refusal.obstacles
     return Inspection(
@@ -160,45 +168,11 @@ def inspect(artifact: Path, options: Options = Options(), *, limits: Limits = Li
     )
 
 
-def load_entries(
-    paths: Path | Mapping[str, Path], options: Options, weights: Path | None, limits: Limits, progress: Progress
-) -> list[Entry]:
-    progress("read")
-    artifacts = {name: artifact.read(Path(path)) for name, path in _by_signature(paths).items()}
-    checkpoint = checkpoints.read_checkpoint(weights) if weights else {}
-    variables = sorted({name for each in artifacts.values() for name in each.variables})
-    if unknown := sorted(set(options.pinned) - set(variables)):
-        raise InvalidOption(
-            f"`dims` pins {', '.join(unknown)}, but the symbolic dimensions are: {', '.join(variables) or 'none'}."
-        )
-
-    progress("import")
-    entries = [load(name, each, options.pinned, checkpoint, limits) for name, each in artifacts.items()]
-    if weights and not any(entry.bound for entry in entries):
-        raise checkpoints.nothing_matches(checkpoint, entries[0].artifact.arguments)
-    gradients = [load_gradient(entry, limits) for entry in entries] if options.gradient else []
-    if clashes := [each.name for each in gradients if each.name in artifacts]:
-        raise InvalidOption(f"`gradient` would add a second signature named {clashes[0]}. Rename that artifact's file.")
-    return entries + gradients
-
-
-def _by_signature(paths: Path | Mapping[str, Path]) -> Mapping[str, Path]:
-    return paths if isinstance(paths, Mapping) else {DEFAULT_SIGNATURE: paths}
-
-
-def emit(entries: Sequence[Entry], programs: Sequence[Program], options: Options) -> ModelFile:
-    backend = importlib.import_module(_BACKENDS[options.backend])  # TensorFlow takes seconds to load
-    model = ModelFile()
-    for entry, program in zip(entries, programs):
-        subgraph = backend.emit(program, entry.example, model)
-        model.add_signature(entry.name, subgraph, list(program.inputs), list(program.outputs))
-    return model
-
-
 def _rebuilt(options: Options, entry: Entry) -> ModelFile:
     """A quick model of a part of a program, in which the parity check looks for a fault."""
-    (program,) = passes.optimize([passes.legalize_types(entry.program, options)], options)
-    return emit([entry], [passes.fit_kernels(program, options)], options.model_copy(update={"backend": "direct"}))
+    options = options.model_copy(update={"backend": "direct"})
+    programs = compiler.optimize([compiler.legalize(entry.program, options)], options)
+    return compiler.emit([entry], compiler.fit(programs, options), options)
 
 
 def _legalized(entries: Sequence[Entry], options: Options) -> list[Program]:
@@ -206,7 +180,7 @@ def _legalized(entries: Sequence[Entry], options: Options) -> list[Program]:
     programs, obstacles = [], [obstacle for entry in entries for obstacle in entry.obstacles]
     for entry in entries:
         try:
-            programs.append(passes.legalize_types(entry.program, options))
+            programs.append(compiler.legalize(entry.program, options))
         except Unsupported as refusal:
             obstacles += refusal.obstacles
     if obstacles:

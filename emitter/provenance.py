@@ -1,14 +1,12 @@
 """The metadata entries of a model: where it came from, and the user's own."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from jax2tflite.schemas.options import PROVENANCE_ENTRY, Options
+from jax2tflite.schemas import PROVENANCE_ENTRY, Options
 
 # These change how a model is checked, and the same model must have the same bytes.
 _NOT_IN_THE_MODEL = {"parity", "rtol", "atol", "min_snr", "min_top1", "metadata"}

@@ -1,16 +1,12 @@
 """What a report says whether or not parity is checked."""
 
-from __future__ import annotations
-
 import sys
 import time
 from collections.abc import Callable, Sequence
 
-from jax2tflite.emitter.artifact.without_jax import JAX_VERSION
-from jax2tflite.emitter.entry import Entry
-from jax2tflite.schemas import VERSION
-from jax2tflite.schemas.options import Options
-from jax2tflite.schemas.report import Report
+from jax2tflite.emitter.frontend.artifact.without_jax import JAX_VERSION
+from jax2tflite.emitter.frontend.entry import Entry
+from jax2tflite.schemas import VERSION, Options, Report
 
 Progress = Callable[[str], None]
 

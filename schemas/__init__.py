@@ -3,6 +3,35 @@
 from importlib.metadata import version
 
 from jax2tflite.aliasing import alias
+from jax2tflite.schemas.devices import FloatWeights, LayerLoss, Microcontroller, Quantization
+from jax2tflite.schemas.inspection import Inspection, Tensor
+from jax2tflite.schemas.limits import Limits
+from jax2tflite.schemas.options import PROVENANCE_ENTRY, Options
+from jax2tflite.schemas.problem import (
+    InvalidArtifact,
+    InvalidModel,
+    InvalidOption,
+    InvalidSamples,
+    InvalidWeights,
+    LimitExceeded,
+    Obstacle,
+    Source,
+    Unsupported,
+    listed,
+)
+from jax2tflite.schemas.report import (
+    Cause,
+    Check,
+    Comparison,
+    Culprit,
+    Deployment,
+    Element,
+    Finding,
+    ModelFacts,
+    Origin,
+    Report,
+    Step,
+)
 
 if __name__ == "schemas":  # with a checkout on the path, Python finds this folder before aliases/
     alias(__name__)

@@ -131,15 +131,6 @@ class Options(BaseModel):
         return self.quantize in ("int8", "int16x8")
 
     @property
-    def is_for_device(self) -> bool:
-        return self.target in ("gpu", "micro")
-
-    @property
-    def is_float_for_cpu(self) -> bool:
-        """Whether it is a .tflite that XNNPACK runs in float32, which is what the finest tuning assumes."""
-        return self.quantize == "none" and not self.is_for_device and not self.is_plain_tensorflow
-
-    @property
     def skipped_layers(self) -> list[str]:
         return [name.strip() for name in (self.quantize_skip or "").split(",") if name.strip()]
 

@@ -131,3 +131,8 @@ class Unsupported(Refusal):
 
     def problem(self) -> Problem:
         return super().problem().model_copy(update={"obstacles": self.obstacles})
+
+
+def listed(items: Sequence[str], separator: str = ", ", most: int = 20) -> str:
+    """For a refusal's message, which a checkpoint's thousands of names would drown."""
+    return separator.join(items[:most]) + (f" and {len(items) - most} more" if items[most:] else "")

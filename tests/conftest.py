@@ -2,6 +2,8 @@ import os
 
 import pytest
 
+os.environ.setdefault("JAX2TFLITE_DEBUG_PASSES", "1")
+
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():

@@ -102,9 +102,20 @@ def assert_matches(got, wanted, tol=None):
 
 
 def check(function, *args, more=(), shapes=None, constraints=(), platforms=None, tol=None, **options):
-    """Assert that the model gives what JAX gives, for `args` and for each tuple in `more`. Returns the model."""
-    model = convert(export(function, *args, shapes=shapes, constraints=constraints, platforms=platforms), **options)
-    for sample in (args, *more):
-        sample = jax.tree.map(jax.numpy.asarray, sample)
-        assert_matches(model(*sample), jax.jit(function)(*sample), tol)
-    return model
+    """Assert that the model gives what JAX gives, for `args` and for each tuple in `more`. Returns the model.
+
+    Without a `backend` it holds both to that, and returns the direct one's model.
+    """
+    artifact = export(function, *args, shapes=shapes, constraints=constraints, platforms=platforms)
+    samples = [jax.tree.map(jax.numpy.asarray, sample) for sample in (args, *more)]
+    wanted = [jax.jit(function)(*sample) for sample in samples]
+    backends = [options.pop("backend")] if "backend" in options else BACKENDS
+    models = [convert(artifact, backend=backend, **options) for backend in backends]
+    for backend, model in zip(backends, models):
+        for sample, results in zip(samples, wanted):
+            try:
+                assert_matches(model(*sample), results, tol)
+            except AssertionError as error:
+                error.add_note(f"backend={backend}")
+                raise
+    return models[0]

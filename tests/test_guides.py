@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from jax2tflite.emitter.lowering import coverage
+from tools import docs
 
 ROOT = Path(__file__).parents[1]
 
@@ -24,4 +24,11 @@ def test_guide(script, printed, tmp_path):
 
 
 def test_the_coverage_page_is_current():
-    assert (ROOT / "docs/coverage.md").read_text() == coverage.page() + "\n", "run `make docs`"
+    assert (ROOT / "docs/coverage.md").read_text() == docs.coverage() + "\n", "run `make docs`"
+
+
+def test_the_architectures_examples_are_the_projects_own_code():
+    source = "".join(path.read_text() for path in (ROOT / "emitter").rglob("*.py"))
+    adding = (ROOT / "docs/architecture.md").read_text().partition("## Adding to it")[2]
+    lines = [line.strip() for block in adding.split("```")[1::2] for line in block.splitlines()[1:]]
+    assert len(lines) > 10 and [line for line in lines if line not in source] == []

@@ -1,20 +1,17 @@
-"""The formats made of plain TensorFlow ops: `saved_model`, `graph_def` and `tfjs`.
+"""The formats besides .tflite: a C `header`, and `saved_model`, `graph_def` and `tfjs` of plain TensorFlow ops.
 
-Each takes the optimized program that a .tflite would be made of, rewrites what its runtimes lack, and builds the graph
-as the tf back end does. TensorFlow is loaded when one is first asked for.
+Each of those takes the optimized program that a .tflite would be made of, rewrites what its runtimes lack, and builds
+the graph as the tf back end does. TensorFlow is loaded when one is first asked for.
 """
-
-from __future__ import annotations
 
 import importlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol, cast
 
-from jax2tflite.emitter.entry import Entry
-from jax2tflite.emitter.ir.rewrite import Program
-from jax2tflite.schemas.limits import Limits
-from jax2tflite.schemas.options import Options
+from jax2tflite.emitter.frontend.entry import Entry
+from jax2tflite.emitter.ir import Program
+from jax2tflite.schemas import Limits, Options
 
 
 class Format(Protocol):
@@ -24,7 +21,7 @@ class Format(Protocol):
         """An optimized program, in the ops that the format's runtimes have. Refuses what they cannot express."""
 
     def write(
-        self, entries: Sequence[Entry], programs: Sequence[Program], output: Path, options: Options, limits: Limits
+        self, entries: list[Entry], programs: list[Program], output: Path, options: Options, limits: Limits
     ) -> None:
         """Takes the entries' adapted programs."""
 

@@ -1,15 +1,10 @@
 """A float32's bits by arithmetic, for runtimes that have no Bitcast. Every NaN becomes the usual one."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np
 
-from jax2tflite.emitter.ir import builder as b
-from jax2tflite.emitter.ir import ranges
-from jax2tflite.emitter.ir.dtypes import F32, I32
-from jax2tflite.emitter.ir.graph import Value, constant
+from jax2tflite.emitter.ir import F32, I32, Value, b, constant, ranges
 
 _ONE_EXPONENT = 2**23
 _INFINITY, _NAN = 0x7F800000, 0x7FC00000

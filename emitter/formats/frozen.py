@@ -1,19 +1,16 @@
 """One program as a GraphDef that holds no variables."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from jax2tflite.emitter.backends.tf_graph import GraphBuilder
+from jax2tflite.emitter.backends.tensorflow.graph import GraphBuilder
 from jax2tflite.emitter.formats import reproducible
 from jax2tflite.emitter.formats.weights import Weights
-from jax2tflite.emitter.ir.graph import Array
-from jax2tflite.emitter.ir.rewrite import Program
-from jax2tflite.schemas.problem import InvalidOption
+from jax2tflite.emitter.ir import Array, Program
+from jax2tflite.schemas import InvalidOption
 
 
 @dataclasses.dataclass

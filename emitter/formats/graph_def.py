@@ -1,28 +1,22 @@
 """A frozen graph, whose input and output nodes have the user's names."""
 
-from __future__ import annotations
-
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from jax2tflite.emitter.entry import Entry
 from jax2tflite.emitter.formats.for_tensorflow import adapt
 from jax2tflite.emitter.formats.frozen import freeze
-from jax2tflite.emitter.ir.rewrite import Program
-from jax2tflite.schemas.limits import Limits
-from jax2tflite.schemas.options import Options
-from jax2tflite.schemas.problem import InvalidOption, LimitExceeded
+from jax2tflite.emitter.frontend.entry import Entry
+from jax2tflite.emitter.ir import Program
+from jax2tflite.schemas import InvalidOption, LimitExceeded, Limits, Options
 
 __all__ = ["adapt", "output_nodes", "write"]
 
 _LARGEST_MESSAGE = 2**31 - 1
 
 
-def write(
-    entries: Sequence[Entry], programs: Sequence[Program], output: Path, options: Options, limits: Limits
-) -> None:
+def write(entries: list[Entry], programs: list[Program], output: Path, options: Options, limits: Limits) -> None:
     frozen = freeze(programs, "graph_def")
     if unfit := [name for name in (*frozen.inputs, *frozen.outputs) if name[0] == "_" or not name.isascii()]:
         raise InvalidOption(

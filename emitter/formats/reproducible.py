@@ -1,7 +1,5 @@
 """The same artifact gives the same bytes."""
 
-from __future__ import annotations
-
 import re
 import shutil
 import zipfile

@@ -1,7 +1,5 @@
 """The parity check's `Runtime`s for these formats. Each runs the very file that the user gets."""
 
-from __future__ import annotations
-
 import base64
 import contextlib
 import os
@@ -15,11 +13,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from jax2tflite.emitter.entry import Entry, Port
 from jax2tflite.emitter.formats import graph_def, tfjs
 from jax2tflite.emitter.formats.for_tfjs import held_as
-from jax2tflite.emitter.ir.graph import Array
-from jax2tflite.emitter.parity.runtimes import RunFailed, Worker
+from jax2tflite.emitter.frontend.entry import Entry, Port
+from jax2tflite.emitter.ir import Array
+from jax2tflite.emitter.runtimes import RunFailed, Worker
 
 TFJS = "JAX2TFLITE_TFJS"
 

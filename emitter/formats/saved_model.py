@@ -1,7 +1,5 @@
 """A SavedModel in a zip: a signature for each entry, the weights as variables, and JAX's gradient as a custom one."""
 
-from __future__ import annotations
-
 import keyword
 import re
 import tempfile
@@ -12,16 +10,14 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
 
-from jax2tflite.emitter.backends.tf_graph import GraphBuilder, spec
-from jax2tflite.emitter.backends.tf_ops import Tensor
-from jax2tflite.emitter.entry import Entry
+from jax2tflite.emitter.backends.tensorflow.graph import GraphBuilder, spec
+from jax2tflite.emitter.backends.tensorflow.ops import Tensor
 from jax2tflite.emitter.formats import gradient, reproducible
 from jax2tflite.emitter.formats.for_tensorflow import adapt
 from jax2tflite.emitter.formats.weights import Weights
-from jax2tflite.emitter.ir.rewrite import Program
-from jax2tflite.schemas.limits import Limits
-from jax2tflite.schemas.options import Options
-from jax2tflite.schemas.problem import InvalidOption
+from jax2tflite.emitter.frontend.entry import Entry
+from jax2tflite.emitter.ir import Program
+from jax2tflite.schemas import InvalidOption, Limits, Options
 
 __all__ = ["adapt", "write"]
 
@@ -41,9 +37,7 @@ class _Computation:
         return [scope[x] if x in scope else tf.constant(x.data) for x in self.block.results]
 
 
-def write(
-    entries: Sequence[Entry], programs: Sequence[Program], output: Path, options: Options, limits: Limits
-) -> None:
+def write(entries: list[Entry], programs: list[Program], output: Path, options: Options, limits: Limits) -> None:
     weights, computations = Weights(), []
     for entry, program in zip(entries, programs):
         _check_names(list(program.inputs))
@@ -65,14 +59,8 @@ def write(
 def _check_names(names: Sequence[str]) -> None:
     """A signature's inputs are keyword arguments and graph nodes at once."""
     folded = [name.lower() for name in names]
-    unfit = [
-        name
-        for name in names
-        if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII)
-        or keyword.iskeyword(name)
-        or name == "self"
-        or folded.count(name.lower()) > 1
-    ]
+    legal = [x for x in names if re.fullmatch(r"[A-Za-z]\w*", x, re.ASCII) and not keyword.iskeyword(x) and x != "self"]
+    unfit = [name for name in names if name not in legal or folded.count(name.lower()) > 1]
     if unfit:
         raise InvalidOption(
             f"A SavedModel cannot have inputs named {', '.join(unfit)}. TensorFlow takes ASCII names that begin with a "
@@ -94,9 +82,8 @@ def _signature(entry: Entry, forward: _Computation, backward: _Computation | Non
             # For complex numbers, JAX's cotangent is the conjugate of TensorFlow's.
             pulled = backward([*inputs, *map(tf.math.conj, given)], weights) if backward else _refused(wanted)
             found = map(tf.math.conj, pulled)
-            return [next(found) if gradient.is_differentiable(port) else None for port in entry.inputs] + [None] * len(
-                used
-            )
+            gradients = [next(found) if gradient.is_differentiable(port) else None for port in entry.inputs]
+            return gradients + [None] * len(used)
 
         return forward(inputs, weights), pull_back
 

@@ -1,10 +1,8 @@
 """A TF.js graph model in a zip: `model.json`, and the weights in shards."""
 
-from __future__ import annotations
-
 import json
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +11,13 @@ import tensorflow as tf
 from google.protobuf.json_format import MessageToDict, ParseDict
 from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
 
-from jax2tflite.emitter.backends.tf_graph import spec
-from jax2tflite.emitter.entry import Entry
+from jax2tflite.emitter.backends.tensorflow.graph import spec
 from jax2tflite.emitter.formats import reproducible
 from jax2tflite.emitter.formats.for_tfjs import adapt
 from jax2tflite.emitter.formats.frozen import Frozen, freeze
-from jax2tflite.emitter.ir.graph import Array, Value
-from jax2tflite.emitter.ir.rewrite import Program
-from jax2tflite.schemas.limits import Limits
-from jax2tflite.schemas.options import Options
+from jax2tflite.emitter.frontend.entry import Entry
+from jax2tflite.emitter.ir import Array, Program, Value
+from jax2tflite.schemas import Limits, Options
 
 __all__ = ["adapt", "read", "write"]
 
@@ -29,9 +25,7 @@ SHARD_BYTES = 4 * 2**20
 """Small enough for a browser to cache."""
 
 
-def write(
-    entries: Sequence[Entry], programs: Sequence[Program], output: Path, options: Options, limits: Limits
-) -> None:
+def write(entries: list[Entry], programs: list[Program], output: Path, options: Options, limits: Limits) -> None:
     frozen, program = freeze(programs, "tfjs"), programs[0]
     for position, function in enumerate(frozen.graph.library.function):
         _localize(function, f"function{position}")
@@ -91,9 +85,8 @@ def _localize(function: Any, scope: str) -> None:
     own = {node.name for node in function.node_def}
 
     def scoped(reference: str) -> str:
-        return (
-            f"{scope}/{reference}".replace(":indices:0", ":indices:1") if reference.split(":")[0] in own else reference
-        )
+        is_own = reference.split(":")[0] in own
+        return f"{scope}/{reference}".replace(":indices:0", ":indices:1") if is_own else reference
 
     for node in function.node_def:
         node.name = scoped(node.name)

@@ -1,15 +1,12 @@
 """The large constants, which a graph takes as arguments so that TensorFlow does not copy them about."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Hashable
 
 import numpy as np
 
-from jax2tflite.emitter.backends.tf_graph import data_constants
-from jax2tflite.emitter.ir.graph import Array, Value
-from jax2tflite.emitter.ir.rewrite import Program
+from jax2tflite.emitter.backends.tensorflow.graph import data_constants
+from jax2tflite.emitter.ir import Array, Program, Value
 from jax2tflite.emitter.ir.schedule import Block, schedule
 
 _INLINE_ELEMENTS = 1024

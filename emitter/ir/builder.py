@@ -1,36 +1,51 @@
 """Array functions over values, in the manner of NumPy. Every size that they take may be symbolic."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
 
-from jax2tflite.emitter.ir import dims
+from jax2tflite.emitter.ir import dims, ops
 from jax2tflite.emitter.ir.dims import Dim, Shape
 from jax2tflite.emitter.ir.dtypes import F32, I32, DType
-from jax2tflite.emitter.ir.graph import Operand, Value, apply, as_value, constant, make
+from jax2tflite.emitter.ir.value import SMALL, WORKSPACE, Operand, Value
 
-floor = partial(apply, "floor")
-ceil = partial(apply, "ceil")
-round_even = partial(apply, "round")
-sign = partial(apply, "sign")
-sqrt = partial(apply, "sqrt")
-exp = partial(apply, "exp")
-log = partial(apply, "log")
-sin = partial(apply, "sin")
-cos = partial(apply, "cos")
-tanh = partial(apply, "tanh")
-power = partial(apply, "pow")
-atan2 = partial(apply, "atan2")
-maximum = partial(apply, "maximum")
-minimum = partial(apply, "minimum")
-equal = partial(apply, "equal")
-not_equal = partial(apply, "not_equal")
-real = partial(apply, "real")
-imag = partial(apply, "imag")
-complex_ = partial(apply, "complex")
+
+def constant(data: Operand, dtype: DType | None = None) -> Value:
+    """A constant or, if any element is a symbolic dimension, a tensor of sizes."""
+    array = np.asarray(data, object if dims.is_symbolic(data) else None)
+    if array.dtype == object and not dims.is_static(array.flat):
+        assert dtype is not None
+        return ops.Sizes(tuple(array.flat), array.shape, dtype)
+    if dtype is not None and array.dtype != dtype:
+        with np.errstate(all="ignore"):
+            array = (np.array(array.tolist()) if array.dtype == object else array).astype(dtype)
+    content = array.tobytes() if array.size <= SMALL else (array.ctypes.data, array.strides)
+    made, key = WORKSPACE.get().made, (array.dtype, array.shape, content)
+    if key not in made:
+        made[key] = ops.Constant(array)
+    return made[key]
+
+
+def as_value(x: Operand, dtype: DType) -> Value:
+    if isinstance(x, Value):
+        return x
+    return ops.Cast(constant(x, I32), dtype) if dims.is_symbolic(x) else constant(x, dtype)
+
+
+def apply(op: type[Value], *operands: Operand) -> Value:
+    """An elementwise op with NumPy's broadcasting. Numbers take the type of the last value."""
+    dtype = [x.dtype for x in operands if isinstance(x, Value)][-1]
+    values = [as_value(x, dtype) for x in operands]
+    rank = max(x.rank for x in values)
+    return op(*(with_rank(x, rank) if 0 < x.rank < rank else x for x in values))
+
+
+floor, ceil, round_even, sign = (partial(apply, op) for op in (ops.Floor, ops.Ceil, ops.Round, ops.Sign))
+sqrt, exp, log, power = (partial(apply, op) for op in (ops.Sqrt, ops.Exp, ops.Log, ops.Pow))
+sin, cos, tanh, atan2 = (partial(apply, op) for op in (ops.Sin, ops.Cos, ops.Tanh, ops.Atan2))
+maximum, minimum, equal, not_equal = (partial(apply, op) for op in (ops.Maximum, ops.Minimum, ops.Equal, ops.NotEqual))
+real, imag, complex_ = (partial(apply, op) for op in (ops.Real, ops.Imag, ops.Complex))
 
 
 def is_nan(x: Value) -> Value:
@@ -44,7 +59,7 @@ def clip(x: Value, low: Operand, high: Operand) -> Value:
 def where(condition: Value, yes: Operand, no: Operand, dtype: DType = F32) -> Value:
     """`dtype` is for when neither choice is a value."""
     dtype = next((x.dtype for x in (yes, no) if isinstance(x, Value)), dtype)
-    return apply("select", condition, as_value(yes, dtype), as_value(no, dtype))
+    return apply(ops.Select, condition, as_value(yes, dtype), as_value(no, dtype))
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -56,11 +71,11 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 
 def cast(x: Value, dtype: DType) -> Value:
-    return x if x.dtype == dtype else make("cast", x, dtype=dtype)
+    return x if x.dtype == dtype else ops.Cast(x, dtype)
 
 
 def bitcast(x: Value, dtype: DType) -> Value:
-    return x if x.dtype == dtype else make("bitcast", x, dtype=dtype)
+    return x if x.dtype == dtype else ops.Bitcast(x, dtype)
 
 
 def full(shape: Shape, fill: Operand, dtype: DType) -> Value:
@@ -73,11 +88,16 @@ def vector(sizes: Iterable[Dim]) -> Value:
 
 def iota(size: Dim, axis: int = 0, rank: int = 1) -> Value:
     """0, 1, 2, ... along `axis`, in a tensor whose other axes have size 1."""
-    return reshape(make("iota", size=size), dims.replaced((1,) * rank, axis, size))
+    return reshape(ops.Iota(size), dims.replaced((1,) * rank, axis, size))
 
 
 def reshape(x: Value, shape: Iterable[Dim]) -> Value:
-    return make("reshape", x, shape=tuple(shape))
+    return ops.Reshape(x, tuple(shape))
+
+
+def with_rank(x: Value, rank: int) -> Value:
+    """With axes of size 1 in front."""
+    return reshape(x, (1,) * (rank - x.rank) + x.shape)
 
 
 def expand_dims(x: Value, axis: int) -> Value:
@@ -91,7 +111,7 @@ def squeeze(x: Value, *axes: int) -> Value:
 
 
 def transpose(x: Value, order: Iterable[int]) -> Value:
-    return make("transpose", x, order=tuple(map(int, order)))
+    return ops.Transpose(x, tuple(map(int, order)))
 
 
 def inverse(order: Sequence[int]) -> tuple[int, ...]:
@@ -127,8 +147,8 @@ def other_axes(rank: int, *taken: Iterable[int]) -> list[int]:
 def broadcast_to(x: Value, shape: Iterable[Dim]) -> Value:
     shape = tuple(shape)
     if x.rank:
-        x = reshape(x, (1,) * (len(shape) - x.rank) + x.shape)
-    return x if x.shape == shape else make("broadcast", x, shape=shape)
+        x = with_rank(x, len(shape))
+    return x if x.shape == shape else ops.Broadcast(x, shape)
 
 
 def place_axes(x: Value, axes: Sequence[int], rank: int) -> Value:
@@ -143,12 +163,12 @@ def swap_last(x: Value) -> Value:
 
 def reverse(x: Value, *axes: int) -> Value:
     for axis in axes:
-        x = make("reverse", x, axis=axis % x.rank)
+        x = ops.Reverse(x, axis % x.rank)
     return x
 
 
 def slice_(x: Value, start: Iterable[Dim], stop: Iterable[Dim], step: Iterable[int] | None = None) -> Value:
-    return make("slice", x, start=tuple(start), stop=tuple(stop), step=tuple(step or (1,) * x.rank))
+    return ops.Slice(x, tuple(start), tuple(stop), tuple(step or (1,) * x.rank))
 
 
 def slice_axis(x: Value, axis: int, start: Dim, stop: Dim, step: int = 1) -> Value:
@@ -162,7 +182,7 @@ def unstack(x: Value, axis: int) -> list[Value]:
 
 
 def concatenate(parts: Sequence[Value], axis: int) -> Value:
-    return make("concatenate", *parts, axis=axis % parts[0].rank)
+    return ops.Concatenate(tuple(parts), axis % parts[0].rank)
 
 
 def stack(parts: Sequence[Value], axis: int = 0) -> Value:
@@ -175,7 +195,7 @@ def pad(x: Value, low: Sequence[Dim], high: Sequence[Dim], fill: Operand = 0) ->
     before, after = (tuple(dims.maximum(amount, 0) for amount in side) for side in (low, high))
     start = [added - amount for added, amount in zip(before, low)]
     stop = [added + size + amount for added, size, amount in zip(before, x.shape, high)]
-    return slice_(make("pad", x, as_value(fill, x.dtype), low=before, high=after), start, stop)
+    return slice_(ops.Pad(x, as_value(fill, x.dtype), before, after), start, stop)
 
 
 def pad_axis(x: Value, axis: int, low: Dim, high: Dim, fill: Operand = 0) -> Value:
@@ -195,7 +215,7 @@ def dilate(x: Value, factors: Sequence[Dim], fill: Operand = 0) -> Value:
 
 def gather(x: Value, index: Value, axis: int = 0) -> Value:
     """`numpy.take`. Requires indices in range."""
-    return make("gather", x, index, axis=axis % x.rank)
+    return ops.Gather(x, index, axis % x.rank)
 
 
 def copy(x: Value) -> Value:
@@ -227,16 +247,15 @@ def dynamic_slice(x: Value, start: Sequence[Operand], sizes: Sequence[Dim]) -> V
 
 def update_slice(x: Value, update: Value, start: Sequence[Operand]) -> Value:
     """Clamps the int32 `start`."""
-    return make("update_slice", x, update, stack([as_value(first, I32) for first in start])) if x.rank else update
+    return ops.UpdateSlice(x, update, stack([as_value(first, I32) for first in start])) if x.rank else update
 
 
-def reduce(op: str, x: Value, axes: Iterable[int], keepdims: bool = False) -> Value:
-    """`op` is one of `ops.REDUCTIONS`, or `mean`."""
+def reduce(op: type[ops.Reduction], x: Value, axes: Iterable[int], keepdims: bool = False) -> Value:
     axes = tuple(sorted(axis % x.rank for axis in axes))
-    reduced = make(op, x, axes=axes)
+    reduced = op(x, axes)
     return reduced if keepdims else squeeze(reduced, *axes)
 
 
 def matmul(x: Value, y: Value) -> Value:
     rank = max(x.rank, y.rank)
-    return make("matmul", *(reshape(each, (1,) * (rank - each.rank) + each.shape) for each in (x, y)))
+    return ops.Matmul(with_rank(x, rank), with_rank(y, rank))

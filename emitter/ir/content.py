@@ -1,12 +1,11 @@
 """Tells constants apart by what they hold, reading as little of them as it can."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 
 import numpy as np
 
-from jax2tflite.emitter.ir.graph import Array, Value
+from jax2tflite.emitter.ir import Array, Value
+from jax2tflite.emitter.ir.ops import Constant, Reshape
 
 Content = Value | Array
 
@@ -17,10 +16,10 @@ def as_array(content: Content) -> Array:
 
 def fingerprint(content: Content) -> Hashable:
     """Equal for constants with the same flattened elements that were come by in the same way."""
-    if isinstance(content, Value) and (recipe := content.attrs.get("recipe")):
-        if recipe.op == "reshape":
-            return fingerprint(recipe.inputs[0])
-        return recipe.op, recipe.size, recipe.dtype, *recipe.attrs.items(), *map(fingerprint, recipe.inputs)
+    if isinstance(content, Constant) and isinstance(recipe := content.source, Value):
+        if isinstance(recipe, Reshape):
+            return fingerprint(recipe.x)
+        return recipe.name, recipe.size, recipe.dtype, *recipe.attributes.values(), *map(fingerprint, recipe.inputs)
     array = as_array(content)
     return array.dtype, array.size, array.flat[:64].tobytes(), array.flat[max(0, array.size - 64) :].tobytes()
 
@@ -36,6 +35,6 @@ def same_elements(first: Content, second: Content) -> bool:
 
 def storage(x: Value) -> Hashable:
     """The same for all views of a weight, and for what is folded from it."""
-    while recipe := x.attrs.get("recipe"):
-        x = max(recipe.inputs, key=lambda each: each.size)
+    while isinstance(x, Constant) and isinstance(x.source, Value):
+        x = max(x.source.inputs, key=lambda each: each.size)
     return x if x.is_small or not x.is_constant else x.data.ctypes.data

@@ -4,8 +4,6 @@
 JAX is loaded with the first variable, so a program of static shapes converts without it.
 """
 
-from __future__ import annotations
-
 import ast
 import importlib
 import itertools
@@ -13,7 +11,7 @@ import math
 import operator
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -65,7 +63,7 @@ def variables(*sizes: Dim | str) -> list[str]:
 
 
 def is_static(sizes: Iterable[Dim]) -> bool:
-    return not any(map(is_symbolic, sizes))
+    return not any(is_symbolic(size) for size in sizes if type(size) is not int)
 
 
 def product(sizes: Iterable[Dim]) -> Dim:
@@ -78,6 +76,11 @@ def at_most(a: Dim, b: Dim) -> bool:
         return bool(a <= b)
     except _jax().errors.InconclusiveDimensionOperation:
         return False
+
+
+def may_equal(a: Sequence[Dim], b: Sequence[Dim]) -> bool:
+    """Whether two shapes are not certain to differ."""
+    return len(a) == len(b) and all(p == q or is_symbolic(p) or is_symbolic(q) for p, q in zip(a, b))
 
 
 def ceil_div(a: Dim, b: Dim) -> Dim:
@@ -136,6 +139,8 @@ def agree(a: Dim, b: Dim) -> bool:
 
 def broadcast(*shapes: Shape) -> Shape:
     """NumPy's rule. Sizes other than 1 are taken to be equal, and a static one is preferred."""
+    if len(distinct := set(filter(None, shapes))) < 2:
+        return distinct.pop() if distinct else ()
     rank = max(map(len, shapes))
     result = [1] * rank
     for shape in shapes:

@@ -1,7 +1,5 @@
 """Element types. They are NumPy's and ml_dtypes'; `dtype.kind` is not reliable for the latter, so ask here."""
 
-from __future__ import annotations
-
 from functools import cache
 from typing import Any, TypeAlias
 

@@ -1,19 +1,16 @@
 """Range analysis: the least and the greatest that an integer or boolean value can be."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
-from jax2tflite.emitter.ir import dims, dtypes
+from jax2tflite.emitter.ir import dims, dtypes, ops
 from jax2tflite.emitter.ir.dims import Dim
-from jax2tflite.emitter.ir.graph import Value, is_discrete, walk
-from jax2tflite.emitter.ir.ops import MOVEMENT
+from jax2tflite.emitter.ir.value import Value, walk
 
 Bounds = tuple[Dim, Dim]
 
 
 def bounds(x: Value) -> Bounds:
-    for node in walk([x], lambda each: each.bounds is not None or not is_discrete(each)):
+    for node in walk([x], lambda each: each.bounds is not None or not each.is_discrete):
         least, greatest = dtypes.limits(node.dtype)
         found = _derived(node)
         # A symbolic bound counts the elements of tensors, which 32 bits can do.
@@ -47,29 +44,35 @@ def _hull(*ranges: Bounds) -> Bounds | None:
 
 
 def _derived(node: Value) -> Bounds | None:
-    if node.is_constant:
-        data = node.data.astype("i1") if dtypes.bits(node.dtype) < 8 else node.data
-        return (int(data.min()), int(data.max())) if data.size else None
-    if node.op == "sizes":
-        return _hull(*((size, size) for size in node.attrs["sizes"]))
-    if node.op == "iota":
-        return 0, node.shape[0] - 1
-    if node.op in ("argmax", "argmin", "top_k"):
-        return 0, node.inputs[0].shape[node.attrs.get("axis", -1)] - 1
+    match node:
+        case ops.Constant(data=data):
+            data = data.astype("i1") if dtypes.bits(node.dtype) < 8 else data
+            return (int(data.min()), int(data.max())) if data.size else None
+        case ops.Sizes(sizes):
+            return _hull(*((size, size) for size in sizes))
+        case ops.Iota(length):
+            return 0, length - 1
+        case ops.Position(x, axis):
+            return 0, x.shape[axis] - 1
+        case ops.TopK(x):
+            return 0, x.shape[-1] - 1
     ranges = [x.bounds for x in node.inputs if x.bounds is not None]
     if len(ranges) < len(node.inputs):
         return None
-    if node.op in MOVEMENT or node.op in ("cast", "bitcast", "max", "min"):
-        keeps_values = node.op != "bitcast" or node.shape == node.inputs[0].shape
-        return _hull(*ranges[: MOVEMENT.get(node.op, 1)]) if keeps_values else None
-    if node.op == "shift_right_unsigned":
-        unsigned = ranges[0] if _at_most(0, ranges[0][0]) else (0, 2 ** dtypes.bits(node.dtype) - 1)
-        return _shift_right(unsigned, ranges[1])
-    rule = _RULES.get(node.op)
-    # Arithmetic on a symbolic size and a value that may be anything can wrap around.
-    ends = [end for pair in ranges for end in pair]
-    may_wrap = not dims.is_static(ends) and any(not dims.is_symbolic(end) and abs(end) > 2**24 for end in ends)
-    return rule(*ranges) if rule and not (may_wrap and node.op in ("add", "sub", "mul")) else None
+    match node:
+        case ops.Movement(sources=sources):
+            return _hull(*ranges[: len(sources)])
+        case ops.Cast() | ops.Max() | ops.Min() | ops.Bitcast(Value(shape=node.shape)):
+            return _hull(ranges[0])
+        case ops.ShiftRightUnsigned():
+            unsigned = ranges[0] if _at_most(0, ranges[0][0]) else (0, 2 ** dtypes.bits(node.dtype) - 1)
+            return _shift_right(unsigned, ranges[1])
+        case ops.Add() | ops.Sub() | ops.Mul():
+            # Arithmetic on a symbolic size and a value that may be anything can wrap around.
+            ends = [end for pair in ranges for end in pair]
+            if not dims.is_static(ends) and any(not dims.is_symbolic(end) and abs(end) > 2**24 for end in ends):
+                return None
+    return _RULES[type(node)](*ranges) if type(node) in _RULES else None
 
 
 def _maximum(x: Bounds, y: Bounds) -> Bounds | None:
@@ -102,21 +105,17 @@ def _quotient(x: Bounds, y: Bounds) -> Bounds | None:
     return (0, x[1] // y[0]) if _at_most(0, x[0]) and _at_most(1, y[0]) else None
 
 
-_either = _natural(lambda x, y: (0, 2 ** max(x[1], y[1]).bit_length() - 1))
-
-_RULES: dict[str, Callable[..., Bounds | None]] = {
-    "add": lambda x, y: (x[0] + y[0], x[1] + y[1]),
-    "sub": lambda x, y: (x[0] - y[1], x[1] - y[0]),
-    "neg": lambda x: (-x[1], -x[0]),
-    "mul": lambda x, y: _hull(*((a * b, a * b) for a in x for b in y)),
-    "div": _quotient,
-    "floor_div": _quotient,
-    "floor_mod": lambda x, y: (0, y[1] - 1) if _at_most(1, y[0]) else None,
-    "maximum": _maximum,
-    "minimum": _minimum,
-    "select": lambda _, x, y: _hull(x, y),
-    "and": _and,
-    "or": _either,
-    "xor": _either,
-    "shift_right": _shift_right,
+_RULES: dict[type[Value], Callable[..., Bounds | None]] = {
+    ops.Add: lambda x, y: (x[0] + y[0], x[1] + y[1]),
+    ops.Sub: lambda x, y: (x[0] - y[1], x[1] - y[0]),
+    ops.Neg: lambda x: (-x[1], -x[0]),
+    ops.Mul: lambda x, y: _hull(*((a * b, a * b) for a in x for b in y)),
+    **dict.fromkeys((ops.Div, ops.FloorDiv), _quotient),
+    ops.FloorMod: lambda x, y: (0, y[1] - 1) if _at_most(1, y[0]) else None,
+    ops.Maximum: _maximum,
+    ops.Minimum: _minimum,
+    ops.Select: lambda _, x, y: _hull(x, y),
+    ops.And: _and,
+    **dict.fromkeys((ops.Or, ops.Xor), _natural(lambda x, y: (0, 2 ** max(x[1], y[1]).bit_length() - 1))),
+    ops.ShiftRight: _shift_right,
 }

@@ -1,81 +1,103 @@
-"""Programs, and the one engine that rewrites them."""
+"""Rules, and the one engine that applies them.
 
-from __future__ import annotations
+A rule is a function from a value to an equal one, or to None if it does not apply. The annotation of its parameter
+says which ops it is tried on. As keyword-only parameters it may ask for `uses`, the `program`, the `original` of the
+value in that program (where rules apply once), and whatever else its pass provides.
+"""
 
 import dataclasses
+import inspect
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from functools import cache
+from types import ModuleType
+from typing import Any
 
-from jax2tflite.emitter.ir.graph import Value, make, on_behalf_of, walk
+from jax2tflite.emitter.ir.program import Program, translate
+from jax2tflite.emitter.ir.value import Value, walk
+
+Uses = Callable[[Value], int]
+"""How many ops and outputs read a value."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Program:
-    inputs: Mapping[str, Value]
-    outputs: Mapping[str, Value]
-    stands_for: Mapping[Hashable, Value] = dataclasses.field(default_factory=dict)
-    """For results of the artifact's ops, the value that holds each. One that a pass fuses away drops out."""
-
-    def values(self) -> list[Value]:
-        return walk(self.outputs.values())
-
-    def uses(self) -> Counter[Value]:
-        return Counter([*self.outputs.values(), *(x for node in self.values() for x in node.inputs)])
-
-    def with_values(self, new: Mapping[Value, Value]) -> Program:
-        outputs = {name: new[x] for name, x in self.outputs.items()}
-        return Program(self.inputs, outputs, {key: new[x] for key, x in self.stands_for.items() if x in new})
+class Rule:
+    function: Callable[..., Value | None]
+    ops: Any
+    keywords: tuple[str, ...]
+    absorbs: bool
 
 
-def rebuild(node: Value, inputs: Iterable[Value], **changes: object) -> Value:
-    """The same op on other inputs, or with other attributes."""
-    inputs = tuple(inputs)
-    return node if inputs == node.inputs and not changes else make(node.op, *inputs, **node.attrs | changes)
+def rule(function: Callable[..., Value | None], absorbs: bool = False) -> Rule:
+    first, *keywords = inspect.signature(function, eval_str=True).parameters.values()
+    return Rule(function, first.annotation, tuple(each.name for each in keywords), absorbs)
 
 
-def translate(program: Program, rule: Callable[[Value, list[Value]], Value]) -> Program:
-    """Replace each value by `rule(value, its inputs' replacements)`."""
-    new: dict[Value, Value] = {}
-    for node in program.values():
-        with on_behalf_of(node.origin):
-            new[node] = rule(node, [new[x] for x in node.inputs])
-    return program.with_values(new)
+def fusion(function: Callable[..., Value | None]) -> Rule:
+    """A rule whose result takes over the work of other values. It applies only if nothing else reads those."""
+    return rule(function, absorbs=True)
 
 
-Uses = Callable[[Value], int]
-Rule = Callable[[Value, Uses], Value | None]
-"""Takes a value and a count of any value's uses. Returns an equal value, or None if it does not apply."""
+class Rules:
+    """Calling it rewrites a program. A module stands for all its rules, in order.
+
+    Rules apply to each value, inputs first, and to what they make, until none matches; or else `once` to each value.
+    """
+
+    def __init__(self, *sources: Rule | ModuleType, once: bool = False) -> None:
+        members = (x for each in sources for x in ([each] if isinstance(each, Rule) else vars(each).values()))
+        rules, self._once = [x for x in members if isinstance(x, Rule)], once
+        self._for: Callable[[Any], list[Rule]] = cache(lambda op: [x for x in rules if issubclass(op, x.ops)])
+
+    def first(self, node: Value, given: Mapping[str, Any] = {}) -> Value | None:
+        """What the first rule that applies makes of one value."""
+        for each in self._for(type(node)):
+            found = each.function(node, **({name: given[name] for name in each.keywords} if each.keywords else {}))
+            if found and found is not node and (not each.absorbs or _frees_all(node, found, given["uses"])):
+                return found
+        return None
+
+    def __call__(self, program: Program, **given: Any) -> Program:
+        if not any(map(self._for, set(map(type, program.values)))):
+            return program
+        before, after, final = program.uses, dict[Value, int](), dict[Value, Value]()
+        given |= {"program": program, "uses": lambda x: after.get(x) or 1}
+
+        def settle(node: Value) -> Value:
+            """Its inputs are settled."""
+            better = self.first(node, given)
+            final[node] = settle_all(better) if better else node
+            return final[node]
+
+        def settle_all(value: Value) -> Value:
+            for node in walk([value], final.__contains__):
+                rebuilt = node.on([final[x] for x in node.inputs])
+                final[node] = settle(node) if rebuilt is node else settle_all(rebuilt)
+            return final[value]
+
+        def visit(node: Value, inputs: list[Value]) -> Value:
+            value = node.on(inputs)
+            if not self._once:
+                value = final.get(value) or (settle if value is node else settle_all)(value)
+            elif type(value) is type(node) and self._for(type(node)):  # else it became one that has had its turn
+                value = self.first(value, given | {"original": node}) or value
+            # A value that takes the place of its own user loses that use, and gains the user's.
+            after[value] = after.get(value, 0) + before[node] - inputs.count(value)
+            return value
+
+        return translate(program, visit)
 
 
-def rewrite(program: Program, *rules: Rule) -> Program:
-    """Visit each value, inputs first, and apply the rules to it and to what they make, until none matches."""
-    before, after = program.uses(), Counter[Value]()
-    final: dict[Value, Value] = {}
-
-    def uses(x: Value) -> int:
-        return after[x] or 1
-
-    def settled(value: Value) -> Value:
-        for node in walk([value], final.__contains__):
-            better: Value | None = rebuild(node, (final[x] for x in node.inputs))
-            if better is node:
-                better = next((found for rule in rules if (found := rule(node, uses)) and found is not node), None)
-            final[node] = settled(better) if better else node
-        return final[value]
-
-    def visit(node: Value, inputs: list[Value]) -> Value:
-        value = settled(rebuild(node, inputs))
-        # A value that takes the place of its own user loses that use, and gains the user's.
-        after[value] += before[node] - inputs.count(value)
-        return value
-
-    return translate(program, visit)
-
-
-def substitute(results: Sequence[Value], given: Mapping[Value, Value]) -> list[Value]:
-    """`results` with other values in the place of some variables."""
-    new = dict(given)
-    for node in walk(results, lambda x: x in given or x.free.isdisjoint(given)):
-        with on_behalf_of(node.origin):
-            new[node] = rebuild(node, (new.get(x, x) for x in node.inputs))
-    return [new.get(x, x) for x in results]
+def _frees_all(node: Value, replacement: Value, uses: Uses) -> bool:
+    """Whether the values that `node` needs and its replacement does not are read only on the way to `node`."""
+    needed, reads = {replacement}, Counter(node.inputs)
+    while dropped := [x for x in reads if x not in needed and not x.is_constant]:
+        x = max([*needed, *dropped], key=lambda each: each.height)  # so all that may read it have been seen
+        count = reads.pop(x, 0)
+        if x in needed:
+            needed = needed - {x} | set(x.inputs)
+        elif uses(x) > count:
+            return False
+        else:
+            reads.update(x.inputs)
+    return True

@@ -1,14 +1,9 @@
 """Rounding a float to fewer bits, while it stays in its type."""
 
-from __future__ import annotations
-
 import ml_dtypes
 import numpy as np
 
-from jax2tflite.emitter.ir import builder as b
-from jax2tflite.emitter.ir import dtypes
-from jax2tflite.emitter.ir.dtypes import DType
-from jax2tflite.emitter.ir.graph import Value
+from jax2tflite.emitter.ir import DType, Value, b, dtypes
 
 
 def _round_mantissa(size: Value, kept_bits: int) -> Value:

@@ -1,12 +1,11 @@
 """Gives each value a place: the main block, a loop's condition or body, or one side of a branch."""
 
-from __future__ import annotations
-
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 
-from jax2tflite.emitter.ir.control import Branch, Loop
-from jax2tflite.emitter.ir.graph import Value, walk
+from jax2tflite.emitter.ir import Value, walk
+from jax2tflite.emitter.ir.ops import Control, If, ShapeOf, While
+from jax2tflite.emitter.ir.value import Values
 
 
 @dataclasses.dataclass
@@ -18,47 +17,45 @@ class Block:
     results: list[Value]
     captured: list[Value]
     """Outer values that the block reads. The two blocks of a loop or a branch take the same ones."""
-    inner: dict[Value, tuple[Block, Block]]
-    """For each `while` its condition and body, and for each `if` its two sides."""
+    inner: dict[Value, tuple["Block", "Block"]]
+    """For each `While` its condition and body, and for each `If` its two sides."""
 
 
-def schedule(parameters: Sequence[Value], results: Sequence[Value], outer: frozenset[Value] = frozenset()) -> Block:
+def schedule(parameters: Values, results: Values, outer: frozenset[Value] = frozenset()) -> Block:
     """A value goes to the outermost block that can compute it, unless one side of a branch alone needs it."""
     visible = outer.union(parameters)
     order = walk(results, lambda x: x in visible or x.is_constant)
     sides = _exclusive_sides(order, results)
     steps = [x for x in order if x.free <= visible and sides[x] is None]
     reachable = visible.union(steps)
-    inner = {x: _inner_blocks(x, reachable) for x in steps if x.op in ("while", "if")}
+    inner: dict[Value, tuple[Block, Block]] = {x: _inner_blocks(x, reachable) for x in steps if isinstance(x, Control)}
     reads = [*results, *(x for step in steps for x in (operands(step, inner[step]) if step in inner else step.inputs))]
     captured = [x for x in dict.fromkeys(reads) if x in outer]
     return Block(list(parameters), steps, list(results), captured, inner)
 
 
 def operands(node: Value, blocks: tuple[Block, Block]) -> list[Value]:
-    """What a `while` or an `if` reads from the block that it is in."""
-    own = Loop.of(node.inputs).initial if node.op == "while" else node.inputs[:1]
+    """What a `While` or an `If` reads from the block that it is in."""
+    own = node.initial if isinstance(node, While) else node.inputs[:1]
     return [*own, *blocks[0].captured]
 
 
-def _inner_blocks(node: Value, outer: frozenset[Value]) -> tuple[Block, Block]:
-    if node.op == "while":
-        loop = Loop.of(node.inputs)
-        first, second = (schedule(loop.variables, results, outer) for results in ([loop.condition], loop.following))
+def _inner_blocks(node: Control, outer: frozenset[Value]) -> tuple[Block, Block]:
+    if isinstance(node, While):
+        first, second = (schedule(node.variables, results, outer) for results in ([node.condition], node.following))
     else:
-        branch = Branch.of(node.inputs)
-        first, second = (schedule([], results, outer) for results in (branch.if_true, branch.if_false))
+        first, second = (schedule([], results, outer) for results in node.alternatives)
     first.captured = second.captured = list(dict.fromkeys(first.captured + second.captured))
     return first, second
 
 
-def _exclusive_sides(order: list[Value], results: Sequence[Value]) -> dict[Value, Hashable]:
+def _exclusive_sides(order: list[Value], results: Values) -> dict[Value, Hashable]:
     """For each value, the one side of a branch through which all its uses go, or None."""
     sides: dict[Value, Hashable] = dict.fromkeys([*results, *_free_of_data(order)])
     for node in reversed(order):
         for position, x in enumerate(node.inputs):
             side = sides[node]
-            if side is None and node.op == "if" and position:
+            if side is None and isinstance(node, If) and position:
                 side = (node, position > len(node.inputs) // 2)
             sides[x] = side if sides.get(x, side) == side else None
     return sides
@@ -68,6 +65,6 @@ def _free_of_data(order: list[Value]) -> set[Value]:
     """Kernels may compute these once, as tensors are allocated. Inside a branch, IF would then lose such a result."""
     found: set[Value] = set()
     for node in order:
-        if node.op == "shape" or (node.inputs and all(x.is_constant or x in found for x in node.inputs)):
+        if isinstance(node, ShapeOf) or (node.inputs and all(x.is_constant or x in found for x in node.inputs)):
             found.add(node)
     return found

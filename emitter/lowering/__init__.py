@@ -1,43 +1,9 @@
 """The rules that build each StableHLO op from the graph's ops, a file for each family. Importing it registers them."""
 
-from jax2tflite.emitter.lowering import (
-    bits,
-    control,
-    convolution,
-    dot,
-    elementwise,
-    fft,
-    gather,
-    linalg,
-    random,
-    reduction,
-    scatter,
-    shaping,
-    shards,
-    sort,
-    special,
-    transcendental,
-    window,
-)
+import importlib
+import pkgutil
+
 from jax2tflite.emitter.lowering.refusals import why_not
 
-__all__ = [
-    "bits",
-    "control",
-    "convolution",
-    "dot",
-    "elementwise",
-    "fft",
-    "gather",
-    "linalg",
-    "random",
-    "reduction",
-    "scatter",
-    "shaping",
-    "shards",
-    "sort",
-    "special",
-    "transcendental",
-    "why_not",
-    "window",
-]
+for _family in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_family.name)

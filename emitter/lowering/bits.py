@@ -1,17 +1,10 @@
 """Shifts, bit counts and reinterpretation."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
-
 import ml_dtypes
 import numpy as np
 
-from jax2tflite.emitter.ir import builder as b
-from jax2tflite.emitter.ir import dtypes
-from jax2tflite.emitter.ir.dtypes import DType
-from jax2tflite.emitter.ir.graph import Value, constant
-from jax2tflite.emitter.lowering.registry import ResultType, Unlowerable, lowers
+from jax2tflite.emitter.ir import DType, Value, b, constant, dtypes, ops
+from jax2tflite.emitter.lowering.registry import Types, Unlowerable, lowers
 
 
 def _unsigned(dtype: DType) -> DType:
@@ -58,7 +51,7 @@ def count_leading_zeros(x: Value) -> Value:
     """The powers of two that the word is below."""
     word = b.cast(x, _unsigned(x.dtype))
     powers = constant(np.uint64(1) << np.arange(dtypes.bits(x.dtype), dtype=np.uint64), word.dtype)
-    return b.cast(b.reduce("sum", b.cast(b.expand_dims(word, -1) < powers, dtypes.I32), [-1]), x.dtype)
+    return b.cast(b.reduce(ops.Sum, b.cast(b.expand_dims(word, -1) < powers, dtypes.I32), [-1]), x.dtype)
 
 
 @lowers("chlo.mulhi")
@@ -71,7 +64,7 @@ def multiply_high(x: Value, y: Value) -> Value | None:
 
 
 @lowers("bitcast_convert")
-def bitcast_convert(x: Value, *, types: Sequence[ResultType]) -> Value:
+def bitcast_convert(x: Value, *, types: Types) -> Value:
     """Words are split and joined as unsigned integers, so that later passes see only bitcasts of one width."""
     dtype = types[0].dtype
     if x.dtype == dtype:
@@ -107,9 +100,8 @@ def _encoded(x: Value) -> Value:
         raise Unlowerable(
             f"The bits of {x.dtype}, which has no negative zero, are not implemented. Use another float8."
         )
-    normal = (b.bitcast(abs(wide), dtypes.I32) >> 23 - int(info.nmant)) - (126 + int(info.minexp)) * 2 ** int(
-        info.nmant
-    )
+    mantissa = int(info.nmant)
+    normal = (b.bitcast(abs(wide), dtypes.I32) >> 23 - mantissa) - (126 + int(info.minexp)) * 2**mantissa
     tiny = b.cast(b.minimum(abs(wide), float(info.smallest_normal)) * (1 / float(info.smallest_subnormal)), dtypes.I32)
     size = b.where(abs(wide) < float(info.smallest_normal), tiny, normal)
     for special, matches in ((np.inf, abs(wide) > float(info.max)), (np.nan, b.is_nan(wide))):

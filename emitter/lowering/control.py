@@ -1,22 +1,17 @@
 """Loops and branches."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
-
-from jax2tflite.emitter.ir import builder as b
-from jax2tflite.emitter.ir.control import Branch, while_loop
-from jax2tflite.emitter.ir.graph import Value
-from jax2tflite.emitter.lowering.registry import Region, lowers
+from jax2tflite.emitter.ir import Value, Values, b
+from jax2tflite.emitter.ir.loops import branch, while_loop
+from jax2tflite.emitter.lowering.registry import Regions, lowers
 
 
 @lowers("while")
-def loop(*initial: Value, regions: Sequence[Region]) -> list[Value]:
+def loop(*initial: Value, regions: Regions) -> list[Value]:
     """What the body passes on unchanged is not carried, so that weights and sizes stay known inside."""
     condition, body = regions
     changing = [i for i in range(len(initial)) if not body.returns_argument(i)]
 
-    def whole(state: Sequence[Value]) -> list[Value]:
+    def whole(state: Values) -> list[Value]:
         now = dict(zip(changing, state))
         return [now.get(i, x) for i, x in enumerate(initial)]
 
@@ -28,17 +23,17 @@ def loop(*initial: Value, regions: Sequence[Region]) -> list[Value]:
 
 
 @lowers("case")
-def case(index: Value, *, regions: Sequence[Region]) -> list[Value]:
+def case(index: Value, *, regions: Regions) -> list[Value]:
     """An index out of range takes the last branch. One that cannot be taken, as another platform's, is not read."""
     tests = [b.equal(index, i) for i in range(len(regions) - 1)]
     last = next((i for i, test in enumerate(tests) if test.scalar), len(tests))
     results = regions[last]()
     for test, region in reversed(list(zip(tests[:last], regions))):
         if test.scalar is None:
-            results = Branch(test, region(), results).results()
+            results = branch(test, region(), results)
     return results
 
 
 @lowers("if")
-def if_else(condition: Value, *, regions: Sequence[Region]) -> list[Value]:
-    return Branch(condition, regions[0](), regions[1]()).results()
+def if_else(condition: Value, *, regions: Regions) -> list[Value]:
+    return branch(condition, regions[0](), regions[1]())

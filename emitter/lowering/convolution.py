@@ -3,20 +3,17 @@
 Inside, data is [batch, *space, channel] and filters are [out, *space, in].
 """
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from jax2tflite.emitter.ir import builder as b
-from jax2tflite.emitter.ir import dims, dtypes
-from jax2tflite.emitter.ir.graph import Value, constant, make
+from jax2tflite.emitter.ir import Value, b, constant, dims, dtypes, ops
+from jax2tflite.emitter.ir.windows import Slide
 from jax2tflite.emitter.lowering.dot import accumulator
-from jax2tflite.emitter.lowering.registry import ResultType, lowers, sizes_of
-from jax2tflite.emitter.lowering.window import Slide, padded, padded_for_kernel, slides, unfold, windows
+from jax2tflite.emitter.lowering.registry import Types, lowers, sizes_of
+from jax2tflite.emitter.lowering.window import padded, padded_for_kernel, slides, unfold, windows
 
 
 @lowers("convolution", "dynamic_conv")
@@ -27,25 +24,17 @@ def convolution(
     dimension_numbers: Any,
     feature_group_count: int,
     batch_group_count: int,
-    types: Sequence[ResultType],
+    types: Types,
     window_strides: Any = None,
     padding: Any = None,
     lhs_dilation: Any = None,
     rhs_dilation: Any = None,
     window_reversal: Sequence[bool] = (),
 ) -> Value:
-    numbers, dtype = dimension_numbers, types[0].dtype
-    x = b.transpose(
-        x, [numbers.input_batch_dimension, *numbers.input_spatial_dimensions, numbers.input_feature_dimension]
-    )
-    filters = b.transpose(
-        filters,
-        [
-            numbers.kernel_output_feature_dimension,
-            *numbers.kernel_spatial_dimensions,
-            numbers.kernel_input_feature_dimension,
-        ],
-    )
+    n, dtype = dimension_numbers, types[0].dtype
+    x = b.transpose(x, [n.input_batch_dimension, *n.input_spatial_dimensions, n.input_feature_dimension])
+    order = [n.kernel_output_feature_dimension, *n.kernel_spatial_dimensions, n.kernel_input_feature_dimension]
+    filters = b.transpose(filters, order)
     filters = b.reverse(filters, *(axis for axis, flag in enumerate(window_reversal, 1) if flag))
     padding = sizes_of(computed_padding[0]) if computed_padding else padding
     moves = slides(filters.shape[1:-1], window_strides, padding, rhs_dilation, lhs_dilation)
@@ -55,7 +44,7 @@ def convolution(
 
     x, filters = (b.cast(each, accumulator(dtype)) for each in (x, filters))
     result = _convolved(x, filters, moves, feature_group_count * batch_group_count)
-    order = [numbers.output_batch_dimension, *numbers.output_spatial_dimensions, numbers.output_feature_dimension]
+    order = [n.output_batch_dimension, *n.output_spatial_dimensions, n.output_feature_dimension]
     return b.transpose(b.cast(result, dtype), b.inverse(order))
 
 
@@ -97,9 +86,10 @@ def _by_kernel(x: Value, filters: Value, moves: Sequence[Slide], groups: int) ->
     x, padding = padded_for_kernel(x, moves, 0)
     bias = constant(np.zeros(filters.shape[0]), x.dtype)
     strides, dilations = tuple(move.stride for move in moves), tuple(move.dilation for move in moves)
-    op = "depthwise_conv" if groups > 1 and filters.shape[3] == 1 else "conv"
-    filters = b.transpose(filters, (3, 1, 2, 0)) if op == "depthwise_conv" else filters
-    return make(op, x, filters, bias, strides=strides, dilations=dilations, padding=padding)
+    if groups > 1 and filters.shape[3] == 1:
+        filters = b.transpose(filters, (3, 1, 2, 0))
+        return ops.DepthwiseConv(x, filters, bias, strides=strides, dilations=dilations, padding=padding)
+    return ops.Conv(x, filters, bias, strides=strides, dilations=dilations, padding=padding)
 
 
 def _transposed(x: Value, filters: Value, moves: Sequence[Slide], groups: int, size: dims.Shape) -> Value | None:
@@ -115,6 +105,6 @@ def _transposed(x: Value, filters: Value, moves: Sequence[Slide], groups: int, s
     same = before == [each // 2 for each in excess] and after == [each - each // 2 for each in excess]
     whole = tuple(size) if same else tuple(n + low + high for n, low, high in zip(size, before, after))
     bias = constant(np.zeros(filters.shape[0]), x.dtype)
-    attrs = {"strides": strides, "padding": "SAME" if same else "VALID", "size": whole}
-    result = make("transposed_conv", x, b.reverse(filters, 1, 2), bias, **attrs)
+    padding = "SAME" if same else "VALID"
+    result = ops.TransposedConv(x, b.reverse(filters, 1, 2), bias, image=whole, strides=strides, padding=padding)
     return result if same else b.pad(result, [0, *(-n for n in before), 0], [0, *(-n for n in after), 0])

@@ -1,15 +1,9 @@
 """Matrix products."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
 from typing import Any
 
-from jax2tflite.emitter.ir import builder as b
-from jax2tflite.emitter.ir import dims
-from jax2tflite.emitter.ir.dtypes import BOOL, I32, DType
-from jax2tflite.emitter.ir.graph import Value
-from jax2tflite.emitter.lowering.registry import ResultType, lowers
+from jax2tflite.emitter.ir import BOOL, I32, DType, Value, b, dims
+from jax2tflite.emitter.lowering.registry import Types, lowers
 
 Axes = list[int]
 
@@ -20,17 +14,15 @@ def accumulator(dtype: DType) -> DType:
 
 
 @lowers("dot_general")
-def dot_general(x: Value, y: Value, *, dot_dimension_numbers: Any, types: Sequence[ResultType]) -> Value:
+def dot_general(x: Value, y: Value, *, dot_dimension_numbers: Any, types: Types) -> Value:
     numbers, dtype = dot_dimension_numbers, types[0].dtype
     x_batch, y_batch = numbers.lhs_batching_dimensions, numbers.rhs_batching_dimensions
     x_summed, y_summed = numbers.lhs_contracting_dimensions, numbers.rhs_contracting_dimensions
     if not _is_backwards(x, y, x_summed, y_summed):
         return _product(x, y, (x_batch, y_batch), (x_summed, y_summed), dtype)
     product = _product(y, x, (y_batch, x_batch), (y_summed, x_summed), dtype)
-    first_row = y.rank - len(y_summed)
-    return b.transpose(
-        product, [*range(len(x_batch)), *range(first_row, product.rank), *range(len(x_batch), first_row)]
-    )
+    batch, first_row = len(x_batch), y.rank - len(y_summed)
+    return b.transpose(product, [*range(batch), *range(first_row, product.rank), *range(batch, first_row)])
 
 
 def _is_backwards(x: Value, y: Value, x_summed: Axes, y_summed: Axes) -> bool:

@@ -1,31 +1,24 @@
 """Arithmetic, comparison, rounding and conversion."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import ml_dtypes
 import numpy as np
 
-from jax2tflite.emitter.ir import builder as b
-from jax2tflite.emitter.ir import dims, dtypes, ranges
-from jax2tflite.emitter.ir.dtypes import BOOL, I32
-from jax2tflite.emitter.ir.graph import Value, apply, constant
+from jax2tflite.emitter.ir import BOOL, I32, Value, apply, b, constant, dims, dtypes, ops, ranges
 from jax2tflite.emitter.ir.rounding import round_to
-from jax2tflite.emitter.lowering.registry import Region, ResultType, in_float32, lowers, lowers_function
+from jax2tflite.emitter.lowering.registry import Region, Types, in_float32, lowers, lowers_function
 
-_ONE_TO_ONE = {
-    "subtract": "sub",
-    "negate": "neg",
-    "round_nearest_even": "round",
-    **{name: name for name in ("floor", "ceil", "and", "or", "xor", "not", "real", "imag", "complex")},
+_ONE_TO_ONE: dict[str, type[Value]] = {
+    **{"subtract": ops.Sub, "negate": ops.Neg, "round_nearest_even": ops.Round, "floor": ops.Floor, "ceil": ops.Ceil},
+    **{op.name: op for op in (ops.And, ops.Or, ops.Xor, ops.Not, ops.Real, ops.Imag, ops.Complex)},
 }
 # Each with what it means on booleans.
-_ARITHMETIC = {
-    "add": ("add", "or"),
-    "multiply": ("mul", "and"),
-    "maximum": ("maximum", "or"),
-    "minimum": ("minimum", "and"),
+_ARITHMETIC: dict[str, tuple[type[Value], type[Value]]] = {
+    "add": (ops.Add, ops.Or),
+    "multiply": (ops.Mul, ops.And),
+    "maximum": (ops.Maximum, ops.Or),
+    "minimum": (ops.Minimum, ops.And),
 }
 
 
@@ -50,7 +43,7 @@ def select(condition: Value, yes: Value, no: Value) -> Value:
 
 
 @lowers("convert")
-def convert(x: Value, *, types: Sequence[ResultType]) -> Value:
+def convert(x: Value, *, types: Types) -> Value:
     return b.cast(x, types[0].dtype)
 
 
@@ -125,7 +118,7 @@ def remainder(x: Value, y: Value) -> Value:
     return b.where(b.equal(y, 0), x, b.where(overshot, rest - divisor, rest))
 
 
-def _on_sizes(op: str, body: Region, operands: Sequence[Value]) -> list[Value] | None:
+def _on_sizes(op: type[Value], body: Region, operands: Sequence[Value]) -> list[Value] | None:
     """JAX computes `//` and `%` of symbolic dimensions with these functions, from signs that no algebra can follow."""
     known = [x.known for x in operands if not x.rank and dtypes.is_integer(x.dtype)]
     sizes = [each.item() for each in known if each is not None]
@@ -140,12 +133,12 @@ def _on_sizes(op: str, body: Region, operands: Sequence[Value]) -> list[Value] |
 
 @lowers_function("floor_divide")
 def floor_divide_sizes(body: Region, *operands: Value) -> list[Value] | None:
-    return _on_sizes("floor_div", body, operands)
+    return _on_sizes(ops.FloorDiv, body, operands)
 
 
 @lowers_function("remainder")
 def remainder_of_sizes(body: Region, *operands: Value) -> list[Value] | None:
-    return _on_sizes("floor_mod", body, operands)
+    return _on_sizes(ops.FloorMod, body, operands)
 
 
 def total_order(x: Value) -> Value:

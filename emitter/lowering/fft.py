@@ -4,17 +4,12 @@ A short transform is one product. Cooley and Tukey's splitting makes a long one 
 convolution makes one of a large prime length of two that split. JAX exports no transform of a symbolic length.
 """
 
-from __future__ import annotations
-
 import math
 
 import numpy as np
 
-from jax2tflite.emitter.ir import builder as b
-from jax2tflite.emitter.ir import dims, dtypes
-from jax2tflite.emitter.ir.dims import Shape
+from jax2tflite.emitter.ir import Shape, Value, b, constant, dims, dtypes
 from jax2tflite.emitter.ir.dtypes import C64, C128, I32, I64, DType
-from jax2tflite.emitter.ir.graph import Value, constant
 from jax2tflite.emitter.lowering.registry import lowers
 
 _SHORT = 64

@@ -1,15 +1,9 @@
 """Gather, in all its modes, as indexing by arrays."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jax2tflite.emitter.ir import builder as b
-from jax2tflite.emitter.ir import dims, dtypes
-from jax2tflite.emitter.ir.dims import Shape
-from jax2tflite.emitter.ir.dtypes import I32
-from jax2tflite.emitter.ir.graph import Value
+from jax2tflite.emitter.ir import I32, Shape, Value, b, dims, dtypes, ops
 from jax2tflite.emitter.lowering.registry import lowers, sizes_of
 
 
@@ -34,8 +28,7 @@ def window_starts(
 
 
 def _varying(index: Value) -> Value:
-    source = index.inputs[0] if index.op == "broadcast" else index
-    return b.reshape(source, source.shape or (1,) * index.rank)
+    return b.reshape(index.x, index.compact) if isinstance(index, ops.Broadcast) else index
 
 
 def index_axes(x: Value, indices: Mapping[int, Value]) -> Value:
@@ -65,11 +58,9 @@ def index_axes(x: Value, indices: Mapping[int, Value]) -> Value:
 
 @lowers("gather")
 def gather(x: Value, indices: Value, *, dimension_numbers: Any, slice_sizes: Shape) -> Value:
-    numbers = dimension_numbers
-    batched = numbers.operand_batching_dims
-    starts, grid = window_starts(
-        indices, numbers.index_vector_dim, numbers.start_index_map, batched, numbers.start_indices_batching_dims
-    )
+    numbers, batched = dimension_numbers, dimension_numbers.operand_batching_dims
+    batching = batched, numbers.start_indices_batching_dims
+    starts, grid = window_starts(indices, numbers.index_vector_dim, numbers.start_index_map, *batching)
     window_axes = b.other_axes(x.rank, numbers.collapsed_slice_dims, batched)
     places = [*b.other_axes(len(grid) + len(window_axes), numbers.offset_dims), *numbers.offset_dims]
     shape = (*grid, *(slice_sizes[axis] for axis in window_axes))

@@ -1,15 +1,10 @@
 """Counter-based generators (Salmon et al., 2011), which number their blocks as XLA does on a CPU."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
-from jax2tflite.emitter.ir import builder as b
-from jax2tflite.emitter.ir import dims, dtypes
-from jax2tflite.emitter.ir.dims import Shape
+from jax2tflite.emitter.ir import Shape, Value, b, constant, dims, dtypes
 from jax2tflite.emitter.ir.dtypes import I32, U32, U64
-from jax2tflite.emitter.ir.graph import Value, constant
-from jax2tflite.emitter.lowering.registry import ResultType, lowers, sizes_of
+from jax2tflite.emitter.lowering.registry import Types, lowers, sizes_of
 
 _THREEFRY_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _THREEFRY_PARITY = 0x1BD11BDA
@@ -51,7 +46,7 @@ def _philox(key: Sequence[Value], block: Sequence[Value]) -> Sequence[Value]:
 
 
 @lowers("rng_bit_generator", "stablehlo.dynamic_rng_bit_generator")
-def rng_bit_generator(state: Value, *shape: Value, rng_algorithm: str, types: Sequence[ResultType]) -> list[Value]:
+def rng_bit_generator(state: Value, *shape: Value, rng_algorithm: str, types: Types) -> list[Value]:
     """The state is a key and a counter. Narrow results are the low bits of 32, and the default is Philox."""
     sizes, dtype = sizes_of(shape[0]) if shape else types[1].shape, types[1].dtype
     key, counter = b.unstack(state, 0)

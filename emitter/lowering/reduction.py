@@ -1,50 +1,41 @@
 """Reductions and scans, with any body."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 
 import numpy as np
 
-from jax2tflite.emitter.ir import builder as b
-from jax2tflite.emitter.ir import dims, dtypes
-from jax2tflite.emitter.ir.control import fori_loop, while_loop
-from jax2tflite.emitter.ir.dims import Shape
-from jax2tflite.emitter.ir.dtypes import BOOL, I32
-from jax2tflite.emitter.ir.graph import OPS, Value, apply, constant, evaluate, make, walk
-from jax2tflite.emitter.ir.ops import REDUCTIONS, identity
+from jax2tflite.emitter.ir import BOOL, I32, Shape, Value, Values, apply, b, constant, dims, dtypes, evaluate, ops, walk
+from jax2tflite.emitter.ir.loops import fori_loop, while_loop
 from jax2tflite.emitter.lowering.combiners import REPLACE, Combiner, simple_ops, traced
-from jax2tflite.emitter.lowering.registry import Region, lowers
+from jax2tflite.emitter.lowering.registry import Regions, lowers
 
 _UNROLLED = 16
-_REDUCTION_OF = {op: reduction for reduction, op in REDUCTIONS.items()}
 
 
 @lowers("reduce")
-def reduce(*operands: Value, dimensions: Shape, regions: Sequence[Region]) -> Sequence[Value]:
+def reduce(*operands: Value, dimensions: Shape, regions: Regions) -> Values:
     count = len(operands) // 2
     return reduce_axes(regions[0], operands[:count], operands[count:], dimensions)
 
 
-def reduce_axes(body: Combiner, xs: Sequence[Value], initial: Sequence[Value], axes: Shape) -> Sequence[Value]:
-    ops = simple_ops(body, xs)
-    if ops and REPLACE not in ops:
-        return [apply(op, repeat(op, x, axes), first) for op, x, first in zip(ops, xs, initial)]
+def reduce_axes(body: Combiner, xs: Values, initial: Values, axes: Shape) -> Values:
+    if (simple := simple_ops(body, xs)) and REPLACE not in simple:
+        return [apply(op, repeat(op, x, axes), first) for op, x, first in zip(simple, xs, initial)]
     if len(axes) == 1 and (found := _extreme_and_position(body, xs, initial, axes[0])):
         return found
     rest = [[axis] for axis in b.other_axes(xs[0].rank, axes)]
     return fold(body, [b.regroup(x, sorted(axes), *rest) for x in xs], initial)
 
 
-def repeat(op: str, x: Value, axes: Sequence[int]) -> Value:
+def repeat(op: type[Value], x: Value, axes: Sequence[int]) -> Value:
     """Reduce by an associative and commutative binary op."""
-    has_kernel = x.dtype == BOOL if op in ("and", "or") else op in _REDUCTION_OF
-    if has_kernel and (op == "add" or not dtypes.is_complex(x.dtype)):
-        return b.reduce(_REDUCTION_OF[op], x, axes)
+    has_kernel = x.dtype == BOOL if op in (ops.And, ops.Or) else op in ops.REDUCTION_OF
+    if has_kernel and (op is ops.Add or not dtypes.is_complex(x.dtype)):
+        return b.reduce(ops.REDUCTION_OF[op], x, axes)
     x = b.regroup(x, axes, *([axis] for axis in b.other_axes(x.rank, axes)))
     if x.shape[0] == 0:
-        return b.full(x.shape[1:], identity(op, x.dtype), x.dtype)
+        return b.full(x.shape[1:], ops.identity(op, x.dtype), x.dtype)
     if dims.is_symbolic(x.shape[0]):
         return b.gather(scan(lambda p, q: [apply(op, p, q)], [x], 0)[0], constant(x.shape[0] - 1, I32))
     while (size := x.shape[0]) > 1:
@@ -54,7 +45,7 @@ def repeat(op: str, x: Value, axes: Sequence[int]) -> Value:
     return b.squeeze(x, 0)
 
 
-def fold(body: Combiner, xs: Sequence[Value], initial: Sequence[Value]) -> Sequence[Value]:
+def fold(body: Combiner, xs: Values, initial: Values) -> Values:
     """Combine along the first axis, in order, as XLA does on a CPU."""
     length, *shape = xs[0].shape
 
@@ -69,25 +60,23 @@ def fold(body: Combiner, xs: Sequence[Value], initial: Sequence[Value]) -> Seque
     return state
 
 
-def _extreme_and_position(
-    body: Combiner, xs: Sequence[Value], initial: Sequence[Value], axis: int
-) -> list[Value] | None:
+def _extreme_and_position(body: Combiner, xs: Values, initial: Values, axis: int) -> list[Value] | None:
     """The body of `argmax` or `argmin` is told by what it does, since releases write it differently."""
     if len(xs) != 2 or not _counts_along(xs[1], axis) or initial[1].scalar != 0 or dtypes.is_complex(xs[0].dtype):
         return None
     x, index = xs
     old, new, results = traced(body, xs)
     given = {*old, *new}
-    if not all(node.is_constant or OPS[node.op].elementwise for node in walk(results, given.__contains__)):
+    if not all(node.is_constant or isinstance(node, ops.Elementwise) for node in walk(results, given.__contains__)):
         return None
     numbers = [*dtypes.limits(x.dtype), 0, 1, *([np.nan, -1] if dtypes.is_float(x.dtype) else [])]
     left, right = (np.array(side, object).astype(x.dtype) for side in zip(*itertools.product(numbers, repeat=2)))
     first, second = (np.full(left.shape, i, index.dtype) for i in range(2))
     _, chosen = evaluate(results, dict(zip([*old, *new], [left, first, right, second])))
     pairs = np.stack([left, right]).astype(np.float64)
-    for op, extreme in (("argmax", "maximum"), ("argmin", "minimum")):
-        if initial[0].scalar == identity(extreme, x.dtype) and np.array_equal(chosen, getattr(np, op)(pairs, 0)):
-            position = make(op, x, axis=axis)
+    for op, extreme in ((ops.Argmax, ops.Maximum), (ops.Argmin, ops.Minimum)):
+        if initial[0].scalar == ops.identity(extreme, x.dtype) and np.array_equal(chosen, op.numpy(pairs, 0)):
+            position = op(x, axis)
             value = b.take_along_axis(x, b.expand_dims(position, axis), axis)
             return [b.squeeze(value, axis), b.cast(position, index.dtype)]
     return None
@@ -98,10 +87,10 @@ def _counts_along(x: Value, axis: int) -> bool:
     return x is b.broadcast_to(b.cast(b.iota(x.shape[axis], axis, x.rank), x.dtype), x.shape)
 
 
-def scan(body: Combiner, xs: Sequence[Value], axis: int, reverse: bool = False) -> Sequence[Value]:
+def scan(body: Combiner, xs: Values, axis: int, reverse: bool = False) -> Values:
     """Each element combined with all before it, or after it. The body must be associative."""
-    if simple_ops(body, xs) == ["add"] * len(xs):
-        return [make("cumsum", x, axis=axis, reverse=reverse) for x in xs]
+    if simple_ops(body, xs) == [ops.Add] * len(xs):
+        return [ops.Cumsum(x, axis=axis, reverse=reverse) for x in xs]
     length = xs[0].shape[axis]
     position = b.iota(length)
 
@@ -122,7 +111,7 @@ def scan(body: Combiner, xs: Sequence[Value], axis: int, reverse: bool = False) 
 
 @lowers("chlo.scan")
 def associative_scan(
-    *operands: Value, regions: Sequence[Region], dimension: int, is_reverse: bool = False, is_associative: bool = False
+    *operands: Value, regions: Regions, dimension: int, is_reverse: bool = False, is_associative: bool = False
 ) -> list[Value] | None:
     """The cumulative ops of an export for CUDA. The body takes (element, carry) and gives (result, carry)."""
     if len(operands) != 2 or not is_associative or not regions or not dims.at_most(1, operands[0].shape[dimension]):

@@ -6,19 +6,13 @@ attributes (for a custom call or a composite, the entries of its configuration),
 None, which stands for its decomposition.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from jax2tflite.emitter.ir import builder as b
-from jax2tflite.emitter.ir import dtypes
-from jax2tflite.emitter.ir.dims import Shape
-from jax2tflite.emitter.ir.dtypes import F32, DType
-from jax2tflite.emitter.ir.graph import Value
+from jax2tflite.emitter.ir import F32, DType, Shape, Value, b, dtypes
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -38,6 +32,10 @@ class Region(Protocol):
     def __call__(self, *arguments: Value) -> list[Value]: ...
 
     def returns_argument(self, position: int) -> bool: ...
+
+
+Regions = Sequence[Region]
+Types = Sequence[ResultType]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,42 +1,28 @@
 """Scatter, in all its modes and with any combiner. A window that does not fit is dropped whole, as XLA drops it."""
 
-from __future__ import annotations
-
 import functools
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jax2tflite.emitter.ir import builder as b
-from jax2tflite.emitter.ir import dims, dtypes
-from jax2tflite.emitter.ir.control import fori_loop
-from jax2tflite.emitter.ir.dims import Shape
-from jax2tflite.emitter.ir.dtypes import I32
-from jax2tflite.emitter.ir.graph import Value, apply, constant, make
+from jax2tflite.emitter.ir import I32, Shape, Value, Values, apply, b, constant, dims, dtypes, ops
+from jax2tflite.emitter.ir.loops import fori_loop
 from jax2tflite.emitter.lowering.combiners import REPLACE, Combiner, simple_ops
 from jax2tflite.emitter.lowering.gather import window_starts
-from jax2tflite.emitter.lowering.registry import Region, lowers
+from jax2tflite.emitter.lowering.registry import Regions, lowers
 
-_SEGMENTS = {"add": "sum", "mul": "product", "maximum": "max", "minimum": "min"}
-_ON_BOOLEANS = {"or": "maximum", "and": "minimum"}
+_ON_BOOLEANS: dict[type[Value], type[Value]] = {ops.Or: ops.Maximum, ops.And: ops.Minimum}
 
 
 @lowers("scatter")
-def scatter(
-    *operands: Value, scatter_dimension_numbers: Any, regions: Sequence[Region], unique_indices: bool = False
-) -> Sequence[Value]:
+def scatter(*operands: Value, scatter_dimension_numbers: Any, regions: Regions, unique_indices: bool = False) -> Values:
     count, numbers = len(operands) // 2, scatter_dimension_numbers
     xs, indices, updates = operands[:count], operands[count], operands[count + 1 :]
     shape = xs[0].shape
     if 0 in shape or 0 in updates[0].shape:
         return xs
-    starts, grid = window_starts(
-        indices,
-        numbers.index_vector_dim,
-        numbers.scattered_dims_to_operand_dims,
-        numbers.input_batching_dims,
-        numbers.scatter_indices_batching_dims,
-    )
+    batching = numbers.input_batching_dims, numbers.scatter_indices_batching_dims
+    starts, grid = window_starts(indices, numbers.index_vector_dim, numbers.scattered_dims_to_operand_dims, *batching)
     # Give the updates the grid's axes, and then one for each of the operand's.
     window_axes = b.other_axes(len(shape), numbers.inserted_window_dims, numbers.input_batching_dims)
     order = [*b.other_axes(updates[0].rank, numbers.update_window_dims), *numbers.update_window_dims]
@@ -52,9 +38,7 @@ def scatter(
     return _many_windows(regions[0], xs, updates, starts, fits, unique_indices)
 
 
-def _one_window(
-    body: Combiner, xs: Sequence[Value], updates: Sequence[Value], corner: Sequence[Any], fits: Value
-) -> list[Value]:
+def _one_window(body: Combiner, xs: Values, updates: Values, corner: Sequence[Any], fits: Value) -> list[Value]:
     old = [b.dynamic_slice(x, corner, updates[0].shape) for x in xs]
     new = body(*old, *updates)
     return [b.update_slice(x, b.where(fits, after, before), corner) for x, after, before in zip(xs, new, old)]
@@ -62,8 +46,8 @@ def _one_window(
 
 def _many_windows(
     body: Combiner,
-    xs: Sequence[Value],
-    updates: Sequence[Value],
+    xs: Values,
+    updates: Values,
     starts: Mapping[int, Value],
     fits: Value,
     unique: bool,
@@ -92,30 +76,28 @@ def _many_windows(
     return [b.transpose(b.reshape(x, (shape[axis] for axis in order)), b.inverse(order)) for x in results]
 
 
-def scatter_rows(
-    body: Combiner, tables: Sequence[Value], row: Value, updates: Sequence[Value], unique: bool = False
-) -> Sequence[Value]:
+def scatter_rows(body: Combiner, tables: Values, row: Value, updates: Values, unique: bool = False) -> Values:
     """Combine `updates[i]` into `table[row[i]]`. A row one past the last drops its update."""
-    count, ops = tables[0].shape[0], simple_ops(body, tables)
+    count, simple = tables[0].shape[0], simple_ops(body, tables)
 
-    def segments(op: str, x: Value) -> Value:
+    def segments(op: type[Value], x: Value) -> Value:
         spare = b.equal(row, count).scalar is not False
-        return b.slice_axis(make(f"segment_{_SEGMENTS[op]}", x, row, count=count + spare), 0, 0, count)
+        return b.slice_axis(ops.SEGMENTS_OF[op](x, row, count + spare), 0, 0, count)
 
     def touched() -> Value:
-        return b.expand_dims(segments("add", b.full(row.shape, 1, I32)) > 0, 1)
+        return b.expand_dims(segments(ops.Add, b.full(row.shape, 1, I32)) > 0, 1)
 
-    def accumulated(op: str, table: Value, x: Value) -> Value:
+    def accumulated(op: type[Value], table: Value, x: Value) -> Value:
         if table.dtype == dtypes.BOOL:
             return b.not_equal(accumulated(_ON_BOOLEANS[op], b.cast(table, I32), b.cast(x, I32)), 0)
         combined = apply(op, table, segments(op, x))
-        return combined if op in ("add", "mul") else b.where(touched(), combined, table)
+        return combined if op in (ops.Add, ops.Mul) else b.where(touched(), combined, table)
 
-    if ops and all(_accumulates(op, x) for op, x in zip(ops, tables)):
-        return [accumulated(*each) for each in zip(ops, tables, updates)]
-    if unique or ops == [REPLACE] * len(tables):
+    if simple and all(_accumulates(op, x) for op, x in zip(simple, tables)):
+        return [accumulated(*each) for each in zip(simple, tables, updates)]
+    if unique or simple == [REPLACE] * len(tables):
         # The last update of a row wins.
-        writer = b.clip(segments("maximum", b.iota(row.size)), 0, row.size - 1)
+        writer = b.clip(segments(ops.Maximum, b.iota(row.size)), 0, row.size - 1)
         new = body(*tables, *(b.gather(x, writer) for x in updates))
         return [b.where(touched(), after, before) for after, before in zip(new, tables)]
 
@@ -126,8 +108,8 @@ def scatter_rows(
     return fori_loop(row.size, step, tables)
 
 
-def _accumulates(op: str, x: Value) -> bool:
+def _accumulates(op: type[Value], x: Value) -> bool:
     """Whether a segment kernel combines this type by this op."""
     if x.dtype == dtypes.BOOL:
         return op in _ON_BOOLEANS
-    return op == "add" or (op in _SEGMENTS and dtypes.bits(x.dtype) <= 32)
+    return op is ops.Add or (op in ops.SEGMENTS_OF and dtypes.bits(x.dtype) <= 32)

@@ -1,15 +1,10 @@
 """Constants, and ops that rearrange elements. Each dynamic form is its static one, on symbolic sizes."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
-from jax2tflite.emitter.ir import builder as b
-from jax2tflite.emitter.ir.dims import Shape
-from jax2tflite.emitter.ir.dtypes import I32
-from jax2tflite.emitter.ir.graph import Array, Value, constant
+from jax2tflite.emitter.ir import I32, Array, Shape, Value, b, constant
 from jax2tflite.emitter.lowering.gather import as_index
-from jax2tflite.emitter.lowering.registry import ResultType, lowers, sizes_of
+from jax2tflite.emitter.lowering.registry import Types, lowers, sizes_of
 
 
 @lowers("constant")
@@ -19,7 +14,7 @@ def literal(*, value: Array) -> Value:
 
 
 @lowers("AllocateBuffer")
-def uninitialized(*shape: Value, types: Sequence[ResultType]) -> Value:
+def uninitialized(*shape: Value, types: Types) -> Value:
     return b.full(sizes_of(shape[0]) if shape else types[0].shape, 0, types[0].dtype)
 
 
@@ -29,18 +24,18 @@ def dimension_size(x: Value, *, dimension: int) -> Value:
 
 
 @lowers("iota", "dynamic_iota")
-def iota(*shape: Value, iota_dimension: int, types: Sequence[ResultType]) -> Value:
+def iota(*shape: Value, iota_dimension: int, types: Types) -> Value:
     sizes = sizes_of(shape[0]) if shape else types[0].shape
     return b.broadcast_to(b.cast(b.iota(sizes[iota_dimension], iota_dimension, len(sizes)), types[0].dtype), sizes)
 
 
 @lowers("reshape", "dynamic_reshape")
-def reshape(x: Value, *shape: Value, types: Sequence[ResultType]) -> Value:
+def reshape(x: Value, *shape: Value, types: Types) -> Value:
     return b.reshape(x, sizes_of(shape[0]) if shape else types[0].shape)
 
 
 @lowers("broadcast_in_dim", "dynamic_broadcast_in_dim")
-def broadcast_in_dim(x: Value, *shape: Value, broadcast_dimensions: Shape, types: Sequence[ResultType]) -> Value:
+def broadcast_in_dim(x: Value, *shape: Value, broadcast_dimensions: Shape, types: Types) -> Value:
     sizes = sizes_of(shape[0]) if shape else types[0].shape
     return b.broadcast_to(b.place_axes(x, broadcast_dimensions, len(sizes)) if x.rank else x, sizes)
 
@@ -94,15 +89,8 @@ def dynamic_pad(x: Value, fill: Value, low: Value, high: Value, interior: Value)
     return pad(x, fill, **{name: sizes_of(each) for name, each in amounts.items()})
 
 
-@lowers(
-    "optimization_barrier",
-    "annotate_device_placement",
-    "LayoutConstraint",
-    "Sharding",
-    "sdy.sharding_constraint",
-    "sdy.reshard",
-    "xla.sdy.FuncResultSharding",
-)
+@lowers("optimization_barrier", "annotate_device_placement", "LayoutConstraint")
+@lowers("Sharding", "sdy.sharding_constraint", "sdy.reshard", "xla.sdy.FuncResultSharding")
 def annotation(*operands: Value) -> Sequence[Value]:
     return operands
 

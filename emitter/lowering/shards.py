@@ -1,7 +1,5 @@
 """`shard_map`, with collectives only on a mesh of one device. The model runs the body on each shard in turn."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,11 +7,10 @@ from typing import Any
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import sdy
 
-from jax2tflite.emitter.ir import builder as b
+from jax2tflite.emitter.ir import Array, Value, b, constant
 from jax2tflite.emitter.ir.dtypes import U32
-from jax2tflite.emitter.ir.graph import Array, Value, constant
 from jax2tflite.emitter.lowering.refusals import why_not
-from jax2tflite.emitter.lowering.registry import Region, Unlowerable, lowers
+from jax2tflite.emitter.lowering.registry import Regions, Unlowerable, lowers
 
 Cut = tuple[int, str]
 """An axis of an array, and a mesh axis that divides it. Of several for one axis, the major one comes first."""
@@ -26,7 +23,7 @@ def manual_computation(
     out_shardings: Any,
     manual_axes: Any,
     meshes: Mapping[str, Any],
-    regions: Sequence[Region],
+    regions: Regions,
 ) -> list[Value]:
     inputs, outputs = (
         [sdy.TensorShardingAttr(each) for each in sdy.TensorShardingPerValueAttr(side).shardings]
@@ -63,12 +60,8 @@ def _cuts(sharding: Any, manual: set[str]) -> list[Cut]:
     """The body sees an array whole along the mesh axes that are not manual."""
     if any(sdy.AxisRefAttr(ref).name in manual for ref in sharding.unreduced_axes):
         raise Unlowerable(why_not("all_reduce"))
-    return [
-        (axis, name)
-        for axis, each in enumerate(sharding.dimension_shardings)
-        for ref in sdy.DimensionShardingAttr(each).axes
-        if (name := sdy.AxisRefAttr(ref).name) in manual
-    ]
+    axes = enumerate(sdy.DimensionShardingAttr(each).axes for each in sharding.dimension_shardings)
+    return [(axis, name) for axis, refs in axes for ref in refs if (name := sdy.AxisRefAttr(ref).name) in manual]
 
 
 def _shard(x: Value, cuts: Sequence[Cut], sizes: Mapping[str, int], device: Mapping[str, int]) -> Value:

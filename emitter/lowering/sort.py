@@ -1,26 +1,18 @@
 """Sorting and selection. TOPK_V2 is stable, so one pass of it for each key sorts."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
-
-from jax2tflite.emitter.ir import builder as b
-from jax2tflite.emitter.ir import dims, dtypes
-from jax2tflite.emitter.ir.dims import Dim
-from jax2tflite.emitter.ir.dtypes import I32
-from jax2tflite.emitter.ir.graph import Value, make
-from jax2tflite.emitter.ir.rewrite import substitute
+from jax2tflite.emitter.ir import I32, Dim, Value, Values, b, dims, dtypes, ops, substitute
+from jax2tflite.emitter.ir.ops import And, Equal, Less, Or
 from jax2tflite.emitter.lowering.combiners import Combiner, traced
 from jax2tflite.emitter.lowering.elementwise import total_order
-from jax2tflite.emitter.lowering.registry import Region, ResultType, lowers, sizes_of
+from jax2tflite.emitter.lowering.registry import Region, Regions, Types, lowers, sizes_of
 
 
 @lowers("sort")
-def sort(*xs: Value, regions: Sequence[Region], dimension: int = -1) -> list[Value]:
+def sort(*xs: Value, regions: Regions, dimension: int = -1) -> list[Value]:
     return _first(regions[0], xs, dimension, xs[0].shape[dimension])
 
 
-def _first(before: Region, xs: Sequence[Value], axis: int, count: Dim) -> list[Value]:
+def _first(before: Region, xs: Values, axis: int, count: Dim) -> list[Value]:
     """The first `count` in sorted order. The comparator takes the operands' left and right elements alternately."""
     if 0 in xs[0].shape:
         return [b.slice_axis(x, axis, 0, count) for x in xs]
@@ -39,20 +31,22 @@ def _first(before: Region, xs: Sequence[Value], axis: int, count: Dim) -> list[V
 
 
 def _largest(key: Value, count: Dim) -> Value:
-    return make("top_k", total_order(key) if dtypes.is_float(key.dtype) else key, k=count)
+    return ops.TopK(total_order(key) if dtypes.is_float(key.dtype) else key, k=count)
 
 
-def _keys(precedes: Combiner, xs: Sequence[Value]) -> list[Value] | None:
+def _keys(precedes: Combiner, xs: Values) -> list[Value] | None:
     """If the comparator is lexicographic, its keys, the major one first. Larger keys come earlier."""
     left, right, (test,) = traced(precedes, xs)
     keys = []
     while True:
-        # a < b, or a == b and the rest.
-        first, tie = (test, None) if test.op == "less" else test.inputs if test.op == "or" else (None, None)
-        if first is None or first.op != "less" or (tie and tie.op != "and"):
-            return None
-        low, high = first.inputs
-        if substitute([low], dict(zip(left + right, right + left))) != [high]:
+        match test:
+            case Less(low, high):
+                rest = None
+            case Or(Less(low, high), And(Equal() as tie, rest)) if set(tie.inputs) == {low, high}:
+                pass
+            case _:
+                return None
+        if substitute([low], dict(zip([*left, *right], [*right, *left]))) != [high]:
             return None
         ascending = low.free <= set(left)
         if not ascending and not high.free <= set(left):
@@ -61,17 +55,15 @@ def _keys(precedes: Combiner, xs: Sequence[Value]) -> list[Value] | None:
         # Adding 0 would be simplified away; the comparison itself makes -0 and 0 equal.
         key = total_order(b.where(b.equal(key, 0), 0, key)) if dtypes.is_float(key.dtype) else key
         keys.append(b.broadcast_to(~key if ascending else key, xs[0].shape))
-        if tie is None:
+        if rest is None:
             return keys
-        same, test = tie.inputs
-        if same.op != "equal" or set(same.inputs) != {low, high}:
-            return None
+        test = rest
 
 
-def _elements_after(precedes: Combiner, xs: Sequence[Value]) -> Value:
+def _elements_after(precedes: Combiner, xs: Values) -> Value:
     """A key for any comparator, from all pairs."""
     (table,) = precedes(*(b.expand_dims(x, -1) for x in xs), *(b.expand_dims(x, -2) for x in xs))
-    return b.reduce("sum", b.cast(b.broadcast_to(table, (*xs[0].shape, xs[0].shape[-1])), I32), [-1])
+    return b.reduce(ops.Sum, b.cast(b.broadcast_to(table, (*xs[0].shape, xs[0].shape[-1])), I32), [-1])
 
 
 @lowers("chlo.top_k", "mhlo.topk", "TopK")
@@ -87,7 +79,7 @@ def top_k_of_symbolic_size(x: Value, k: Value, *_: Value) -> list[Value]:
 
 @lowers("ApproxTopK", "stablehlo.dynamic_approx_top_k")
 def approximate_top_k(
-    *operands: Value, regions: Sequence[Region], reduction_dim: int, types: Sequence[ResultType], top_k: Dim = None
+    *operands: Value, regions: Regions, reduction_dim: int, types: Types, top_k: Dim = None
 ) -> list[Value]:
     """The exact answer, which meets any recall."""
     xs, count = operands[: len(types)], types[0].shape[reduction_dim]

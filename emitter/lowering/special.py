@@ -5,18 +5,14 @@ polynomial in log x covers 1/2 to 8, with the function's zeros factored out so t
 Stirling's series takes over above, and the reflection formula below.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from jax2tflite.emitter.ir import builder as b
-from jax2tflite.emitter.ir import dtypes
-from jax2tflite.emitter.ir.graph import OPS, Value, evaluate, placeholder, walk
+from jax2tflite.emitter.ir import Value, b, dtypes, evaluate, ops, walk
+from jax2tflite.emitter.ir.builder import polynomial
 from jax2tflite.emitter.lowering.registry import Region, in_float32, lowers, lowers_function
-from jax2tflite.emitter.lowering.transcendental import polynomial
 
 _LOW, _HIGH = 0.5, 8.0
 _DIGAMMA_ZERO = 1.4616321449683623
@@ -96,7 +92,7 @@ def _instead_of(body: Region, operands: Sequence[Value], recipe: Callable[[Value
     *leading, x = operands
     if x.dtype == dtypes.F64 and x.known is not None:  # the body folds, with all its digits
         return None
-    probe = placeholder("input", x.shape, x.dtype)
+    probe = ops.Input(x.shape, x.dtype)
     results = body(*leading, probe)
     if len(results) != 1 or results[0].dtype != x.dtype:
         return None
@@ -109,7 +105,6 @@ def _instead_of(body: Region, operands: Sequence[Value], recipe: Callable[[Value
 
 def _is_elementwise(step: Value) -> bool:
     """Whether it treats all elements alike, as a look-up in a table does too."""
-    if step.op == "gather":
-        return step.inputs[0].is_constant and step.inputs[0].rank == 1
-    alike = all(x.size == 1 for x in step.inputs if x.is_constant)
-    return alike and step.op in OPS and (OPS[step.op].elementwise or step.op == "bitcast")
+    if isinstance(step, ops.Gather):
+        return step.x.is_constant and step.x.rank == 1
+    return isinstance(step, ops.Elementwise | ops.Bitcast) and all(x.size == 1 for x in step.inputs if x.is_constant)

@@ -1,15 +1,11 @@
 """Exponentials, logarithms, powers and trigonometry, of real and of complex numbers."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np
 
-from jax2tflite.emitter.ir import builder as b
-from jax2tflite.emitter.ir import dtypes
+from jax2tflite.emitter.ir import Value, apply, b, dtypes, ops
 from jax2tflite.emitter.ir.builder import polynomial
-from jax2tflite.emitter.ir.graph import Value, apply
 from jax2tflite.emitter.lowering.bits import shift_right_logical
 from jax2tflite.emitter.lowering.elementwise import absolute
 from jax2tflite.emitter.lowering.registry import in_float32, lowers
@@ -65,7 +61,7 @@ def log1p(x: Value) -> Value:
 
 @lowers("logistic")
 def logistic(x: Value) -> Value:
-    return 1 / (1 + exp(-x)) if _is_complex(x) else apply("logistic", x)
+    return 1 / (1 + exp(-x)) if _is_complex(x) else apply(ops.Logistic, x)
 
 
 @lowers("sqrt")
@@ -85,7 +81,7 @@ def _sign_bit(x: Value) -> Value:
 
 @lowers("rsqrt")
 def rsqrt(x: Value) -> Value:
-    return 1 / sqrt(x) if _is_complex(x) else apply("rsqrt", x)
+    return 1 / sqrt(x) if _is_complex(x) else apply(ops.Rsqrt, x)
 
 
 @lowers("cbrt")

@@ -1,51 +1,19 @@
 """Sliding windows: pooling with any body, cumulative ops, and the gradient of pooling."""
 
-from __future__ import annotations
-
-import dataclasses
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from jax2tflite.emitter.ir import builder as b
-from jax2tflite.emitter.ir import dims, dtypes
-from jax2tflite.emitter.ir.dims import Dim, Shape
-from jax2tflite.emitter.ir.dtypes import BOOL, I32
-from jax2tflite.emitter.ir.graph import Operand, Value, apply, make
-from jax2tflite.emitter.ir.ops import identity
+from jax2tflite.emitter.ir import BOOL, I32, Dim, Operand, Shape, Value, Values, apply, b, dims, dtypes, ops
+from jax2tflite.emitter.ir.windows import Slide
 from jax2tflite.emitter.lowering import reduction
 from jax2tflite.emitter.lowering.combiners import REPLACE, Combiner, simple_ops, traced
-from jax2tflite.emitter.lowering.registry import Region, lowers, sizes_of
+from jax2tflite.emitter.lowering.registry import Regions, lowers, sizes_of
 from jax2tflite.emitter.lowering.scatter import scatter_rows
 
 _SHIFTED_COPIES = 4
-
-
-@dataclasses.dataclass(frozen=True)
-class Slide:
-    """How a window moves along one axis."""
-
-    size: Dim = 1
-    stride: int = 1
-    low: Dim = 0
-    high: Dim = 0
-    dilation: int = 1
-    base_dilation: int = 1
-
-    @property
-    def extent(self) -> Dim:
-        return (self.size - 1) * self.dilation + 1
-
-    def count(self, length: Dim) -> Dim:
-        dilated = (length - 1) * self.base_dilation + 1 if length != 0 else 0
-        return dims.maximum((dilated + self.low + self.high - self.extent) // self.stride + 1, 0)
-
-    def is_same(self, length: Dim) -> bool:
-        """Whether the padding is what the kernels call SAME."""
-        total = dims.maximum((dims.ceil_div(length, self.stride) - 1) * self.stride + self.extent - length, 0)
-        return dims.agree(self.low, total // 2) and dims.agree(self.high, total - total // 2)
 
 
 def slides(sizes: Shape, strides: Any, padding: Any, dilations: Any = None, base_dilations: Any = None) -> list[Slide]:
@@ -88,39 +56,34 @@ def windows(x: Value, moves: Sequence[Slide], fill: Operand) -> Value:
 @lowers("reduce_window")
 def reduce_window(
     *operands: Value,
-    regions: Sequence[Region],
+    regions: Regions,
     window_dimensions: Shape,
     window_strides: Any = None,
     padding: Any = None,
     window_dilations: Any = None,
     base_dilations: Any = None,
-) -> Sequence[Value]:
+) -> Values:
     moves = slides(window_dimensions, window_strides, padding, window_dilations, base_dilations)
     return _reduce_windows(regions[0], operands[: len(operands) // 2], operands[len(operands) // 2 :], moves)
 
 
 @lowers("stablehlo.dynamic_reduce_window")
-def reduce_window_of_symbolic_size(
-    *operands: Value, regions: Sequence[Region], types: Sequence[Any]
-) -> Sequence[Value]:
+def reduce_window_of_symbolic_size(*operands: Value, regions: Regions, types: Sequence[Any]) -> Values:
     count = len(types)
     sizes, strides, base_dilations, dilations, padding = map(sizes_of, operands[2 * count : 2 * count + 5])
     moves = slides(sizes, strides, padding, dilations, base_dilations)
     return _reduce_windows(regions[0], operands[:count], operands[count : 2 * count], moves)
 
 
-def _reduce_windows(
-    body: Combiner, xs: Sequence[Value], initial: Sequence[Value], moves: Sequence[Slide]
-) -> Sequence[Value]:
+def _reduce_windows(body: Combiner, xs: Values, initial: Values, moves: Sequence[Slide]) -> Values:
     """As XLA does on a CPU, the initial value counts once, and padding not at all."""
     shape = tuple(move.count(length) for move, length in zip(moves, xs[0].shape))
     if 0 in shape or 0 in xs[0].shape:
         return [b.broadcast_to(x, shape) for x in initial]
     if cumulative := _cumulative(moves, xs[0].shape):
         return [b.broadcast_to(x, shape) for x in body(*initial, *reduction.scan(body, xs, *cumulative))]
-    ops = simple_ops(body, xs)
-    if ops and REPLACE not in ops:
-        return [apply(op, _pooled(op, x, moves), first) for op, x, first in zip(ops, xs, initial)]
+    if (simple := simple_ops(body, xs)) and REPLACE not in simple:
+        return [apply(op, _pooled(op, x, moves), first) for op, x, first in zip(simple, xs, initial)]
 
     def step(*sides: Value) -> list[Value]:
         old, (_, *new, inside) = sides[: len(xs)], sides[len(xs) :]
@@ -142,10 +105,10 @@ def _cumulative(moves: Sequence[Slide], shape: Shape) -> tuple[int, bool] | None
     return None
 
 
-def _pooled(op: str, x: Value, moves: Sequence[Slide]) -> Value:
+def _pooled(op: type[Value], x: Value, moves: Sequence[Slide]) -> Value:
     """A commutative op can take the axes separately."""
     moving = [axis for axis, move in enumerate(moves) if move != Slide()]
-    has_kernel = dtypes.is_float(x.dtype) and op in ("add", "maximum", "minimum")
+    has_kernel = dtypes.is_float(x.dtype) and op in (ops.Add, ops.Maximum, ops.Minimum)
     plain = [axis for axis in moving if has_kernel and _fits_kernel(moves[axis])]
     for i in range(0, len(plain), 2):
         axes = plain[i : i + 2]
@@ -160,27 +123,27 @@ def _fits_kernel(move: Slide) -> bool:
     return move.dilation == 1 and dims.is_static((move.size, move.stride)) and move.size > 1
 
 
-def _pooled_along(op: str, x: Value, axis: int, move: Slide) -> Value:
+def _pooled_along(op: type[Value], x: Value, axis: int, move: Slide) -> Value:
     count = move.count(x.shape[axis])
-    x = padded(x, dims.replaced((Slide(),) * x.rank, axis, move), identity(op, x.dtype))
+    x = padded(x, dims.replaced((Slide(),) * x.rank, axis, move), ops.identity(op, x.dtype))
     if dims.is_symbolic(move.size) or move.size > _SHIFTED_COPIES:
         return reduction.repeat(op, unfold(x, axis, move, count), [axis + 1])
-    total = b.full((), identity(op, x.dtype), x.dtype)
+    total = b.full((), ops.identity(op, x.dtype), x.dtype)
     for start in range(0, move.extent, move.dilation):
         total = apply(op, b.gather(x, b.iota(count) * move.stride + start, axis), total)
     return total
 
 
-def _pooled_image(op: str, moves: Sequence[Slide], image: Value) -> Value:
-    if op == "minimum":
-        return -_pooled_image("maximum", moves, -image)
+def _pooled_image(op: type[Value], moves: Sequence[Slide], image: Value) -> Value:
+    if op is ops.Minimum:
+        return -_pooled_image(ops.Maximum, moves, -image)
     pair = [Slide(), *moves][-2:]
     window, strides = tuple(move.size for move in pair), tuple(move.stride for move in pair)
-    if op == "add":
+    if op is ops.Add:
         image = padded(image, [Slide(), *pair, Slide()], 0)
-        return make("average_pool", image, window=window, strides=strides, padding="VALID") * dims.product(window)
+        return ops.AveragePool(image, window, strides=strides) * dims.product(window)
     image, padding = padded_for_kernel(image, pair, -np.inf)
-    return make("max_pool", image, window=window, strides=strides, padding=padding)
+    return ops.MaxPool(image, window, strides=strides, padding=padding)
 
 
 @lowers("select_and_scatter")
@@ -189,7 +152,7 @@ def select_and_scatter(
     source: Value,
     initial: Value,
     *,
-    regions: Sequence[Region],
+    regions: Regions,
     window_dimensions: Shape,
     window_strides: Any = None,
     padding: Any = None,
@@ -201,12 +164,12 @@ def select_and_scatter(
     moves = slides(window_dimensions, window_strides, padding)
     places = windows(b.reshape(b.iota(x.size), x.shape), moves, x.size)
     (old,), (new,), (test,) = traced(keeps, [x])
-    if test.op == "less_equal" and set(test.inputs) == {old, new}:
-        op, extreme = ("argmax", "maximum") if test.inputs[0] is new else ("argmin", "minimum")
-        elements = windows(x, moves, identity(extreme, x.dtype))
-        best = b.take_along_axis(elements, b.expand_dims(make(op, elements, axis=0), 0), 0)
+    if isinstance(test, ops.LessEqual) and set(test.inputs) == {old, new}:
+        op, extreme = (ops.Argmax, ops.Maximum) if test.x is new else (ops.Argmin, ops.Minimum)
+        elements = windows(x, moves, ops.identity(extreme, x.dtype))
+        best = b.take_along_axis(elements, b.expand_dims(op(elements, 0), 0), 0)
         # Places rise within a window and padding has the highest, so the least is the first real one.
-        chosen = b.reduce("min", b.where(b.equal(elements, best) | b.is_nan(elements), places, x.size), [0])
+        chosen = b.reduce(ops.Min, b.where(b.equal(elements, best) | b.is_nan(elements), places, x.size), [0])
     else:
 
         def step(best: Value, place: Value, element: Value, at: Value) -> list[Value]:

@@ -1,16 +1,14 @@
 """Samples, each with the outputs that the model should give for it."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from jax2tflite.emitter.artifact.runnable import NotRunnable
-from jax2tflite.emitter.entry import Entry
-from jax2tflite.emitter.ir.graph import Array
+from jax2tflite.emitter.frontend.artifact.runnable import NotRunnable
+from jax2tflite.emitter.frontend.entry import Entry
+from jax2tflite.emitter.ir import Array
 from jax2tflite.emitter.parity import generation
 from jax2tflite.emitter.parity.reference import Endless, Reference
 from jax2tflite.emitter.parity.samples import EXPECTED, Sample

@@ -1,21 +1,16 @@
 """Judges one output of the model against JAX's."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Protocol
+from typing import Protocol, Self
 
 import numpy as np
 
-from jax2tflite.emitter.entry import Entry
-from jax2tflite.emitter.ir import dtypes
-from jax2tflite.emitter.ir.dtypes import DType
-from jax2tflite.emitter.ir.graph import Array, Value
-from jax2tflite.emitter.ir.ops import MOVEMENT
-from jax2tflite.schemas.options import Options
-from jax2tflite.schemas.report import Comparison, Element
+from jax2tflite.emitter.frontend.entry import Entry
+from jax2tflite.emitter.ir import Array, DType, Value, dtypes
+from jax2tflite.emitter.ir.ops import Cast, Constant, Input, Movement
+from jax2tflite.schemas import Comparison, Element, Options
 
 HUGE = 1e30
 """From here on a number is a mask's sentinel, which must not widen the tolerance of its neighbours."""
@@ -38,12 +33,12 @@ class Closeness:
     options: Options
 
     @classmethod
-    def of(cls, entry: Entry, options: Options) -> Closeness:
+    def of(cls, entry: Entry, options: Options) -> Self:
         """An output's default tolerance is that of the narrowest type that it is computed in."""
         widths: dict[Value, float] = {}
-        for node in entry.program.values():
-            only_holds = node.op in ("input", "constant", *MOVEMENT) or (
-                node.op == "cast" and node.inputs[0].op == "input" and node.inputs[0].dtype != node.dtype
+        for node in entry.program.values:
+            only_holds = isinstance(node, Input | Constant | Movement) or (
+                isinstance(node, Cast) and isinstance(node.x, Input)
             )
             own = FLOAT32_TOLERANCE if only_holds else _tolerance(node.dtype)
             widths[node] = max([own, *(widths[x] for x in node.inputs)])

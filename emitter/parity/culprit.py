@@ -1,7 +1,5 @@
 """Finds where a model leaves JAX, and tells a wrong op from rounding and from an ill-conditioned function."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import itertools
@@ -11,19 +9,17 @@ from collections.abc import Iterator, Mapping, Sequence
 import ml_dtypes
 import numpy as np
 
-from jax2tflite.emitter.artifact.runnable import NotRunnable, Place, dataflow
-from jax2tflite.emitter.entry import Entry
-from jax2tflite.emitter.ir import dtypes
-from jax2tflite.emitter.ir.graph import Array, is_discrete
+from jax2tflite.emitter.frontend.artifact.runnable import NotRunnable, Place, dataflow
+from jax2tflite.emitter.frontend.entry import Entry
+from jax2tflite.emitter.ir import Array, dtypes
 from jax2tflite.emitter.parity import wording
 from jax2tflite.emitter.parity.cases import Case
 from jax2tflite.emitter.parity.comparison import FLOAT32_TOLERANCE, Closeness, distance
 from jax2tflite.emitter.parity.reference import Reference
-from jax2tflite.emitter.parity.runtimes import RunFailed
 from jax2tflite.emitter.parity.samples import as_port
 from jax2tflite.emitter.parity.tracing import Tracer, sites_of
-from jax2tflite.schemas.options import Options
-from jax2tflite.schemas.report import Cause, Comparison, Culprit, Step
+from jax2tflite.emitter.runtimes import RunFailed
+from jax2tflite.schemas import Cause, Comparison, Culprit, Options, Step
 
 _JUMP = 30
 """An op that multiplies the error by less than this only rounds."""
@@ -133,7 +129,7 @@ class _Search:
         nudged = (reference.run(inputs)[0].astype(values[0].dtype) for inputs in self._nudged())
         sensitivity = max((distance(x, values[0]) for x in nudged), default=None)
         # With nothing to nudge, a near tie shows as integers that differ after floats that nearly agree.
-        is_tie = sensitivity is None and is_discrete(self.sites[place][1]) and 0 < error_in < self.tolerance
+        is_tie = sensitivity is None and self.sites[place][1].is_discrete and 0 < error_in < self.tolerance
 
         cause: Cause = "wrong_op" if step.error >= _JUMP * max(error_in, self.noise) else "rounding"
         if _UP_TO_SIGN.search(step.op) and values[0].ndim > 1 and step.error > _FLIPPED:

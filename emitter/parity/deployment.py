@@ -1,18 +1,14 @@
 """What whoever ships the model needs to know of it."""
 
-from __future__ import annotations
-
 import contextlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from jax2tflite.emitter import targets
-from jax2tflite.emitter.backends.model_file import ModelFile
-from jax2tflite.emitter.backends.operators import Operator, operators
 from jax2tflite.emitter.parity.cases import Cases
-from jax2tflite.emitter.parity.runtimes import Interpreter, RunFailed, RuntimeMissing
-from jax2tflite.schemas.problem import Source
-from jax2tflite.schemas.report import Deployment, Finding
+from jax2tflite.emitter.runtimes import Interpreter, RunFailed, RuntimeMissing, bind
+from jax2tflite.emitter.tflite import ModelFile, Operator, operators
+from jax2tflite.schemas import Deployment, Finding, Source
 
 _TIMING_SECONDS = 0.02
 
@@ -24,11 +20,11 @@ def survey(model: ModelFile, interpreter: Interpreter, signatures: Sequence[Case
         for cases in signatures:
             run = interpreter.timed(cases.entry, cases.ordinary[0].sample.inputs, _TIMING_SECONDS)
             facts.latency_ms[cases.entry.name] = float(f"{1000 * run.seconds:.3g}")
-            if interpreter.model.bind(cases.entry).subgraph == 0:
+            if bind(interpreter.model, cases.entry).subgraph == 0:
                 facts.xnnpack_partitions = len(run.partitions)
                 facts.outside_xnnpack = _counted((op, "") for op in _left_out(model, run.partitions))
-    facts.gpu_obstacles = _counted(targets.DEVICES["gpu"](model))
-    facts.micro_obstacles = _counted(targets.DEVICES["micro"](model))
+    facts.gpu_obstacles = _counted(targets.named("gpu").misfits(model))
+    facts.micro_obstacles = _counted(targets.named("micro").misfits(model))
     return facts
 
 

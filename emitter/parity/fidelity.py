@@ -1,16 +1,14 @@
 """The parity check's judge of a quantized model, which no tolerance on single elements would let pass."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
+from typing import Self
 
 import numpy as np
 
-from jax2tflite.emitter.ir.graph import Array
+from jax2tflite.emitter.ir import Array
 from jax2tflite.emitter.parity.comparison import HUGE, compare
-from jax2tflite.schemas.options import Options
-from jax2tflite.schemas.report import Comparison
+from jax2tflite.schemas import Comparison, Options
 
 DEFAULT_SNR = {"float16": 40.0, "int8_weights": 20.0, "int16x8": 20.0, "int8": 15.0, "int4_weights": 10.0}
 DEFAULT_TOP1 = 0.9
@@ -27,7 +25,7 @@ class Fidelity:
     min_top1: float
 
     @classmethod
-    def of(cls, options: Options) -> Fidelity:
+    def of(cls, options: Options) -> Self:
         return cls(
             DEFAULT_SNR[options.quantize] if options.min_snr is None else options.min_snr,
             DEFAULT_TOP1 if options.min_top1 is None else options.min_top1,

@@ -1,15 +1,12 @@
 """Seeded inputs that make sense for a program, and probes that try its edges."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
-from jax2tflite.emitter.entry import Entry, Port
-from jax2tflite.emitter.ir import dtypes
-from jax2tflite.emitter.ir.graph import SMALL, Array
+from jax2tflite.emitter.frontend.entry import Entry, Port
+from jax2tflite.emitter.ir import SMALL, Array, dtypes
 from jax2tflite.emitter.parity.roles import Role, roles_of
 from jax2tflite.emitter.parity.samples import Sample, as_port, shape_at
 

@@ -1,7 +1,5 @@
 """Looks inside another converter's model, whose tensors can be told only by the numbers that they hold."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections import defaultdict
@@ -9,13 +7,12 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from jax2tflite.emitter.artifact.runnable import Place
-from jax2tflite.emitter.backends.model_file import ModelFile
-from jax2tflite.emitter.backends.operators import shape_of, type_of
-from jax2tflite.emitter.ir.graph import Array, Value
-from jax2tflite.emitter.ir.ops import MOVEMENT
+from jax2tflite.emitter.frontend.artifact.runnable import Place
+from jax2tflite.emitter.ir import Array, Value
+from jax2tflite.emitter.ir.ops import Cast, Movement
 from jax2tflite.emitter.parity.comparison import FLOAT32_TOLERANCE, distance
 from jax2tflite.emitter.parity.tracing import Replay, batches, sites_of
+from jax2tflite.emitter.tflite import ModelFile, shape_of, type_of
 
 _READABLE = ("float32", "int32", "int64", "bool")
 _QUANTILES = 1024
@@ -45,7 +42,7 @@ class Matcher:
         lost = {list(operands)[-1]}
         for place in reversed(list(operands)):
             lost.update(x for x in operands[place] if place in lost and x not in found)
-        first = next((x for x in places if x in lost and sites[x][1].op not in (*MOVEMENT, "cast")), None)
+        first = next((x for x in places if x in lost and not isinstance(sites[x][1], Movement | Cast)), None)
         return found | ({first: errors[first]} if first else {})
 
     def closer(self, places: Sequence[Place]) -> None:
@@ -55,7 +52,7 @@ class Matcher:
         """What depends on the inputs. A converter may have folded all else."""
         program = self.replay.entry.program
         computed = set(program.inputs.values())
-        for node in program.values():
+        for node in program.values:
             if not computed.isdisjoint(node.inputs):
                 computed.add(node)
         return computed - set(program.inputs.values())

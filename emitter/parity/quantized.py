@@ -1,7 +1,5 @@
 """The trial of a quantized model, and what to tell its user when it fails."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,11 +8,9 @@ from statistics import fmean
 from jax2tflite.emitter.parity.cases import Cases
 from jax2tflite.emitter.parity.culprit import Failure
 from jax2tflite.emitter.parity.fidelity import Fidelity, shortfall
-from jax2tflite.emitter.parity.runtimes import Runtime
 from jax2tflite.emitter.parity.trial import Trial
-from jax2tflite.schemas.devices import LayerLoss
-from jax2tflite.schemas.options import Options
-from jax2tflite.schemas.report import Check, Culprit, Report
+from jax2tflite.emitter.runtimes import Runtime
+from jax2tflite.schemas import Check, Culprit, LayerLoss, Options, Report
 
 _FINER = {"int4_weights": "int8_weights", "int8": "int16x8", "int16x8": "int8_weights", "int8_weights": "float16"}
 

@@ -1,7 +1,5 @@
 """What JAX gives: the artifact itself, run by XLA on the CPU."""
 
-from __future__ import annotations
-
 import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -10,11 +8,11 @@ from functools import partial
 
 import numpy as np
 
-from jax2tflite.emitter.artifact.runnable import NotRunnable, Place, Runnable
-from jax2tflite.emitter.entry import Entry
-from jax2tflite.emitter.importer.attributes import constant_data
-from jax2tflite.emitter.ir import dims
-from jax2tflite.emitter.ir.graph import Array
+from jax2tflite.emitter.frontend.artifact.runnable import NotRunnable, Place, Runnable
+from jax2tflite.emitter.frontend.entry import Entry
+from jax2tflite.emitter.frontend.importer.attributes import constant_data
+from jax2tflite.emitter.ir import Array, dims
+from jax2tflite.emitter.ir.ops import While
 from jax2tflite.emitter.lowering.registry import RULES
 from jax2tflite.emitter.parity.samples import as_port
 
@@ -64,10 +62,10 @@ class Reference:
             self._runnable.release()
 
     def _is_light(self, shapes: Sequence[tuple[int, ...]]) -> bool:
-        values = self._entry.program.values()
+        values = self._entry.program.values
         largest = max([0, *map(math.prod, shapes)])
         elements = sum(x.size if dims.is_static(x.shape) else largest for x in values)
-        return bool(elements * (_TRIPS if any(x.op == "while" for x in values) else 1) < _LIGHT)
+        return bool(elements * (_TRIPS if any(isinstance(x, While) for x in values) else 1) < _LIGHT)
 
 
 def _in_time(work: Callable[[], list[Array]], seconds: float) -> list[Array]:

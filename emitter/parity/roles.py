@@ -1,19 +1,12 @@
 """What the program does with each input, which says what values make sense for it."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
-from jax2tflite.emitter.ir import dims, dtypes
-from jax2tflite.emitter.ir.control import Branch, Loop
-from jax2tflite.emitter.ir.dims import Dim
-from jax2tflite.emitter.ir.graph import Value
-from jax2tflite.emitter.ir.ops import MOVEMENT
-from jax2tflite.emitter.ir.rewrite import Program
+from jax2tflite.emitter.ir import Dim, Program, Value, dims, dtypes, ops
 
-_KEEPS_SCALE = ("cast", "variable", "result")
-_KEEPS_RANGE = (*_KEEPS_SCALE, "add", "sub", "mul", "select", "minimum", "maximum")
+_KeepsScale = ops.Movement | ops.Cast | ops.Variable | ops.Result
+_KeepsRange = _KeepsScale | ops.Add | ops.Sub | ops.Mul | ops.Select | ops.Minimum | ops.Maximum
 
 
 @dataclasses.dataclass
@@ -35,10 +28,12 @@ def roles_of(program: Program, sizes: Mapping[str, int]) -> dict[str, Role]:
         return [(x, int(dims.evaluate(size, sizes))) for x, size in pairs]
 
     limits = graph.least(sized(pair for node in graph.nodes for pair in _indices(node)), _keeps_range)
-    fan_ins = graph.least(sized(pair for node in graph.nodes for pair in _weights(node)), _keeps_scale)
-    positive = graph.least(((x.inputs[0], 0) for x in graph.nodes if x.op in ("sqrt", "rsqrt", "log")), _keeps_sign)
-    conditions = ((Loop.of(x.inputs).condition, 0) for x in graph.nodes if x.op == "while")
-    steering = graph.least(conditions, lambda _: True)
+    fan_ins = graph.least(
+        sized(pair for node in graph.nodes for pair in _weights(node)), lambda x: isinstance(x, _KeepsScale)
+    )
+    roots = ((node.x, 0) for node in graph.nodes if isinstance(node, ops.Sqrt | ops.Rsqrt | ops.Log))
+    positive = graph.least(roots, _keeps_sign)
+    steering = graph.least(((x.condition, 0) for x in graph.nodes if isinstance(x, ops.While)), lambda _: True)
     return {
         name: Role(limits.get(x), fan_ins.get(x), x in positive, x in steering) for name, x in program.inputs.items()
     }
@@ -46,8 +41,8 @@ def roles_of(program: Program, sizes: Mapping[str, int]) -> dict[str, Role]:
 
 class _Graph:
     def __init__(self, program: Program) -> None:
-        self.nodes = program.values()
-        loops = [Loop.of(node.inputs) for node in self.nodes if node.op == "while"]
+        self.nodes = program.values
+        loops = [node for node in self.nodes if isinstance(node, ops.While)]
         self._carried = {x: ends for loop in loops for x, *ends in zip(loop.variables, loop.initial, loop.following)}
 
     def least(self, marks: Iterable[tuple[Value, int]], through: Callable[[Value], bool]) -> dict[Value, int]:
@@ -62,58 +57,50 @@ class _Graph:
         return found
 
     def _sources(self, node: Value) -> Iterable[Value]:
-        if node.op == "result":
-            control, index = node.inputs[0], node.attrs["index"]
-            if control.op == "while":
-                return [Loop.of(control.inputs).variables[index]]
-            branch = Branch.of(control.inputs)
-            return [branch.condition, branch.if_true[index], branch.if_false[index]]
+        match node:
+            case ops.Result(ops.While(variables=variables), index):
+                return [variables[index]]
+            case ops.Result(ops.If(condition, if_true, if_false), index):
+                return [condition, if_true[index], if_false[index]]
         return self._carried.get(node, node.inputs)
 
 
 def _indices(node: Value) -> Iterator[tuple[Value, Dim]]:
     """The operands that are positions, each with the size that it must stay below."""
-    if node.op == "gather":
-        yield node.inputs[1], node.inputs[0].shape[node.attrs["axis"]]
-    elif node.op.startswith("segment_"):
-        yield node.inputs[1], node.attrs["count"]
-    elif node.op == "update_slice":
-        whole, update, start = node.inputs[:3]
-        starts = start.inputs if start.op == "concatenate" and len(start.inputs) == whole.rank else [start] * whole.rank
-        yield from ((x, size - part + 1) for x, size, part in zip(starts, whole.shape, update.shape) if size != part)
-    elif node.op in ("minimum", "equal") and dtypes.is_integer(node.inputs[0].dtype):
-        for x, other in (node.inputs[:2], node.inputs[1::-1]):
-            if node.op == "minimum" and other.scalar and 0 < other.scalar < 2**24:  # the clamp before an index
-                yield x, other.scalar + 1
-            elif node.op == "equal" and (count := _classes(other)):  # a one-hot encoding
-                yield x, count
+    match node:
+        case ops.Gather(x, index, axis):
+            yield index, x.shape[axis]
+        case ops.Segments(_, segments, count):
+            yield segments, count
+        case ops.UpdateSlice(whole, update, start):
+            is_listed = isinstance(start, ops.Concatenate) and len(start.parts) == whole.rank
+            starts = zip(start.inputs if is_listed else [start] * whole.rank, whole.shape, update.shape)
+            yield from ((x, size - part + 1) for x, size, part in starts if size != part)
+        case ops.Minimum(x, last) if dtypes.is_integer(x.dtype) and 0 < (last.scalar or 0) < 2**24:
+            yield x, last.scalar + 1  # the clamp before an index
+        case ops.Equal(x, y) if dtypes.is_integer(x.dtype):  # a one-hot encoding
+            yield from ((label, count) for label, other in ((x, y), (y, x)) if (count := _classes(other)))
 
 
 def _classes(x: Value) -> Dim | None:
     """n, if `x` counts from 0 up to n."""
-    while x.op in ("broadcast", "reshape"):
-        x = x.inputs[0]
+    while isinstance(x, ops.Broadcast | ops.Reshape):
+        x = x.x
     counts = x.is_constant and x.is_small and x.size > 1 and x.data.ravel().tolist() == list(range(x.size))
-    return x.size if counts or x.op == "iota" else None
+    return x.size if counts or isinstance(x, ops.Iota) else None
 
 
 def _weights(node: Value) -> Iterator[tuple[Value, Dim]]:
-    if node.op == "matmul":
-        yield node.inputs[1], node.inputs[1].shape[-1 if node.attrs.get("transpose_y") else -2]
-    elif node.op in ("conv", "transposed_conv", "dense"):
-        yield node.inputs[1], dims.product(node.inputs[1].shape[1:])
-    elif node.op == "depthwise_conv":
-        yield node.inputs[1], dims.product(node.inputs[1].shape[1:3])
-
-
-def _keeps_scale(node: Value) -> bool:
-    return node.op in MOVEMENT or node.op in _KEEPS_SCALE
+    if isinstance(node, ops.MatrixProduct):
+        yield node.y, node.x.shape[-1]
+    elif isinstance(node, ops.Layer):
+        yield node.weights, node.fan_in
 
 
 def _keeps_range(node: Value) -> bool:
-    return dtypes.is_integer(node.dtype) and (node.op in MOVEMENT or node.op in _KEEPS_RANGE)
+    return dtypes.is_integer(node.dtype) and isinstance(node, _KeepsRange)
 
 
 def _keeps_sign(node: Value) -> bool:
-    is_scaling = node.op == "mul" and any(x.scalar for x in node.inputs)
-    return _keeps_scale(node) or is_scaling or node.op in ("add", "div")
+    is_scaling = isinstance(node, ops.Mul) and any(x.scalar for x in node.inputs)
+    return is_scaling or isinstance(node, _KeepsScale | ops.Add | ops.Div)

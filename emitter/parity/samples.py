@@ -1,7 +1,5 @@
 """Inputs for one signature, and how the user's own are read."""
 
-from __future__ import annotations
-
 import dataclasses
 import zipfile
 import zlib
@@ -10,17 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from jax2tflite.emitter.entry import Entry, Port
-from jax2tflite.emitter.ir import dims, dtypes
-from jax2tflite.emitter.ir.graph import Array
-from jax2tflite.schemas.limits import Limits
-from jax2tflite.schemas.problem import InvalidSamples, LimitExceeded
-from jax2tflite.schemas.report import Origin
+from jax2tflite.emitter.frontend.entry import Entry, Port
+from jax2tflite.emitter.ir import Array, dims, dtypes
+from jax2tflite.schemas import InvalidSamples, LimitExceeded, Limits, Origin, listed
 
 EXPECTED = "expected_"
 
 _UNREADABLE = (zipfile.BadZipFile, zlib.error, ValueError, EOFError, RuntimeError, NotImplementedError)
-_LISTED = 20
 _MOST_STACKED = 1000
 
 
@@ -133,9 +127,9 @@ def _fitted(name: str, arrays: Mapping[str, Array], entry: Entry) -> Sample:
 
 
 def _wrong_keys(missing: Sequence[str], spare: Sequence[str], entry: Entry) -> str:
-    faults = [f"It lacks {_listed(missing)}."] if missing else []
-    faults += [f"There is no input or output for {_listed(spare)}."] if spare else []
-    inputs, outputs = (_listed([port.name for port in side]) for side in (entry.inputs, entry.outputs))
+    faults = [f"It lacks {listed(missing)}."] if missing else []
+    faults += [f"There is no input or output for {listed(spare)}."] if spare else []
+    inputs, outputs = (listed([port.name for port in side]) for side in (entry.inputs, entry.outputs))
     return (
         f"{' '.join(faults)} Give each input by name ({inputs}) or by position (arr_0, ...), "
         f"and any output ({outputs}) as {EXPECTED}NAME."
@@ -179,7 +173,3 @@ def _converted(array: Array, port: Port) -> Array:
 
 def spelled_sizes(sizes: Mapping[str, int]) -> str:
     return ", ".join(f"{name}={size}" for name, size in sizes.items())
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:_LISTED]) + (f" and {len(names) - _LISTED} more" if names[_LISTED:] else "")

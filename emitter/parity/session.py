@@ -1,7 +1,5 @@
 """One parity check, from the start of a conversion to its verdict."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -10,20 +8,18 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
-from jax2tflite.emitter.backends.model_file import ModelFile
-from jax2tflite.emitter.entry import Entry
+from jax2tflite.emitter import targets
+from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.parity import culprit, deployment, quantized, wording
 from jax2tflite.emitter.parity.cases import Cases
 from jax2tflite.emitter.parity.comparison import Closeness
 from jax2tflite.emitter.parity.matching import Matcher
-from jax2tflite.emitter.parity.runtimes import OLD_RUNTIME, Interpreter, Runtime, RuntimeMissing, Worker
 from jax2tflite.emitter.parity.samples import Sample, read_samples, write_sample
-from jax2tflite.emitter.parity.stored_model import StoredModel
 from jax2tflite.emitter.parity.tracing import Build, BuildTracer, Replay, Tracer
 from jax2tflite.emitter.parity.trial import Trial
-from jax2tflite.schemas.limits import Limits
-from jax2tflite.schemas.options import Options
-from jax2tflite.schemas.report import Culprit, Report
+from jax2tflite.emitter.runtimes import OLD_RUNTIME, Interpreter, Runtime, RuntimeMissing, Worker
+from jax2tflite.emitter.tflite import ModelFile, StoredModel
+from jax2tflite.schemas import Culprit, Limits, Options, Report
 
 Tracers = Callable[[Replay], Tracer]
 
@@ -49,7 +45,7 @@ class Session:
         if self.is_on and not self.options.is_plain_tensorflow:
             self._current = Worker.current(self.limits.run_seconds)
             self._stack.callback(self._current.close)
-            if self.options.target != "litert" and (old := Worker.old(self.limits.run_seconds)):
+            if targets.named(self.options.target).has_old_runtime and (old := Worker.old(self.limits.run_seconds)):
                 self._old = self._stack.enter_context(contextlib.closing(old))
         return self
 

@@ -1,7 +1,5 @@
 """Looks inside a model: how far each of its values is from the same value in JAX."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 import tempfile
@@ -9,20 +7,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol, TypeVar, cast
 
-from jax2tflite.emitter.artifact.runnable import Place
-from jax2tflite.emitter.backends.model_file import LARGEST_FLATBUFFER, ModelFile
-from jax2tflite.emitter.entry import Entry
-from jax2tflite.emitter.importer import Site
-from jax2tflite.emitter.ir import builder as b
-from jax2tflite.emitter.ir import dims, dtypes
-from jax2tflite.emitter.ir.graph import Array, Value
-from jax2tflite.emitter.ir.rewrite import Program
+from jax2tflite.emitter.frontend.artifact.runnable import Place
+from jax2tflite.emitter.frontend.entry import Entry
+from jax2tflite.emitter.frontend.importer import Site
+from jax2tflite.emitter.ir import Array, Program, Value, b, dims, dtypes
 from jax2tflite.emitter.parity.comparison import distance
 from jax2tflite.emitter.parity.reference import Reference
-from jax2tflite.emitter.parity.runtimes import Interpreter, RunFailed
 from jax2tflite.emitter.parity.samples import Sample
-from jax2tflite.emitter.parity.stored_model import Binding
-from jax2tflite.schemas.problem import Unsupported
+from jax2tflite.emitter.runtimes import Binding, Interpreter, RunFailed, bind
+from jax2tflite.emitter.tflite.model_file import LARGEST_FLATBUFFER, ModelFile
+from jax2tflite.schemas import Unsupported
 
 Key = TypeVar("Key")
 
@@ -64,7 +58,7 @@ class Replay:
 
     @property
     def binding(self) -> Binding:
-        return self.interpreter.model.bind(self.entry)
+        return bind(self.interpreter.model, self.entry)
 
     def in_jax(self, places: Sequence[Place]) -> list[Array]:
         return Reference(self.entry, self.seconds, places).run(self.sample.inputs)

@@ -1,18 +1,16 @@
 """Holds a model to the cases of one signature, on each runtime."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 
-from jax2tflite.emitter.ir.graph import Array
+from jax2tflite.emitter.ir import Array
 from jax2tflite.emitter.parity import wording
 from jax2tflite.emitter.parity.cases import Case, Cases
 from jax2tflite.emitter.parity.comparison import Judge
 from jax2tflite.emitter.parity.culprit import Failure
-from jax2tflite.emitter.parity.runtimes import RunFailed, Runtime
-from jax2tflite.schemas.report import Check, Comparison, Culprit
+from jax2tflite.emitter.runtimes import RunFailed, Runtime
+from jax2tflite.schemas import Check, Comparison, Culprit
 
 Diagnose = Callable[[Failure, Runtime], Culprit | None]
 

@@ -1,11 +1,9 @@
 """The sentences of a report."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 from jax2tflite.emitter.parity.samples import EXPECTED, spelled_sizes
-from jax2tflite.schemas.report import Check, Comparison, Culprit
+from jax2tflite.schemas import Check, Comparison, Culprit
 
 NOTHING_COMPARED = (
     "No result of the model could be compared with JAX's. "

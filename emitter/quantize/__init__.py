@@ -4,25 +4,20 @@
 the rest. `losses` measures what each layer lost.
 """
 
-from __future__ import annotations
-
 import math
 import tempfile
 from collections import Counter
 from pathlib import Path
 
-from jax2tflite.emitter.backends.buffers import size_in_bytes
-from jax2tflite.emitter.backends.model_file import ModelFile
-from jax2tflite.emitter.backends.operators import Operator, operators, shape_of, type_of
+from jax2tflite.emitter import targets
 from jax2tflite.emitter.quantize import library, weights
 from jax2tflite.emitter.quantize.calibration import Samples, calibrate
-from jax2tflite.emitter.quantize.editing import copy_of, drop_unused_buffers, text_of
+from jax2tflite.emitter.quantize.editing import copy_of, drop_unused_buffers
 from jax2tflite.emitter.quantize.losses import rank_layers
 from jax2tflite.emitter.quantize.plan import FEWEST_WEIGHTS, Method, Plan, make_plan
-from jax2tflite.emitter.quantize.versions import set_versions
-from jax2tflite.schemas.devices import FloatWeights, Quantization
-from jax2tflite.schemas.options import Options
-from jax2tflite.schemas.problem import Obstacle
+from jax2tflite.emitter.tflite import ModelFile, Operator, operators, shape_of, text_of, type_of
+from jax2tflite.emitter.tflite.buffers import size_in_bytes
+from jax2tflite.schemas import FloatWeights, Obstacle, Options, Quantization
 
 __all__ = ["quantize", "rank_layers"]
 
@@ -39,7 +34,8 @@ def quantize(original: ModelFile, options: Options, samples: Samples) -> tuple[M
     _finish_weights(plan, options)
     _drop_unread_constants(model)
     _restore_signatures(model)
-    set_versions(model)
+    for op in operators(model):  # litert-quantizer leaves versions as they were for floats
+        op.require_version()
     return model, Quantization(
         mode=options.quantize,
         weight_bytes=_bytes_by_type(model),
@@ -62,7 +58,7 @@ def _finish_weights(plan: Plan, options: Options) -> None:
             weights.activate_afterwards(op)
         elif op in scales:
             op.options.asymmetricQuantizeInputs = True
-            if options.target != "litert":
+            if not targets.named(options.target).scales_each_row:
                 weights.scale_afterwards(op, scales[op])
 
 

@@ -1,18 +1,14 @@
 """Runs a model with every tensor kept, to see what each one holds."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-from jax2tflite.emitter.backends.model_file import ModelFile
-from jax2tflite.emitter.backends.operators import type_of
-from jax2tflite.emitter.ir.graph import Array
-from jax2tflite.emitter.quantize.editing import text_of
+from jax2tflite.emitter.ir import Array
 from jax2tflite.emitter.quantize.plan import Ranges
+from jax2tflite.emitter.tflite import ModelFile, text_of, type_of
 
 Inputs = Mapping[str, Array]
 Samples = Mapping[str, Sequence[Inputs]]
@@ -22,12 +18,9 @@ Samples = Mapping[str, Sequence[Inputs]]
 class Observer:
     def __init__(self, model: ModelFile, path: Path) -> None:
         model.write(path)
-        self.model = model
-        self.interpreter = Interpreter(
-            str(path),
-            experimental_op_resolver_type=OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
-            experimental_preserve_all_tensors=True,
-        )
+        self.model, kernels = model, OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+        keeping = {"experimental_op_resolver_type": kernels, "experimental_preserve_all_tensors": True}
+        self.interpreter = Interpreter(str(path), **keeping)
 
     def run(self, signature: str, inputs: Inputs) -> Mapping[str, Array]:
         return self.interpreter.get_signature_runner(signature)(**inputs)

@@ -1,17 +1,15 @@
 """Edits to a finished model. Tensors are only ever added, so an index means the same before and after."""
 
-from __future__ import annotations
-
 import copy
 from typing import Any
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from jax2tflite.emitter.backends.buffers import Buffers
-from jax2tflite.emitter.backends.model_file import ModelFile
-from jax2tflite.emitter.backends.operators import Operator, shape_of, type_of
-from jax2tflite.emitter.ir.graph import Array, Value
+from jax2tflite.emitter.ir import Array
+from jax2tflite.emitter.ir.content import as_array
+from jax2tflite.emitter.tflite import ModelFile, Operator, new_operator, shape_of, text_of, type_code, type_of
+from jax2tflite.emitter.tflite.buffers import Buffers
 
 
 def copy_of(model: ModelFile) -> ModelFile:
@@ -36,23 +34,19 @@ def drop_unused_buffers(model: ModelFile) -> None:
 def elements(model: ModelFile, tensor: Any) -> Array:
     """Those of a constant."""
     content = model.buffers.contents[tensor.buffer]
-    array = np.ascontiguousarray(content.data if isinstance(content, Value) else content)
+    array = np.ascontiguousarray(as_array(content))
     return array.reshape(-1).view(type_of(tensor)).reshape(shape_of(tensor))
 
 
 def store(model: ModelFile, tensor: Any, array: Array) -> None:
     """Make the tensor a constant. Bytes that the model holds already are not stored again."""
-    tensor.type, tensor.shape = getattr(schema.TensorType, array.dtype.name.upper()), list(array.shape)
+    tensor.type, tensor.shape = type_code(array.dtype), list(array.shape)
     tensor.buffer = model.buffers.index(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
 
 
 def unit_scale() -> Any:
     """Quantization parameters under which each integer stands for itself."""
     return schema.QuantizationParametersT(scale=np.ones(1, np.float32), zeroPoint=np.zeros(1, np.int64))
-
-
-def text_of(name: str | bytes) -> str:
-    return name.decode() if isinstance(name, bytes) else name
 
 
 class Editor:
@@ -74,15 +68,10 @@ class Editor:
         return index
 
     def before(self, name: str, inputs: list[int], output: int, options: Any = None) -> None:
-        self._insert(self.graph.operators.index(self.op.raw), name, inputs, output, options)
+        position = self.graph.operators.index(self.op.raw)
+        self.graph.operators.insert(position, new_operator(self.model, name, inputs, [output], options))
 
     def after(self, name: str, inputs: list[int], output: int, options: Any = None) -> None:
         """Right after the operator, and so before what was put there earlier."""
-        self._insert(self.graph.operators.index(self.op.raw) + 1, name, inputs, output, options)
-
-    def _insert(self, position: int, name: str, inputs: list[int], output: int, options: Any) -> None:
-        code = self.model.operator_code(getattr(schema.BuiltinOperator, name), 1)
-        operator = schema.OperatorT(opcodeIndex=code, inputs=inputs, outputs=[output], builtinOptions=options)
-        if options:
-            operator.builtinOptionsType = getattr(schema.BuiltinOptions, type(options).__name__[:-1])
-        self.graph.operators.insert(position, operator)
+        position = self.graph.operators.index(self.op.raw) + 1
+        self.graph.operators.insert(position, new_operator(self.model, name, inputs, [output], options))

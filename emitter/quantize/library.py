@@ -4,8 +4,6 @@ It finds tensors by name, caches parameters by buffer, and mishandles a result t
 model without those cases: names are numbers, no constant serves two purposes, and each result has a reader of its own.
 """
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Hashable
 from typing import Any
@@ -19,11 +17,10 @@ from litert_quantizer.recipe_manager import RecipeManager
 from litert_quantizer.transformation_instruction_generator import TransformationInstructionsGenerator
 from litert_quantizer.transformation_performer import TransformationPerformer
 
-from jax2tflite.emitter.backends.model_file import ModelFile
-from jax2tflite.emitter.backends.operators import Operator, is_quantized, operators, type_of
-from jax2tflite.emitter.quantize.editing import elements, text_of
-from jax2tflite.emitter.quantize.plan import LAYERS, Choice, Method, Plan, Ranges, weights_of
-from jax2tflite.schemas.options import Options
+from jax2tflite.emitter.quantize.editing import elements
+from jax2tflite.emitter.quantize.plan import Choice, Method, Plan, Ranges, weights_of
+from jax2tflite.emitter.tflite import ModelFile, Operator, is_quantized, new_operator, operators, text_of, type_of
+from jax2tflite.schemas import Options
 
 METHODS = (Method.STORED, Method.DYNAMIC, Method.DYNAMIC_INT4, Method.INTEGER)
 """Those that it carries out."""
@@ -85,12 +82,12 @@ class _Recipe(RecipeManager):
 
 def _read_results(model: ModelFile) -> list[Operator]:
     """Replace the results of each signature by a RESHAPE that reads them."""
-    readers, code = [], model.operator_code(schema.BuiltinOperator.RESHAPE, 1)
+    readers = []
     for signature in model.signatures:
         graph = model.subgraphs[signature.subgraphIndex]
         for index in graph.outputs:
             graph.tensors.append(schema.TensorT(shape=[], type=graph.tensors[index].type, name="unused"))
-            graph.operators.append(schema.OperatorT(opcodeIndex=code, inputs=[index], outputs=[len(graph.tensors) - 1]))
+            graph.operators.append(new_operator(model, "RESHAPE", [index], [len(graph.tensors) - 1]))
             readers.append(Operator(model, signature.subgraphIndex, graph.operators[-1]))
         graph.outputs = []
     return readers
@@ -128,11 +125,11 @@ def _room_for_biases(plan: Plan, ranges: Ranges, options: Options) -> dict[str, 
     steps = 2**15 if options.quantize == "int16x8" else 2**8
     bounds: dict[str, Any] = {}
     for op, (method, _) in plan.items():
-        data, bias = (2, 3) if op.name == "TRANSPOSE_CONV" else (0, 2)
-        if method is not Method.INTEGER or op.name not in LAYERS or len(op.inputs) <= bias:
+        data, bias = op.kernel.data, max(op.kernel.data, 1) + 1
+        if method is not Method.INTEGER or not op.kernel.is_layer or len(op.inputs) <= bias:
             continue
         weights = elements(op.model, op.inputs[1])
-        others = (0, 1, 2) if op.name == "DEPTHWISE_CONV_2D" else tuple(range(1, weights.ndim))
+        others = tuple(axis for axis in range(weights.ndim) if axis != op.kernel.output_axis)
         own = np.abs(weights).max(others, keepdims=True)
         unit = max(*np.abs(ranges[op.subgraph, op.raw.inputs[data]]), 1e-9) / steps
         needed = np.abs(elements(op.model, op.inputs[bias])).reshape(own.shape) * 127 / (unit * 2**30)

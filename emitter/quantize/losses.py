@@ -5,20 +5,17 @@ float original, and each piece gets the original's own inputs. The float pieces 
 hold after its last round need not belong together.
 """
 
-from __future__ import annotations
-
 import copy
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from jax2tflite.emitter.backends.model_file import ModelFile
-from jax2tflite.emitter.backends.operators import Operator, as_real, as_stored, is_quantized, operators, type_of
-from jax2tflite.emitter.ir.graph import Array
+from jax2tflite.emitter.ir import Array
 from jax2tflite.emitter.parity.fidelity import EXACT, snr
 from jax2tflite.emitter.quantize.calibration import Inputs, Observer
 from jax2tflite.emitter.quantize.editing import copy_of
-from jax2tflite.schemas.devices import LayerLoss
+from jax2tflite.emitter.tflite import ModelFile, Operator, as_real, as_stored, is_quantized, operators, type_of
+from jax2tflite.schemas import LayerLoss
 
 _LISTED = 10
 

@@ -1,7 +1,5 @@
 """Decides how each operator is quantized, or why it is not."""
 
-from __future__ import annotations
-
 import enum
 import fnmatch
 import math
@@ -10,18 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax2tflite.emitter.backends.model_file import ModelFile
-from jax2tflite.emitter.backends.operators import Operator, operators, shape_of, type_of
+from jax2tflite.emitter import targets
 from jax2tflite.emitter.quantize.editing import elements
-from jax2tflite.emitter.quantize.versions import INTEGER_VERSIONS
-from jax2tflite.emitter.targets import micro
-from jax2tflite.schemas.options import Options
-from jax2tflite.schemas.problem import InvalidOption
+from jax2tflite.emitter.tflite import ModelFile, Operator, operators, shape_of, type_of
+from jax2tflite.schemas import InvalidOption, Options, listed
 
 Ranges = Mapping[tuple[int, int], tuple[float, float]]
 """The least and greatest number seen in each (subgraph, tensor)."""
 
-LAYERS = ("FULLY_CONNECTED", "CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "BATCH_MATMUL")
 FEWEST_WEIGHTS = 1024
 """Below this, the scales and the extra ops cost what the smaller type saves."""
 INT4_BLOCK = 32
@@ -58,7 +52,7 @@ def make_plan(model: ModelFile, options: Options, ranges: Ranges) -> Plan:
     every = operators(model)
     skipped = _skipped(every, options.skipped_layers)
     tables = {weights.buffer for op in every if op.name == "GATHER" and (weights := weights_of(op))}
-    tied = {weights.buffer for op in every if op.name in LAYERS and (weights := weights_of(op))} & tables
+    tied = {weights.buffer for op in every if op.kernel.is_layer and (weights := weights_of(op))} & tables
     floats: set[Any] = set()
 
     def choose(op: Operator) -> Choice:
@@ -70,7 +64,7 @@ def make_plan(model: ModelFile, options: Options, ranges: Ranges) -> Plan:
         if is_table and (options.quantize == "int16x8" or op.inputs[0].buffer in tied):
             reason = "As an integer op, it would store a second copy of the table, or a wider one."
         elif not (reason := _against_integers(op, options, ranges)):
-            if op.name in LAYERS or floats.isdisjoint(op.inputs):
+            if op.kernel.is_layer or floats.isdisjoint(op.inputs):
                 return Choice(Method.INTEGER)
             reason = "It reads the result of an op in float, which is rounded only by the next layer."
         return Choice(_for_weights(op, options, tied).method, reason)
@@ -85,7 +79,7 @@ def make_plan(model: ModelFile, options: Options, ranges: Ranges) -> Plan:
 
 def weights_of(op: Operator) -> Any:
     """The float constant that a layer multiplies by, or that a gather reads from. None if there is none."""
-    places = {"GATHER": [0], "BATCH_MATMUL": [1, 0]}.get(op.name, [1] if op.name in LAYERS else [])
+    places = {"GATHER": [0], "BATCH_MATMUL": [1, 0]}.get(op.name, [1] if op.kernel.is_layer else [])
     return next((x for i in places if (x := op.inputs[i]).buffer and type_of(x) == "float32"), None)
 
 
@@ -103,8 +97,8 @@ def _for_weights(op: Operator, options: Options, tied: set[int]) -> Choice:
         return Choice(Method.HALF)
     if op.name == "GATHER":
         return Choice(Method.TABLE)
-    if options.target == "micro":
-        return Choice(Method.FLOAT, "TFLite Micro has no kernels for float data with integer weights.")
+    if not (target := targets.named(options.target)).mixes_types:
+        return Choice(Method.FLOAT, f"{target.title} has no kernels for float data with integer weights.")
     return _for_layer(op, weights, options, weights.buffer in tied)
 
 
@@ -115,11 +109,11 @@ def _for_layer(op: Operator, weights: Any, options: Options, is_table: bool) -> 
     if op.name == "CONV_2D" and shape_of(op.inputs[0])[3] == shape_of(weights)[3]:
         return Choice(Method.DYNAMIC)
     # XNNPACK has no dynamic kernel for the rest, and its float kernels are faster than the builtin ones.
-    if options.target != "gpu":
+    if (target := targets.named(options.target)).widens_weights:
         return Choice(Method.STORED)
     if op.name == "DEPTHWISE_CONV_2D":
         return Choice(Method.DYNAMIC)
-    return Choice(Method.FLOAT, "The GPU delegate does not widen weights that have a scale for each channel.")
+    return Choice(Method.FLOAT, f"{target.title} does not widen weights that have a scale for each channel.")
 
 
 def _against_integers(op: Operator, options: Options, ranges: Ranges) -> str:
@@ -129,13 +123,13 @@ def _against_integers(op: Operator, options: Options, ranges: Ranges) -> str:
     integer = "int16" if options.quantize == "int16x8" else "int8"
     if op.subgraph not in {each.subgraphIndex for each in op.model.signatures}:
         return "It is inside a loop or a branch, where ranges cannot be calibrated."
-    if not floats or integer not in INTEGER_VERSIONS.get(op.name, {}):
+    if not floats or integer not in op.kernel.integer:
         return f"It has no dependable {integer} kernel."
-    if options.target == "micro" and integer not in micro.TYPES.get(op.name, ()):
-        return f"TFLite Micro has no {integer} kernel for it."
+    if not (target := targets.named(options.target)).has(op.name, integer):
+        return f"{target.title} has no {integer} kernel for it."
     if op.name == "BATCH_MATMUL" and integer == "int16" and weights_of(op):
         return "tflite-runtime 2.14 does not multiply batches of int16 by int8."
-    if op.name in LAYERS and not _has_plain_operands(op):
+    if op.kernel.is_layer and not _has_plain_operands(op):
         return "Its integer kernel needs computed data, and constant weights."
     for index in floats:
         bounds = elements(op.model, tensors[index]) if tensors[index].buffer else ranges.get((op.subgraph, index))
@@ -152,7 +146,7 @@ def _has_plain_operands(op: Operator) -> bool:
     if op.name == "BATCH_MATMUL":
         return not op.inputs[0].buffer
     computed = [position for position, x in enumerate(op.inputs) if type_of(x) == "float32" and not x.buffer]
-    return computed == [2 if op.name == "TRANSPOSE_CONV" else 0]
+    return computed == [op.kernel.data]
 
 
 def _skipped(every: list[Operator], patterns: list[str]) -> set[Operator]:
@@ -162,10 +156,9 @@ def _skipped(every: list[Operator], patterns: list[str]) -> set[Operator]:
         found = {op for op in every if fnmatch.fnmatchcase(f"/{op.source.name}/", f"*/{pattern.strip('/')}/*")}
         if not found:
             names = list(dict.fromkeys(op.source.name for op in every if weights_of(op) and op.source.name))
-            listed = ", ".join(names[:20]) + (f" and {len(names) - 20} more" if names[20:] else "")
             raise InvalidOption(
                 f"`quantize_skip` names {pattern!r}, which is no part of any op's JAX name. "
-                f"The layers are: {listed or 'none'}. `jax.named_scope` gives a name to a part of a function."
+                f"The layers are: {listed(names) or 'none'}. `jax.named_scope` gives a name to a part of a function."
             )
         skipped |= found
     return skipped

@@ -1,7 +1,5 @@
 """What litert-quantizer has no recipe for: tables, float16 for any weights, and scales that old runtimes can read."""
 
-from __future__ import annotations
-
 import copy
 from typing import Any
 
@@ -10,10 +8,10 @@ from ai_edge_litert import schema_py_generated as schema
 from litert_quantizer import qtyping
 from litert_quantizer.algorithms.uniform_quantize import uniform_quantize_tensor as uniform
 
-from jax2tflite.emitter.backends.operators import Operator, shape_of
-from jax2tflite.emitter.ir.graph import Array
+from jax2tflite.emitter.ir import Array
 from jax2tflite.emitter.quantize.editing import Editor, elements, unit_scale
 from jax2tflite.emitter.quantize.plan import weights_of
+from jax2tflite.emitter.tflite import Operator, shape_of
 
 _ACTIVATIONS = {code: name for name, code in vars(schema.ActivationFunctionType).items() if name.isupper()}
 

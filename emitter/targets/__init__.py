@@ -1,15 +1,68 @@
-"""The GPU delegate and TFLite Micro: what each runs, and rewrites that bring a program within that."""
+"""Where a model is to run. Each value of the option `target` is a file here, which declares a `TARGET`.
 
-from __future__ import annotations
+Nothing else asks which target it is.
+"""
 
-from jax2tflite.emitter.backends.model_file import ModelFile
-from jax2tflite.emitter.targets import gpu, micro
-from jax2tflite.schemas.problem import Obstacle
+import dataclasses
+import importlib
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import cast
 
-DEVICES = {"gpu": gpu.misfits, "micro": micro.misfits}
+from jax2tflite.emitter.frontend.entry import Entry
+from jax2tflite.emitter.passes.driver import Pass
+from jax2tflite.emitter.runtimes import Runtime
+from jax2tflite.emitter.tflite.model_file import ModelFile
+from jax2tflite.emitter.tflite.uses import Operator
+from jax2tflite.schemas import Limits, Obstacle, Options, Report, Unsupported
+
+Misfits = Iterable[tuple[Operator, str]]
+"""Operators, each with why it would not run."""
 
 
-def obstacles(model: ModelFile, target: str) -> list[Obstacle]:
-    """All that would keep a model off `gpu` or `micro`, by source line. It may have been made for any target."""
-    found = (Obstacle(op=op.name, reason=reason, source=op.source) for op, reason in DEVICES[target](model))
-    return list(dict.fromkeys(found))
+@dataclasses.dataclass(frozen=True)
+class Target:
+    title: str
+    """As the subject of a sentence."""
+    fitting: Sequence[Pass]
+    """For optimized programs. They must leave each op within its kernel's ranks."""
+    tuning: Sequence[Pass] = ()
+    """For programs whose kernels are chosen."""
+
+    kernels: Mapping[str, Container[str] | None] | None = None
+    """If it has only some builtins: those, each with the types that it takes if it has not all of them."""
+    misfits: Callable[[ModelFile], Misfits] = lambda _: ()
+    way_out: str = ""
+    """What a user can do about a misfit."""
+    check_request: Callable[[Sequence[Entry]], None] = lambda _: None
+    """Refuses early what would otherwise fail after the whole conversion."""
+
+    transposes_operands: bool = True
+    """Whether BATCH_MATMUL reads its flags."""
+    mixes_types: bool = True
+    """Whether a layer takes float data with integer weights."""
+    widens_weights: bool = True
+    """Whether weights with a scale for each channel can be made floats as the model loads."""
+    scales_each_row: bool = False
+    """Whether FULLY_CONNECTED on floats takes a scale for each row of its weights."""
+
+    has_old_runtime: bool = True
+    """Whether tflite-runtime 2.14 runs its models too."""
+    runtimes: Callable[[ModelFile, Path, Limits, Report], Sequence[Runtime]] = lambda *_: ()
+    """Those that it adds to the parity check. It may add to the report as well."""
+
+    def has(self, kernel: str, dtype: str = "float32") -> bool:
+        if self.kernels is None or kernel not in self.kernels:
+            return self.kernels is None
+        return (types := self.kernels[kernel]) is None or dtype in types
+
+    def hold(self, model: ModelFile, options: Options) -> list[str]:
+        """Refuses what does not fit, or returns a note on each such op where the CPU may take it."""
+        found = dict.fromkeys(Obstacle(op=op.name, reason=why, source=op.source) for op, why in self.misfits(model))
+        if found and not options.cpu_fallback:
+            raise Unsupported([each.model_copy(update={"reason": f"{each.reason} {self.way_out}"}) for each in found])
+        return [f"Left to the CPU: {each}" for each in found]
+
+
+def named(name: str) -> Target:
+    return cast(Target, importlib.import_module(f"{__name__}.{name}").TARGET)

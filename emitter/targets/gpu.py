@@ -1,17 +1,25 @@
-"""What LiteRT's GPU delegate takes.
+"""LiteRT's GPU delegate: what it takes, and how the ops that it lacks are written in those.
 
 The facts are those of delegates/gpu/common/model_builder.cc and tools/versioning/gpu_compatibility.cc. They include
 what the delegate accepts and then fails on or ignores, such as a matrix product's flags for transposition.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-from jax2tflite.emitter.backends.model_file import ModelFile
-from jax2tflite.emitter.backends.operators import Operator, is_quantized, operators, shape_of, type_of
+import numpy as np
+
+from jax2tflite.emitter.ir import F32, Rules, Value, b, constant, dims, ops, rule
+from jax2tflite.emitter.passes import OPTIMIZED, Pass
+from jax2tflite.emitter.passes.fuse.products import dense, is_weights
+from jax2tflite.emitter.passes.legalize import ranks
+from jax2tflite.emitter.runtimes import Runtime
+from jax2tflite.emitter.targets import Misfits, Target
+from jax2tflite.emitter.tflite import ModelFile, Operator, is_quantized, operators, shape_of, type_of
+from jax2tflite.schemas import Limits, Report
 
 COMPARISONS = ("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
 _SELECTS = ("SELECT", "SELECT_V2")
@@ -40,7 +48,7 @@ _TAKE_SIZES = ("RESHAPE", "SLICE", "STRIDED_SLICE", "PAD", "PADV2", "RESIZE_BILI
 _CASTS = {("bool", "float32"), ("float32", "bool"), ("int32", "float32"), ("float32", "int32")}
 
 
-def misfits(model: ModelFile) -> Iterator[tuple[Operator, str]]:
+def _misfits(model: ModelFile) -> Misfits:
     """Each operator that the delegate would leave to the CPU, and why."""
     checker = _Checker(model)
     for op in operators(model):
@@ -121,3 +129,113 @@ def _is_special(op: Operator, tensor: Any) -> bool:
         return is_condition or is_answer or op.name in ("CAST", "LOGICAL_AND")
     is_index = op.name in ("GATHER", "ONE_HOT") and tensor in op.inputs
     return type_of(tensor) == "int32" and (is_index or op.name == "CAST")
+
+
+@rule
+def _ceil(node: ops.Ceil) -> Value:
+    return -b.floor(-node.x)
+
+
+@rule
+def _flat_indices(node: ops.Gather) -> Value:
+    return b.reshape(node.replace(index=b.reshape(node.index, (node.index.size,))), node.shape)
+
+
+@rule
+def _log_softmax(node: ops.LogSoftmax) -> Value:
+    shifted = node.x - b.reduce(ops.Max, node.x, [-1], keepdims=True)
+    return shifted - b.log(b.reduce(ops.Sum, b.exp(shifted), [-1], keepdims=True))
+
+
+@rule
+def _plain_product(node: ops.MatrixProduct) -> Value:
+    x, y = node.x, b.swap_last(node.y) if isinstance(node, ops.MatmulTransposed) else node.y
+    if is_weights(x):
+        return b.swap_last(dense(b.swap_last(y), x))
+    if is_weights(y):
+        return dense(x, b.swap_last(y))
+    return ops.Matmul(*(b.broadcast_to(each, node.shape[:-2] + each.shape[-2:]) for each in (x, y)))
+
+
+@rule
+def _reverse(node: ops.Reverse) -> Value | None:
+    length = node.shape[node.axis]
+    return None if dims.is_symbolic(length) else b.gather(node.x, b.vector(range(length)[::-1]), node.axis)
+
+
+@rule
+def _whole_choices(node: ops.Select) -> Value:
+    return node.on([node.condition, *(b.broadcast_to(x, node.shape) if x.rank else x for x in (node.yes, node.no))])
+
+
+@rule
+def _activation_apart(node: ops.TransposedConv) -> Value | None:
+    """Not as a RELU, which could be fused again."""
+    if not node.activation:
+        return None
+    plain = node.replace(activation=None)
+    return b.maximum(plain, 0) if node.activation is ops.Relu else b.clip(plain, 0, 6)
+
+
+@rule
+def _with_more_axes(node: ops.Slice | ops.Pad | ops.Softmax) -> Value | None:
+    """It slices, pads and chooses only in images."""
+    least = 2 if isinstance(node, ops.Softmax) else 3
+    if node.dtype != F32 or not 0 < node.rank < least:
+        return None
+    added = least - node.rank
+    idle = {name: (int(name in ("stop", "step")),) * added + each for name, each in node.attributes.items()}
+    return b.reshape(node.replace(x=b.with_rank(node.x, least), **idle), node.shape)
+
+
+@rule
+def _choice_in_an_image(node: ops.Select) -> Value | None:
+    if node.dtype != F32 or not 0 < node.rank <= MOST_AXES:
+        return None
+    return b.reshape(node.on(_as_image(x) if x.rank else x for x in node.inputs), node.shape)
+
+
+def _as_image(x: Value) -> Value:
+    """A comparison is reshaped through its operands, since the delegate cannot reshape booleans."""
+    shape, inner = (1,) * (MOST_AXES - x.rank) + x.shape, x.x if isinstance(x, ops.Reshape) else x
+    if isinstance(inner, ops.Comparison):
+        x = inner.on(b.reshape(b.broadcast_to(y, inner.shape), shape) if y.rank else y for y in inner.inputs)
+    return b.reshape(x, shape)
+
+
+@rule
+def _broadcast(node: ops.Broadcast) -> Value | None:
+    """A product with ones, an axis at a time, so that the constants stay small."""
+    if node.dtype != F32 or not dims.is_static(node.shape):
+        return None
+    if node.x.is_constant:  # the delegate takes no op on constants alone
+        return constant(node.data)
+    x = b.reshape(node.x, node.compact)
+    for axis, times in enumerate(node.repeats):
+        x = x * constant(np.ones(dims.replaced((1,) * x.rank, axis, times), F32)) if times != 1 else x
+    return x
+
+
+def _runtimes(model: ModelFile, path: Path, limits: Limits, report: Report) -> list[Runtime]:
+    report.notes.append("The model was held to the GPU delegate's list of ops, and run on the CPU only.")
+    return []
+
+
+_MISSING = (_ceil, _flat_indices, _log_softmax, _plain_product, _reverse, _whole_choices, _activation_apart)
+
+TARGET = Target(
+    "The GPU delegate",
+    fitting=[
+        Pass("write out what the gpu lacks", OPTIMIZED, Rules(*_MISSING, once=True)),
+        Pass("limit ranks", OPTIMIZED, partial(ranks.limit_all_ranks, most=MOST_AXES)),
+        Pass("make images", OPTIMIZED, Rules(_with_more_axes, _choice_in_an_image, once=True)),
+        Pass("broadcast by products", OPTIMIZED, Rules(_broadcast, once=True)),
+        Pass("limit the ranks of those", OPTIMIZED, ranks.limit_ranks),
+    ],
+    kernels=dict.fromkeys(NEWEST_VERSIONS),
+    misfits=_misfits,
+    way_out="Write that line another way, or pass cpu_fallback=true to run it on the CPU.",
+    transposes_operands=False,
+    widens_weights=False,
+    runtimes=_runtimes,
+)

@@ -1,11 +1,23 @@
-"""What TFLite Micro runs. The facts are those of its micro_mutable_op_resolver.h and its reference kernels."""
+"""TFLite Micro: what it runs, and how the ops that it lacks are written in those.
 
-from __future__ import annotations
+The facts are those of its micro_mutable_op_resolver.h and its reference kernels.
+"""
 
-from collections.abc import Iterator
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
 
-from jax2tflite.emitter.backends.model_file import ModelFile
-from jax2tflite.emitter.backends.operators import Operator, is_quantized, operators, shape_of, type_of
+from jax2tflite.emitter.frontend.entry import Entry
+from jax2tflite.emitter.ir import BOOL, F32, I32, Rules, Value, b, ops, rule
+from jax2tflite.emitter.passes import OPTIMIZED, Pass
+from jax2tflite.emitter.passes.legalize import ranks
+from jax2tflite.emitter.runtimes import RunFailed, Runtime, RuntimeMissing
+from jax2tflite.emitter.runtimes.micro import MicroInterpreter
+from jax2tflite.emitter.targets import Misfits, Target
+from jax2tflite.emitter.tflite import ModelFile, Operator, is_quantized, operators, shape_of, type_of
+from jax2tflite.schemas import InvalidOption, Limits, Microcontroller, Report
 
 _FLOAT = frozenset({"float32"})
 _INT8 = _FLOAT | {"int8"}
@@ -42,17 +54,12 @@ MOST_AXES = 4
 MOST_PARTS = 10
 """Of one concatenation."""
 
-_DATA_POSITIONS = {"SELECT_V2": 1, "TRANSPOSE_CONV": 2, "SPLIT": 1, "FILL": 1}
 _ANY_RANK = ("RESHAPE", "WHILE", "IF")
-_IRREGULAR_METHODS = {
-    "BATCH_MATMUL": "BatchMatMul",
-    "CUMSUM": "CumSum",
-    "PADV2": "PadV2",
-}
+_IRREGULAR_METHODS = {"BATCH_MATMUL": "BatchMatMul", "CUMSUM": "CumSum", "PADV2": "PadV2"}
+_NORMAL_LOGIT = [3.6230638e-9, -2.6820982e-7, 7.9723221e-6, -1.1082766e-4, -6.4721815e-5, 0.072665786, 1.59577]
 
 
-def misfits(model: ModelFile) -> Iterator[tuple[Operator, str]]:
-    """Each operator that TFLite Micro would not run, and why."""
+def _misfits(model: ModelFile) -> Misfits:
     return ((op, reason) for op in operators(model) if (reason := next(_reasons(op), None)))
 
 
@@ -60,7 +67,7 @@ def _reasons(op: Operator) -> Iterator[str]:
     if op.name not in TYPES:
         yield "TFLite Micro has no such op."
         return
-    tensors, data = (*op.inputs, *op.outputs), op.inputs[_DATA_POSITIONS.get(op.name, 0) :][:1]
+    tensors, data = (*op.inputs, *op.outputs), op.inputs[op.kernel.data :][:1]
     if any(x.shapeSignature is not None and -1 in x.shapeSignature for x in tensors):
         yield "TFLite Micro cannot resize a tensor. Pin symbolic dimensions with `dims`."
     for x in data:
@@ -76,7 +83,79 @@ def _reasons(op: Operator) -> Iterator[str]:
         yield f"TFLite Micro joins up to {MOST_PARTS} tensors, and this has {len(op.inputs)}."
 
 
-def registrations(model: ModelFile) -> list[str]:
-    """The methods of `MicroMutableOpResolver` that a program must call, such as `AddConv2D`."""
-    names = {op.name for op in operators(model)}
-    return sorted("Add" + _IRREGULAR_METHODS.get(name, name.title().replace("_", "")) for name in names)
+def _check_request(entries: Sequence[Entry]) -> None:
+    if len(entries) > 1:
+        raise InvalidOption("TFLite Micro runs only one signature. Convert each artifact by itself.")
+    if free := entries[0].constraints.names:
+        pins = ",".join(f"{name}={entries[0].example[name]}" for name in free)
+        raise InvalidOption(f"TFLite Micro cannot resize a tensor. Pin the symbolic dimensions, as in dims={pins}.")
+
+
+def _runtimes(model: ModelFile, path: Path, limits: Limits, report: Report) -> list[Runtime]:
+    """The report gets the arena, and the methods of `MicroMutableOpResolver` that a program must call."""
+    interpreter, names = MicroInterpreter(model, path, limits.run_seconds), {op.name for op in operators(model)}
+    methods = ("Add" + _IRREGULAR_METHODS.get(name, name.title().replace("_", "")) for name in names)
+    report.micro = Microcontroller(registrations=sorted(methods))
+    with contextlib.suppress(RunFailed, RuntimeMissing):  # the check says why
+        report.micro.arena_bytes = interpreter.arena_bytes
+    return [interpreter]
+
+
+@rule
+def _any(node: ops.AnyTrue) -> Value:
+    return ~ops.AllTrue(~node.x, node.axes)
+
+
+@rule
+def _few_parts(node: ops.Concatenate) -> Value:
+    parts = list(node.parts)
+    while len(parts) > MOST_PARTS:
+        parts[:MOST_PARTS] = [b.concatenate(parts[:MOST_PARTS], node.axis)]
+    return node.replace(parts=tuple(parts))
+
+
+@rule
+def _gelu(node: ops.Gelu) -> Value:
+    """x * logistic(g(x)). For the exact one, g is a least-squares fit, and the error is under 1e-7 |x|."""
+    x, slope = node.x, math.sqrt(8 / math.pi)
+    near, coefficients = (x, [0.044715 * slope, slope]) if node.approximate else (b.clip(x, -6, 6), _NORMAL_LOGIT)
+    return x * ops.Logistic(near * b.polynomial(near * near, coefficients))
+
+
+@rule
+def _power(node: ops.Pow) -> Value | None:
+    """With a whole exponent the base could be negative, and those are products by now."""
+    x, y = node.inputs
+    is_plain = node.dtype == F32 and ((y.scalar is not None and y.scalar % 1) or (x.scalar or 0) > 0)
+    return b.exp(b.log(x) * y) if is_plain else None
+
+
+@rule
+def _choice(node: ops.Select) -> Value | None:
+    """It chooses only between floats."""
+    condition, yes, no = node.inputs
+    if node.dtype == BOOL:
+        return (condition & yes) | (~condition & no)
+    return no + b.cast(condition, I32) * (yes - no) if node.dtype == I32 else None
+
+
+@rule
+def _sign(node: ops.Sign) -> Value:
+    return b.cast(node.x > 0, node.dtype) - b.cast(node.x < 0, node.dtype)
+
+
+TARGET = Target(
+    "TFLite Micro",
+    fitting=[
+        Pass(
+            "write out what micro lacks", OPTIMIZED, Rules(_any, _few_parts, _gelu, _power, _choice, _sign, once=True)
+        ),
+        Pass("limit ranks", OPTIMIZED, partial(ranks.limit_all_ranks, most=MOST_AXES)),
+    ],
+    kernels=TYPES,
+    misfits=_misfits,
+    way_out="Write that line another way, or move it out of the model.",
+    check_request=_check_request,
+    mixes_types=False,
+    runtimes=_runtimes,
+)

@@ -50,12 +50,12 @@ def _main(folder: Path, parents_sockets: list[socket]) -> None:
 def _enter(folder: Path) -> Order:
     os.setsid()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    environment = confinement.clean_environment()  # first, since its paths may be relative
     os.chdir(folder)
     log = os.open(LOG, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)
 
-    environment = confinement.clean_environment()
     os.environ.clear()
     os.environ.update(environment, HOME=str(folder), TMPDIR=str(folder))
     tempfile.tempdir = None

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from jax2tflite.schemas.task import Protections
 
-_OLD_RUNTIME, _TFJS = "JAX2TFLITE_OLD_RUNTIME", "JAX2TFLITE_TFJS"
+_OLD_RUNTIME, _TFJS, _DEBUG_PASSES = "JAX2TFLITE_OLD_RUNTIME", "JAX2TFLITE_TFJS", "JAX2TFLITE_DEBUG_PASSES"
 _INHERITED = ("PATH", "HOME", "LANG", "LC_ALL", "LD_LIBRARY_PATH", "PYTHONPATH")
 
 _SYSTEM = (
@@ -49,6 +49,8 @@ def clean_environment() -> dict[str, str]:
     """An allow-list, since any variable may hold a secret."""
     kept = {name: os.environ[name] for name in _INHERITED if name in os.environ}
     tools = {name: os.path.abspath(os.environ[name]) for name in (_OLD_RUNTIME, _TFJS) if os.environ.get(name)}
+    if debug := os.environ.get(_DEBUG_PASSES):
+        tools[_DEBUG_PASSES] = debug if debug == "1" else os.path.abspath(debug)
     return {**kept, **tools, "PYTHONUSERBASE": site.getuserbase(), "JAX_PLATFORMS": "cpu", "TF_CPP_MIN_LOG_LEVEL": "2"}
 
 
@@ -72,6 +74,9 @@ def confine(folder: Path, inputs: Iterable[Path] = ()) -> Protections:
         return Protections(files=False, network=False, signals=False)
     _call("prctl", _SET_NO_NEW_PRIVS, 1)
     rules = [(folder, _WRITE), (Path(os.devnull), _WRITE), *((path, _READ) for path in inputs), *_software()]
+    if (dumps := Path(os.environ.get(_DEBUG_PASSES, ""))).is_absolute():
+        dumps.mkdir(parents=True, exist_ok=True)
+        rules.append((dumps, _WRITE))
     abi = _restrict_files(rules)
     return Protections(files=abi > 0, network=_forbid_sockets(), signals=abi >= _FIRST_ABI_WITH_SCOPES)
 

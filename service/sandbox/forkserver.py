@@ -21,7 +21,7 @@ from pathlib import Path
 from jax2tflite import emitter
 from jax2tflite.service.sandbox import child, confinement
 
-_TENSORFLOW = "jax2tflite.emitter.backends.tensorflow"
+_TENSORFLOW = "jax2tflite.emitter.backends.tensorflow.converter"
 
 
 def main(backend: str) -> None:

@@ -5,11 +5,12 @@ import hashlib
 import os
 import re
 
+import jax
 import numpy as np
 import pytest
 from jax._src.internal_test_util import test_harnesses
 
-from tests.support import check
+from tests.support import as_array, assert_matches, convert, export
 
 # A pattern for the harness's name, and why it fails.
 EXCEPTIONS = {
@@ -41,6 +42,8 @@ def test_harness(harness, backend):
     tol = 0 if harness.group_name in ("nextafter", "reduce_precision") else None
     # tan is ill-conditioned near its poles, which the harness's values come close to.
     tol = 1e-3 if harness.group_name == "tan" and harness.dtype == np.float32 else tol
-    check(
-        harness.dyn_fun, *harness.dyn_args_maker(np.random.RandomState(0)), tol=tol, backend=backend, numerics="strict"
-    )
+    args = jax.tree.map(jax.numpy.asarray, harness.dyn_args_maker(np.random.RandomState(0)))
+    artifact, wanted = export(harness.dyn_fun, *args), jax.jit(harness.dyn_fun)(*args)
+    is_finite = all(np.isfinite(as_array(x)).all() for x in jax.tree.leaves((args, wanted)))
+    for numerics in ("strict", "fast") if is_finite else ("strict",):
+        assert_matches(convert(artifact, backend=backend, numerics=numerics)(*args), wanted, tol)

@@ -17,7 +17,7 @@ from ai_edge_litert.interpreter import Interpreter
 from safetensors.numpy import save_file
 
 from jax2tflite import emitter
-from jax2tflite.emitter.backends import model_file
+from jax2tflite.emitter.tflite import model_file
 from jax2tflite.schemas.limits import Limits
 from jax2tflite.schemas.options import Options
 from jax2tflite.schemas.problem import InvalidArtifact, InvalidOption, InvalidWeights, LimitExceeded, Unsupported

@@ -3,7 +3,3 @@
 Each algorithm is a loop whose trips work on whole matrices, under masks. So the op count does not depend on the size,
 and any size may be symbolic.
 """
-
-from jax2tflite.emitter.lowering.linalg import gpu, lapack, xla
-
-__all__ = ["gpu", "lapack", "xla"]

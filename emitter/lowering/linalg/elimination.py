@@ -1,19 +1,13 @@
 """Gaussian elimination: the Cholesky and LU factors, and triangular and tridiagonal systems."""
 
-from __future__ import annotations
-
-from jax2tflite.emitter.ir import builder as b
-from jax2tflite.emitter.ir import dims, dtypes
-from jax2tflite.emitter.ir.dims import Dim
-from jax2tflite.emitter.ir.dtypes import I32
-from jax2tflite.emitter.ir.graph import Value, make
+from jax2tflite.emitter.ir import I32, Dim, Value, b, dims, dtypes, ops
 from jax2tflite.emitter.lowering.linalg import matrices as m
 
 
 @m.over_batch
 def cholesky(a: Value, *, lower: bool) -> list[Value]:
     """The factor, with the other triangle as it was, and `info`."""
-    a = a if lower else m.transposed(a)
+    a = a if lower else b.swap_last(a)
     rows = m.row_numbers(a)
 
     def step(j: Value, rest: Value) -> list[Value]:
@@ -27,7 +21,7 @@ def cholesky(a: Value, *, lower: bool) -> list[Value]:
     # A NaN spreads along the diagonal from where it was, so it fails too.
     info = m.first_failure(~(b.real(m.diagonal(factor)) > 0))
     factor = b.where(rows >= m.column_numbers(a), factor, a)
-    return [factor if lower else m.transposed(factor), info]
+    return [factor if lower else b.swap_last(factor), info]
 
 
 @m.over_batch
@@ -35,7 +29,7 @@ def solve_triangular(a: Value, rhs: Value, *, left: bool, lower: bool, unit: boo
     """The x of op(a) x = rhs, or if not `left` of x op(a) = rhs. `form` is N, T or C, for op as in BLAS."""
     a = m.conjugate(a) if form == "C" else a
     if (form != "N") == left:
-        a, lower = m.transposed(a), not lower
+        a, lower = b.swap_last(a), not lower
     size = a.shape[1]
 
     def step(count: Value, rest: Value, x: Value) -> list[Value]:
@@ -45,8 +39,8 @@ def solve_triangular(a: Value, rhs: Value, *, left: bool, lower: bool, unit: boo
         solved = m.row(rest, i) if unit else m.row(rest, i) / m.row(column, i)
         return [rest - column * solved, m.with_row(x, i, solved)]
 
-    _, x = m.steps(size, step, [rhs if left else m.transposed(rhs)] * 2)
-    return [x if left else m.transposed(x)]
+    _, x = m.steps(size, step, [rhs if left else b.swap_last(rhs)] * 2)
+    return [x if left else b.swap_last(x)]
 
 
 def _pivot_size(x: Value) -> Value:
@@ -67,7 +61,7 @@ def lu(a: Value) -> list[Value]:
     rows, columns = m.row_numbers(a), m.column_numbers(a)
 
     def step(j: Value, a: Value, pivots: Value) -> list[Value]:
-        best = b.maximum(make("argmax", b.where(rows >= j, _pivot_size(m.column(a, j)), -1), axis=1), j)
+        best = b.maximum(ops.Argmax(b.where(rows >= j, _pivot_size(m.column(a, j)), -1), axis=1), j)
         a = m.rows_in_order(a, _swap(height, j, best))
         column = m.column(a, j)
         multipliers = b.where(rows > j, column / m.or_one(m.row(column, j)), 0)

@@ -1,14 +1,11 @@
 """The solvers of CUDA and ROCm. They follow LAPACK, and take booleans for its letters."""
 
-from __future__ import annotations
-
 import struct
 
-from jax2tflite.emitter.ir.graph import Value
-from jax2tflite.emitter.lowering.linalg import elimination, householder, jacobi, lapack
-from jax2tflite.emitter.lowering.linalg import matrices as m
-from jax2tflite.emitter.lowering.linalg.results import Types, completed, success
-from jax2tflite.emitter.lowering.registry import lowers, sizes_of
+from jax2tflite.emitter.ir import Value
+from jax2tflite.emitter.lowering.linalg import elimination, householder, jacobi, lapack, matrices as m
+from jax2tflite.emitter.lowering.linalg.lapack import completed, success
+from jax2tflite.emitter.lowering.registry import Types, lowers, sizes_of
 
 _LOWER_FILL_MODES = (0, 122)  # cuBLAS's and hipSOLVER's
 

@@ -1,12 +1,8 @@
 """Reductions by Householder reflectors, H = I - tau v v*, with the signs and the storage that LAPACK gives them."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
-from jax2tflite.emitter.ir import builder as b
-from jax2tflite.emitter.ir import dims
-from jax2tflite.emitter.ir.graph import Value
+from jax2tflite.emitter.ir import Value, b, dims, ops
 from jax2tflite.emitter.lowering.linalg import matrices as m
 
 
@@ -24,7 +20,7 @@ def _reflector(column: Value, i: Value) -> _Reflector:
     scale = m.largest(active)
     length = b.sqrt(m.squared_norm(m.over(active, scale), 1)) * scale
     tail = b.where(rows > i, column, 0)
-    needed = b.reduce("any", b.not_equal(tail, 0), [1], keepdims=True) | b.not_equal(b.imag(alpha), 0)
+    needed = b.reduce(ops.AnyTrue, b.not_equal(tail, 0), [1], keepdims=True) | b.not_equal(b.imag(alpha), 0)
     is_negative = b.real(alpha) + 1 / b.real(alpha) < 0  # as -0 is, to LAPACK
     beta = b.where(is_negative, length, -length)
     gap = b.cast(beta, column.dtype) - alpha

@@ -5,22 +5,15 @@ rotates all rows at once, in pairs, and needs no special case for zero or repeat
 the vectors' signs for itself, so they may differ from LAPACK's.
 """
 
-from __future__ import annotations
-
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from jax2tflite.emitter.ir import builder as b
-from jax2tflite.emitter.ir import dims
-from jax2tflite.emitter.ir.control import while_loop
-from jax2tflite.emitter.ir.dims import Dim
-from jax2tflite.emitter.ir.dtypes import I32
-from jax2tflite.emitter.ir.graph import Value, constant, make
+from jax2tflite.emitter.ir import I32, Dim, Value, Values, b, constant, dims, ops
+from jax2tflite.emitter.ir.loops import while_loop
 from jax2tflite.emitter.lowering.elementwise import absolute, total_order
-from jax2tflite.emitter.lowering.linalg import householder
-from jax2tflite.emitter.lowering.linalg import matrices as m
+from jax2tflite.emitter.lowering.linalg import householder, matrices as m
 
 _MOST_SWEEPS = 30  # about ten do for a matrix of 200 rows
 _TOLERANCE = 3e-7
@@ -64,19 +57,17 @@ def _rotation(partners: Value, own: Value, coupling: Value) -> _Rotation:
 def _is_coupled(a: Value) -> Value:
     """Whether any of these Hermitian matrices is not yet diagonal."""
     own = b.expand_dims(b.real(m.diagonal(a)), 2)
-    coupled = (absolute(a) > _bound(own, m.transposed(own))) & b.not_equal(m.row_numbers(a), m.column_numbers(a))
-    return b.reduce("any", coupled, [0, 1, 2])
+    coupled = (absolute(a) > _bound(own, b.swap_last(own))) & b.not_equal(m.row_numbers(a), m.column_numbers(a))
+    return b.reduce(ops.AnyTrue, coupled, [0, 1, 2])
 
 
-def _sweep(step: Callable[..., Sequence[Value]], state: Sequence[Value]) -> list[Value]:
+def _sweep(step: Callable[..., Values], state: Values) -> list[Value]:
     """Pairs each row with every other once: at turn t, those whose numbers add up to t, modulo their count."""
     count = state[0].shape[1]
     return m.steps(count, lambda turn, *state: step((turn - b.iota(count)) % count, *state), state)
 
 
-def _until_diagonal(
-    gram: Callable[[Value], Value], sweep: Callable[..., Sequence[Value]], initial: Sequence[Value]
-) -> list[Value]:
+def _until_diagonal(gram: Callable[[Value], Value], sweep: Callable[..., Values], initial: Values) -> list[Value]:
     def unfinished(count: Value, first: Value, *_: Value) -> Value:
         return (count < _MOST_SWEEPS) & _is_coupled(gram(first))
 
@@ -84,12 +75,12 @@ def _until_diagonal(
 
 
 def _descending(values: Value) -> Value:
-    return make("top_k", total_order(values), k=values.shape[1])
+    return ops.TopK(total_order(values), k=values.shape[1])
 
 
-def _nan_unless_finite(a: Value, results: Sequence[Value]) -> list[Value]:
+def _nan_unless_finite(a: Value, results: Values) -> list[Value]:
     """NaN compares as converged, and so would leave results that look right."""
-    finite = b.reduce("all", absolute(a) < np.inf, [1, 2])
+    finite = b.reduce(ops.AllTrue, absolute(a) < np.inf, [1, 2])
     return [b.where(b.place_axes(finite, [0], x.rank), x, np.nan) for x in results]
 
 
@@ -154,7 +145,7 @@ def _orthogonalized(rows: Value, *followers: Value) -> list[Value]:
     """Hestenes' one-sided method: rotate the rows until they are orthogonal, and the followers with them."""
 
     def step(partners: Value, rows: Value, *followers: Value) -> list[Value]:
-        coupling = b.reduce("sum", rows * m.conjugate(b.gather(rows, partners, 1)), [2], keepdims=True)
+        coupling = b.reduce(ops.Sum, rows * m.conjugate(b.gather(rows, partners, 1)), [2], keepdims=True)
         rotate = _rotation(partners, m.squared_norm(rows, 2), coupling)
         return [rotate(x) for x in (rows, *followers)]
 

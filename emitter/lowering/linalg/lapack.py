@@ -4,15 +4,25 @@ The calls named `_ffi` take their flags as attributes that hold a letter's code.
 and sizes as leading operands, and return their scratch space. Both end with the results' shapes if any is symbolic.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
-from jax2tflite.emitter.ir import dtypes
-from jax2tflite.emitter.ir.graph import Value
+from jax2tflite.emitter.ir import I32, Value, b, dtypes
 from jax2tflite.emitter.lowering.linalg import elimination, householder, jacobi
-from jax2tflite.emitter.lowering.linalg.results import Types, completed, success
-from jax2tflite.emitter.lowering.registry import lowers, sizes_of
+from jax2tflite.emitter.lowering.registry import Types, lowers, sizes_of
+
+
+def success(a: Value) -> Value:
+    """The `info` of a call on these matrices that cannot fail."""
+    return b.full(a.shape[:-2], 0, I32)
+
+
+def completed(results: Sequence[Value | None], types: Types) -> list[Value]:
+    """Zeros stand for each None, and for the results past the given ones: scratch space that nothing reads."""
+    given = [*results, *[None] * (len(types) - len(results))]
+    return [
+        x or b.full(tuple(1 if size is None else size for size in shape), 0, dtype)
+        for x, (shape, dtype) in zip(given, types)
+    ]
 
 
 def _old(real: str, complex_: str = "", library: str = "lapack") -> list[str]:

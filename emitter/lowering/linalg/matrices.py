@@ -1,17 +1,11 @@
 """What the algorithms share. They work on stacks of matrices, [batch, rows, columns], real or complex."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jax2tflite.emitter.ir import builder as b
-from jax2tflite.emitter.ir import dims, dtypes
-from jax2tflite.emitter.ir.control import fori_loop
-from jax2tflite.emitter.ir.dims import Dim
-from jax2tflite.emitter.ir.dtypes import F32, I32, DType
-from jax2tflite.emitter.ir.graph import Operand, Value
+from jax2tflite.emitter.ir import F32, I32, Dim, DType, Operand, Value, b, dims, dtypes, ops
+from jax2tflite.emitter.ir.loops import fori_loop
 from jax2tflite.emitter.lowering.elementwise import absolute
 
 Algorithm = Callable[..., list[Value]]
@@ -75,16 +69,12 @@ def identity(batch: Dim, rows: Dim, columns: Dim, dtype: DType) -> Value:
     return b.broadcast_to(b.cast(b.equal(b.iota(rows, 1, 3), b.iota(columns, 2, 3)), dtype), (batch, rows, columns))
 
 
-def transposed(a: Value) -> Value:
-    return b.move_axis(a, -1, -2)
-
-
 def conjugate(x: Value) -> Value:
     return b.complex_(b.real(x), -b.imag(x)) if dtypes.is_complex(x.dtype) else x
 
 
 def adjoint(a: Value) -> Value:
-    return conjugate(transposed(a))
+    return conjugate(b.swap_last(a))
 
 
 def hermitian(a: Value, lower: bool) -> Value:
@@ -113,16 +103,16 @@ def or_one(x: Value) -> Value:
 
 def squared_norm(x: Value, axis: int) -> Value:
     squares = b.real(x) * b.real(x) + b.imag(x) * b.imag(x) if dtypes.is_complex(x.dtype) else x * x
-    return b.reduce("sum", squares, [axis], keepdims=True)
+    return b.reduce(ops.Sum, squares, [axis], keepdims=True)
 
 
 def largest(a: Value) -> Value:
     """What to divide each matrix by, so that its squares neither overflow nor vanish."""
-    return or_one(b.reduce("max", absolute(a), [1, 2], keepdims=True))
+    return or_one(b.reduce(ops.Max, absolute(a), [1, 2], keepdims=True))
 
 
 def first_failure(failed: Value) -> Value:
     """LAPACK's `info`: the first step along the last axis that failed, counted from 1, or 0 if none did."""
     count = failed.shape[-1]
-    first = b.reduce("min", b.where(failed, b.iota(count) + 1, count + 1), [-1])
+    first = b.reduce(ops.Min, b.where(failed, b.iota(count) + 1, count + 1), [-1])
     return b.where(first > count, 0, first, I32)

@@ -1,11 +1,8 @@
 """StableHLO's own ops, and the calls that XLA expands for a TPU. They have no `info`."""
 
-from __future__ import annotations
-
 import numpy as np
 
-from jax2tflite.emitter.ir import builder as b
-from jax2tflite.emitter.ir.graph import Value
+from jax2tflite.emitter.ir import Value, b
 from jax2tflite.emitter.lowering.linalg import elimination, householder, jacobi
 from jax2tflite.emitter.lowering.registry import lowers
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from jax2tflite import emitter
-from jax2tflite.emitter import artifact
-from jax2tflite.emitter.artifact import bytecode
+from jax2tflite.emitter.frontend import artifact
+from jax2tflite.emitter.frontend.artifact import bytecode
 from jax2tflite.schemas.options import Options
 from tests.support import check, export, rand
 

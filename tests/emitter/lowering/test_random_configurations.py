@@ -5,8 +5,7 @@ import os
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, Phase, assume, given, settings
-from hypothesis import strategies as st
+from hypothesis import HealthCheck, Phase, assume, given, settings, strategies as st
 from jax import lax
 
 from tests.support import BACKENDS, assert_matches, convert, export, rand

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from jax2tflite import emitter
-from jax2tflite.emitter.parity.runtimes import OLD_RUNTIME, Worker
+from jax2tflite.emitter.runtimes import OLD_RUNTIME, Worker
 from jax2tflite.schemas.options import Options
 from tests.support import export
 

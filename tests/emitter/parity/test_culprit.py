@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jax2tflite.emitter.ir.graph import Value, apply
+from jax2tflite.emitter.ir import Value, apply, ops
 from jax2tflite.emitter.lowering.registry import RULES
 from tests.support import rand
 
@@ -68,13 +68,13 @@ def slightly_off(result, *_):
 FAULTS = {
     "convolution": slightly_off,
     "subtract": lambda _, x, y: x + y,
-    "maximum": lambda _, x, y: apply("maximum", x, y - 0.1),
+    "maximum": lambda _, x, y: apply(ops.Maximum, x, y - 0.1),
     "reduce_window": lambda result, *_: result / 4,
     "reverse": lambda _, x: x,
     "gather": slightly_off,
     "reduce": lambda result, *_: result + 0.1,
     "dot_general": slightly_off,
-    "tanh": lambda _, x: apply("logistic", x),
+    "tanh": lambda _, x: apply(ops.Logistic, x),
     "multiply": slightly_off,
     "sort": lambda _, x: x,
     "rsqrt": lambda _, x: 1 / x,
@@ -132,9 +132,9 @@ def test_a_fault_in_a_model_from_elsewhere_is_found_by_its_numbers(bench, monkey
 def test_the_failing_inputs_fail_again_as_a_sample(bench, monkeypatch):
     plant(monkeypatch, "tanh", slightly_off)
     first = bench.export(lambda file: jnp.tanh(file), rand(5)).convert()
-    [(_, worst)] = first.worst_outputs()
+    [(worst, _)] = first.worst_outputs()
     again = bench.convert(samples=[bench.file(bench.failing.read_bytes())])
-    assert (again.checks[0].origin, again.checks[0].outputs) == ("user", [worst])
+    assert (again.checks[0].origin, again.checks[0].outputs) == ("user", worst.outputs)
 
 
 def chaos(x):

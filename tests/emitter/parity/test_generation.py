@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jax2tflite.emitter.ir.graph import workspace
+from jax2tflite.emitter.frontend.loading import load_entries
+from jax2tflite.emitter.ir import workspace
 from jax2tflite.emitter.parity import generation
-from jax2tflite.emitter.pipeline import load_entries
 from jax2tflite.schemas.limits import Limits
 from jax2tflite.schemas.options import Options
 from tests.support import rand

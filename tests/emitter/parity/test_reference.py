@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jax2tflite.emitter import artifact
-from jax2tflite.emitter.artifact.runnable import NotRunnable, Runnable
-from jax2tflite.emitter.importer.attributes import constant_data
+from jax2tflite.emitter.frontend import artifact
+from jax2tflite.emitter.frontend.artifact.runnable import NotRunnable, Runnable
+from jax2tflite.emitter.frontend.importer.attributes import constant_data
 from jax2tflite.emitter.lowering.registry import RULES
 from tests.support import export, rand
 

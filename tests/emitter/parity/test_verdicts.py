@@ -9,7 +9,7 @@ import pytest
 from ai_edge_litert import schema_py_generated as schema
 from jax import lax
 
-from jax2tflite.emitter.parity.runtimes import OLD_RUNTIME
+from jax2tflite.emitter.runtimes import OLD_RUNTIME
 from jax2tflite.schemas.limits import Limits
 from jax2tflite.schemas.problem import InvalidModel
 from jax2tflite.schemas.report import Report
@@ -168,9 +168,7 @@ def test_an_old_runtime_that_does_not_start_is_not_a_pass(bench, monkeypatch):
 
 def test_the_published_schema_is_current():
     published = Path(__file__).parents[3] / "docs/report.schema.json"
-    assert json.loads(published.read_text()) == Report.model_json_schema(), (
-        "Run `python -m jax2tflite.schemas.report > docs/report.schema.json`."
-    )
+    assert json.loads(published.read_text()) == Report.model_json_schema(), "Run `make docs`."
 
 
 def test_a_report_with_only_its_first_fields_still_opens():

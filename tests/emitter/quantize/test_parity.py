@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from jax2tflite.emitter.parity.fidelity import Fidelity, snr
-from jax2tflite.emitter.parity.runtimes import OLD_RUNTIME
-from jax2tflite.emitter.quantize.versions import INTEGER_VERSIONS
+from jax2tflite.emitter.runtimes import OLD_RUNTIME
+from jax2tflite.emitter.tflite.kernels import KERNELS
 from jax2tflite.service.cli.display import evidence
 from jax2tflite.service.web.rendering import report_html
 from tests.emitter.quantize.models import Subject, cnn, language_model
@@ -49,7 +49,7 @@ def test_every_integer_op_is_right_on_every_runtime(mode, target):
     _, report = subject.convert(quantize=mode, target=target, parity="report", min_snr=24)
     assert report.verdict == "pass", report.summary
     in_float = {each.op for each in report.quantization.float_ops}
-    assert len(set(INTEGER_VERSIONS) & set(report.model.ops) - in_float) >= 18
+    assert len({kernel.name for kernel in KERNELS if kernel.integer} & set(report.model.ops) - in_float) >= 18
 
 
 def test_int4_is_as_good_without_xnnpack():

@@ -1,5 +1,0 @@
-"""The jax.export container. This package is the only one that touches private JAX API."""
-
-from jax2tflite.emitter.artifact.container import Artifact, Leaf, read
-
-__all__ = ["Artifact", "Leaf", "read"]

@@ -1,0 +1,89 @@
+"""Passes that keep the TFLite converter's own optimizer from undoing ours."""
+
+from jax2tflite.emitter import targets
+from jax2tflite.emitter.ir import Rules, Value, b, ops, rule
+from jax2tflite.emitter.ir.dtypes import CARRIERS, F32
+from jax2tflite.emitter.passes import OPTIMIZED, Pass
+from jax2tflite.emitter.passes.legalize import ranks
+from jax2tflite.emitter.passes.legalize.guards import may_be_zero
+from jax2tflite.schemas import Options
+
+
+def _apart(x: Value) -> Value:
+    """The converter does not fuse the ops on either side of this, since it does not know the factor."""
+    return x * 1
+
+
+@rule
+def broadcast_before_the_edge(node: ops.Cast | ops.Bitcast) -> Value | None:
+    """It would move the broadcast past the cast, to a type that the kernel does not take."""
+    is_exposed = isinstance(node.x, ops.Broadcast) and node.dtype not in CARRIERS
+    return node.replace(x=b.copy(node.x)) if is_exposed else None
+
+
+@rule
+def gather_behind_the_edge(node: ops.Gather) -> Value | None:
+    """Likewise, it would gather before the cast."""
+    is_exposed = isinstance(node.x, ops.Cast) and node.x.x.dtype not in CARRIERS
+    return node.replace(x=_apart(node.x)) if is_exposed else None
+
+
+@rule
+def division_by_a_root(node: ops.Div | ops.Activated) -> Value | None:
+    """It would make an RSQRT, which `guards` avoids."""
+    divides = isinstance(node, ops.Div) or node.arithmetic is ops.Div
+    return node.replace(y=abs(node.y)) if divides and isinstance(node.y, ops.Sqrt) and may_be_zero(node.y.x) else None
+
+
+@rule
+def logarithm_of_a_sum(node: ops.Log, *, options: Options) -> Value | None:
+    """It would make a LOG_SOFTMAX again."""
+    match node.x:
+        case ops.Sum(ops.Exp()) if not targets.named(options.target).has("LOG_SOFTMAX"):
+            return node.replace(x=_apart(node.x))
+
+
+class _ChoiceInARow(ops.Select, infer=lambda node: (node.condition.shape, node.yes.dtype)):
+    """Its condition has one more axis, of size 1, than its choices."""
+
+
+@rule
+def choice_of_equal_shapes(node: ops.Select, *, options: Options) -> Value | None:
+    """It would make a SELECT, and not a SELECT_V2."""
+    condition, yes, no = node.inputs
+    if targets.named(options.target).has("SELECT") or node.dtype != F32 or not condition.shape == yes.shape == no.shape:
+        return None
+    flat = [b.reshape(condition, (1, node.size)), b.reshape(yes, (node.size,)), b.reshape(no, (node.size,))]
+    return b.reshape(_ChoiceInARow(*flat), node.shape)
+
+
+@rule
+def transposed_operand(node: ops.Matmul, *, options: Options) -> Value | None:
+    """It would merge the transpose into the product."""
+
+    def is_flipped(x: Value) -> bool:
+        x = x.x if isinstance(x, ops.Reshape) else x
+        return isinstance(x, ops.Transpose) and x.order[-1] != x.rank - 1
+
+    reads_either_way = targets.named(options.target).transposes_operands
+    return None if reads_either_way else node.on(_apart(x) if is_flipped(x) else x for x in node.inputs)
+
+
+def _is_used(options: Options) -> bool:
+    return options.backend == "tf"
+
+
+def _needs_layers(options: Options) -> bool:
+    """It makes a BATCH_MATMUL of a layer on more than two axes. That quantizes worse, and devices misread it."""
+    is_sensitive = options.quantize in ("int8", "int4_weights") or targets.named(options.target).kernels is not None
+    return _is_used(options) and is_sensitive
+
+
+_EDGES = Rules(broadcast_before_the_edge, gather_behind_the_edge, division_by_a_root, once=True)
+_FUSIONS = Rules(logarithm_of_a_sum, choice_of_equal_shapes, transposed_operand, once=True)
+
+BEFORE_THE_TARGET = [Pass("shield casts and roots from the converter", OPTIMIZED, _EDGES, when=_is_used)]
+AFTER_THE_TARGET = [
+    Pass("keep the converter to the target's kernels", OPTIMIZED, _FUSIONS, when=_is_used),
+    Pass("flatten rows for the converter", OPTIMIZED, Rules(ranks.flat_rows, once=True), when=_needs_layers),
+]

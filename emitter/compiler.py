@@ -1,0 +1,101 @@
+"""The passes in their order, from imported programs to a model."""
+
+import importlib  # noqa: I001
+from collections.abc import Sequence
+from functools import partial
+
+from jax2tflite.emitter import targets
+from jax2tflite.emitter.backends.tensorflow import workarounds
+from jax2tflite.emitter.frontend.entry import Entry
+from jax2tflite.emitter.ir import Program, Rules
+from jax2tflite.emitter.passes import CARRIED, CHOSEN, FITTED, IMPORTED, OPTIMIZED, Pass, is_fast, run
+from jax2tflite.emitter.passes.fuse import activations, attention, demand, layers, layout, norms, patterns, pools
+from jax2tflite.emitter.passes.fuse import products, resizing, sharing
+from jax2tflite.emitter.passes.legalize import carriers, complex_pairs, guards, integers, ranks, results, sizes
+from jax2tflite.emitter.passes.tune import loops, scans
+from jax2tflite.emitter.tflite import ModelFile
+from jax2tflite.schemas import Options
+
+BACKENDS = {"direct": "jax2tflite.emitter.backends.direct", "tf": "jax2tflite.emitter.backends.tensorflow.converter"}
+
+_LEGALIZE = [
+    Pass("split complex numbers", IMPORTED, complex_pairs.split_complex),
+    Pass("carry types", IMPORTED, carriers.to_carriers, leaves=CARRIED),
+]
+
+_AXES_BACK = Rules(layout.reshape_after_elementwise, attention.smaller_operand_last)
+_SPELLINGS = Rules(patterns, *resizing.SPELLINGS, norms.inverse_root_last, norms.scale_last)
+_ON_IMAGES = Rules(layout, pools, norms.groups_as_channels, norms.whole_axes_first, attention.rows_in_stored_order)
+_CHOOSE_KERNELS = [
+    Pass("merge equal weights", CARRIED, sharing.merge_equal_weights, jointly=True),
+    Pass("drop unused loop state", CARRIED, loops.drop_unused_state),
+    Pass("drop idle guards in loops", CARRIED, scans.drop_idle_guards),
+    # Integer products may become float ones, which the passes below should see.
+    Pass("expand integer ops", CARRIED, integers.expand_integers),
+    # Patterns are easier to see once reductions have their axes back.
+    Pass("give reductions their axes back", CARRIED, _AXES_BACK),
+    Pass("recognize activations", CARRIED, activations.recognize_activations, when=is_fast),
+    Pass("recognize spellings", CARRIED, _SPELLINGS, when=is_fast),
+    Pass("cancel transposes", CARRIED, Rules(layout, resizing.merged_resizes, attention.scale_queries), when=is_fast),
+    Pass("choose resizes", CARRIED, Rules(resizing.resize_by_kernel), when=is_fast),
+    Pass("choose products", CARRIED, products.choose_products),
+    # With transposes out of the way, each layer has its bias, norm and activation right behind it.
+    Pass("recognize ops on images", CARRIED, _ON_IMAGES),
+    Pass("skip tables and copies", CARRIED, Rules(demand)),
+    Pass("compute only what is used", CARRIED, demand.compute_only_demanded),
+    # This mixes tokens with heads, after which no slice would pass.
+    Pass("share heads", CARRIED, Rules(attention.shared_heads_as_rows), leaves=CHOSEN),
+]
+
+_LAST_OF_A_LAYER = Rules(layers.enlarge_last, layers.activation, norms.small_factors_first)
+_FOLD_LAYERS = [
+    Pass("fold biases and scales", CHOSEN, Rules(layers.bias, layers.output_scale, layers.pool_first), when=is_fast),
+    Pass("fold biases", CHOSEN, Rules(layers.bias), when=lambda options: not is_fast(options)),
+    Pass("fold activations", CHOSEN, _LAST_OF_A_LAYER, when=is_fast),
+    Pass("fold norms forward", CHOSEN, norms.fold_norms_forward, when=is_fast),
+    # Merged layers share one scale, and one name.
+    Pass("merge siblings", CHOSEN, layers.merge_siblings, when=lambda x: not (x.is_calibrated or x.quantize_skip)),
+]
+
+
+def legalize(program: Program, options: Options) -> Program:
+    """After this, all that remains converts."""
+    return run(_LEGALIZE, [program], options)[0]
+
+
+def optimize(programs: Sequence[Program], options: Options) -> list[Program]:
+    """The programs of one model."""
+    passes = [
+        *_CHOOSE_KERNELS,
+        Pass("find weights that may change", CHOSEN, partial(sharing.with_own_weights, _FOLD_LAYERS), jointly=True),
+        *_FOLD_LAYERS,
+        Pass("project inputs before loops", CHOSEN, Rules(loops.project_inputs_first)),
+        *targets.named(options.target).tuning,
+        Pass("read operands transposed", CHOSEN, Rules(attention.transposed_operand)),
+        Pass("guard kernels", CHOSEN, guards.add_guards, leaves=OPTIMIZED),
+    ]
+    return run(passes, programs, options)
+
+
+def fit(programs: Sequence[Program], options: Options) -> list[Program]:
+    """Each value of the results is one builtin op."""
+    passes = [
+        Pass("keep edge types at the edge", OPTIMIZED, Rules(carriers.broadcast_in_a_carrier, once=True)),
+        *workarounds.BEFORE_THE_TARGET,
+        Pass("separate results", OPTIMIZED, Rules(results, once=True)),
+        *targets.named(options.target).fitting,
+        *workarounds.AFTER_THE_TARGET,
+        # On int16 data of more than two axes, tflite-runtime 2.14 computes only part of a FULLY_CONNECTED.
+        Pass("flatten rows", OPTIMIZED, Rules(ranks.flat_rows, once=True), when=lambda x: x.quantize == "int16x8"),
+        Pass("add sizes", OPTIMIZED, sizes.add_sizes, leaves=FITTED),
+    ]
+    return run(passes, programs, options)
+
+
+def emit(entries: Sequence[Entry], programs: Sequence[Program], options: Options) -> ModelFile:
+    backend = importlib.import_module(BACKENDS[options.backend])  # TensorFlow takes seconds to load
+    model = ModelFile()
+    for entry, program in zip(entries, programs):
+        subgraph = backend.emit(program, entry.example, model)
+        model.add_signature(entry.name, subgraph, list(program.inputs), list(program.outputs))
+    return model

@@ -1,0 +1,70 @@
+"""A model as a header for C and C++, for devices that have no file system."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from jax2tflite.emitter.tflite import ModelFile, is_quantized, shape_of, type_of
+from jax2tflite.emitter.tflite.buffers import size_in_bytes
+from jax2tflite.schemas import LimitExceeded, Microcontroller
+
+LARGEST_MODEL = 64 << 20
+"""Its text is six times as long, and compilers need gigabytes for that."""
+
+_PER_LINE = 16
+_ALIGNED = """\
+#if defined(__cplusplus)
+alignas(16)
+#elif defined(__STDC_VERSION__) && __STDC_VERSION__ >= 201112L
+_Alignas(16)
+#else
+__attribute__((aligned(16)))
+#endif"""
+
+
+def check_size(model: ModelFile) -> None:
+    if (size := sum(map(size_in_bytes, model.buffers.contents))) > LARGEST_MODEL:
+        raise LimitExceeded(
+            f"The weights have {size} bytes, and format=c_header takes up to {LARGEST_MODEL}. "
+            "Quantize it, or take the .tflite and embed it with the assembler's `.incbin`."
+        )
+
+
+def write_over(path: Path, model: ModelFile, name: str, micro: Microcontroller | None) -> None:
+    """Replace the model's file."""
+    content = path.read_bytes()
+    path.unlink()  # an interpreter may still have it mapped
+    with path.open("w", encoding="ascii", newline="\n") as file:
+        file.writelines(f"{line}\n" for line in _lines(content, model, name, micro))
+
+
+def _lines(content: bytes, model: ModelFile, name: str, micro: Microcontroller | None) -> Iterator[str]:
+    macro = name.upper()
+    yield "// A TFLite model, made by jax2tflite. Each source file that uses the array gets a copy of it."
+    yield from _ports(model)
+    yield from (f"#ifndef {macro}_TFLITE_H_", f"#define {macro}_TFLITE_H_", "")
+    if micro:
+        if micro.arena_bytes:
+            yield f"#define {macro}_ARENA_BYTES {micro.arena_bytes}"
+        yield f"#define {macro}_OP_COUNT {len(micro.registrations)}"
+        calls = "".join(f"  (resolver).{method}(); \\\n" for method in micro.registrations)
+        yield f"#define {macro}_REGISTER_OPS(resolver) do {{ \\\n{calls}}} while (0)"
+    yield from (f"#define {macro}_TFLITE_BYTES {len(content)}", "", _ALIGNED)
+    yield f"static const unsigned char {name}_tflite[{macro}_TFLITE_BYTES] = {{"
+    for start in range(0, len(content), _PER_LINE):
+        yield "  0x" + content[start : start + _PER_LINE].hex(",").replace(",", ", 0x") + ","
+    yield from ("};", "", "#endif")
+
+
+def _ports(model: ModelFile) -> Iterator[str]:
+    """A name is quoted, so that nothing in it can end the comment."""
+    for signature in model.signatures:
+        tensors = model.subgraphs[signature.subgraphIndex].tensors
+        yield f"// Signature {json.dumps(signature.signatureKey)}:"
+        for side, ports in (("input", signature.inputs), ("output", signature.outputs)):
+            for position, port in enumerate(ports):
+                x = tensors[port.tensorIndex]
+                line = f"//   {side} {position}, {json.dumps(port.name)}: {type_of(x)}{list(shape_of(x))}"
+                if is_quantized(x):
+                    line += f", real = {x.quantization.scale[0]:.9g} * (stored{-x.quantization.zeroPoint[0]:+d})"
+                yield line

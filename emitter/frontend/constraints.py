@@ -1,0 +1,55 @@
+"""The sizes that an artifact's symbolic dimensions may take."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from jax2tflite.emitter.ir import Array, Value, dims, evaluate, walk
+from jax2tflite.emitter.ir.ops import Sizes
+
+
+class Constraints:
+    """JAX's own assertions, which hold the user's constraints, and the wish that no tensor be empty."""
+
+    def __init__(self, names: Sequence[str], assertions: Sequence[tuple[Value, str]], values: Iterable[Value]) -> None:
+        self.names = list(names)
+        self._assertions = [(test, message) for test, message in assertions if not test.scalar]
+        self._sizes = {size for x in values for size in x.shape if dims.is_symbolic(size)}
+        tests = walk(test for test, _ in self._assertions)
+        self._operands = [x for x in tests if isinstance(x, Sizes)]
+        written = f"{self._sizes} {[x.known for x in tests if x.known is not None]}"
+        numbers = {int(number) for number in re.findall(r"\b\d+\b", written)}
+        self._candidates = sorted({*range(1, 65), *(n + step for n in numbers for step in (0, 1))} - {0})
+
+    def violated(self, sizes: Mapping[str, int]) -> list[str]:
+        """JAX's message for each assertion that these sizes fail."""
+        given: dict[Value, Array] = {
+            x: np.array([dims.evaluate(size, sizes) for size in x.sizes]).reshape(x.shape) for x in self._operands
+        }
+        holds = evaluate((test for test, _ in self._assertions), given)
+        return [message for ok, (_, message) in zip(holds, self._assertions) if not ok]
+
+    def near(self, wish: Mapping[str, int]) -> dict[str, int] | None:
+        """Allowed sizes, as close to the wished ones as a search finds. None if it finds none."""
+        for floor in (1, 2, 4, 8, 16, 64, 256):
+            sizes = self._improved({name: max(wish.get(name, 1), floor) for name in self.names})
+            if not self.violated(sizes):
+                return sizes
+        return None
+
+    def _faults(self, sizes: Mapping[str, int]) -> tuple[int, int]:
+        return len(self.violated(sizes)), sum(dims.evaluate(size, sizes) < 1 for size in self._sizes)
+
+    def _improved(self, sizes: dict[str, int]) -> dict[str, int]:
+        """Change one size at a time, for as long as that mends something."""
+        while (faults := self._faults(sizes)) != (0, 0):
+            changes = [(name, size) for name in self.names for size in self._candidates]
+            changes.sort(key=lambda change: abs(change[1] - sizes[change[0]]))
+            better = next(
+                (sizes | {name: size} for name, size in changes if self._faults(sizes | {name: size}) < faults), None
+            )
+            if better is None:
+                break
+            sizes = better
+        return sizes

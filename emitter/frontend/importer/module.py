@@ -1,0 +1,230 @@
+"""Interprets a module on values: calls are inlined, and each op goes to its rule."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections import ChainMap, Counter
+from collections.abc import Hashable, Mapping, MutableMapping, Sequence
+from typing import Any
+
+from jax2tflite.emitter import lowering
+from jax2tflite.emitter.frontend.artifact import Artifact
+from jax2tflite.emitter.frontend.artifact.names import symbols
+from jax2tflite.emitter.frontend.importer import attributes
+from jax2tflite.emitter.frontend.importer.sites import Site
+from jax2tflite.emitter.ir import BOOL, I32, Value, b, constant, dims, on_behalf_of
+from jax2tflite.emitter.ir.ops import Unknown
+from jax2tflite.emitter.lowering.registry import FUNCTIONS, RULES, ResultType, Rule, Unlowerable
+from jax2tflite.schemas import InvalidArtifact, LimitExceeded, Limits, Obstacle
+
+Scope = MutableMapping[Any, Value]
+
+_CONFIGURATIONS = ("composite_attributes", "mhlo.attributes", "mhlo.backend_config", "backend_config")
+
+
+@dataclasses.dataclass
+class Imported:
+    results: list[Value] = dataclasses.field(default_factory=list)
+    stands_for: dict[Hashable, Value] = dataclasses.field(default_factory=dict)
+    """By (site, result number), for the ops outside regions."""
+    constraints: list[tuple[Value, str]] = dataclasses.field(default_factory=list)
+    """What the symbolic dimensions must meet, and JAX's message for when they do not."""
+    ops: Counter[str] = dataclasses.field(default_factory=Counter)
+    obstacles: list[Obstacle] = dataclasses.field(default_factory=list)
+
+
+def import_artifact(artifact: Artifact, arguments: Sequence[Value], limits: Limits) -> Imported:
+    """Lower the artifact on these arguments. An op that does not convert is noted, and the walk goes on."""
+    importer = _Importer(artifact, limits)
+    main = importer.functions["main"].regions[0].blocks[0]
+    given = [constant(artifact.platforms.index(artifact.platform), I32)] if len(artifact.platforms) > 1 else []
+    tokens = len(main.arguments) - len(given) - len(artifact.kept)
+    given += [constant(False, BOOL)] * tokens + [arguments[i] for i in artifact.kept]
+    importer.check_types(given, main.arguments)
+    results = importer.run(main, given, {}, _Place())[tokens:]
+    if [x.dtype for x in results] != [leaf.dtype for leaf in artifact.results]:
+        raise InvalidArtifact("The artifact is corrupted: its module and its results disagree. Export it again.")
+    importer.found.results = results
+    return importer.found
+
+
+@dataclasses.dataclass(frozen=True)
+class _Place:
+    index: tuple[int, ...] = ()
+    call: Site | None = None
+    first_call: Site | None = None
+    depth: int = 0
+    in_region: bool = False
+    on_arrays: bool = False
+    """Whether ops that are written for scalars run on arrays, element by element."""
+
+
+@dataclasses.dataclass
+class _Region:
+    """See `lowering.registry.Region`."""
+
+    importer: _Importer
+    block: Any
+    scope: Scope
+    place: _Place
+
+    def __call__(self, *arguments: Value) -> list[Value]:
+        stretched = any(
+            x.rank != len(attributes.result_type(own.type).shape) for x, own in zip(arguments, self.block.arguments)
+        )
+        place = dataclasses.replace(self.place, on_arrays=self.place.on_arrays or stretched)
+        return self.importer.run(self.block, arguments, ChainMap({}, self.scope), place)
+
+    def returns_argument(self, position: int) -> bool:
+        return bool(list(self.block.operations)[-1].operands[position] == self.block.arguments[position])
+
+
+class _Importer:
+    def __init__(self, artifact: Artifact, limits: Limits) -> None:
+        self.artifact, self.limits = artifact, limits
+        self.found = Imported()
+        self.functions = symbols(artifact.module, "func.func")
+        self.meshes = {name: op.attributes["mesh"] for name, op in symbols(artifact.module, "sdy.mesh").items()}
+        self.first_calls: dict[str, Site] = {}
+        self.visits = 0
+
+    def check_types(self, values: Sequence[Value], parameters: Sequence[Any]) -> None:
+        wanted = [attributes.result_type(x.type) for x in parameters]
+        if len(values) != len(wanted) or not all(_fits(*pair) for pair in zip(values, wanted)):
+            raise InvalidArtifact("The artifact is corrupted: its module and its arguments disagree. Export it again.")
+
+    def run(self, block: Any, arguments: Sequence[Value], scope: Scope, place: _Place) -> list[Value]:
+        if place.depth > self.limits.nesting:
+            raise LimitExceeded(f"Calls and regions nest deeper than the limit of {self.limits.nesting}. Flatten them.")
+        scope.update(zip(block.arguments, arguments))
+        *steps, terminator = (view.operation for view in block.operations)
+        self.visits += len(steps)
+        if self.visits > self.limits.ops:
+            raise LimitExceeded(f"The program has over {self.limits.ops} ops, the limit. Roll repeats into `lax.scan`.")
+        for position, op in enumerate(steps):
+            site = Site(_name(op), (*place.index, position), op.location, place.call, place.first_call)
+            with on_behalf_of(site):
+                results = self._results(op, site, scope, place)
+            scope.update(zip(op.results, results, strict=True))
+            if not place.in_region:
+                self.found.stands_for.update(((site, i), x) for i, x in enumerate(results))
+        return [scope[x] for x in terminator.operands]
+
+    def _results(self, op: Any, site: Site, scope: Scope, place: _Place) -> list[Value]:
+        operands = [scope[x] for x in op.operands]
+        if site.op != "call":
+            self.found.ops[site.op] += 1
+        types = [ResultType((), BOOL)] * len(op.results)
+        try:
+            types = [attributes.result_type(x.type) for x in op.results]
+            results = self._lowered(op, site, operands, types, scope, place)
+        except Unlowerable as reason:
+            self.found.obstacles.append(Obstacle(op=site.op, reason=str(reason), source=site.source))
+            return [_unknown(each) for each in types]
+        except (ValueError, TypeError, IndexError):
+            if not self.found.obstacles:
+                raise
+            return [_unknown(each) for each in types]  # it stumbled over what stands in for an earlier obstacle
+        for x in results:
+            if dims.is_static(x.shape) and x.size * x.dtype.itemsize > self.limits.tensor_bytes:
+                raise LimitExceeded(
+                    f"{site.op} at {site.source} makes a {x.dtype}{list(x.shape)}, which is over the limit of "
+                    f"{self.limits.tensor_bytes} bytes for one array. Export the function for smaller shapes."
+                )
+        if place.on_arrays:
+            return list(results)
+        return [_conformed(x, each) for x, each in zip(results, types, strict=True)]
+
+    def _lowered(
+        self, op: Any, site: Site, operands: list[Value], types: list[ResultType], scope: Scope, place: _Place
+    ) -> Sequence[Value]:
+        if site.op == "call":
+            return self._call(op.attributes["callee"].value, site, operands, place)
+        if site.op == "shape_assertion":
+            self.found.constraints.append((operands[0], _message(op, operands[1:])))
+            return []
+        if place.on_arrays and (site.op == "while" or any(each.shape for each in types)):
+            raise Unlowerable(
+                "The body of a reduction, scatter or sort may use only scalars, and no loop. Simplify it."
+            )
+        if place.on_arrays and site.op in ("reshape", "broadcast_in_dim"):
+            return operands
+        rule = RULES.get(site.op)
+        if rule is None and "decomposition" not in op.attributes:
+            raise Unlowerable(lowering.why_not(site.op))
+        inside = dataclasses.replace(place, depth=place.depth + 1, in_region=True)
+        regions = [
+            _Region(self, region.blocks[0], scope, dataclasses.replace(inside, index=(*site.index, i)))
+            for i, region in enumerate(op.regions)
+        ]
+        results = rule(operands, _Options(self, op, rule, site, inside, regions=regions, types=types)) if rule else None
+        if results is None:
+            return self._call(op.attributes["decomposition"].value, site, operands, place)
+        return results
+
+    def _call(self, name: str, site: Site, operands: Sequence[Value], place: _Place) -> list[Value]:
+        first_call = self.first_calls.setdefault(name, site)
+        inside = _Place(site.index, site, first_call, place.depth + 1, place.in_region, place.on_arrays)
+        block = self.functions[name].regions[0].blocks[0]
+        if shortcut := FUNCTIONS.get(re.sub(r"_\d+$", "", name)):
+            results = shortcut(_Region(self, block, {}, dataclasses.replace(inside, in_region=True)), *operands)
+            if results is not None:
+                return list(results)
+        return self.run(block, operands, {}, inside)
+
+
+class _Options(dict[str, Any]):
+    """The keyword arguments that a rule asks for."""
+
+    def __init__(self, importer: _Importer, op: Any, rule: Rule, site: Site, inside: _Place, **given: Any) -> None:
+        present = op.attributes
+        if op.name in ("stablehlo.custom_call", "stablehlo.composite"):
+            for name in _CONFIGURATIONS:
+                if name in present and isinstance(configuration := attributes.to_python(present[name]), dict):
+                    given = configuration | given
+            called = attributes.to_python(present["called_computations"]) if "called_computations" in present else ()
+            blocks = (importer.functions[name].regions[0].blocks[0] for name in called)
+            given["regions"] += [_Region(importer, block, {}, inside) for block in blocks]
+        given |= {"name": site.op, "devices": importer.artifact.devices, "meshes": importer.meshes}
+        for keyword in rule.keywords:
+            if keyword in given:
+                self[keyword] = given[keyword]
+            elif site.op == "constant":
+                self[keyword] = attributes.constant_data(op, importer.artifact)
+            elif keyword in present:
+                self[keyword] = attributes.to_python(present[keyword])
+
+
+def _name(op: Any) -> str:
+    """`add` for stablehlo.add, and for a composite or a custom call the name of what it calls."""
+    attribute = {"stablehlo.custom_call": "call_target_name", "stablehlo.composite": "name"}.get(op.name)
+    if attribute:
+        return str(attributes.to_python(op.attributes[attribute]))
+    return str(op.name.removeprefix("stablehlo.").removeprefix("func."))
+
+
+def _message(op: Any, sizes: Sequence[Value]) -> str:
+    text = op.attributes["error_message"].value.split(" Using the following")[0]
+    values: Mapping[str, Any] = {str(i): x.known for i, x in enumerate(sizes)}
+    return re.sub(r"\{(\d+)\}", lambda match: str(values.get(match[1])), text)
+
+
+def _fits(x: Value, wanted: ResultType) -> bool:
+    sizes = zip(x.shape, wanted.shape)
+    same_sizes = all(want is None or dims.is_symbolic(have) or have == want for have, want in sizes)
+    return x.dtype == wanted.dtype and x.rank == len(wanted.shape) and same_sizes
+
+
+def _conformed(x: Value, wanted: ResultType) -> Value:
+    """The module may know a size that came out symbolic here, through a constraint. Any other difference is a bug."""
+    if x.shape == wanted.shape and x.dtype == wanted.dtype:
+        return x
+    if not _fits(x, wanted):
+        raise TypeError(f"{x} was made where the module has {wanted}")
+    return b.reshape(x, (have if want is None else want for have, want in zip(x.shape, wanted.shape)))
+
+
+def _unknown(wanted: ResultType) -> Value:
+    shape = tuple(dims.variable("unknown") if size is None else size for size in wanted.shape)
+    return Unknown(shape, wanted.dtype)

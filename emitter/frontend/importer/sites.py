@@ -1,0 +1,62 @@
+"""Where an op stands: in the module, and in the user's source."""
+
+import dataclasses
+import re
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+from jaxlib.mlir import ir
+
+from jax2tflite.schemas import Source
+
+Frame = tuple[str, int]
+
+
+@dataclasses.dataclass(eq=False)
+class Site:
+    """One op, reached by one chain of calls. The location is decoded only if somebody asks."""
+
+    op: str
+    index: tuple[int, ...]
+    """The op's position in its block, after the position and region of each op that it is nested in or called by."""
+    location: Any
+    call: "Site | None"
+    """The call that reached the op's function."""
+    first_call: "Site | None"
+    """The first call of that function. JAX traces a function once, so its ops may carry this call's line."""
+
+    @cached_property
+    def frame(self) -> Frame | None:
+        """The innermost line of the user's own, or failing that of a library."""
+        frames = list(_frames(self.location))
+        own = (frame for frame in frames if not re.search(r"[/\\](site|dist)-packages[/\\]", frame[0]))
+        return next(own, frames[0] if frames else None)
+
+    @cached_property
+    def source(self) -> Source:
+        name = self.location.name_str if isinstance(self.location, ir.NameLoc) else ""
+        name = re.sub(r"\[.*", "", name, flags=re.DOTALL).rstrip(":")  # old releases append the parameters
+        file, line = self.frame or (None, None)
+        if self.call is None:
+            return Source(file=file, line=line, name=name)
+        outer = self.call.source
+        if self.frame is None or (self.first_call and self.frame == self.first_call.frame):
+            file, line = outer.file, outer.line
+        if not outer.name or name.split("/")[0] == outer.name.split("/")[0]:  # old releases give whole name stacks
+            return Source(file=file, line=line, name=name or outer.name)
+        return Source(file=file, line=line, name=f"{outer.name}/{name}".rstrip("/"))
+
+
+def _frames(location: Any) -> Iterator[Frame]:
+    pending = [location]
+    while pending:
+        each = pending.pop()
+        if isinstance(each, ir.FileLineColLoc):
+            yield each.filename, each.start_line
+        elif isinstance(each, ir.NameLoc):
+            pending.append(each.child_loc)
+        elif isinstance(each, ir.CallSiteLoc):
+            pending += [each.caller, each.callee]
+        elif isinstance(each, ir.FusedLoc):
+            pending += reversed(each.locations)

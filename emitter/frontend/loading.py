@@ -1,0 +1,37 @@
+"""Reads a request's artifacts and checkpoint, and makes an entry for each signature."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from jax2tflite.emitter.frontend.artifact import read
+from jax2tflite.emitter.frontend.entry import DEFAULT_SIGNATURE, Entry, load, load_gradient
+from jax2tflite.emitter.frontend.weights import nothing_matches, read_checkpoint
+from jax2tflite.schemas import InvalidOption, Limits, Options
+
+Paths = Path | Mapping[str, Path]
+
+
+def load_entries(
+    paths: Paths, options: Options, weights: Path | None, limits: Limits, progress: Callable[[str], None]
+) -> list[Entry]:
+    progress("read")
+    artifacts = {name: read(Path(path)) for name, path in by_signature(paths).items()}
+    checkpoint = read_checkpoint(weights) if weights else {}
+    variables = sorted({name for each in artifacts.values() for name in each.variables})
+    if unknown := sorted(set(options.pinned) - set(variables)):
+        raise InvalidOption(
+            f"`dims` pins {', '.join(unknown)}, but the symbolic dimensions are: {', '.join(variables) or 'none'}."
+        )
+
+    progress("import")
+    entries = [load(name, each, options.pinned, checkpoint, limits) for name, each in artifacts.items()]
+    if weights and not any(entry.bound for entry in entries):
+        raise nothing_matches(checkpoint, entries[0].artifact.arguments)
+    gradients = [load_gradient(entry, limits) for entry in entries] if options.gradient else []
+    if clashes := [each.name for each in gradients if each.name in artifacts]:
+        raise InvalidOption(f"`gradient` would add a second signature named {clashes[0]}. Rename that artifact's file.")
+    return entries + gradients
+
+
+def by_signature(paths: Paths) -> Mapping[str, Path]:
+    return paths if isinstance(paths, Mapping) else {DEFAULT_SIGNATURE: paths}

@@ -1,0 +1,102 @@
+"""Binds a checkpoint to the arguments that it is for."""
+
+import json
+import re
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import safetensors
+
+from jax2tflite.emitter.frontend.artifact import Leaf
+from jax2tflite.emitter.ir import Array, Shape, dtypes
+from jax2tflite.schemas import InvalidWeights, listed
+
+_SAFETENSORS_TYPES = {
+    **{f"{kind.upper()}{8 * size}": f"{kind}{size}" for kind in "iuf" for size in (1, 2, 4, 8)},
+    "BOOL": np.bool_,
+    "C64": np.complex64,
+    "BF16": ml_dtypes.bfloat16,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+}
+
+
+def read_checkpoint(path: Path) -> dict[str, Array]:
+    """The arrays of a .safetensors are views of the file."""
+    try:
+        if zipfile.is_zipfile(path) and path.open("rb").read(2) == b"PK":
+            with np.load(path, allow_pickle=False) as archive:
+                # NumPy saves bfloat16 as two anonymous bytes.
+                return {key: x.view(dtypes.BF16) if x.dtype == "V2" else x for key, x in archive.items()}
+        with safetensors.safe_open(path, "numpy"):  # checks the header against the file
+            data = np.asarray(np.memmap(path, mode="r"))
+        start = 8 + int(data[:8].view("<u8")[0])
+        entries = json.loads(data[8:start].tobytes())
+        entries.pop("__metadata__", None)
+        return {
+            key: data[start:][slice(*entry["data_offsets"])]
+            .view(_SAFETENSORS_TYPES[entry["dtype"]])
+            .reshape(entry["shape"])
+            for key, entry in entries.items()
+        }
+    except (safetensors.SafetensorError, zipfile.BadZipFile, ValueError, KeyError, AttributeError) as error:
+        raise InvalidWeights(
+            f"The weights are not a readable .safetensors or .npz of plain arrays ({error}). Save one array for each "
+            "pytree leaf, named by its path. Pickles are never loaded, and a Git LFS pointer needs `git lfs pull`."
+        ) from None
+
+
+def bind(
+    checkpoint: Mapping[str, Array], arguments: Sequence[Leaf], shapes: Sequence[Shape], kept: Sequence[int]
+) -> dict[int, Array | None]:
+    """By position, the array for each leaf of every argument that a key names. A leaf that is unused needs none."""
+    keys = {_normal(key): key for key in checkpoint}
+    found = {i: key for i, leaf in enumerate(arguments) if (key := _key_for(leaf, keys))}
+    bound_arguments = {arguments[i].path.argument for i in found}
+    positions = [i for i, leaf in enumerate(arguments) if leaf.path.argument in bound_arguments]
+
+    faults = [f"{_spelling(arguments[i])} is missing" for i in positions if i not in found and i in kept]
+    owners: dict[str, int] = {}
+    for i, key in found.items():
+        array, leaf = checkpoint[key], arguments[i]
+        if owners.setdefault(key, i) != i:
+            faults.append(f"{key} could be {_spelling(arguments[owners[key]])} or {_spelling(leaf)}: use one of those")
+        elif array.shape != shapes[i]:
+            faults.append(f"{key} has the shape {list(array.shape)}, and the artifact wants {list(shapes[i])}")
+        elif not _fits(array, leaf.dtype):
+            faults.append(f"{key} is {array.dtype}, and the artifact wants {leaf.dtype}")
+    if faults:
+        spare = [key for key in checkpoint if key not in owners]
+        unmatched = f" These keys match nothing: {listed(spare)}." if spare else ""
+        raise InvalidWeights(f"The weights do not fit the artifact: {listed(faults, '; ')}.{unmatched}")
+    return {i: checkpoint[found[i]] if i in found else None for i in positions}
+
+
+def nothing_matches(checkpoint: Mapping[str, Array], arguments: Sequence[Leaf]) -> InvalidWeights:
+    return InvalidWeights(
+        f"No key of the weights names an argument. The keys are: {listed(list(checkpoint))}. "
+        f"The arguments are: {listed([_spelling(leaf) for leaf in arguments])}."
+    )
+
+
+def _normal(key: str) -> str:
+    """NNX keeps each array in a variable's `value`, which checkpoints may or may not spell out."""
+    return re.sub(r"/value$", "", key.replace(".", "/").strip("/"))
+
+
+def _key_for(leaf: Leaf, keys: Mapping[str, str]) -> str | None:
+    spellings = (_normal("/".join(steps)) for steps in (leaf.path.root + leaf.path.keys, leaf.path.keys) if steps)
+    return next((keys[each] for each in spellings if each in keys), None)
+
+
+def _spelling(leaf: Leaf) -> str:
+    return "/".join(leaf.path.root + leaf.path.keys) or leaf.name
+
+
+def _fits(array: Array, dtype: dtypes.DType) -> bool:
+    if array.dtype == dtype or (dtypes.is_float(array.dtype) and dtypes.is_float(dtype)):
+        return True
+    return dtypes.is_integer(array.dtype) and dtypes.is_integer(dtype) and np.array_equal(array, array.astype(dtype))

@@ -1,0 +1,54 @@
+"""Programs, and the one walk that makes a new program of an old one."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
+from functools import cached_property
+from typing import Self
+
+from jax2tflite.emitter.ir.value import WORKSPACE, Value, on_behalf_of, walk
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    inputs: Mapping[str, Value]
+    outputs: Mapping[str, Value]
+    stands_for: Mapping[Hashable, Value] = dataclasses.field(default_factory=dict)
+    """For results of the artifact's ops, the value that holds each. One that a pass fuses away drops out."""
+    own_weights: Set[Hashable] = frozenset()
+    """The `content.storage` of the weights that a layer can change without a second copy in the file."""
+
+    @cached_property
+    def values(self) -> list[Value]:
+        return walk(self.outputs.values())
+
+    @cached_property
+    def uses(self) -> Counter[Value]:
+        return Counter([*self.outputs.values(), *(x for node in self.values for x in node.inputs)])
+
+    def with_values(self, new: Mapping[Value, Value]) -> Self:
+        if all(new.get(x) is x for x in self.values):
+            return self
+        outputs = {name: new[x] for name, x in self.outputs.items()}
+        stands_for = {key: new[x] for key, x in self.stands_for.items() if x in new}
+        return dataclasses.replace(self, outputs=outputs, stands_for=stands_for)
+
+
+def translate(program: Program, visit: Callable[[Value, list[Value]], Value]) -> Program:
+    """Replace each value by `visit(value, its inputs' replacements)`, which may have another type."""
+    new: dict[Value, Value] = {}
+    with on_behalf_of(None):
+        space = WORKSPACE.get()
+        for node in program.values:
+            space.origin = node.origin
+            new[node] = visit(node, [new[x] for x in node.inputs])
+    return program.with_values(new)
+
+
+def substitute(results: Sequence[Value], given: Mapping[Value, Value]) -> list[Value]:
+    """`results` with other values in the place of some variables."""
+    new = dict(given)
+    for node in walk(results, lambda x: x in given or x.free.isdisjoint(given)):
+        with on_behalf_of(node.origin):
+            new[node] = node.on(new.get(x, x) for x in node.inputs)
+    return [new.get(x, x) for x in results]

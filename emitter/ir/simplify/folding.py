@@ -1,0 +1,69 @@
+"""Makes constants of what only constants decide, unless that would make the file much larger."""
+
+from typing import cast
+
+import numpy as np
+
+from jax2tflite.emitter.ir import dims, ops
+from jax2tflite.emitter.ir.builder import constant
+from jax2tflite.emitter.ir.evaluation import compute
+from jax2tflite.emitter.ir.ops import Broadcast, Concatenate, Constant, Reshape, Slice, Transpose
+from jax2tflite.emitter.ir.rewrite import rule
+from jax2tflite.emitter.ir.value import Array, Value
+
+_View = Transpose | Slice | Reshape
+
+
+@rule
+def empty(node: Value) -> Value | None:
+    return constant(np.zeros(node.shape, node.dtype)) if 0 in node.shape and dims.is_static(node.shape) else None
+
+
+@rule
+def empty_at_any_size(node: Value) -> Value | None:
+    if 0 not in node.shape or isinstance(node, Broadcast):
+        return None
+    return Broadcast(constant(0, node.dtype), node.shape)
+
+
+@rule
+def folded(node: Value) -> Value | None:
+    if not node.is_fixed or not _has_stored_inputs(node):
+        return None
+    match node:
+        case Broadcast():
+            return None
+        case ops.Iota():
+            return constant(compute(node)) if node.is_small else None
+        case ops.Max(x) | ops.Min(x) if x.size == 0:
+            return None  # NumPy has no answer, and a later rule has
+        case Transpose() | Slice() | Reshape() if isinstance(node.x, Constant) and _is_uniform(node.x.source):
+            # Views go first. There two transposes cancel, and a slice of a stack does not compute the whole stack.
+            recipe = cast(Value, node.x.source)
+            return type(recipe)(*(node.replace(x=x) if x.rank else x for x in recipe.inputs), **recipe.attributes)
+    if node.is_small or _is_view(node):
+        return constant(compute(node, *(x.data for x in node.inputs)))
+    copies = isinstance(node, _View | ops.Reverse | Concatenate | ops.Gather)
+    # Integers that feed arithmetic are packed or quantized weights, which are meant to stay small.
+    inexact = all(not x.is_discrete or x.is_small for x in node.inputs)
+    return Constant(node) if (copies or inexact) and node.size <= sum(x.size for x in node.inputs) else None
+
+
+def _has_stored_inputs(node: Value) -> bool:
+    """Other rules move a broadcast past most ops. A concatenation has to take it as it is."""
+    takes_broadcasts = isinstance(node, Concatenate) and node.is_small
+    return all((x.x if takes_broadcasts and isinstance(x, Broadcast) else x).is_constant for x in node.inputs)
+
+
+def _is_uniform(recipe: Value | Array) -> bool:
+    return isinstance(recipe, ops.Elementwise) and all(x.shape in ((), recipe.shape) for x in recipe.inputs)
+
+
+def _is_view(node: Value) -> bool:
+    """Whether NumPy gives it without a copy."""
+    if not isinstance(node, _View) or not isinstance(node.x, Constant) or isinstance(node.x.source, Value):
+        return False
+    try:
+        return not isinstance(node, Reshape) or node.x.data.reshape(node.shape, copy=False) is not None
+    except ValueError:
+        return False

@@ -1,0 +1,1 @@
+"""Passes that leave less work to do, on any target."""

@@ -1,0 +1,105 @@
+"""Finds activation functions by what they compute, since each library and JAX release spells them differently.
+
+A stretch of elementwise ops on one tensor and on scalars is a function of one variable. It is evaluated on a grid
+over the whole range of float32 and around each of its own constants, and replaced if it agrees with a known function.
+
+Before: 0.5 * x * erfc(-x / sqrt(2)), some 60 ops.   After: gelu(x).
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from jax2tflite.emitter.ir import F32, Array, Program, Rules, Value, b, evaluate, ops, rule, walk
+
+_LANDMARKS = np.array([-100, -1, 1], F32)
+_SPAN = np.logspace(-20, 30, 201)
+_GRID = np.concatenate([np.linspace(-12, 12, 769), _SPAN, -_SPAN]).astype(np.float32)
+_FARTHEST_INPUT = 6
+
+
+class _Function(NamedTuple):
+    build: Callable[[Value], Value]
+    at_minus_one: float
+    at_one: float
+    slack: float = 0
+    """The absolute error to allow, as a multiple of |x|, for a tail that formulas get by cancellation."""
+
+
+def _softplus(x: Value) -> Value:
+    """Without a comparison, so that XNNPACK takes it: log1p(u) = 2 atanh(u / (2 + u)), and u is at most 1."""
+    small = b.exp(-abs(x))
+    ratio = small / (small + 2)
+    return ops.Relu(x) + ratio * b.polynomial(ratio * ratio, [2 / n for n in range(13, 0, -2)])
+
+
+def _scaled_elu(x: Value, above: float, below: float) -> Value:
+    if above == below == 1:
+        return ops.Elu(x)
+    return ops.Relu(x) * above + ops.Elu(b.minimum(x, 0)) * below
+
+
+_FIXED = [
+    _Function(ops.Relu, 0, 1),
+    _Function(ops.Relu6, 0, 1),
+    _Function(ops.Logistic, 0.26894, 0.73106),
+    _Function(partial(ops.Gelu, approximate=False), -0.15866, 0.84134, 5e-7),
+    _Function(partial(ops.Gelu, approximate=True), -0.15881, 0.84119, 5e-7),
+    _Function(ops.HardSwish, -0.33333, 0.66667, 1e-7),
+    _Function(_softplus, 0.31326, 1.31326),
+]
+
+
+def _candidates(last: Value, far_below: float, at_minus_one: float, at_one: float) -> Iterator[_Function]:
+    yield from (each for each in _FIXED if abs(each.at_minus_one - at_minus_one) + abs(each.at_one - at_one) < 1e-4)
+    if isinstance(last, ops.Select | ops.Maximum) and at_one == 1 and -1 < at_minus_one < 0:
+        yield _Function(partial(ops.LeakyRelu, alpha=-at_minus_one), at_minus_one, 1)
+    if isinstance(last, ops.Select) and far_below < 0 and abs(at_minus_one / far_below - 0.63212) < 1e-4:
+        yield _Function(partial(_scaled_elu, above=at_one, below=-far_below), at_minus_one, at_one)
+
+
+def recognize_activations(program: Program) -> Program:
+    return Rules(_recognized)(program, stretches=_Stretches())
+
+
+class _Stretches:
+    def __init__(self) -> None:
+        self.chains: dict[Value, list[Value]] = {}
+        """For each elementwise value, the nearest values that it is a function of alone."""
+        self.at_landmarks: dict[Value, dict[Value, Array]] = {}
+
+    def add(self, node: Value) -> list[Value]:
+        chains = [[x, *self.chains.get(x, ())] for x in node.inputs if x.rank or not x.is_constant]
+        is_alike = chains and all(chain[0].shape == node.shape for chain in chains)
+        shared = [x for x in chains[0] if all(x in chain for chain in chains[1:])] if is_alike else []
+        self.chains[node] = shared[: 4 * _FARTHEST_INPUT]
+        return shared[:_FARTHEST_INPUT]
+
+    def landmarks(self, node: Value, x: Value) -> list[float]:
+        known = self.at_landmarks.setdefault(x, {x: _LANDMARKS})
+        missing = walk([node], known.__contains__)
+        known.update(zip(missing, evaluate(missing, known)))
+        return known[node].tolist()
+
+
+@rule
+def _recognized(node: ops.Elementwise | ops.Bitcast, *, stretches: _Stretches) -> Value | None:
+    sources = stretches.add(node)
+    if isinstance(node, ops.Arithmetic | ops.Select | ops.Maximum | ops.Minimum) and node.dtype == F32:
+        for x in (x for x in reversed(sources) if x.dtype == F32):
+            for function in _candidates(node, *stretches.landmarks(node, x)):
+                if _agrees(node, x, function):
+                    return function.build(x)
+    return None
+
+
+def _agrees(node: Value, x: Value, function: _Function) -> bool:
+    steps = walk([node], lambda each: each is x)
+    constants = np.array([each.scalar for each in steps if each.is_constant and each.dtype == F32], F32)
+    constants = constants[np.abs(constants) < 1e30]
+    points = np.concatenate([_GRID, *(constants * np.float32(factor) for factor in (1, -1, 0.999, 1.001))])
+    variable = ops.Input(points.shape, F32)
+    (got,), (wanted,) = evaluate([node], {x: points}), evaluate([function.build(variable)], {variable: points})
+    return bool(np.all(np.abs(got - wanted) <= 4e-6 * np.abs(wanted) + function.slack * np.abs(points) + 1e-37))

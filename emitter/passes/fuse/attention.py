@@ -1,0 +1,83 @@
+"""The products of attention, whose operands are both computed, and whose keys and values may be a large cache."""
+
+from jax2tflite.emitter.ir import Value, b, dims, fusion, rule
+from jax2tflite.emitter.ir.ops import Broadcast, Div, Matmul, MatmulTransposed, Mul, Reshape, Sum, Transpose
+
+_VECTOR = 16
+"""Elementwise kernels are slow on rows shorter than this."""
+
+
+def _is_flipped(x: Value) -> bool:
+    """Whether a transpose has made the contiguous axis the last but one."""
+    return isinstance(x, Transpose) and x.order[-2] == x.rank - 1
+
+
+@rule
+def smaller_operand_last(node: Matmul) -> Value | None:
+    """`einsum` computes attention's weights @ values as (values' @ weights')'. That transposes the larger one."""
+    x, y = node.inputs
+    is_swapped = isinstance(y, Transpose) and b.swap_last(y) is y.x
+    if is_swapped and not x.is_constant and (_is_flipped(x) or dims.roughly(y.size) > dims.roughly(x.size)):
+        return b.swap_last(b.matmul(b.swap_last(y), b.swap_last(x)))
+    return None
+
+
+@rule
+def shared_heads_as_rows(node: Matmul) -> Value | None:
+    """Grouped queries repeat each head of the keys. Instead, a group's queries become rows of one product."""
+    x, y = node.inputs
+    if node.rank < 3 or x.shape[-3] != node.shape[-3]:
+        return None
+    stored, order = (y.x, y.order) if isinstance(y, Transpose) else (y, range(y.rank))
+    if not (once := _without_repeats(stored, order[-3])):
+        return None
+    heads = once.shape[order[-3]]
+    rows = b.reshape(x, (*x.shape[:-3], heads, x.shape[-3] // heads * x.shape[-2], x.shape[-1]))
+    return b.reshape(b.matmul(rows, b.transpose(once, order)), node.shape)
+
+
+def _without_repeats(x: Value, axis: int) -> Value | None:
+    """What `x` is a `numpy.repeat` of, along this axis."""
+    match x:
+        case Reshape(Broadcast(source, spread)) if source.rank == x.rank + 1:
+            times, once = spread[axis + 1], dims.replaced(spread, axis + 1)
+            if source.shape == dims.replaced(spread, axis + 1, 1) and dims.is_static((times, once[axis])):
+                return b.reshape(source, once) if x.shape == dims.replaced(once, axis, once[axis] * times) else None
+
+
+@rule
+def rows_in_stored_order(node: Matmul) -> Value | None:
+    """A transpose that only reorders the rows of the scores reorders those of the smaller result instead."""
+    match node:
+        case Matmul(Reshape(Transpose(source, order) as moved) as x, y):
+            batch = x.rank - 2
+            same_batch = order[:batch] == tuple(range(batch)) and moved.shape[:batch] == x.shape[:-2] == node.shape[:-2]
+            same_columns = order[-1] == moved.rank - 1 and moved.shape[-1] == x.shape[-1]
+            if same_batch and same_columns and dims.roughly(node.size) <= dims.roughly(x.size):
+                product = b.reshape(b.matmul(b.reshape(source, x.shape), y), (*source.shape[:-1], node.shape[-1]))
+                return b.reshape(b.transpose(product, order), node.shape)
+
+
+@fusion
+def scale_queries(node: Mul | Div) -> Value | None:
+    """(q @ k) / 8 is (q / 8) @ k, and from there the scale can join the queries' weights. Only one that shrinks."""
+    match node.inputs:
+        case Matmul(x, y), scale if not scale.rank and scale.scalar and not x.is_fixed and not y.is_fixed:
+            shrinks = (abs(scale.scalar) < 1) == isinstance(node, Mul)
+            return Matmul(node.replace(x=x), y) if shrinks else None
+
+
+@rule
+def single_row_in_place(node: Matmul) -> Value | None:
+    """One query reads a cache as it lies, by a product and a sum. BATCH_MATMUL would transpose it, and then pack it."""
+    match node:
+        case Matmul(query, Transpose(cache, order) as y) if node.shape[:-1] == (*y.shape[:-2], 1) and not y.is_fixed:
+            if y.rank - 1 in order[-2:] and dims.at_most(_VECTOR, cache.shape[-1]):
+                column = b.transpose(b.swap_last(query), b.inverse(order))
+                return b.transpose(b.reduce(Sum, cache * column, [order[-2]], keepdims=True), order)
+
+
+@rule
+def transposed_operand(node: Matmul) -> Value | None:
+    """The kernel reads its right operand either way round, which leaves at most a transpose that moves whole rows."""
+    return MatmulTransposed(node.x, b.swap_last(node.y)) if _is_flipped(node.y) else None

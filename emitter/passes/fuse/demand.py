@@ -1,0 +1,39 @@
+"""Computes only what is used: slices, strides and gathers move towards the inputs, through ops that go row by row.
+
+Before: dense(norm(mlp(x)))[:, -1]   After: dense(norm(mlp(x[:, -1])))
+"""
+
+from collections.abc import Sequence
+
+from jax2tflite.emitter.ir import Program, Uses, Value, b, dims, rule, walk
+from jax2tflite.emitter.ir.ops import Concatenate, Elementwise, Gather, Reshape, Transpose
+from jax2tflite.emitter.passes.fuse.boxes import boxes_of, compute_parts, rowwise_axes
+
+
+def compute_only_demanded(program: Program) -> Program:
+    values = program.values
+    boxes = boxes_of(values, {x: {} for x in program.outputs.values()})
+    # A gather that moves up needs its indices sooner.
+    picks = {rows for box in boxes.values() for rows in box.values() if isinstance(rows, Value)}
+    parts = compute_parts(walk([*(x for x in values if x in picks), *values]), boxes)
+    return program.with_values({node: x for node, x in parts.items() if not boxes[node]})
+
+
+@rule
+def rows_of_a_computed_table(node: Gather) -> Value | None:
+    """A causal mask for the longest sequence is never built: each reader computes its own rows, in a loop too."""
+    table, index, axis = node.x, node.index, node.axis
+    is_cheap = isinstance(table, Elementwise | Reshape | Transpose) and table.is_fixed
+    if not is_cheap or axis not in rowwise_axes(table) or not dims.at_most(2 * index.size, table.shape[axis]):
+        return None
+    return b.reshape(compute_parts([table], {table: {axis: index}})[table], node.shape)
+
+
+@rule
+def one_concatenation(node: Concatenate, *, uses: Uses) -> Value:
+    """Padding by reflection adds one side at a time, and each would copy the whole."""
+
+    def parts(x: Value) -> Sequence[Value]:
+        return x.parts if isinstance(x, Concatenate) and x.axis == node.axis and uses(x) == 1 else [x]
+
+    return node.replace(parts=tuple(part for x in node.parts for part in parts(x)))

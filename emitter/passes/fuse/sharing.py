@@ -1,0 +1,51 @@
+"""Keeps each weight in the file once, within a program and across signatures."""
+
+import dataclasses
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Mapping, Sequence, Set
+
+from jax2tflite.emitter.ir import Program, Rules, Value, b, rule
+from jax2tflite.emitter.ir.content import fingerprint, same_elements, storage
+from jax2tflite.emitter.ir.ops import Constant
+from jax2tflite.emitter.passes.driver import Pass, run
+from jax2tflite.schemas import Options
+
+
+def _is_weight(x: Value) -> bool:
+    return x.is_constant and not x.is_small
+
+
+def merge_equal_weights(programs: Sequence[Program]) -> list[Program]:
+    """A weight that equals an earlier one, or its transpose, becomes a view of that one."""
+    seen: dict[Hashable, list[Value]] = defaultdict(list)
+    return [Rules(_seen_before, once=True)(program, seen=seen) for program in programs]
+
+
+@rule
+def _seen_before(node: Constant, *, seen: Mapping[Hashable, list[Value]]) -> Value | None:
+    if node.is_small:
+        return None
+    for earlier in seen[fingerprint(node)]:
+        if same_elements(earlier, node):
+            return b.reshape(earlier, node.shape)
+    is_matrix = sum(size != 1 for size in node.shape) == 2 and node.shape[-1] != 1 != node.shape[-2]
+    for view in (node, b.swap_last(node)) if is_matrix else (node,):
+        seen[fingerprint(view)].append(view)
+    return None
+
+
+def with_own_weights(folding: Sequence[Pass], programs: Sequence[Program], options: Options) -> list[Program]:
+    """Those that have one reader. One that `folding` would change in two ways is left alone in all programs."""
+
+    def owning(program: Program, frozen: Set[Hashable]) -> Program:
+        readers = Counter(storage(x) for node in program.values for x in node.inputs if _is_weight(x))
+        return dataclasses.replace(program, own_weights={key for key, count in readers.items() if count == 1} - frozen)
+
+    tried = run(folding, [owning(program, set()) for program in programs], options) if programs[1:] else []
+    forms = Counter(map(storage, {x for program in tried for x in program.values if _is_weight(x)}))
+    return [owning(program, {key for key, count in forms.items() if count > 1}) for program in programs]
+
+
+def can_change(weights: Value, program: Program) -> bool:
+    """Whether a layer's weights can be changed without a second copy in the file."""
+    return weights.is_constant and (weights.is_small or storage(weights) in program.own_weights)

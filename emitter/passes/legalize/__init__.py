@@ -1,0 +1,1 @@
+"""Passes that bring a program within what the kernels can do."""

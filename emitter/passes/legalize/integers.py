@@ -1,0 +1,130 @@
+"""Builds the integer and boolean ops that have no classic kernel from those that do.
+
+There is no AND, OR or left shift, no integer matrix product, and int64 has only +, -, *, modulus and comparisons.
+"""
+
+import numpy as np
+
+from jax2tflite.emitter.ir import BOOL, F32, I32, I64, Program, Value, b, dims, dtypes, ops, ranges, translate
+
+_EXACT_IN_FLOAT32 = 2**24
+
+
+def expand_integers(program: Program) -> Program:
+    def visit(node: Value, inputs: list[Value]) -> Value:
+        result = _expanded(node, inputs) if inputs and inputs[0].is_discrete else None
+        return b.broadcast_to(result, node.shape) if result else node.on(inputs)
+
+    return translate(program, visit)
+
+
+def _expanded(node: Value, inputs: list[Value]) -> Value | None:
+    """Facts are asked of the node's own inputs, as those have not lost their ranges to an expansion."""
+    x, y = inputs[0], inputs[-1]
+    match node:
+        case ops.Position() | ops.TopK() if x.dtype == BOOL:
+            return node.on([b.cast(x, I32)])
+        case ops.Pad() if x.dtype == BOOL:
+            return b.not_equal(node.on(b.cast(each, I32) for each in inputs), 0)
+        case _ if x.dtype == BOOL:
+            return b.not_equal(x, y) if isinstance(node, ops.Xor) else None
+        case ops.Not():
+            return -1 - x
+        case ops.Abs():
+            return b.maximum(x, -x)
+        case ops.ShiftLeft():
+            return x * _power_of_two(y)
+        case ops.And() if _is_low_mask(y):
+            return x % (y.scalar + 1)
+        case ops.Or(p, q) if _disjoint(p, q) or _disjoint(q, p):
+            return x + y
+        case ops.And() | ops.Or() | ops.Xor():
+            return _bitwise(node, x, y)
+        case ops.ShiftRight(own) | ops.ShiftRightUnsigned(own):
+            return _shift_right(x, y, isinstance(node, ops.ShiftRight) or ranges.bounds(own)[0] == 0)
+        case ops.Div() | ops.FloorDiv() if x.dtype == I64:
+            return _long_division(x, y, type(node))
+        case ops.Position(axis=axis) if x.dtype == I64:
+            best = b.reduce(node.finds, x, [axis], keepdims=True)
+            return ops.Argmax(b.cast(b.equal(x, best), I32), axis)
+        case ops.Matmul():
+            return _product(x, y, *map(_magnitude, node.inputs))
+
+
+def _is_low_mask(x: Value) -> bool:
+    """Whether it is one less than a power of two that its type can hold."""
+    return x.scalar is not None and 0 < x.scalar < dtypes.limits(x.dtype)[1] and (x.scalar + 1).bit_count() == 1
+
+
+def _power_of_two(exponent: Value) -> Value:
+    """It wraps, so 2 to the word's width is 0."""
+    width = dtypes.bits(exponent.dtype)
+    table = np.array([2**n % 2**width for n in range(width + 1)], np.uint64).astype(exponent.dtype)
+    return b.gather(b.constant(table), b.cast(exponent, I32))
+
+
+def _disjoint(high: Value, low: Value) -> bool:
+    """Whether `low` lies wholly in the zero bits at the bottom of `high`, as in a rotation."""
+    if isinstance(high, ops.ShiftLeft) and high.y.scalar is not None:
+        return ranges.within(low, 0, 2**high.y.scalar - 1)
+    return bool(high.scalar) and ranges.within(low, 0, (high.scalar & -high.scalar) - 1)
+
+
+def _halves(x: Value) -> list[Value]:
+    return b.unstack(ops.Bitcast(x, dtype=I32), -1)
+
+
+def _bitwise(node: Value, x: Value, y: Value) -> Value:
+    if x.dtype == I64:
+        return ops.Bitcast(b.stack([_bitwise(node, *pair) for pair in zip(_halves(x), _halves(y))], -1), dtype=I64)
+    if isinstance(node, ops.Xor):
+        return x ^ y
+    # x + y = 2 (x & y) + (x ^ y). Halve each term, so that the top bit is not lost.
+    both = (x >> 1) + (y >> 1) + (x % 2) * (y % 2) - ((x ^ y) >> 1)
+    return both if isinstance(node, ops.And) else x + y - both
+
+
+def _shift_right(x: Value, by: Value, fill_with_sign: bool) -> Value:
+    if x.dtype == I32:
+        return x >> by if fill_with_sign else (x >> by) - (x >> 31) * _power_of_two(32 - by)
+    (low, high), by = _halves(x), b.cast(by, I32)
+
+    def widened(half: Value, amount: Value, signed: bool) -> Value:
+        shifted = b.cast(_shift_right(half, amount, signed), I64)
+        return shifted if signed else shifted % 2**32
+
+    near, far = b.minimum(by, 31), b.maximum(by - 32, 0)
+    upper = widened(high, b.constant(0, I32), fill_with_sign) * _power_of_two(b.cast(32 - near, I64))
+    return b.where(by < 32, upper + widened(low, near, False), widened(high, far, fill_with_sign))
+
+
+def _long_division(x: Value, y: Value, op: type[ops.Binary]) -> Value:
+    """Once the modulus is taken off, the division is exact, and each float estimate adds 21 bits of its quotient."""
+    if all(ranges.within(each, 1 - 2**31, 2**31 - 1) for each in (x, y)):
+        return b.cast(b.apply(op, b.cast(x, I32), b.cast(y, I32)), I64)
+    modulus = x % y
+    overshot = b.not_equal(modulus, 0) & b.not_equal(x < 0, y < 0)
+    rest, quotient = x - b.where(overshot, modulus - y, modulus), b.full((), 0, I64)
+    for _ in range(4):
+        estimate = b.round_even(b.cast(rest, F32) / b.cast(y, F32) * (1 - 2**-22))
+        step = b.cast(estimate, I64)
+        rest, quotient = rest - step * y, quotient + step
+    return quotient if op is ops.Div else quotient - b.cast(overshot, I64)
+
+
+def _magnitude(x: Value) -> int:
+    low, high = ranges.bounds(x)
+    return max(-low, high, 1) if dims.is_static((low, high)) else _EXACT_IN_FLOAT32
+
+
+def _product(x: Value, y: Value, x_most: int, y_most: int) -> Value:
+    """Small integers multiply exactly as floats, in runs short enough for the sums to stay exact."""
+    length, run = x.shape[-1], _EXACT_IN_FLOAT32 // (x_most * y_most)
+    if dims.is_symbolic(length) or length > 64 * run:
+        return b.reduce(ops.Sum, b.expand_dims(x, -1) * b.expand_dims(y, -3), [-2])
+
+    def cut(each: Value, axis: int, start: int) -> Value:
+        return b.slice_axis(b.cast(each, F32), axis, start, min(start + run, length))
+
+    parts = [b.cast(b.matmul(cut(x, -1, start), cut(y, -2, start)), x.dtype) for start in range(0, length, run)]
+    return sum(parts[1:], parts[0])

@@ -1,0 +1,25 @@
+"""WHILE overwrites its state in order, so a swap would lose a value, and IF writes a repeated result only once.
+
+Such results are copied.
+"""
+
+from collections.abc import Sequence
+
+from jax2tflite.emitter.ir import Value, b, rule
+from jax2tflite.emitter.ir.ops import If, While
+
+
+def _own(results: Sequence[Value], variables: Sequence[Value] = ()) -> tuple[Value, ...]:
+    taken: list[Value] = []
+    for position, x in enumerate(results):
+        while not x.is_constant and (x in taken or (x in variables and x is not variables[position])):
+            x = b.copy(x)
+        taken.append(x)
+    return tuple(taken)
+
+
+@rule
+def separate_results(node: If | While) -> Value:
+    if isinstance(node, If):
+        return node.replace(if_true=_own(node.if_true), if_false=_own(node.if_false))
+    return node.replace(following=_own(node.following, node.variables))

@@ -1,0 +1,103 @@
+"""The last pass: gives kernels their sizes as tensors, and computes symbolic ones from the inputs' shapes.
+
+A size stays constant where it can, by -1 or by counting from the end, since XNNPACK takes only those.
+"""
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+
+from jax2tflite.emitter.ir import I32, Dim, Program, Value, apply, b, constant, dims, ops, translate
+
+_ON_TENSORS = {"floordiv": ops.FloorDiv, "mod": ops.FloorMod, "max": ops.Maximum, "min": ops.Minimum}
+
+
+def add_sizes(program: Program) -> Program:
+    sizes = _Sizes(program.inputs.values())
+
+    def visit(node: Value, inputs: list[Value]) -> Value:
+        match node:
+            case ops.Sizes():
+                return sizes.reshape(b.cast(sizes.vector(node.sizes), node.dtype), node.shape)
+            case ops.Reshape():
+                return sizes.reshape(inputs[0], node.shape)
+            case ops.SegmentSum():  # SCATTER_ND takes each index as a vector
+                inputs[1] = sizes.reshape(inputs[1], (*inputs[1].shape, 1))
+        sized = {"size_operands": tuple(sizes.operands(node))} if isinstance(node, ops.Sized) else {}
+        return node.on(inputs, **sized)
+
+    return translate(program, visit)
+
+
+class _Sizes:
+    def __init__(self, inputs: Iterable[Value]) -> None:
+        self.axes: dict[Dim, tuple[Value, int]] = {}
+        for x in inputs:
+            for axis, size in enumerate(x.shape):
+                self.axes.setdefault(size, (x, axis))
+        self.variables: dict[str, Value] = {}
+
+    def operands(self, node: ops.Sized) -> list[Value]:
+        match node:
+            case ops.Tile(repeats=sizes) | ops.ResizeImage(image=sizes):
+                return [self.vector(sizes)]
+            case ops.Slice(x, start, stop):
+                return [self.vector(map(_from_either_end, side, x.shape)) for side in (start, stop)]
+            case ops.Pad(low=low, high=high):
+                return [self.reshape(self.vector(n for pair in zip(low, high) for n in pair), (node.rank, 2))]
+            case ops.Broadcast() | ops.SegmentSum() | ops.TransposedConv():
+                return [self.vector(node.shape)]
+            case ops.Iota(count) | ops.Segments(count=count) | ops.TopK(k=count):
+                return [self.reshape(self.element(count), ())]
+        raise NotImplementedError(node)
+
+    def reshape(self, x: Value, shape: dims.Shape) -> Value:
+        return x if x.shape == shape else ops.Reshape(x, shape, size_operands=(self.shape_operand(shape),))
+
+    def shape_operand(self, shape: dims.Shape) -> Value:
+        if sum(map(dims.is_symbolic, shape)) == 1 and 0 not in shape:
+            return b.vector(-1 if dims.is_symbolic(size) else size for size in shape)
+        return self.vector(shape)
+
+    def vector(self, sizes: Iterable[Dim]) -> Value:
+        sizes = list(sizes)
+        if dims.is_static(sizes):
+            return b.vector(sizes)
+        return b.concatenate([self.element(size) for size in sizes], 0) if sizes[1:] else self.element(sizes[0])
+
+    def element(self, size: Dim) -> Value:
+        """One size, as a vector."""
+        if not dims.is_symbolic(size):
+            return b.vector([size])
+        if size in self.axes:
+            x, axis = self.axes[size]
+            ends = b.vector([axis]), b.vector([axis + 1])
+            return ops.Slice(ops.ShapeOf(x), (axis,), (axis + 1,), (1,), size_operands=ends)
+        functions = {name: partial(apply, op) for name, op in _ON_TENSORS.items()}
+        return dims.evaluate(size, {name: self.variable(name) for name in dims.variables(size)}, functions)
+
+    def variable(self, name: str) -> Value:
+        """JAX exports only if the variables can be solved for in turn, each from a size that is linear in it."""
+        while name not in self.variables:
+            found = next(filter(None, map(self._solved, self.axes)))
+            self.variables.update(found)
+        return self.variables[name]
+
+    def _solved(self, size: Dim) -> Mapping[str, Value]:
+        names = dims.variables(size)
+        unknown = [name for name in names if name not in self.variables]
+        if len(unknown) != 1:
+            return {}
+        symbols = {name: dims.variable(name) for name in names}
+        rest, with_one = (dims.evaluate(size, symbols | {unknown[0]: n}) for n in (0, 1))
+        factor = with_one - rest
+        if dims.is_symbolic(factor) or factor * symbols[unknown[0]] + rest != size:
+            return {}
+        multiple = self.element(size) - self.element(rest) if rest != 0 else self.element(size)
+        return {unknown[0]: multiple // constant(factor, I32) if factor != 1 else multiple}
+
+
+def _from_either_end(position: Dim, length: Dim) -> Dim:
+    """A position as STRIDED_SLICE takes it. The very end comes out as 0, and is marked by `end_mask`."""
+    if not dims.is_symbolic(position) or dims.is_symbolic(position - length):
+        return position
+    return position - length

@@ -1,0 +1,1 @@
+"""Passes that suit the work to the way that the runtime does it."""

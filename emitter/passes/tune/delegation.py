@@ -1,0 +1,58 @@
+"""Swaps ops that XNNPACK does not take for ones that it does, or failing that for faster builtins."""
+
+from collections.abc import Set
+
+import numpy as np
+
+from jax2tflite.emitter.ir import SMALL, Program, Rules, Shape, Value, b, constant, dims, fusion, on_behalf_of, rule
+from jax2tflite.emitter.ir.dtypes import CARRIERS, F32
+from jax2tflite.emitter.ir.ops import Broadcast, Elementwise, Mean, Pad, Reshape, Sum, Tile
+
+
+def _is_small(shape: Shape) -> bool:
+    return dims.is_static(shape) and 0 < dims.product(shape) <= SMALL
+
+
+@rule
+def broadcast_by_ones(node: Broadcast) -> Value | None:
+    is_worth_it = node.dtype == F32 and not node.x.is_constant and _is_small(node.repeats)
+    return node.x * constant(np.ones(node.repeats, F32)) if is_worth_it else None
+
+
+@rule
+def pad_by_concatenation(node: Pad) -> Value | None:
+    """Padding with anything but zeros is a concatenation with constants."""
+    x, fill = node.sources
+    if node.dtype != F32 or x.is_constant or not fill.scalar:
+        return None
+    for axis, amounts in enumerate(zip(node.low, node.high)):
+        shapes = [dims.replaced(x.shape, axis, amount) for amount in amounts]
+        if not all(_is_small(shape) or amount == 0 for shape, amount in zip(shapes, amounts)):
+            return None
+        low, high = ([constant(np.full(shape, fill.data))] if shape[axis] != 0 else [] for shape in shapes)
+        x = b.concatenate([*low, x, *high], axis) if low or high else x
+    return x
+
+
+def tile_broadcasts(program: Program) -> Program:
+    """BROADCAST_TO works out each element's place by division. TILE copies runs, and a constant's only once."""
+    # These are for kernels that cannot broadcast, and the TFLite converter would drop a TILE there all the same.
+    kept = {x for node in program.values if isinstance(node, Elementwise) for x in node.inputs}
+    return Rules(_tiled, once=True)(program, kept=kept)
+
+
+@rule
+def _tiled(node: Broadcast, *, original: Value, kept: Set[Value]) -> Value | None:
+    is_free = node.dtype in CARRIERS and node.rank and original not in kept
+    return Tile(b.reshape(node.x, node.compact), node.shape) if is_free else None
+
+
+@fusion
+def reduce_without_reshape(node: Reshape) -> Value | None:
+    """The kernel can drop the axes itself, which spares a small model a percent or two."""
+    match node.x:
+        case Sum(keepdims=True) | Mean(keepdims=True) as reduced if node.dtype == F32:
+            for axes in (reduced.axes, tuple(axis for axis, size in enumerate(reduced.shape) if size == 1)):
+                if node.shape == tuple(size for axis, size in enumerate(reduced.shape) if axis not in axes):
+                    with on_behalf_of(reduced.origin):
+                        return reduced.replace(axes=axes, keepdims=False)

@@ -1,0 +1,47 @@
+"""Takes work out of loops. What does not change between trips leaves by itself: see `ir.schedule`."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from jax2tflite.emitter.ir import I32, Program, Rules, Value, b, rule, walk
+from jax2tflite.emitter.ir.ops import Dense, Gather, Reshape, Result, While
+
+
+@rule
+def project_inputs_first(node: Dense) -> Value | None:
+    """A scan's dense(xs[i]) becomes dense(xs)[i]: one large product in place of many thin ones."""
+    match node.x:
+        case (Gather() as step) | Reshape(Gather() as step) if step.shape[-1:] == node.x.shape[-1:]:
+            xs, index = step.inputs
+            counts_trips = index.size == 1 and len(index.free) == 1 and all(x.dtype == I32 for x in index.free)
+            is_pure = counts_trips and all(x.size == 1 for x in walk([index], lambda x: not x.free))
+            if is_pure and not xs.is_constant and index.free.isdisjoint(xs.free) and step.axis != xs.rank - 1:
+                return b.reshape(step.replace(x=node.replace(x=xs)), node.shape)
+
+
+def drop_unused_state(program: Program) -> Program:
+    """A scan's stacked outputs, for one, are often thrown away."""
+    used: dict[While, set[int]] = defaultdict(set)
+    for node in program.values:
+        if isinstance(node, Result) and isinstance(node.control, While):
+            used[node.control].add(node.index)
+    kept = {loop: _needed(loop, indices) for loop, indices in used.items()}
+    return Rules(_of_a_smaller_loop, once=True)(program, kept=kept) if kept else program
+
+
+@rule
+def _of_a_smaller_loop(node: Result, *, original: Result, kept: Mapping[Value, list[int]]) -> Value | None:
+    if not isinstance(loop := node.control, While):
+        return None
+    state = kept[original.control]
+    initial, variables, following = (tuple(x[i] for i in state) for x in (loop.initial, loop.variables, loop.following))
+    return Result(While(initial, variables, loop.condition, following), state.index(node.index))
+
+
+def _needed(loop: While, used: set[int]) -> list[int]:
+    while True:
+        read = loop.condition.free.union(*(loop.following[i].free for i in used))
+        more = {i for i, variable in enumerate(loop.variables) if variable in read} - used
+        if not more:
+            return sorted(used)
+        used = used | more

@@ -1,0 +1,155 @@
+"""The TFLite interpreters, each in a worker."""
+
+import dataclasses
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from jax2tflite.emitter.frontend.entry import Entry
+from jax2tflite.emitter.ir import Array
+from jax2tflite.emitter.runtimes.binding import Binding, Mismatch, bind
+from jax2tflite.emitter.runtimes.runtime import RunFailed, RuntimeMissing
+from jax2tflite.emitter.tflite import StoredModel
+
+OLD_RUNTIME = "JAX2TFLITE_OLD_RUNTIME"
+
+_WORKER = Path(__file__).with_name("interpreter_worker.py")
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    outputs: dict[str, Array]
+    seconds: float
+    partitions: list[tuple[list[int], list[int]]]
+    """The input and output tensors of each part of the first subgraph that XNNPACK took."""
+
+
+class Worker:
+    """The process of one interpreter package. It starts at once, to load while the model is still being made."""
+
+    def __init__(self, python: list[str], package: str, seconds: float, script: Path = _WORKER) -> None:
+        self.package, self.version, self._seconds = package, "", seconds
+        self._command = [*python, str(script), package]
+        self._folder = tempfile.TemporaryDirectory(prefix="parity-")
+        self._log, self._arrays = Path(self._folder.name, "log"), Path(self._folder.name, "arrays.npz")
+        self._process: subprocess.Popen[str] | None = None
+        self._start()
+
+    @classmethod
+    def current(cls, seconds: float) -> Self:
+        return cls([sys.executable, "-P"], "ai_edge_litert", seconds)
+
+    @classmethod
+    def old(cls, seconds: float) -> Self | None:
+        python = os.environ.get(OLD_RUNTIME)
+        return cls([python, "-I"], "tflite_runtime", seconds) if python else None
+
+    def close(self) -> None:
+        self._stop()
+        self._folder.cleanup()
+
+    def run(
+        self, model: Path, binding: Binding, inputs: Mapping[str, Array], delegated: bool, timing_seconds: float = 0
+    ) -> Run:
+        np.savez(self._arrays, *(inputs[name] for name in binding.inputs))
+        answer = self.request(
+            model=str(model),
+            delegated=delegated,
+            subgraph=binding.subgraph,
+            inputs=list(binding.inputs.values()),
+            outputs=list(binding.outputs.values()),
+            arrays=str(self._arrays),
+            timing_seconds=timing_seconds,
+        )
+        with np.load(self._arrays) as archive:
+            outputs = {name: archive[f"arr_{i}"] for i, name in enumerate(binding.outputs)}
+        return Run(outputs, answer["seconds"], answer["partitions"])
+
+    def request(self, **request: Any) -> Any:
+        """The script's answer. Raises `RunFailed` or `RuntimeMissing`."""
+        answer = self._ask(seconds=self._seconds, **request)
+        if "error" in answer:
+            raise RunFailed("error", f"does not run: {' '.join(answer['error'].split())[:300].rstrip('.')}")
+        return answer
+
+    def _start(self) -> None:
+        self._greeted = False
+        with self._log.open("w") as log:
+            try:
+                pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log, "text": True}
+                self._process = subprocess.Popen(self._command, env=os.environ | {"OPENBLAS_NUM_THREADS": "1"}, **pipes)
+            except OSError as error:
+                print(error, file=log)
+
+    def _stop(self) -> None:
+        if process := self._process:
+            self._process = None
+            process.kill()
+            process.communicate()
+
+    def _ask(self, **request: Any) -> Any:
+        if not self._process:
+            self._start()
+        if not self._greeted:
+            if not (greeting := self._read_line()):
+                self._stop()
+                raise RuntimeMissing(f"{self.package} does not start under {self._command[0]} ({self._last_words()})")
+            self.version, self._greeted = json.loads(greeting)["version"], True
+        assert self._process and self._process.stdin
+        print(json.dumps(request), file=self._process.stdin, flush=True)
+        if answer := self._read_line():
+            return json.loads(answer)
+        status = self._process.wait()
+        self._stop()
+        if status == -signal.SIGALRM:
+            raise RunFailed("hang", f"had not finished after {self._seconds:g} s")
+        how = signal.strsignal(-status) if status < 0 else self._last_words()
+        raise RunFailed("crash", f"crashes the interpreter ({how})")
+
+    def _read_line(self) -> str:
+        return self._process.stdout.readline() if self._process and self._process.stdout else ""
+
+    def _last_words(self) -> str:
+        return self._log.read_text(errors="replace").strip().rpartition("\n")[2][:200]
+
+
+@dataclasses.dataclass(frozen=True)
+class Interpreter:
+    """A .tflite in one interpreter package, with XNNPACK or with the builtin kernels alone."""
+
+    name: str
+    worker: Worker
+    model: StoredModel
+    delegated: bool
+    is_decisive: bool = True
+
+    @property
+    def description(self) -> str:
+        kernels = "XNNPACK" if self.delegated else "builtin kernels"
+        return f"{self.worker.package.replace('_', '-')} {self.worker.version} with {kernels}"
+
+    @property
+    def keeps_infinity(self) -> bool:
+        return self.delegated and self.worker.package == "ai_edge_litert"
+
+    def run(self, entry: Entry, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        return self.timed(entry, inputs, 0).outputs
+
+    def timed(self, entry: Entry, inputs: Mapping[str, Array], seconds: float) -> Run:
+        """Runs again until that much time is spent, and keeps the least."""
+        has_uint16_scalar = any(x.dtype == np.uint16 and not x.ndim for x in inputs.values())
+        if self.worker.package == "tflite_runtime" and has_uint16_scalar:
+            raise RunFailed("inconclusive", "takes a uint16 scalar, which this runtime's Python API cannot pass")
+        try:
+            binding = bind(self.model, entry)
+        except Mismatch as mismatch:
+            raise RunFailed("error", f"does not fit the artifact: {mismatch}") from None
+        return self.worker.run(self.model.path, binding, inputs, self.delegated, seconds)

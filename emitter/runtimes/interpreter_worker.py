@@ -1,0 +1,101 @@
+"""Runs models in an interpreter, in a process that may crash or hang without harm.
+
+This is a script. It may run under the Python of tflite-runtime, so it needs only that or ai-edge-litert, and NumPy.
+Each line of its input is a request in JSON, and each line of its output an answer. Arrays pass through an .npz.
+"""
+
+import contextlib
+import importlib
+import json
+import os
+import signal
+import sys
+import time
+from typing import Any
+
+import numpy as np
+
+_MOST_REPEATS = 20
+
+
+class _Model:
+    """Calls the wrapper as the signature runner does, which itself cannot pass empty tensors or unnamed ones."""
+
+    def __init__(self, package: Any, path: str, delegated: bool) -> None:
+        resolvers = package.OpResolverType
+        kernels = resolvers.AUTO if delegated else resolvers.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+        self.key = path, delegated
+        self.interpreter = package.Interpreter(model_path=path, num_threads=1, experimental_op_resolver_type=kernels)
+        self.wrapper = self.interpreter._interpreter
+
+    def feed(self, subgraph: int, arrays: dict[int, Any]) -> None:
+        for index, array in arrays.items():
+            if tuple(self.wrapper.TensorSize(index, subgraph)) != array.shape:
+                self.wrapper.ResizeInputTensor(index, np.array(array.shape, np.int32), True, subgraph)
+        self.wrapper.AllocateTensors(subgraph)
+        for index, array in arrays.items():
+            if array.size:
+                self._write(subgraph, index, array)
+
+    def _write(self, subgraph: int, index: int, array: Any) -> None:
+        dtype = self.wrapper.TensorType(index, subgraph)
+        scale, zero = self.wrapper.TensorQuantization(index, subgraph)
+        if scale and array.dtype.kind == "f" and np.dtype(dtype).kind in "iu":
+            array = np.clip(np.rint(array / scale) + zero, np.iinfo(dtype).min, np.iinfo(dtype).max)
+        if dtype == np.uint16 and array.ndim:  # tflite-runtime's SetTensor rejects these
+            self.wrapper.tensor(self.wrapper, index, subgraph)[...] = array
+        else:
+            self.wrapper.SetTensor(index, np.asarray(array, dtype), subgraph)
+
+    def read(self, subgraph: int, index: int) -> Any:
+        shape = self.wrapper.TensorSize(index, subgraph)
+        if not shape.all():
+            return np.zeros(shape, self.wrapper.TensorType(index, subgraph))
+        array = np.asarray(self.wrapper.GetTensor(index, subgraph))
+        scale, zero = self.wrapper.TensorQuantization(index, subgraph)
+        return np.asarray((array.astype(np.float32) - zero) * scale) if scale and array.dtype.kind in "iu" else array
+
+    def invoke(self, subgraph: int) -> float:
+        started = time.perf_counter()
+        self.wrapper.Invoke(subgraph)
+        return time.perf_counter() - started
+
+    def partitions(self) -> list[list[list[int]]]:
+        """The inputs and the outputs of each part of the first subgraph that a delegate took."""
+        nodes = [i for i in range(self.wrapper.NumNodes()) if self.wrapper.NodeName(i) == "DELEGATE"]
+        return [[self.wrapper.NodeInputs(i).tolist(), self.wrapper.NodeOutputs(i).tolist()] for i in nodes]
+
+
+def _serve(model: _Model, request: dict[str, Any]) -> dict[str, Any]:
+    subgraph = request["subgraph"]
+    with np.load(request["arrays"]) as archive:
+        inputs = dict(zip(request["inputs"], (archive[f"arr_{i}"] for i in range(len(archive)))))
+    times: list[float] = []
+    while not times or (sum(times) < request["timing_seconds"] and len(times) < _MOST_REPEATS):
+        model.feed(subgraph, inputs)  # a run may overwrite its inputs
+        times.append(model.invoke(subgraph))
+    np.savez(request["arrays"], *(model.read(subgraph, index) for index in request["outputs"]))
+    return {"seconds": min(times), "partitions": model.partitions()}
+
+
+def main(name: str) -> None:
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # kernels print
+    package, model = importlib.import_module(f"{name}.interpreter"), None
+    print(json.dumps({"version": importlib.import_module(name).__version__}), file=answers)
+    for request in map(json.loads, sys.stdin):
+        signal.setitimer(signal.ITIMER_REAL, request["seconds"])  # its signal ends the process, wherever that is
+        try:
+            if not model or model.key != (request["model"], request["delegated"]):
+                model = None  # first, so that two never share the memory
+                model = _Model(package, request["model"], request["delegated"])
+            answer = _serve(model, request)
+        except (RuntimeError, ValueError) as error:
+            model, answer = None, {"error": str(error)}
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        print(json.dumps(answer), file=answers)
+
+
+if __name__ == "__main__":
+    with contextlib.suppress(BrokenPipeError, KeyboardInterrupt):
+        main(sys.argv[1])

@@ -1,0 +1,38 @@
+"""A CPU, with XNNPACK or without, under tflite-runtime 2.14 or any later release."""
+
+from jax2tflite.emitter.ir import Rules
+from jax2tflite.emitter.passes import CHOSEN, OPTIMIZED, Pass, is_fast
+from jax2tflite.emitter.passes.fuse import attention
+from jax2tflite.emitter.passes.legalize import ranks
+from jax2tflite.emitter.passes.tune import delegation, scans, subpixel, swaps
+from jax2tflite.emitter.targets import Target
+from jax2tflite.schemas import Options
+
+
+def _is_float(options: Options) -> bool:
+    """Whether it is a .tflite that XNNPACK runs in float32, which is what the finest tuning assumes."""
+    return options.quantize == "none" and not options.is_plain_tensorflow
+
+
+def _is_fast_float(options: Options) -> bool:
+    return _is_float(options) and is_fast(options)
+
+
+_DELEGATED = Rules(delegation.broadcast_by_ones, delegation.pad_by_concatenation, once=True)
+
+TARGET = Target(
+    "The CPU",
+    tuning=[
+        Pass("transposed convolutions by phases", CHOSEN, Rules(subpixel)),
+        Pass("read caches in place", CHOSEN, Rules(attention.single_row_in_place), when=_is_fast_float),
+        Pass("swap kernels", CHOSEN, swaps.tune_kernels, when=_is_fast_float),
+        Pass("add gates together", CHOSEN, Rules(scans.gates_together), when=_is_float),
+        Pass("stack results in blocks", CHOSEN, scans.stack_in_blocks, when=_is_float),
+    ],
+    fitting=[
+        Pass("stay in xnnpack", OPTIMIZED, _DELEGATED, when=is_fast),
+        Pass("limit ranks", OPTIMIZED, ranks.limit_ranks),
+        Pass("drop reduced axes", OPTIMIZED, Rules(delegation.reduce_without_reshape), when=_is_float),
+        Pass("tile broadcasts", OPTIMIZED, delegation.tile_broadcasts, when=_is_float),
+    ],
+)

@@ -1,0 +1,104 @@
+"""Reads the structure of any .tflite, and leaves its weights on the disk."""
+
+import shutil
+import struct
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from jax2tflite.emitter.tflite.kernels import BUILTIN_NAMES, oldest_runtime
+from jax2tflite.emitter.tflite.model_file import ModelFile
+from jax2tflite.emitter.tflite.tensors import text_of
+from jax2tflite.emitter.tflite.uses import as_lists
+from jax2tflite.schemas import InvalidModel, ModelFacts
+
+_CORRUPTION = (struct.error, IndexError, KeyError, ValueError, TypeError, AttributeError)
+_OUTPUTS_FIELD = 8
+
+
+class StoredModel:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with path.open("rb") as file:
+            if file.read(8)[4:] != b"TFL3":
+                raise InvalidModel("The model is not a .tflite file. Give the artifact first, and then the model.")
+        try:
+            self._root = schema.Model.GetRootAs(memoryview(np.memmap(path, mode="r")))
+            self._codes = [schema.OperatorCodeT.InitFromObj(x) for x in _listed(self._root, "OperatorCodes")]
+            for code in self._codes:
+                code.builtinCode = max(code.builtinCode, code.deprecatedBuiltinCode)
+            self._subgraphs = _listed(self._root, "Subgraphs")
+            self._signatures = [schema.SignatureDefT.InitFromObj(x) for x in _listed(self._root, "SignatureDefs")]
+            self._names = [_name(code) for code in self._codes]
+            self.facts = self._facts()
+        except _CORRUPTION:
+            raise _corrupted() from None
+
+    def _facts(self) -> ModelFacts:
+        ops = Counter(self._names[op.OpcodeIndex()] for graph in self._subgraphs for op in _listed(graph, "Operators"))
+        size = self.path.stat().st_size
+        return ModelFacts(size=size, ops=dict(ops.most_common()), oldest_runtime=oldest_runtime(self._codes))
+
+    def unpacked(self) -> ModelFile:
+        """The graphs of a file from elsewhere, in the form that our own have. A tensor has a buffer if it has data."""
+        model = ModelFile()
+        try:
+            model.operator_codes = self._codes
+            model.subgraphs = [schema.SubGraphT.InitFromObj(each) for each in self._subgraphs]
+            filled = [bool(each.DataLength() or each.Size()) for each in _listed(self._root, "Buffers")]
+            for subgraph in model.subgraphs:
+                as_lists(subgraph)
+                for tensor in subgraph.tensors:
+                    tensor.buffer *= filled[tensor.buffer]
+            if max([0, *(each.subgraphIndex for each in self._signatures)]) >= len(model.subgraphs):
+                raise IndexError
+        except _CORRUPTION:
+            raise _corrupted() from None
+        return model
+
+    def ports(self, key: str) -> tuple[int, list[tuple[dict[str, int], list[int]]]]:
+        """The subgraph of that signature, or else of the first; its inputs and outputs, by name and in order."""
+        named = [each for each in self._signatures if text_of(each.signatureKey) == key]
+        signature = next(iter(named or self._signatures), None)
+        subgraph = signature.subgraphIndex if signature else 0
+        sides = (getattr(signature, side, None) or () for side in ("inputs", "outputs"))
+        by_name = ({text_of(each.name): each.tensorIndex for each in side} for side in sides)
+        return subgraph, list(zip(by_name, (_indices(self._subgraphs[subgraph], x) for x in ("Inputs", "Outputs"))))
+
+    def copy_with_outputs(self, subgraph: int, tensors: Sequence[int], path: Path) -> None:
+        """A copy in which these tensors are outputs too, as only those outlive a run, or exist under a delegate."""
+        shutil.copyfile(self.path, path)
+        graph = self._subgraphs[subgraph]
+        outputs = list(dict.fromkeys([*_indices(graph, "Outputs"), *tensors]))
+        field, end = graph._tab.Pos + graph._tab.Offset(_OUTPUTS_FIELD), -(-self.facts.size // 4) * 4
+        with path.open("r+b") as file:
+            file.seek(end)
+            file.write(struct.pack(f"<I{len(outputs)}i", len(outputs), *outputs))
+            file.seek(field)
+            file.write(struct.pack("<I", end - field))
+
+
+def _corrupted() -> InvalidModel:
+    return InvalidModel("The model is truncated or corrupted. Convert it again, and send it as binary.")
+
+
+def _name(code: Any) -> str:
+    if code.builtinCode == schema.BuiltinOperator.CUSTOM:
+        return text_of(code.customCode)
+    return BUILTIN_NAMES.get(code.builtinCode, f"BUILTIN_{code.builtinCode}")
+
+
+def _listed(table: Any, field: str) -> list[Any]:
+    count = getattr(table, f"{field}Length")()
+    if count > len(table._tab.Bytes):
+        raise ValueError(f"{count} {field}")
+    return [getattr(table, field)(i) for i in range(count)]
+
+
+def _indices(table: Any, field: str) -> list[int]:
+    """Without the -1 that stands for an absent operand."""
+    return [index for index in _listed(table, field) if index >= 0]

@@ -1,0 +1,48 @@
+"""What a `TensorT` holds."""
+
+from typing import Any
+
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from jax2tflite.emitter.ir import Array, DType
+
+_TYPE_NAMES = {code: name.lower() for name, code in vars(schema.TensorType).items() if name.isupper()}
+
+
+def type_of(tensor: Any) -> str:
+    """As NumPy spells it."""
+    return _TYPE_NAMES[tensor.type]
+
+
+def shape_of(tensor: Any) -> tuple[int, ...]:
+    return () if tensor.shape is None else tuple(map(int, tensor.shape))
+
+
+def is_quantized(tensor: Any) -> bool:
+    parameters = tensor.quantization
+    return parameters is not None and (parameters.scale is not None or parameters.details is not None)
+
+
+def as_stored(array: Array, tensor: Any) -> Array:
+    """Real numbers as a computed tensor holds them. `as_real` is the way back."""
+    if not is_quantized(tensor):
+        return array
+    limits, parameters = np.iinfo(type_of(tensor)), tensor.quantization
+    steps = np.rint(array / parameters.scale[0]) + parameters.zeroPoint[0]
+    return np.asarray(np.clip(steps, limits.min, limits.max), limits.dtype)
+
+
+def as_real(array: Array, tensor: Any) -> Array:
+    if not is_quantized(tensor):
+        return np.asarray(array)
+    parameters = tensor.quantization
+    return np.asarray((array.astype(np.float32) - parameters.zeroPoint[0]) * parameters.scale[0], np.float32)
+
+
+def type_code(dtype: DType) -> int:
+    return int(getattr(schema.TensorType, dtype.name.upper()))
+
+
+def text_of(name: str | bytes | None) -> str:
+    return name if isinstance(name, str) else (name or b"").decode(errors="replace")

@@ -1,0 +1,74 @@
+"""The operators of a finished model, for the stages that read or edit one, whichever back end made it."""
+
+import dataclasses
+from typing import Any
+
+from ai_edge_litert import schema_py_generated as schema
+
+from jax2tflite.emitter.tflite.kernels import BUILTIN_NAMES, Kernel, kernel_named
+from jax2tflite.emitter.tflite.model_file import ModelFile
+from jax2tflite.schemas import Source
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Operator:
+    model: ModelFile
+    subgraph: int
+    raw: Any
+    """The `OperatorT`."""
+
+    @property
+    def name(self) -> str:
+        return BUILTIN_NAMES[self.model.operator_codes[self.raw.opcodeIndex].builtinCode]
+
+    @property
+    def kernel(self) -> Kernel:
+        return kernel_named(self.name)
+
+    @property
+    def version(self) -> int:
+        return int(self.model.operator_codes[self.raw.opcodeIndex].version)
+
+    @property
+    def options(self) -> Any:
+        return self.raw.builtinOptions
+
+    @property
+    def inputs(self) -> list[Any]:
+        """The `TensorT` of each, without optional ones that are absent."""
+        return [self.model.subgraphs[self.subgraph].tensors[i] for i in self.raw.inputs if i >= 0]
+
+    @property
+    def outputs(self) -> list[Any]:
+        return [self.model.subgraphs[self.subgraph].tensors[i] for i in self.raw.outputs]
+
+    def require_version(self) -> None:
+        """Raise the version of its builtin to what this use needs."""
+        self.model.operator_code(self.kernel.code, self.kernel.version(self))
+
+    @property
+    def source(self) -> Source:
+        """The user's line that asked for its result or, if the converter lost that, for an operand."""
+        values = (self.model.values.get((self.subgraph, i)) for i in (*self.raw.outputs, *self.raw.inputs))
+        return next((value.origin.source for value in values if value and value.origin), Source())
+
+
+def operators(model: ModelFile) -> list[Operator]:
+    """Those of all subgraphs, in order."""
+    return [Operator(model, index, raw) for index, graph in enumerate(model.subgraphs) for raw in graph.operators]
+
+
+def new_operator(model: ModelFile, name: str, inputs: list[int], outputs: list[int], options: Any = None) -> Any:
+    """An `OperatorT`, for the caller to put in a subgraph."""
+    raw = schema.OperatorT(opcodeIndex=model.operator_code(kernel_named(name).code, 1), inputs=inputs, outputs=outputs)
+    if options:
+        raw.builtinOptions = options
+        raw.builtinOptionsType = getattr(schema.BuiltinOptions, type(options).__name__[:-1])
+    return raw
+
+
+def as_lists(subgraph: Any) -> None:
+    """Of a `SubGraphT` that was read: the schema's classes give arrays, or None for an empty one."""
+    subgraph.operators = subgraph.operators or []
+    for each in (subgraph, *subgraph.operators):
+        each.inputs, each.outputs = ([] if x is None else x.tolist() for x in (each.inputs, each.outputs))

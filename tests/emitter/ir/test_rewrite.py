@@ -1,0 +1,58 @@
+import numpy as np
+
+from jax2tflite.emitter.ir import F32, Program, Rules, Value, b, constant, fusion, ops, rule
+from jax2tflite.emitter.passes.fuse import layers, patterns
+
+
+def program(x, *outputs):
+    return Program({"x": x}, {f"y{i}": y for i, y in enumerate(outputs)})
+
+
+def names(rewritten):
+    return [x.name for x in rewritten.values if x.inputs]
+
+
+@fusion
+def root_of_a_square(node: ops.Sqrt) -> Value | None:
+    match node:
+        case ops.Sqrt(ops.Mul(x, y)) if x is y:
+            return abs(x)
+
+
+@rule
+def halve(node: ops.Sin) -> Value:
+    return b.sin(node.x * 0.5)
+
+
+def test_a_fusion_applies_if_it_frees_what_it_absorbs():
+    x = ops.Input((3,), F32)
+    shared = b.exp(x)  # the replacement reads it too, so its other reader does not matter
+    assert names(Rules(root_of_a_square)(program(x, b.sqrt(shared * shared), shared))) == ["exp", "abs"]
+
+
+def test_a_fusion_leaves_what_another_op_reads():
+    x = ops.Input((3,), F32)
+    assert names(Rules(root_of_a_square)(program(x, b.sqrt(x * x), b.exp(x * x)))) == ["mul", "sqrt", "exp"]
+
+
+def test_a_fusion_applies_where_its_result_exists_already():
+    x = ops.Input((3,), F32)
+    assert names(Rules(root_of_a_square)(program(x, abs(x), b.sqrt(x * x)))) == ["abs"]
+
+
+def test_rules_apply_to_what_they_make():
+    x = ops.Input((2, 3), F32)
+    layer = ops.Dense(x, constant(np.ones((4, 3), F32)), constant(np.zeros(4, F32)))
+    (fused,) = Rules(layers.bias, layers.activation)(program(x, ops.Relu(layer + 1 - 3))).outputs.values()
+    assert (fused.name, fused.activation, fused.bias.data.tolist()) == ("dense", ops.Relu, [-2] * 4)
+
+
+def test_rules_that_apply_once_do_not():
+    x = ops.Input((3,), F32)
+    assert names(Rules(halve, once=True)(program(x, b.sin(x)))) == ["mul", "sin"]
+
+
+def test_no_pattern_takes_an_activated_op_for_plain():
+    x = ops.Input((3,), F32)
+    fused = Rules(layers.activation)(program(x, ops.Relu6(x * x)))
+    assert Rules(patterns)(fused).outputs["y0"] is ops.Activated(x, x, ops.Mul, ops.Relu6)

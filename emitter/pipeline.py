@@ -1,5 +1,6 @@
 """The stages of a conversion, from files to files."""
 
+import os
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -17,29 +18,32 @@ from jax2tflite.emitter.reporting import Progress, Stopwatch, unchecked
 from jax2tflite.emitter.tflite import ModelFile, StoredModel
 from jax2tflite.schemas import Inspection, InvalidOption, InvalidSamples, Limits, Obstacle, Options, Report, Unsupported
 
+StrPath = str | os.PathLike[str]
+
 
 def convert(
-    artifacts: Path | Mapping[str, Path],
-    output: Path,
+    artifacts: StrPath | Mapping[str, StrPath],
+    output: StrPath,
     options: Options = Options(),
     *,
-    samples: Sequence[Path] = (),
-    weights: Path | None = None,
+    samples: Sequence[StrPath] = (),
+    weights: StrPath | None = None,
     limits: Limits = Limits(),
-    failing_inputs: Path | None = None,
+    failing_inputs: StrPath | None = None,
     progress: Progress = lambda _: None,
 ) -> Report:
     """Write the model to `output`, whatever the parity verdict, and return its report.
 
     A mapping gives a signature for each name. Raises a `Refusal` for what cannot be done.
     """
-    stage = Stopwatch(progress)
-    with workspace(), Session(options, limits, failing_inputs) as parity:
-        provenance = Provenance(by_signature(artifacts), weights)
-        entries = load_entries(artifacts, options, weights, limits, stage)
+    paths = {name: Path(x) for name, x in artifacts.items()} if isinstance(artifacts, Mapping) else Path(artifacts)
+    output, weights, stage = Path(output), _path(weights), Stopwatch(progress)
+    with workspace(), Session(options, limits, _path(failing_inputs)) as parity:
+        provenance = Provenance(by_signature(paths), weights)
+        entries = load_entries(paths, options, weights, limits, stage)
         stage("optimize")
         programs = _legalized(entries, options)
-        parity.begin(entries, samples)
+        parity.begin(entries, list(map(Path, samples)))
         _check_samples(parity.samples, options)
         targets.named(options.target).check_request(entries)
         programs = compiler.optimize(programs, options)
@@ -114,25 +118,25 @@ def _plain_tensorflow(
 
 
 def verify(
-    artifact: Path,
-    model: Path,
+    artifact: StrPath,
+    model: StrPath,
     options: Options = Options(),
     *,
-    samples: Sequence[Path] = (),
-    weights: Path | None = None,
+    samples: Sequence[StrPath] = (),
+    weights: StrPath | None = None,
     limits: Limits = Limits(),
-    failing_inputs: Path | None = None,
+    failing_inputs: StrPath | None = None,
     progress: Progress = lambda _: None,
 ) -> Report:
     """Check a .tflite from any converter against its artifact, which need not be one that converts here."""
     if options.format != "tflite":
         raise InvalidOption(f"verify checks a .tflite, and format={options.format} is not one. Leave `format` out.")
     stage = Stopwatch(progress)
-    with workspace(), Session(options, limits, failing_inputs) as parity:
-        entries = load_entries(artifact, options, weights, limits, stage)
+    with workspace(), Session(options, limits, _path(failing_inputs)) as parity:
+        entries = load_entries(Path(artifact), options, _path(weights), limits, stage)
         stage("check")
         stored = StoredModel(Path(model))
-        parity.begin(entries, samples)
+        parity.begin(entries, list(map(Path, samples)))
         report = unchecked(entries, options, converted=False)
         report.model = stored.facts
         parity.check_tflite(report, stored, stored.unpacked(), build=None)
@@ -140,10 +144,10 @@ def verify(
     return report
 
 
-def inspect(artifact: Path, options: Options = Options(), *, limits: Limits = Limits()) -> Inspection:
+def inspect(artifact: StrPath, options: Options = Options(), *, limits: Limits = Limits()) -> Inspection:
     """Names, shapes, types, platforms, and all that would not convert."""
     with workspace():
-        entry, *_ = load_entries(artifact, options, None, limits, lambda _: None)
+        entry, *_ = load_entries(Path(artifact), options, None, limits, lambda _: None)
         obstacles: list[Obstacle] = []
         try:
             programs = _legalized([entry], options)
@@ -166,6 +170,10 @@ def inspect(artifact: Path, options: Options = Options(), *, limits: Limits = Li
         ops=dict(entry.ops.most_common()),
         obstacles=obstacles,
     )
+
+
+def _path(given: StrPath | None) -> Path | None:
+    return None if given is None else Path(given)
 
 
 def _rebuilt(options: Options, entry: Entry) -> ModelFile:

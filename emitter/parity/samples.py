@@ -5,6 +5,7 @@ import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
@@ -73,26 +74,37 @@ def as_port(array: Array, port: Port) -> Array:
 
 
 def _read(path: Path, name: str, room: int, limits: Limits) -> dict[str, Array]:
+    """An .npy is read as an .npz of one array, given by position."""
+
+    def check_size(size: int) -> None:
+        if size > room:
+            raise LimitExceeded(
+                f"The samples unpack to more than the limit of {limits.samples_bytes} bytes. Send fewer or smaller."
+            )
+
     try:
-        with zipfile.ZipFile(path) as archive:
-            if sum(member.file_size for member in archive.infolist()) > room:
-                raise LimitExceeded(
-                    f"The samples unpack to more than the limit of {limits.samples_bytes} bytes. Send fewer or smaller."
-                )
-            return {member.filename.removesuffix(".npy"): _array(archive, member) for member in archive.infolist()}
+        with path.open("rb") as file:
+            if file.peek().startswith(np.lib.format.MAGIC_PREFIX):
+                check_size(path.stat().st_size)
+                return {"arr_0": _array(file)}
+            with zipfile.ZipFile(file) as archive:
+                check_size(sum(member.file_size for member in archive.infolist()))
+                return {key.removesuffix(".npy"): _array(archive.open(key)) for key in archive.namelist()}
     except _UNREADABLE as error:
         raise InvalidSamples(
-            f"{name.capitalize()} is not a readable .npz of plain arrays ({error}). Save it with "
+            f"{name.capitalize()} is not a readable .npz or .npy of plain arrays ({error}). Save it with "
             "`np.savez(file, name=array, ...)`, one array for each pytree leaf. Pickled objects are never loaded."
         ) from None
 
 
-def _array(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Array:
+def _array(file: IO[bytes]) -> Array:
     try:
-        with archive.open(member) as file:
-            return np.lib.format.read_array(file, allow_pickle=False)
+        with file:
+            array = np.lib.format.read_array(file, allow_pickle=False)
     except MemoryError:
-        raise ValueError(f"{member.filename} claims a shape that does not fit in memory") from None
+        raise ValueError("one claims a shape that does not fit in memory") from None
+    # NumPy saves bfloat16 as two anonymous bytes, which no other type of JAX's is.
+    return array.view(dtypes.BF16) if array.dtype == "V2" else array
 
 
 def _unstacked(name: str, arrays: Mapping[str, Array], entry: Entry) -> list[tuple[str, Mapping[str, Array]]]:
@@ -161,8 +173,10 @@ def _sizes(given: Sequence[tuple[Port, Array]], entry: Entry) -> dict[str, int]:
 def _converted(array: Array, port: Port) -> Array:
     """Any type will do that means the same numbers, as NumPy's default float64 and int64 do."""
     own = port.leaf.dtype
-    if array.dtype.kind == "V" and not array.dtype.names and own.kind in "Vf" and array.itemsize == own.itemsize:
-        array = array.view(own)  # NumPy saves bfloat16 and its kin as anonymous bytes
+    if array.dtype == dtypes.BF16:
+        array = array.astype(np.float32)
+    elif array.dtype == "V1" and own.kind in "Vf" and own.itemsize == 1:
+        array = array.view(own)  # NumPy saves every type of 8 bits or fewer as one anonymous byte
     elif array.dtype.kind not in ("biufc" if dtypes.is_complex(own) else "biuf"):
         raise _Misfit(f"{port.name} is {array.dtype}, and the artifact wants {own}.")
     converted = as_port(array, port)

@@ -29,7 +29,7 @@ _ABOUT_FORM = "Each option of the query may be a field of the form instead."
 _ABOUT_PARTS = {
     "artifact": "The bytes of `jax.export.Exported.serialize()`.",
     "model": "The .tflite to check.",
-    "samples": "An .npz with an array per input. Repeat the part for more samples.",
+    "samples": "An .npz with an array per input, or an .npy for the only one. Repeat the part for more samples.",
     "weights": "A .safetensors or .npz of the arguments to bind as constants.",
 }
 

@@ -58,7 +58,7 @@ def _add_check_flags(command: argparse.ArgumentParser) -> None:
     def add(flag: str, summary: str, action: str = "store") -> None:
         command.add_argument(flag, type=Path, metavar="FILE", help=summary, action=action)
 
-    add("--samples", "an .npz with an array per input; repeat it for more", "append")
+    add("--samples", "an .npz with an array per input, or an .npy for the only one; repeat it for more", "append")
     add("--weights", "a .safetensors or .npz of the arguments to bind as constants", "append")
     add("--report", "write the parity report there, whatever its verdict")
     add("--report-html", "write it there as a self-contained page")

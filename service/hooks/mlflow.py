@@ -119,7 +119,7 @@ def _inputs_among(files: list[PurePosixPath]) -> Iterator[tuple[str, PurePosixPa
     for file in (file for file in files if file.parent in folders):
         if file.suffix == ".jaxexport":
             yield "artifact", file
-        elif file.suffix == ".npz" and "sample" in file.stem.lower():
+        elif file.suffix in (".npz", ".npy") and "sample" in file.stem.lower():
             yield "samples", file
         elif file.suffix in (".npz", ".safetensors") and "weights" in file.stem.lower():
             yield "weights", file

@@ -3,6 +3,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from jax2tflite import emitter
+from jax2tflite.schemas import Options
 from jax2tflite.schemas.limits import Limits
 from jax2tflite.schemas.problem import InvalidSamples, LimitExceeded
 from tests.support import rand
@@ -67,6 +69,39 @@ def test_bfloat16_is_taken_as_saved_or_rounded_for_both_sides(bench):
     bench.export(lambda x: x.astype(jnp.float32), x.astype(ml_dtypes.bfloat16))
     report = bench.convert(samples=[bench.npz(x=x), bench.npz(x=x.astype(ml_dtypes.bfloat16))])
     assert "exactly on 2 given samples" in report.summary
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
+def test_an_npy_and_bfloat16_suit_any_float_input(bench, dtype):
+    x = np.float32([1.5, -2, 3])
+    bench.export(lambda x: {"y": x.astype(jnp.float32)}, x.astype(dtype))
+    short, files = x.astype(ml_dtypes.bfloat16), [bench.folder / f"{name}.npy" for name in ("one", "stacked")]
+    np.save(files[0], x)
+    np.save(files[1], np.stack([short, short]))
+    report = bench.convert(samples=[*files, bench.npz(x=short, expected_y=x), bench.npz(x=x, expected_y=short)])
+    assert "exactly on 5 given samples" in report.summary
+
+
+def test_an_npy_has_the_same_guards(bench):
+    np.save(file := bench.folder / "x.npy", X)
+    with pytest.raises(InvalidSamples, match="It lacks ids"):
+        bench.convert(samples=[file])
+    with pytest.raises(LimitExceeded, match="limit of 100 bytes"):
+        bench.convert(samples=[file], limits=Limits(samples_bytes=100))
+    with pytest.raises(InvalidSamples, match="not a readable"):
+        bench.convert(samples=[bench.file(file.read_bytes()[:-4])])
+    np.save(file, np.array([{}]))
+    with pytest.raises(InvalidSamples, match="Pickled"):
+        bench.convert(samples=[file])
+
+
+def test_paths_may_be_text(bench):
+    artifact, model, failing = str(bench.artifact), str(bench.folder / "model"), str(bench.failing)
+    files = {"weights": str(bench.npz(ids=IDS)), "samples": [str(bench.npz(x=X, expected_y=-Y))]}
+    assert emitter.convert({"a": artifact}, model, Options(backend="direct"), **files).verdict == "fail"
+    assert emitter.verify(artifact, model, failing_inputs=failing, **files).verdict == "fail"
+    assert bench.failing.exists()
+    assert [x.name for x in emitter.inspect(artifact).inputs] == ["x", "ids"]
 
 
 def test_symbolic_sizes_are_solved_for(bench):

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-from jax2tflite.emitter import compiler, formats, targets
+from jax2tflite.emitter import compiler, formats, signatures, targets
 from jax2tflite.emitter.formats import header
 from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.frontend.loading import by_signature, load_entries
@@ -52,6 +52,7 @@ def convert(
             report = _plain_tensorflow(entries, programs, output, parity, stage)
         else:
             report = _tflite(entries, programs, output, parity, provenance, stage)
+    report.name_files([path.name for path in by_signature(paths).values()], output.name)
     report.seconds = stage.seconds()
     return report
 
@@ -71,7 +72,7 @@ def _tflite(
     report.notes += target.hold(model, options)
     model.write(output)
     stored, devices = StoredModel(output), target.runtimes(model, output, parity.limits, report)
-    report.model = stored.facts
+    report.model, report.signatures = stored.facts, signatures.of_tflite(entries, stored, model)
     if parity.is_on:
         stage("check")
         emitted = {entry.name: program for entry, program in zip(entries, programs)}
@@ -103,12 +104,18 @@ def _quantized(original: ModelFile, parity: Session, report: Report) -> ModelFil
 def _plain_tensorflow(
     entries: list[Entry], programs: list[Program], output: Path, parity: Session, stage: Progress
 ) -> Report:
-    from jax2tflite.emitter.formats.runners import opened  # it loads TensorFlow
+    from jax2tflite.emitter.formats.graph_def import output_nodes  # these load TensorFlow
+    from jax2tflite.emitter.formats.runners import opened
 
     options = parity.options
     plain = formats.named(options.format)
-    plain.write(entries, [plain.adapt(program) for program in programs], output, options, parity.limits)
+    programs = [plain.adapt(program) for program in programs]
+    plain.write(entries, programs, output, options, parity.limits)
     report = unchecked(entries, options, converted=True)
+    for entry, program in zip(entries, programs):
+        names = list(program.outputs)
+        names = output_nodes(program.inputs, names) if options.format == "graph_def" else names
+        report.signatures.append(signatures.of_plain_tensorflow(entry, program, names))
     if parity.is_on:
         stage("check")
         with opened(options.format, output, parity.limits.run_seconds) as runner:
@@ -138,8 +145,9 @@ def verify(
         stored = StoredModel(Path(model))
         parity.begin(entries, list(map(Path, samples)))
         report = unchecked(entries, options, converted=False)
-        report.model = stored.facts
-        parity.check_tflite(report, stored, stored.unpacked(), build=None)
+        graphs = stored.unpacked()
+        report.model, report.signatures = stored.facts, signatures.of_tflite(entries, stored, graphs)
+        parity.check_tflite(report, stored, graphs, build=None)
     report.seconds = stage.seconds()
     return report
 

@@ -12,7 +12,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 from jax2tflite.emitter.tflite.kernels import BUILTIN_NAMES, oldest_runtime
 from jax2tflite.emitter.tflite.model_file import ModelFile
-from jax2tflite.emitter.tflite.tensors import text_of
+from jax2tflite.emitter.tflite.tensors import text_of, type_of
 from jax2tflite.emitter.tflite.uses import as_lists
 from jax2tflite.schemas import InvalidModel, ModelFacts
 
@@ -54,16 +54,25 @@ class StoredModel:
                 as_lists(subgraph)
                 for tensor in subgraph.tensors:
                     tensor.buffer *= filled[tensor.buffer]
-            if max([0, *(each.subgraphIndex for each in self._signatures)]) >= len(model.subgraphs):
-                raise IndexError
+            for key in [text_of(each.signatureKey) for each in self._signatures] or [""]:
+                position, sides = self.ports(key)
+                for index in (index for named, in_order in sides for index in (*named.values(), *in_order)):
+                    type_of(model.subgraphs[position].tensors[index])  # raises if there is no such tensor or type
         except _CORRUPTION:
             raise _corrupted() from None
         return model
 
+    def _signature(self, key: str) -> Any:
+        named = [each for each in self._signatures if text_of(each.signatureKey) == key]
+        return next(iter(named or self._signatures), None)
+
+    def key_for(self, key: str) -> str:
+        """That of the signature which `ports` reads. Empty if the model has none."""
+        return text_of(getattr(self._signature(key), "signatureKey", None))
+
     def ports(self, key: str) -> tuple[int, list[tuple[dict[str, int], list[int]]]]:
         """The subgraph of that signature, or else of the first; its inputs and outputs, by name and in order."""
-        named = [each for each in self._signatures if text_of(each.signatureKey) == key]
-        signature = next(iter(named or self._signatures), None)
+        signature = self._signature(key)
         subgraph = signature.subgraphIndex if signature else 0
         sides = (getattr(signature, side, None) or () for side in ("inputs", "outputs"))
         by_name = ({text_of(each.name): each.tensorIndex for each in side} for side in sides)

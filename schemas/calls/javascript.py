@@ -16,9 +16,10 @@ def litert(signature: Signature, file: str) -> Iterator[str]:
     if refusal := lacking(signature.tensors, _ARRAYS, "LiteRT.js"):
         yield from refusal
         return
-    yield from ('import { Tensor, loadAndCompile, loadLiteRt } from "@litertjs/core";', "")
     if any(x.is_symbolic for x in signature.inputs):
-        yield "// LiteRT.js cannot resize an input. For other sizes than these, pin them with dims, or use format=tfjs."
+        yield "// LiteRT.js takes no symbolic shape. For this code, convert again with the sizes below pinned by dims."
+        yield from ("// Or convert with format=tfjs, which takes any size.", "")
+    yield from ('import { Tensor, loadAndCompile, loadLiteRt } from "@litertjs/core";', "")
     yield 'await loadLiteRt("node_modules/@litertjs/core/wasm/");'
     yield f'const model = await loadAndCompile({quoted(quote(file))}, {{ accelerator: "wasm" }});'
     yield "const inputs = {"

@@ -97,8 +97,9 @@ class Options(BaseModel):
             raise ValueError(f"format={self.format} is plain TensorFlow, and {given} is for TFLite. Pass {remedy}.")
         return self
 
-    @model_validator(mode="after")
-    def _each_option_has_an_effect(self) -> Options:
+    @property
+    def idle(self) -> dict[str, str]:
+        """The options that would have no effect beside these, each with what it needs. The page hides them."""
         is_quantized = self.quantize != "none"
         needs = {
             "cpu_fallback": (self.target == "gpu", "target=gpu"),
@@ -108,8 +109,12 @@ class Options(BaseModel):
             **dict.fromkeys(("gradient", "metadata"), (not self.is_plain_tensorflow, "format=tflite or c_header")),
             "c_name": (self.format == "c_header", "format=c_header"),
         }
-        given = (name for name in needs if getattr(self, name) != Options.model_fields[name].default)
-        if idle := [f"`{name}` has no effect without {needs[name][1]}." for name in given if not needs[name][0]]:
+        return {name: need for name, (is_met, need) in needs.items() if not is_met}
+
+    @model_validator(mode="after")
+    def _each_option_has_an_effect(self) -> Options:
+        given = (name for name in self.idle if getattr(self, name) != Options.model_fields[name].default)
+        if idle := [f"`{name}` has no effect without {self.idle[name]}." for name in given]:
             raise ValueError(" ".join(idle))
         return self
 

@@ -20,6 +20,7 @@ class Control(NamedTuple):
     choices: Mapping[str, str]
     """What each value is called. Empty where the value is typed."""
     needs: Mapping[str, tuple[str, ...]]
+    """It has an effect, and is offered, while each of these has one of its values."""
 
 
 PURPOSES = (
@@ -77,20 +78,7 @@ _CHOICES = {
     "parity": {"enforce": "fail the job", "report": "only say so", "off": "do not check"},
 }
 _YES_OR_NO = {"False": "no", "True": "yes"}
-_CONVERTING = {"kind": ("convert",)}
-_QUANTIZED = {"quantize": tuple(x for x in get_args(Options.model_fields["quantize"].annotation) if x != "none")}
-_IN_A_TFLITE = {**_CONVERTING, "format": ("tflite", "c_header")}
-# The page offers an option only while it has an effect: while each of these has one of its values.
-_NEEDS: dict[str, Mapping[str, tuple[str, ...]]] = {
-    **dict.fromkeys(("format", "backend"), _CONVERTING),
-    **dict.fromkeys(("gradient", "metadata"), _IN_A_TFLITE),
-    **dict.fromkeys(("rtol", "atol"), {"quantize": ("none",)}),  # noqa: RUF024
-    **dict.fromkeys(("min_snr", "min_top1"), _QUANTIZED),
-    "quantize_skip": _CONVERTING | _QUANTIZED,
-    "quantize_io": {"quantize": ("int8", "int16x8")},
-    "cpu_fallback": {**_CONVERTING, "target": ("gpu",)},
-    "c_name": {**_CONVERTING, "format": ("c_header",)},
-}
+_ONLY_CONVERTING = ("format", "backend", "gradient", "metadata", "quantize_skip", "cpu_fallback", "c_name")
 
 
 def grouped(defaults: Options) -> dict[str, list[Control]]:
@@ -102,16 +90,31 @@ def grouped(defaults: Options) -> dict[str, list[Control]]:
 
 def _control(name: str, label: str, defaults: Options) -> Control:
     field, default, meanings = Options.model_fields[name], getattr(defaults, name), _CHOICES.get(name, {})
-    values = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
-    choices = {str(value): f"{value}: {meanings[value]}" if value in meanings else str(value) for value in values}
+    choices = {value: f"{value}: {meanings[value]}" if value in meanings else value for value in _values(name)}
     return Control(
         name,
         label,
         field.description or "",
         "" if default is None else str(default),
         _YES_OR_NO if field.annotation is bool else choices,
-        _NEEDS.get(name, {}),
+        _needs(name),
     )
+
+
+def _values(name: str) -> tuple[str, ...]:
+    annotation = Options.model_fields[name].annotation
+    return tuple(map(str, get_args(annotation))) if get_origin(annotation) is Literal else ()
+
+
+def _needs(name: str) -> dict[str, tuple[str, ...]]:
+    """Read off `Options.idle`, by trying each value of each other option."""
+    needs: dict[str, tuple[str, ...]] = {"kind": ("convert",)} if name in _ONLY_CONVERTING else {}
+    for other in Options.model_fields:
+        values = _values(other)
+        fitting = tuple(value for value in values if name not in Options().model_copy(update={other: value}).idle)
+        if 0 < len(fitting) < len(values):
+            needs[other] = fitting
+    return needs
 
 
 def chosen(options: Mapping[str, object], defaults: Options) -> dict[str, object]:

@@ -1,5 +1,6 @@
 """From files to a model."""
 
+import itertools
 import json
 import os
 
@@ -131,6 +132,16 @@ def test_each_purpose_is_a_valid_request(purpose):
 def test_every_option_is_offered_and_explained():
     offered = [control for group in controls.grouped(Options()).values() for control in group]
     assert sorted(control.name for control in offered if control.description) == sorted(Options.model_fields)
+
+
+def test_an_option_is_offered_just_while_it_has_an_effect():
+    offered = {control.name: control for group in controls.grouped(Options()).values() for control in group}
+    deciding = ("quantize", "target", "format", "parity")
+    for values in itertools.product(*(offered[name].choices for name in deciding)):
+        chosen = Options().model_copy(update=dict(zip(deciding, values)))
+        state = {"kind": "convert", **chosen.model_dump()}
+        hidden = {name for name, x in offered.items() if any(state[key] not in x.needs[key] for key in x.needs)}
+        assert hidden == set(chosen.idle), values
 
 
 def test_names_stay_text(page, service):

@@ -14,6 +14,7 @@ from jax2tflite.emitter.passes.fuse import products, resizing, sharing
 from jax2tflite.emitter.passes.legalize import carriers, complex_pairs, guards, integers, ranks, results, sizes
 from jax2tflite.emitter.passes.tune import loops, scans
 from jax2tflite.emitter.tflite import ModelFile
+from jax2tflite.emitter.tflite.outputs import fit_to_buffers
 from jax2tflite.schemas import Options
 
 BACKENDS = {"direct": "jax2tflite.emitter.backends.direct", "tf": "jax2tflite.emitter.backends.tensorflow.converter"}
@@ -97,5 +98,6 @@ def emit(entries: Sequence[Entry], programs: Sequence[Program], options: Options
     model = ModelFile()
     for entry, program in zip(entries, programs):
         subgraph = backend.emit(program, entry.example, model)
+        fit_to_buffers(model, subgraph)
         model.add_signature(entry.name, subgraph, list(program.inputs), list(program.outputs))
     return model

@@ -30,6 +30,7 @@ _WITHOUT_NODE = (
 class Runner:
     name: str
     is_decisive = keeps_infinity = True
+    most_samples = None
 
     def __init__(self, format_name: str) -> None:
         self._format = format_name

@@ -57,6 +57,19 @@ class Entry:
     ops: Counter[str]
     obstacles: list[Obstacle]
 
+    def sizes_of(self, inputs: Sequence[Array]) -> dict[str, int]:
+        """JAX exports only shapes whose variables can be solved for one at a time, each from a linear expression."""
+        pairs = (pair for port, array in zip(self.inputs, inputs) for pair in zip(port.shape, array.shape))
+        equations = [pair for pair in pairs if dims.is_symbolic(pair[0])]
+        sizes: dict[str, int] = {}
+        for _ in self.constraints.names:
+            for expression, actual in equations:
+                if len(unknown := [name for name in dims.variables(expression) if name not in sizes]) == 1:
+                    first, second, third = (dims.evaluate(expression, sizes | {unknown[0]: n}) for n in (1, 2, 3))
+                    if second - first == third - second != 0:
+                        sizes[unknown[0]] = max(1, 1 + int((actual - first) // (second - first)))
+        return {**self.example, **sizes}
+
 
 def load(
     name: str, artifact: Artifact, pinned: Mapping[str, int], checkpoint: Mapping[str, Array], limits: Limits

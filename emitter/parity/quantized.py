@@ -27,7 +27,12 @@ class QuantizedTrial(Trial):
         """Probes are left out, as they lie outside the ranges that the model was made for."""
         first = len(self.checks)
         super().run(runtime, probing=False)
-        _pool_top1([check for check in self.checks[first:] if check.outputs])
+        checks = [check for check in self.checks[first:] if check.outputs]
+        if len(self.checks) - first < len(self._cases.ordinary):  # too few to count top choices in
+            for output in (output for check in checks for output in check.outputs if not output.mismatch):
+                output.top1 = output.min_top1 = None
+                output.passed = not shortfall(output)
+        _pool_top1(checks)
         self._failures = [each for each in self._failures if each[0].failed]
 
     def _explain(self, failure: Failure, _: Runtime) -> Culprit:

@@ -155,19 +155,10 @@ def _wrong_shape(port: Port, array: Array, sizes: Mapping[str, int]) -> str:
 
 
 def _sizes(given: Sequence[tuple[Port, Array]], entry: Entry) -> dict[str, int]:
-    """JAX exports only shapes whose variables can be solved for one at a time, each from a linear expression."""
     for port, array in given:
         if array.ndim != len(port.shape):
             raise _Misfit(_wrong_shape(port, array, {}))
-    equations = [pair for port, array in given for pair in zip(port.shape, array.shape) if dims.is_symbolic(pair[0])]
-    sizes: dict[str, int] = {}
-    for _ in entry.constraints.names:
-        for expression, actual in equations:
-            if len(unknown := [name for name in dims.variables(expression) if name not in sizes]) == 1:
-                first, second, third = (dims.evaluate(expression, sizes | {unknown[0]: n}) for n in (1, 2, 3))
-                if second - first == third - second != 0:
-                    sizes[unknown[0]] = max(1, 1 + int((actual - first) // (second - first)))
-    return {**entry.example, **sizes}
+    return entry.sizes_of([array for _, array in given])
 
 
 def _converted(array: Array, port: Port) -> Array:

@@ -17,7 +17,7 @@ from jax2tflite.emitter.parity.matching import Matcher
 from jax2tflite.emitter.parity.samples import Sample, read_samples, write_sample
 from jax2tflite.emitter.parity.tracing import Build, BuildTracer, Replay, Tracer
 from jax2tflite.emitter.parity.trial import Trial
-from jax2tflite.emitter.runtimes import OLD_RUNTIME, Interpreter, Runtime, RuntimeMissing, Worker
+from jax2tflite.emitter.runtimes import OLD_RUNTIME, Compiled, Interpreter, Runtime, RuntimeMissing, Worker
 from jax2tflite.emitter.tflite import ModelFile, StoredModel
 from jax2tflite.schemas import Culprit, Limits, Options, Report
 
@@ -84,6 +84,8 @@ class Session:
             return
         xnnpack = Interpreter("xnnpack", self._current, model, delegated=True)
         runtimes = [xnnpack, Interpreter("builtin", self._current, model, delegated=False), *devices]
+        if build:
+            runtimes.insert(2, Compiled("compiled_model", self._current, graphs, model.path))
         if self._old and self.options.quantize != "int4_weights":
             # Another converter never promised that its model runs there.
             runtimes.append(Interpreter("tflite_runtime", self._old, model, True, is_decisive=build is not None))

@@ -30,7 +30,7 @@ class Trial:
         self._numbers = itertools.count(len(cases.ordinary) + 1)
 
     def run(self, runtime: Runtime, *, probing: bool) -> None:
-        for case in self._cases.ordinary + (self._cases.probes if probing else []):
+        for case in self._cases.ordinary[: runtime.most_samples] + (self._cases.probes if probing else []):
             if self._check(case, runtime).status == "hang":
                 return
 

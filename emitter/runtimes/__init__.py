@@ -1,5 +1,6 @@
 """What runs a model. Interpreters live in processes of their own, so that a crash or a hang is only a finding."""
 
 from jax2tflite.emitter.runtimes.binding import Binding, bind
+from jax2tflite.emitter.runtimes.compiled import Compiled
 from jax2tflite.emitter.runtimes.interpreter import OLD_RUNTIME, Interpreter, Worker
 from jax2tflite.emitter.runtimes.runtime import RunFailed, Runtime, RuntimeMissing

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -59,19 +59,23 @@ class Worker:
     def run(
         self, model: Path, binding: Binding, inputs: Mapping[str, Array], delegated: bool, timing_seconds: float = 0
     ) -> Run:
-        np.savez(self._arrays, *(inputs[name] for name in binding.inputs))
-        answer = self.request(
+        outputs, answer = self.exchange(
+            [inputs[name] for name in binding.inputs],
             model=str(model),
-            delegated=delegated,
+            way="xnnpack" if delegated else "builtin",
             subgraph=binding.subgraph,
             inputs=list(binding.inputs.values()),
             outputs=list(binding.outputs.values()),
-            arrays=str(self._arrays),
             timing_seconds=timing_seconds,
         )
+        return Run(dict(zip(binding.outputs, outputs)), answer["seconds"], answer["partitions"])
+
+    def exchange(self, arrays: Sequence[Array], **request: Any) -> tuple[list[Array], Any]:
+        """`request`, with arrays each way."""
+        np.savez(self._arrays, *arrays)
+        answer = self.request(arrays=str(self._arrays), **request)
         with np.load(self._arrays) as archive:
-            outputs = {name: archive[f"arr_{i}"] for i, name in enumerate(binding.outputs)}
-        return Run(outputs, answer["seconds"], answer["partitions"])
+            return [archive[f"arr_{i}"] for i in range(len(archive))], answer
 
     def request(self, **request: Any) -> Any:
         """The script's answer. Raises `RunFailed` or `RuntimeMissing`."""
@@ -130,6 +134,7 @@ class Interpreter:
     model: StoredModel
     delegated: bool
     is_decisive: bool = True
+    most_samples: int | None = None
 
     @property
     def description(self) -> str:

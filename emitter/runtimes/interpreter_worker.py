@@ -7,6 +7,7 @@ Each line of its input is a request in JSON, and each line of its output an answ
 import contextlib
 import importlib
 import json
+import math
 import os
 import signal
 import sys
@@ -21,10 +22,9 @@ _MOST_REPEATS = 20
 class _Model:
     """Calls the wrapper as the signature runner does, which itself cannot pass empty tensors or unnamed ones."""
 
-    def __init__(self, package: Any, path: str, delegated: bool) -> None:
+    def __init__(self, package: Any, path: str, way: str) -> None:
         resolvers = package.OpResolverType
-        kernels = resolvers.AUTO if delegated else resolvers.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-        self.key = path, delegated
+        kernels = resolvers.AUTO if way == "xnnpack" else resolvers.BUILTIN_WITHOUT_DEFAULT_DELEGATES
         self.interpreter = package.Interpreter(model_path=path, num_threads=1, experimental_op_resolver_type=kernels)
         self.wrapper = self.interpreter._interpreter
 
@@ -65,30 +65,70 @@ class _Model:
         nodes = [i for i in range(self.wrapper.NumNodes()) if self.wrapper.NodeName(i) == "DELEGATE"]
         return [[self.wrapper.NodeInputs(i).tolist(), self.wrapper.NodeOutputs(i).tolist()] for i in nodes]
 
+    def run(self, inputs: dict[int, Any], request: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        subgraph = request["subgraph"]
+        times: list[float] = []
+        while not times or (sum(times) < request["timing_seconds"] and len(times) < _MOST_REPEATS):
+            self.feed(subgraph, inputs)  # a run may overwrite its inputs
+            times.append(self.invoke(subgraph))
+        outputs = [self.read(subgraph, index) for index in request["outputs"]]
+        return outputs, {"seconds": min(times), "partitions": self.partitions()}
 
-def _serve(model: _Model, request: dict[str, Any]) -> dict[str, Any]:
-    subgraph = request["subgraph"]
+
+class _CompiledModel:
+    """LiteRT's current API, which takes tensors by name and writes into the caller's buffers."""
+
+    def __init__(self, path: str, way: str) -> None:
+        api = importlib.import_module("ai_edge_litert.compiled_model")
+        options = api.Options(cpu_options=api.CpuOptions(num_threads=1))
+        if way != "cpu":
+            options.hardware_accelerators |= api.HardwareAccelerator.GPU
+            options.gpu_options.enforce_f32 = way == "gpu_float32"
+        self.model = api.CompiledModel.from_file(path, options=options)
+
+    def run(self, inputs: dict[str, Any], request: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        model, key = self.model, request["signature"]
+        for name, details in model.get_input_tensor_details(key).items():
+            if tuple(details["shape"]) != inputs[name].shape:
+                model.resize_input_tensor_by_name(key, name, inputs[name].shape)
+        given = {name: model.create_input_buffer_by_name(key, name) for name in inputs}
+        taken = [self.output(key, name, *like) for name, like in request["outputs"].items()]
+        for name, buffer in given.items():
+            buffer.write(inputs[name])
+        model.run_by_name(key, given, dict(zip(request["outputs"], taken)))
+        likes = request["outputs"].values()
+        return [buffer.read(math.prod(shape), dtype).reshape(shape) for buffer, (shape, dtype) in zip(taken, likes)], {}
+
+    def output(self, key: str, name: str, shape: list[int], dtype: str) -> Any:
+        """The model learns too late the size of an output behind a computed shape, so the caller brings a buffer."""
+        buffer = self.model.create_output_buffer_by_name(key, name)
+        if math.prod(buffer.get_tensor_details()["shape"]) == math.prod(shape):
+            return buffer
+        return type(buffer).create_from_host_memory(np.zeros(shape, dtype))
+
+
+def _serve(model: Any, request: dict[str, Any]) -> Any:
     with np.load(request["arrays"]) as archive:
         inputs = dict(zip(request["inputs"], (archive[f"arr_{i}"] for i in range(len(archive)))))
-    times: list[float] = []
-    while not times or (sum(times) < request["timing_seconds"] and len(times) < _MOST_REPEATS):
-        model.feed(subgraph, inputs)  # a run may overwrite its inputs
-        times.append(model.invoke(subgraph))
-    np.savez(request["arrays"], *(model.read(subgraph, index) for index in request["outputs"]))
-    return {"seconds": min(times), "partitions": model.partitions()}
+    outputs, answer = model.run(inputs, request)
+    np.savez(request["arrays"], *outputs)
+    return answer
 
 
 def main(name: str) -> None:
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # kernels print
-    package, model = importlib.import_module(f"{name}.interpreter"), None
+    package = importlib.import_module(f"{name}.interpreter")
+    model: Any = None
+    loaded = None
     print(json.dumps({"version": importlib.import_module(name).__version__}), file=answers)
     for request in map(json.loads, sys.stdin):
         signal.setitimer(signal.ITIMER_REAL, request["seconds"])  # its signal ends the process, wherever that is
         try:
-            if not model or model.key != (request["model"], request["delegated"]):
-                model = None  # first, so that two never share the memory
-                model = _Model(package, request["model"], request["delegated"])
+            path, way = request["model"], request["way"]
+            if not model or loaded != (path, way):
+                model, loaded = None, (path, way)  # first, so that two never share the memory
+                model = _Model(package, path, way) if way in ("xnnpack", "builtin") else _CompiledModel(path, way)
             answer = _serve(model, request)
         except (RuntimeError, ValueError) as error:
             model, answer = None, {"error": str(error)}

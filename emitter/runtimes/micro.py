@@ -39,6 +39,7 @@ class MicroInterpreter:
     name: str = "tflite_micro"
     keeps_infinity: bool = False
     is_decisive: bool = True
+    most_samples: int | None = None
 
     @property
     def is_installed(self) -> bool:

@@ -34,5 +34,9 @@ class Runtime(Protocol):
     def keeps_infinity(self) -> bool:
         """If not, a case that holds infinity cannot be held against the model."""
 
+    @property
+    def most_samples(self) -> int | None:
+        """For one that is slow, or that has the kernels of another."""
+
     def run(self, entry: Entry, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """A signature's outputs, by name. Raises `RunFailed` or `RuntimeMissing`."""

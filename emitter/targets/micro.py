@@ -16,7 +16,7 @@ from jax2tflite.emitter.passes.legalize import ranks
 from jax2tflite.emitter.runtimes import RunFailed, Runtime, RuntimeMissing
 from jax2tflite.emitter.runtimes.micro import MicroInterpreter
 from jax2tflite.emitter.targets import Misfits, Target
-from jax2tflite.emitter.tflite import ModelFile, Operator, is_quantized, operators, shape_of, type_of
+from jax2tflite.emitter.tflite import ModelFile, Operator, is_quantized, is_resizable, operators, shape_of, type_of
 from jax2tflite.schemas import InvalidOption, Limits, Microcontroller, Report
 
 _FLOAT = frozenset({"float32"})
@@ -68,7 +68,7 @@ def _reasons(op: Operator) -> Iterator[str]:
         yield "TFLite Micro has no such op."
         return
     tensors, data = (*op.inputs, *op.outputs), op.inputs[op.kernel.data :][:1]
-    if any(x.shapeSignature is not None and -1 in x.shapeSignature for x in tensors):
+    if any(map(is_resizable, tensors)):
         yield "TFLite Micro cannot resize a tensor. Pin symbolic dimensions with `dims`."
     for x in data:
         if type_of(x) not in TYPES[op.name]:

@@ -3,5 +3,14 @@
 from jax2tflite.emitter.tflite.kernels import kernel_for
 from jax2tflite.emitter.tflite.model_file import ModelFile
 from jax2tflite.emitter.tflite.stored_model import StoredModel
-from jax2tflite.emitter.tflite.tensors import as_real, as_stored, is_quantized, shape_of, text_of, type_code, type_of
+from jax2tflite.emitter.tflite.tensors import (
+    as_real,
+    as_stored,
+    is_quantized,
+    is_resizable,
+    shape_of,
+    text_of,
+    type_code,
+    type_of,
+)
 from jax2tflite.emitter.tflite.uses import Operator, new_operator, operators

@@ -19,6 +19,10 @@ def shape_of(tensor: Any) -> tuple[int, ...]:
     return () if tensor.shape is None else tuple(map(int, tensor.shape))
 
 
+def is_resizable(tensor: Any) -> bool:
+    return tensor.shapeSignature is not None and -1 in tensor.shapeSignature
+
+
 def is_quantized(tensor: Any) -> bool:
     parameters = tensor.quantization
     return parameters is not None and (parameters.scale is not None or parameters.details is not None)

@@ -28,7 +28,7 @@ def test_samples_as_numpy_saves_them(bench):
         positional,
     ]
     report = bench.convert(samples=samples)
-    assert report.summary == "The model matches JAX exactly on 4 given samples and 2 runtimes."
+    assert report.summary == "The model matches JAX exactly on 4 given samples and 3 runtimes."
 
 
 @pytest.mark.parametrize(

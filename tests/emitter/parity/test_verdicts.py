@@ -41,7 +41,9 @@ def test_a_report(bench, backend):
     assert list(report.seconds) == stages == ["read", "import", "optimize", "emit", "check"]
     assert ("tensorflow" in report.versions) == (backend == "tf")
     assert (
-        {check.runtime for check in report.checks if check.decisive} == set(report.runtimes) == {"xnnpack", "builtin"}
+        {check.runtime for check in report.checks if check.decisive}
+        == set(report.runtimes)
+        == {"xnnpack", "builtin", "compiled_model"}
     )
     assert Report.model_validate_json(report.model_dump_json()) == report
 

@@ -22,7 +22,12 @@ def test_the_old_runtime_agrees(subject, mode):
     needs(os.environ.get(OLD_RUNTIME), f"tflite-runtime 2.14: set {OLD_RUNTIME}")
     _, report = subject().convert(quantize=mode, parity="report")
     assert report.verdict == "pass", report.summary
-    assert {x.runtime for x in report.checks if x.status == "pass"} == {"xnnpack", "builtin", "tflite_runtime"}
+    assert {x.runtime for x in report.checks if x.status == "pass"} == {
+        "xnnpack",
+        "builtin",
+        "compiled_model",
+        "tflite_runtime",
+    }
 
 
 def every_integer_op(x, keep):

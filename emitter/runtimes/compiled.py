@@ -1,0 +1,57 @@
+"""LiteRT's `CompiledModel` API, on the CPU or on its GPU accelerator, as a runtime of the parity check."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Literal
+
+from jax2tflite.emitter.frontend.entry import Entry
+from jax2tflite.emitter.ir import Array, dims
+from jax2tflite.emitter.runtimes.interpreter import Worker
+from jax2tflite.emitter.runtimes.runtime import RunFailed
+from jax2tflite.emitter.tflite import ModelFile, as_real, as_stored, text_of, type_of
+
+Hardware = Literal["cpu", "gpu_float32", "gpu_float16"]
+
+_PASSED_TYPES = ("float32", "float16", "int32", "int8", "uint8", "bool")
+
+
+@dataclasses.dataclass
+class Compiled:
+    """For a model that was made here, whose signatures have the artifact's names."""
+
+    name: str
+    worker: Worker
+    model: ModelFile
+    path: Path
+    hardware: Hardware = "cpu"
+    keeps_infinity: bool = True
+    is_decisive: bool = True
+    most_samples: int | None = 1
+
+    @property
+    def description(self) -> str:
+        return f"ai-edge-litert {self.worker.version} through CompiledModel"
+
+    def run(self, entry: Entry, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        signature = next(each for each in self.model.signatures if text_of(each.signatureKey) == entry.name)
+        tensors = self.model.subgraphs[signature.subgraphIndex].tensors
+        taken, given = (
+            {text_of(each.name): tensors[each.tensorIndex] for each in side}
+            for side in (signature.inputs, signature.outputs)
+        )
+        if other := [name for x in (*taken.values(), *given.values()) if (name := type_of(x)) not in _PASSED_TYPES]:
+            raise RunFailed("inconclusive", f"takes or gives {other[0]}, which this API cannot pass in Python")
+        sizes = entry.sizes_of([inputs[port.name] for port in entry.inputs])
+        shapes = {port.name: [dims.evaluate(size, sizes) for size in port.shape] for port in entry.outputs}
+        if not all(x.size for x in inputs.values()) or not all(map(all, shapes.values())):
+            raise RunFailed("inconclusive", "takes or gives an empty tensor, for which this API has no buffer")
+        results, _ = self.worker.exchange(
+            [as_stored(inputs[name], tensor) for name, tensor in taken.items()],
+            model=str(self.path),
+            way=self.hardware,
+            signature=entry.name,
+            inputs=list(taken),
+            outputs={name: (shapes[name], type_of(tensor)) for name, tensor in given.items()},
+        )
+        return {name: as_real(array, tensor) for (name, tensor), array in zip(given.items(), results)}

@@ -1,0 +1,32 @@
+import jax
+import jax.numpy as jnp
+import pytest
+
+from tests.emitter.quantize.models import Subject
+from tests.support import BACKENDS, rand
+
+
+def outputs_with_no_op_of_their_own(x, state):
+    y = x * 2
+    looped = jax.lax.while_loop(lambda v: jnp.abs(v).sum() < 99, lambda v: v * 2 + 1, y)
+    return y, state, y, jnp.arange(3), jnp.arange(3), x[1, 1], looped, jnp.ones((200, 200))
+
+
+def outputs_that_sizes_decide(x):
+    rows = x.shape[0]
+    return x, jnp.arange(rows), jnp.int32(rows), jnp.tile(x, (1, rows)), jnp.tanh(jnp.pad(x, ((0, rows), (0, 0))))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    "subject",
+    [
+        Subject(outputs_with_no_op_of_their_own, (rand(2, 3), rand(3))),
+        Subject(outputs_that_sizes_decide, (rand(2, 3),), shapes=("b, 3",)),
+    ],
+    ids=["fixed", "symbolic"],
+)
+def test_every_output_reaches_its_buffer(subject, backend):
+    _, report = subject.convert(backend=backend, parity="report")
+    assert report.verdict == "pass", report.summary
+    assert [check.status for check in report.checks if check.runtime == "compiled_model"] == ["pass"]

@@ -8,7 +8,7 @@ OLD_RUNTIME := .venv-old/bin/python
 # The parity check also runs models on tflite-runtime 2.14, once `make old-runtime` has installed it.
 WITH_OLD_RUNTIME = $(if $(wildcard .venv-old/installed),JAX2TFLITE_OLD_RUNTIME=$(abspath $(OLD_RUNTIME)))
 
-.PHONY: install serve test lint old-runtime docs pins
+.PHONY: install serve test lint fuzz old-runtime docs pins
 
 install: $(INSTALLED)
 
@@ -23,6 +23,9 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+fuzz: $(INSTALLED)
+	$(WITH_OLD_RUNTIME) $(BIN)/python -m tools.fuzz $(ARGS)
 
 old-runtime: .venv-old/installed
 

@@ -109,7 +109,9 @@ def _array(file: IO[bytes]) -> Array:
 
 def _unstacked(name: str, arrays: Mapping[str, Array], entry: Entry) -> list[tuple[str, Mapping[str, Array]]]:
     """A file holds many samples, as a set for calibration does, if all its arrays have one more axis, in front."""
-    inputs = [arrays.get(port.name, arrays.get(f"arr_{i}")) for i, port in enumerate(entry.inputs)]
+    keys = [port.name if port.name in arrays else f"arr_{i}" for i, port in enumerate(entry.inputs)]
+    arrays = _in_batches(arrays, keys, entry)
+    inputs = [arrays.get(key) for key in keys]
     is_stack = all(x is not None and x.ndim == len(port.shape) + 1 for x, port in zip(inputs, entry.inputs))
     counts = {x.shape[0] if x.ndim else 0 for x in arrays.values()}
     if not inputs or not is_stack or len(counts) != 1 or (count := counts.pop()) < 2:
@@ -117,6 +119,24 @@ def _unstacked(name: str, arrays: Mapping[str, Array], entry: Entry) -> list[tup
     if count > _MOST_STACKED:
         raise LimitExceeded(f"{name.capitalize()} holds {count} samples, and the limit is {_MOST_STACKED}. Send fewer.")
     return [(f"{name}.{i + 1}", {key: x[i, ...] for key, x in arrays.items()}) for i in range(count)]
+
+
+def _in_batches(arrays: Mapping[str, Array], keys: Sequence[str], entry: Entry) -> Mapping[str, Array]:
+    """Where `dims` pins the first axis of every input, a multiple of that many rows is a stack of such batches."""
+    given = [(port, arrays.get(key)) for port, key in zip(entry.inputs, keys)]
+    if not given or any(x is None or x.ndim != len(port.shape) or not _is_pinned_batch(port) for port, x in given):
+        return arrays
+    sizes, rows = {port.shape[0] for port in entry.inputs}, {len(x) if x.ndim else 0 for x in arrays.values()}
+    if len(sizes) > 1 or len(rows) > 1:
+        return arrays
+    count, rest = divmod(rows.pop(), size := int(sizes.pop()))
+    return arrays if rest or count < 2 else {key: x.reshape(count, size, *x.shape[1:]) for key, x in arrays.items()}
+
+
+def _is_pinned_batch(port: Port) -> bool:
+    if not port.shape or port.leaf.shape[0].isdigit():
+        return False
+    return not dims.is_symbolic(port.shape[0]) and port.shape[0] > 0
 
 
 def _fitted(name: str, arrays: Mapping[str, Array], entry: Entry) -> Sample:

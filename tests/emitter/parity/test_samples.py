@@ -113,6 +113,15 @@ def test_symbolic_sizes_are_solved_for(bench):
         bench.convert(samples=[bench.npz(x=rand(8), y=rand(5))])
 
 
+def test_a_batch_is_cut_to_its_pinned_size(bench):
+    bench.export(lambda x: {"y": -x}, X, shapes=["b, 3"])
+    rows = rand(6, 3)
+    samples = [bench.npz(x=rows, expected_y=-rows)]
+    assert "exactly on 3 given samples" in bench.convert(samples=samples, options={"dims": "b=2"}).summary
+    with pytest.raises(InvalidSamples, match=r"x has the shape \[6, 3\], and the artifact wants \[4, 3\]"):
+        bench.convert(samples=samples, options={"dims": "b=4"})
+
+
 def test_a_sample_serves_the_signatures_that_it_fits(bench):
     artifacts = {"pick": bench.artifact, "double": bench.export(lambda z: 2 * z, X).artifact}
     report = bench.convert(artifacts, samples=[bench.npz(z=X)])

@@ -13,6 +13,7 @@ from jax2tflite.emitter.ir import Program, workspace
 from jax2tflite.emitter.parity.samples import Sample
 from jax2tflite.emitter.parity.session import Session
 from jax2tflite.emitter.parity.tracing import Build
+from jax2tflite.emitter.parity.undeclared import explain_quantization
 from jax2tflite.emitter.provenance import Provenance
 from jax2tflite.emitter.reporting import Progress, Stopwatch, unchecked
 from jax2tflite.emitter.tflite import ModelFile, StoredModel
@@ -148,6 +149,8 @@ def verify(
         graphs = stored.unpacked()
         report.model, report.signatures = stored.facts, signatures.of_tflite(entries, stored, graphs)
         parity.check_tflite(report, stored, graphs, build=None)
+        if options.quantize == "none":
+            explain_quantization(report, graphs)
     report.seconds = stage.seconds()
     return report
 

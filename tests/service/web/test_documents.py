@@ -96,6 +96,10 @@ def test_a_verified_quantized_model_is_plotted_by_its_noise(page, service):
     places = page.locator("#outputs circle").evaluate_all("dots => dots.map(dot => parseFloat(dot.getAttribute('cx')))")
     assert max(places) == pytest.approx(100 * (9 - snr / 20) / 9, abs=0.01)
 
+    unsaid = service.http.post("/v1/verify?parity=report", files=files).json()
+    assert (unsaid["verdict"], unsaid["culprit"]["cause"], unsaid["culprit"]["op"]) == ("fail", "quantization", None)
+    assert "Say how it was quantized with `quantize`" in unsaid["summary"]
+
 
 def test_on_a_phone_all_is_legible_and_nothing_is_cut(page):
     page.set_viewport_size(PHONE)
@@ -134,4 +138,7 @@ def test_the_command_line_writes_every_form_though_parity_fails(tmp_path, scaler
     assert result.returncode == 1
     assert result.stderr.startswith("  FAIL  y  float32[2, 3]  error ")
     assert "Parity fails" in (tmp_path / "r.html").read_text()
-    assert ElementTree.parse(tmp_path / "r.xml").find("testsuite").get("failures") == "3"
+    failed = [x.get("name") for x in ElementTree.parse(tmp_path / "r.xml").iterfind(".//testcase[failure]")]
+    assert failed[0] == "verdict"
+    assert len(failed) >= 3
+    assert all("sample 1" in name for name in failed[1:])

@@ -28,7 +28,7 @@ PURPOSES = (
     Purpose("GPU", "Only ops that LiteRT's GPU delegate takes.", {"target": "gpu"}),
     Purpose(
         "Microcontroller",
-        "A C header for TFLite Micro, all in int8. It needs samples.",
+        "A C header for TFLite Micro, all in int8. It needs samples and fixed sizes.",
         {"target": "micro", "quantize": "int8", "quantize_io": "integer", "format": "c_header"},
     ),
     Purpose("Browser", "A graph model for TF.js.", {"format": "tfjs", "backend": "tf"}),

@@ -1,5 +1,6 @@
 """From files to a model."""
 
+import io
 import itertools
 import json
 import os
@@ -25,7 +26,8 @@ def test_from_a_dropped_artifact_to_its_model(page, service, scaler):
     choose(page, numerics="strict")
     convert(page)
     expect(page.locator("#job .heading")).to_contain_text("scaler.jaxexport numerics strict")
-    expect(page.locator("#outputs svg circle.pass")).to_have_count(4)
+    checks = json.loads(download(page, "report.json")[1])["checks"]
+    assert page.locator("#outputs svg circle.pass").count() == sum(check["decisive"] for check in checks) >= 4
     name, model = download(page, "Download scaler.tflite")
     assert name == "scaler.tflite"
     scaler.check(model)
@@ -76,8 +78,10 @@ def test_files_are_sorted_by_content_and_go_with_their_artifact(page, service, s
 def test_archives_whose_arrays_are_all_inputs(page, service):
     page.goto(service.url)
     drop(page, {"f": export(lambda w, x: w * x, X, X), "a": npz(w=X), "b": npz(x=X), "c": npz(w=X, x=X)})
+    np.save(array := io.BytesIO(), X)
+    drop(page, {"d": array.getvalue()})
     expect(row(page, "a").locator("select")).to_have_value("weights")
-    assert [row(page, name).locator("select").input_value() for name in "bc"] == ["samples", "samples"]
+    assert [row(page, name).locator("select").input_value() for name in "bcd"] == ["samples"] * 3
 
 
 def test_each_artifact_is_inspected(page, service, scaler):

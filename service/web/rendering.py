@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import re
+from collections.abc import Iterable
 from importlib.resources import files
 from typing import Any
 
@@ -11,7 +12,7 @@ from markupsafe import Markup, escape
 
 from jax2tflite.schemas.calls import LANGUAGES
 from jax2tflite.schemas.formats import FORMATS, download_name
-from jax2tflite.schemas.report import Report
+from jax2tflite.schemas.report import Check, Report
 from jax2tflite.service.web import plots
 
 _STYLE, _PAGE_STYLE = ((files(__package__) / "static" / name).read_text("utf-8") for name in ("style.css", "page.css"))
@@ -38,6 +39,14 @@ def _prose(text: str) -> Markup:
     return Markup(re.sub(r"`([^`\n]+)`", r"<code>\1</code>", str(escape(text))))
 
 
+def _by_sample(checks: Iterable[Check]) -> list[list[Check]]:
+    """Those that fail the verdict come first, as there may be a thousand."""
+    rows: dict[object, list[Check]] = {}
+    for check in checks:
+        rows.setdefault(check.key, []).append(check)
+    return sorted(rows.values(), key=lambda row: not any(check.failed and check.decisive for check in row))
+
+
 _templates = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__),
     autoescape=True,
@@ -45,7 +54,7 @@ _templates = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_templates.filters.update(number=_number, prose=_prose)
+_templates.filters.update(number=_number, prose=_prose, by_sample=_by_sample)
 _templates.globals.update(
     style=Markup(_STYLE),
     page_style=Markup(_PAGE_STYLE),

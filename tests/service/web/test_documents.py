@@ -1,3 +1,4 @@
+import re
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
@@ -84,6 +85,17 @@ def test_each_measure_is_shown_at_its_own_worst(page):
         expect(page.locator(f"td[data-heading='{heading}']")).to_have_text(figure)
     expect(page.locator(".verdict code")).to_have_text("rtol")
     assert "error 0.125, passes at rtol 0.0003, cosine 0.5" in display.evidence(report)
+
+
+def test_the_samples_that_fail_come_first():
+    report = report_of(measured(), measured(), measured())
+    report.checks[2].status = "fail"
+    assert re.findall(r"sample (\d)", report_html(report).partition('id="checks"')[2]) == ["2", "0", "1"]
+
+
+def test_a_long_option_is_cut_short():
+    report = Report(verdict="off", summary="", backend="tf", options={"metadata": "label," * 9999})
+    assert report_html(report).count("label,") == 13
 
 
 def test_a_verified_quantized_model_is_plotted_by_its_noise(page, service):

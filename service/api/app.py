@@ -89,7 +89,7 @@ class _Observed:
             route = getattr(scope.get("route"), "path", "other")
             metrics.request_seconds.labels(method, route, status).observe(seconds)
             if route not in _PROBES or status != 200:
-                job = job or scope.get("path_params", {}).get("id")
+                job = job or scope.get("state", {}).get("job") or scope.get("path_params", {}).get("id")
                 log.info(
                     "request", method=method, path=scope["path"], status=status, job=job, seconds=round(seconds, 3)
                 )

@@ -144,6 +144,7 @@ async def _submit(request: Request, service: Context, kind: Kind, query: upload.
 
 async def _perform(request: Request, service: Context, kind: Kind, result: str) -> Response:
     job = await _submit(request, service, kind, request.query_params.multi_items())
+    request.state.job = job.id  # for the log, should the client leave before there is an answer that names it
     job = await service.wait(request, job, math.inf)
     if job.status == "succeeded":
         return await run_in_threadpool(_result, service, job.id, result)

@@ -174,7 +174,8 @@ def test_a_files_name_stays_text(service, scaler):
 
 def test_the_schema_has_every_option(service):
     operation = service.http.get("/openapi.json").json()["paths"]["/v1/convert"]["post"]
-    assert {parameter["name"] for parameter in operation["parameters"]} == {*Options.model_fields, "callback_url"}
+    names = {parameter["name"] for parameter in operation["parameters"]}
+    assert names == {*Options.model_fields, "callback_url", "filename"}
     assert service.http.get("/docs").status_code == 200
 
 

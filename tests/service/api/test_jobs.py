@@ -124,8 +124,10 @@ def test_a_job_outlives_its_client(service, scaler):
     with holding():
         child = send_and_hang_up(service, len(scaler.artifact), scaler.artifact, service.held_child)
     [job] = service.http.get("/v1/jobs?limit=1").json()["jobs"]
-    until(lambda: any(event["job"] == job["id"] for event in service.events("request")))
-    child.resume()
+    try:
+        until(lambda: any(event["job"] == job["id"] for event in service.events("request")))
+    finally:
+        child.resume()  # or the tests after this one would wait for the only worker
     scaler.check(service.model(job))
 
 

@@ -48,7 +48,10 @@ def test_a_job_that_ends_while_the_network_is_cut_survives_cancel(page, service,
 def test_an_upload_that_breaks_off_is_sent_again_and_progress_is_in_view(page, service, scaler):
     page.set_viewport_size(PHONE)
     page.goto(service.url)
+    page.route("**/v1/jobs?kind=inspect", lambda route: route.abort("connectionreset"), times=3)
     drop(page, {"f": scaler.artifact})
+    expect(row(page, "f")).to_contain_text("The upload broke off 3 times")
+    button(page, "Try again").click()
     expect(row(page, "f")).to_contain_text("float32")
     page.route("**/v1/jobs?kind=convert", lambda route: route.abort("connectionreset"), times=1)
     with holding():

@@ -13,7 +13,6 @@ from jax2tflite.emitter.ir import Program, workspace
 from jax2tflite.emitter.parity.samples import Sample
 from jax2tflite.emitter.parity.session import Session
 from jax2tflite.emitter.parity.tracing import Build
-from jax2tflite.emitter.parity.undeclared import explain_quantization
 from jax2tflite.emitter.provenance import Provenance
 from jax2tflite.emitter.reporting import Progress, Stopwatch, unchecked
 from jax2tflite.emitter.tflite import ModelFile, StoredModel
@@ -149,8 +148,6 @@ def verify(
         graphs = stored.unpacked()
         report.model, report.signatures = stored.facts, signatures.of_tflite(entries, stored, graphs)
         parity.check_tflite(report, stored, graphs, build=None)
-        if options.quantize == "none":
-            explain_quantization(report, graphs)
     report.seconds = stage.seconds()
     return report
 
@@ -187,11 +184,11 @@ def _path(given: StrPath | None) -> Path | None:
     return None if given is None else Path(given)
 
 
-def _rebuilt(options: Options, entry: Entry) -> ModelFile:
+def _rebuilt(options: Options, entry: Entry) -> Build:
     """A quick model of a part of a program, in which the parity check looks for a fault."""
     options = options.model_copy(update={"backend": "direct"})
-    programs = compiler.optimize([compiler.legalize(entry.program, options)], options)
-    return compiler.emit([entry], compiler.fit(programs, options), options)
+    programs = compiler.fit(compiler.optimize([compiler.legalize(entry.program, options)], options), options)
+    return Build(compiler.emit([entry], programs, options), {entry.name: programs[0]}, partial(_rebuilt, options))
 
 
 def _legalized(entries: Sequence[Entry], options: Options) -> list[Program]:

@@ -23,6 +23,7 @@ from jax2tflite.schemas.report import (
     Cause,
     Check,
     Comparison,
+    Condition,
     Culprit,
     Deployment,
     Element,

@@ -18,7 +18,16 @@ Verdict = Literal["pass", "fail", "unverified", "off"]
 Status = Literal["pass", "fail", "error", "crash", "hang", "inconclusive"]
 Origin = Literal["user", "generated", "probe"]
 Cause = Literal[
-    "wrong_op", "rounding", "ill_conditioned", "non_finite", "ambiguous", "expected_differs", "quantization", "unknown"
+    "wrong_op",
+    "rounding",
+    "ill_conditioned",
+    "non_finite",
+    "ambiguous",
+    "expected_differs",
+    "quantization",
+    "unknown",
+    "tie",
+    "weights_differ",
 ]
 
 
@@ -40,6 +49,9 @@ class Comparison(BaseModel):
     mismatch: str | None = Field(None, description="How the shape or the type differs from JAX's.")
     elements: int = Field(0, description="How many were compared.")
     outside: int = Field(0, description="How many of those are outside the tolerance.")
+    excused: int = Field(
+        0, description="How many more differ, and were left out since JAX's own rounding decides them."
+    )
     max_abs_error: float | None = Field(None, description="Also the `atol` that would pass.")
     max_rel_error: float | None = Field(None, description="Over the elements that are not 0 in JAX.")
     cosine: float | None = None
@@ -82,9 +94,14 @@ class Check(BaseModel):
     def failed(self) -> bool:
         return self.status not in ("pass", "inconclusive")
 
+    @property
+    def is_measured(self) -> bool:
+        """Whether its errors stand in the report's figures. Those of a probe that passes say nothing of typical use."""
+        return self.decisive and (self.origin != "probe" or self.failed)
+
 
 class Step(BaseModel):
-    """A value on the way to the output that failed. Errors are the largest |got - want| / (|want| + mean |want|)."""
+    """A value on the way to the output that failed. Errors are the largest |got - want| / (|want| + typical |want|)."""
 
     op: str
     source: Source
@@ -99,12 +116,22 @@ class Culprit(BaseModel):
     output: str
     op: str | None = Field(None, description="The StableHLO op at which the model leaves JAX, where that was found.")
     source: Source | None = None
+    inside: str = Field("", description="The trips of loops and the sides of branches that the op was found in.")
     exact: bool = Field(True, description="If not, the fault is in this op or in one next to it.")
     error_in: float | None = None
     error_out: float | None = None
-    sensitivity: float | None = Field(None, description="How far JAX itself moves there when the inputs are nudged.")
+    sensitivity: float | None = Field(None, description="How far JAX itself moves there when it rounds otherwise.")
     trace: list[Step] = Field([], description="In the order of the program.")
     position: int | None = Field(None, description="The culprit's, in `trace`.")
+
+
+class Condition(BaseModel):
+    """A choice that depends on the inputs, and that those which were compared did not make every way."""
+
+    signature: str
+    op: str = Field(description="`select` for a `where`, and `case` for a `cond` or a `switch`.")
+    source: Source
+    never: list[str] = Field(description="`true`, `false`, or branches such as `branch 2`.")
 
 
 class Finding(BaseModel):
@@ -143,6 +170,7 @@ class Report(BaseModel):
     runtimes: dict[str, str] = Field({}, description="What each runtime that was tried is.")
     checks: list[Check] = []
     culprit: Culprit | None = None
+    untried: list[Condition] = Field([], description="Where the model may be wrong although it passes.")
     notes: list[str] = Field([], description="What limits the check, or deserves a look whatever the verdict.")
     deployment: Deployment | None = None
     quantization: Quantization | None = None
@@ -159,11 +187,11 @@ class Report(BaseModel):
             signature.code = calls.code(signature, format_name, model_file)
 
     def worst_outputs(self) -> list[tuple[Check, Comparison]]:
-        """Each output once, with the decisive check in which it came nearest to failing. The worst comes first.
+        """Each output once, with the measured check in which it came nearest to failing. The worst comes first.
 
         Different checks may be the worst by different measures, so each measure is the worst of them all.
         """
-        found = [(check, output) for check in self.checks if check.decisive for output in check.outputs]
+        found = [(check, output) for check in self.checks if check.is_measured for output in check.outputs]
         found.sort(key=lambda pair: pair[1].snr or 0)  # decides for a quantized model
         found.sort(key=lambda pair: (pair[1].passed, -(pair[1].passing_rtol or float(not pair[1].passed))))
         groups: dict[tuple[str, str], tuple[Check, list[Comparison]]] = {}

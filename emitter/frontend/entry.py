@@ -3,14 +3,16 @@
 import dataclasses
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 
 from jax2tflite.emitter.frontend import weights
 from jax2tflite.emitter.frontend.artifact import Artifact, Leaf
+from jax2tflite.emitter.frontend.artifact.flattened import Place
 from jax2tflite.emitter.frontend.artifact.names import distinct
 from jax2tflite.emitter.frontend.constraints import Constraints
-from jax2tflite.emitter.frontend.importer import import_artifact
+from jax2tflite.emitter.frontend.importer import Site, import_artifact
 from jax2tflite.emitter.ir import Array, Program, Shape, Value, b, constant, dims, dtypes, on_behalf_of
 from jax2tflite.emitter.ir.ops import Input
 from jax2tflite.schemas import InvalidOption, LimitExceeded, Limits, Obstacle, Tensor
@@ -56,6 +58,11 @@ class Entry:
     """As imported, before any pass."""
     ops: Counter[str]
     obstacles: list[Obstacle]
+    inner: Mapping[Place, tuple[Site, Value]]
+    """The artifact's values inside loops and branches, which the program's `stands_for` leaves out."""
+    checkpoint: Path | None = None
+    keys: Mapping[int, str] = dataclasses.field(default_factory=dict)
+    """Those of the bound arguments in the checkpoint."""
 
     def sizes_of(self, inputs: Sequence[Array]) -> dict[str, int]:
         """JAX exports only shapes whose variables can be solved for one at a time, each from a linear expression."""
@@ -103,9 +110,8 @@ def load_bound(
         raise InvalidOption(
             f"No sizes were found that meet the artifact's constraints. Pin others with `dims`. {reasons}"
         )
-    return Entry(
-        name, artifact, inputs, outputs, bound, pinned, constraints, example, program, imported.ops, imported.obstacles
-    )
+    found = imported.ops, imported.obstacles, imported.inner
+    return Entry(name, artifact, inputs, outputs, bound, pinned, constraints, example, program, *found)
 
 
 def load_gradient(entry: Entry, limits: Limits) -> Entry:

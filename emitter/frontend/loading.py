@@ -1,5 +1,6 @@
 """Reads a request's artifacts and checkpoint, and makes an entry for each signature."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -30,7 +31,13 @@ def load_entries(
     gradients = [load_gradient(entry, limits) for entry in entries] if options.gradient else []
     if clashes := [each.name for each in gradients if each.name in artifacts]:
         raise InvalidOption(f"`gradient` would add a second signature named {clashes[0]}. Rename that artifact's file.")
-    return entries + gradients
+    keys = {id(array): key for key, array in checkpoint.items()}
+    return [
+        dataclasses.replace(
+            each, checkpoint=weights, keys={i: keys[id(x)] for i, x in each.bound.items() if id(x) in keys}
+        )
+        for each in entries + gradients
+    ]
 
 
 def by_signature(paths: Paths) -> Mapping[str, Path]:

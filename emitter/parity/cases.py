@@ -2,19 +2,24 @@
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from jax2tflite.emitter.frontend.artifact.runnable import NotRunnable
+from jax2tflite.emitter.frontend.artifact.flattened import Index
+from jax2tflite.emitter.frontend.artifact.one_device import NotRunnable
 from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.ir import Array
-from jax2tflite.emitter.parity import generation
-from jax2tflite.emitter.parity.reference import Endless, Reference
+from jax2tflite.emitter.parity import generation, probes
+from jax2tflite.emitter.parity.reference import LIGHT, Endless, Reference
 from jax2tflite.emitter.parity.samples import EXPECTED, Sample
 
 _SEND_EXPECTED = f"Send samples that hold each output as `{EXPECTED}NAME`, or accept the model with parity=report."
 _SEND_SAMPLES = "Send samples on which the function is defined, or accept the model with parity=report."
+_PROBED_ELEMENTS, _FEWEST_PROBES, _MOST_PROBES = 1 << 29, 3, 48
+_PROBED_OPS, _MOST_SIZES = 4000, 5
+"""Other values cost a run, and other sizes a compilation."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +29,8 @@ class Case:
     """By name. An output that JAX could not give, and the user did not, is missing."""
     style: int = 0
     """How a generated sample was drawn."""
+    taken: Mapping[Index, int] = dataclasses.field(default_factory=dict)
+    """For each condition that is watched, a bit for each way that it went in JAX."""
 
     @property
     def is_finite(self) -> bool:
@@ -46,7 +53,7 @@ class Case:
 
 
 class Cases:
-    """Those of one signature. Make it on the thread that reads the artifact; `gather` may then run on another."""
+    """Those of one signature. `gather` may run on a thread of its own."""
 
     def __init__(self, entry: Entry, samples: Sequence[Sample], strict: bool, seconds: float) -> None:
         self.entry, self._samples, self._strict = entry, samples, strict
@@ -57,21 +64,36 @@ class Cases:
         self.unverified: str | None = None
         """Why these cases cannot prove the model right, and how to go on."""
 
-    def gather(self) -> None:
+    def gather(self, probing: bool) -> None:
         try:
             self.ordinary = [self._given(sample) for sample in self._samples] or list(self._generated())
         except Endless as reason:
-            self.unverified = f"{reason}. Send samples on which it ends, or accept the model with parity=report."
+            remedy = (
+                "Send samples on which it ends" if self.reference.has_loop else "Raise JAX2TFLITE_LIMIT_RUN_SECONDS"
+            )
+            self.unverified = f"{reason}. {remedy}, or accept the model with parity=report."
         if self.unverified:
             return
         if all(case.is_void for case in self.ordinary):
             self.unverified = f"JAX itself gives only NaN on the inputs tried, which proves nothing. {_SEND_SAMPLES}"
-        elif self.entry.inputs and all(case.is_constant for case in self.ordinary):
+        for sample in self._probes() if probing else ():
+            with contextlib.suppress(NotRunnable):
+                self.probes.append(self._run(sample))
+        if not self.unverified and self.entry.inputs and all(case.is_constant for case in self.ordinary + self.probes):
             self.notes.append("Each of JAX's outputs is constant on the inputs tried, so they prove little.")
-        with contextlib.suppress(NotRunnable):
-            for sample in generation.probes(self.entry, self.ordinary[0].sample, self._strict):
-                self.probes.append(Case(sample, self.reference.outputs(sample.inputs)))
-        self.reference.release()
+        if self.reference.work(self.ordinary[0].sample.sizes) > LIGHT:
+            self.reference.release()
+
+    def _probes(self) -> Iterator[Sample]:
+        first = self.ordinary[0].sample
+        runs = min(max(_PROBED_ELEMENTS // (1 + self.reference.work(first.sizes)), _FEWEST_PROBES), _MOST_PROBES)
+        yield from itertools.islice(probes.of_values(self.entry, first, self._strict), runs)
+        compilations = min(max(_PROBED_OPS // (1 + self.entry.ops.total()), 1), _MOST_SIZES)
+        yield from itertools.islice(probes.of_sizes(self.entry, [x.sample for x in self.ordinary]), compilations)
+
+    def _run(self, sample: Sample, style: int = 0) -> Case:
+        outcome = self.reference.run(sample)
+        return Case(sample, {**self.reference.named(outcome.results), **sample.expected}, style, outcome.taken)
 
     def another(self, case: Case, number: int) -> Case | None:
         """A new draw of the same sizes, for when a generated case turns out to prove nothing."""
@@ -87,7 +109,7 @@ class Cases:
         if len(sample.expected) == len(self.entry.outputs):
             return Case(sample, sample.expected)
         try:
-            return Case(sample, {**self.reference.outputs(sample.inputs), **sample.expected})
+            return self._run(sample)
         except NotRunnable as reason:
             self._cannot_run(reason)
             return Case(sample, sample.expected)
@@ -110,8 +132,7 @@ class Cases:
         return max(tried, key=lambda case: sum(int(np.isfinite(x).sum()) for x in case.want.values()))
 
     def _drawn(self, sizes: Mapping[str, int], number: int, style: int) -> Case:
-        sample = generation.draw(self.entry, sizes, number, style)
-        return Case(sample, self.reference.outputs(sample.inputs), style)
+        return self._run(generation.draw(self.entry, sizes, number, style), style)
 
     def _cannot_run(self, reason: NotRunnable) -> None:
         if isinstance(reason, Endless):

@@ -51,19 +51,22 @@ class Closeness:
 
 
 def compare(name: str, got: Array, want: Array, rtol: float, atol: float | None, finite_only: bool) -> Comparison:
-    """Without `atol`, it is rtol * mean |want|. Integers must be exact, unless an `atol` is given."""
+    """Without `atol`, it is rtol * `typical_size`. Integers must be exact, unless an `atol` is given."""
     result = Comparison(name=name, passed=False, shape=list(got.shape), dtype=got.dtype.name)
     if (got.shape, got.dtype) != (want.shape, want.dtype):
         result.mismatch = f"is {got.dtype}{list(got.shape)}, and JAX gives {want.dtype}{list(want.shape)}"
         return result
-    compared = np.isfinite(want) | (not finite_only)
-    result.elements, result.passed = int(compared.sum()), True
+    is_exact = want.dtype.kind in "biu"
+    compared = np.isfinite(want) if finite_only and not is_exact else np.broadcast_to(True, want.shape)
+    result.elements, result.passed = int(np.count_nonzero(compared)), True
     if not result.elements:
         return result
 
-    is_exact = want.dtype.kind in "biu"
-    error, size = np.where(compared, _errors(got, want), 0), _sizes(want)
-    mean = _mean(size)
+    # Much of a large output, such as a cache, is often the same to the bit.
+    places = np.flatnonzero((got != want) & compared)
+    places = places if places.size else compared.argmax(keepdims=True).ravel()
+    have, wanted = got.ravel()[places], want.ravel()[places]
+    error, size, mean = errors(have, wanted), _sizes(wanted), typical_size(want)
     result.rtol = 0 if is_exact else rtol
     result.atol = result.rtol * mean if atol is None else atol
     excess = error / (result.atol + result.rtol * size + _DENORMAL)
@@ -73,19 +76,37 @@ def compare(name: str, got: Array, want: Array, rtol: float, atol: float | None,
     result.max_rel_error = _rounded_up((error[size > 0] / size[size > 0]).max(initial=0))
     result.passing_rtol = None if is_exact else _rounded_up(_least_rtol(error, size, mean))
     result.cosine = _cosine(got, want)
-    at = np.unravel_index(excess.argmax(), want.shape)
+    at = np.unravel_index(places[excess.argmax()], want.shape)
     result.worst = Element(index=[int(i) for i in at], got=str(got[at]), want=str(want[at]))
     return result
 
 
+def typical_size(want: Array) -> float:
+    """The mean of |want|, without masks and without zeros, which are exact: the unwritten rows of a cache, say."""
+    size = np.abs(want if want.dtype in (dtypes.F32, dtypes.C64) else _widened(want))
+    ordinary = size[(size > 0) & (size < HUGE)]
+    return float(ordinary.mean(dtype=np.float64)) if ordinary.size else 0.0
+
+
+def allowed(want: Array, output: Comparison) -> Array:
+    """How far each element may be off, under the tolerance of that comparison."""
+    return np.asarray(output.atol + output.rtol * _sizes(want) + _DENORMAL)
+
+
+def outside(got: Array, want: Array, output: Comparison, finite_only: bool) -> Array:
+    """The elements that failed it."""
+    return np.asarray((errors(got, want) > allowed(want, output)) & (np.isfinite(want) | (not finite_only)))
+
+
 def distance(got: Array, want: Array) -> float:
     """The least `rtol` that would pass, at most 1. Huge numbers of one sign are alike, since kernels clamp them."""
+    got, want = (x.astype(dtypes.in_model(x.dtype), copy=False) for x in (got, want))
     if want.dtype.kind in "biu":
         return float((got != want).any())
     if want.dtype.kind == "f":
         got, want = (np.clip(x.astype(np.float64), -HUGE, HUGE) for x in (got, want))
     size = _sizes(want)
-    return min(1.0, _least_rtol(_errors(got, want), size, _mean(size)))
+    return min(1.0, _least_rtol(errors(got, want), size, typical_size(want)))
 
 
 def _tolerance(dtype: DType) -> float:
@@ -96,7 +117,7 @@ def _widened(x: Array) -> Array:
     return np.asarray(x, np.result_type(x, np.float64))
 
 
-def _errors(got: Array, want: Array) -> Array:
+def errors(got: Array, want: Array) -> Array:
     """Infinite where one side is not finite and the other is not the same."""
     with np.errstate(all="ignore"):
         error = np.abs(_widened(got) - _widened(want))
@@ -110,19 +131,16 @@ def _sizes(want: Array) -> Array:
     return np.where(np.isfinite(want), np.abs(_widened(want)), 0)
 
 
-def _mean(size: Array) -> float:
-    ordinary = size[size < HUGE]
-    return float(ordinary.mean()) if ordinary.size else 0.0
-
-
 def _least_rtol(error: Array, size: Array, mean: float) -> float:
     with np.errstate(all="ignore"):
         return float(np.max(error / (size + mean), initial=0, where=error > _DENORMAL))
 
 
 def _cosine(got: Array, want: Array) -> float | None:
-    ordinary = (np.abs(_widened(got)) < HUGE) & (np.abs(_widened(want)) < HUGE)
-    x, y = _widened(got[ordinary]), _widened(want[ordinary])
+    held = (got != 0) | (want != 0)
+    x, y = _widened(got[held]), _widened(want[held])
+    if not (ordinary := (np.abs(x) < HUGE) & (np.abs(y) < HUGE)).all():
+        x, y = x[ordinary], y[ordinary]
     norms = float(np.linalg.norm(x) * np.linalg.norm(y))
     return round(float(np.vdot(x, y).real) / norms, 9) if norms else None
 

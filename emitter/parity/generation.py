@@ -1,7 +1,7 @@
-"""Seeded inputs that make sense for a program, and probes that try its edges."""
+"""Seeded inputs that make sense for a program."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -70,7 +70,7 @@ def _integers(random: Random, shape: Shape, port: Port, role: Role, signed: bool
         mask[(..., slice(1)) if shape else ()] = True  # a row with nothing to attend to is 0 / 0
         return mask
     if role.limit is not None:
-        low, high = 0, max(role.limit - 1, 0)
+        low, high = int(role.is_length and role.limit > 2), max(role.limit - 1, 0)
     elif port.leaf.jax_dtype.startswith("key") or dtypes.bits(port.leaf.dtype) <= 8:
         low, high = least, greatest
     elif role.steers_loop:
@@ -82,58 +82,3 @@ def _integers(random: Random, shape: Shape, port: Port, role: Role, signed: bool
     if role.steers_loop and role.limit is not None:
         high = min(high, 64)
     return random.integers(max(low, least), min(high, greatest), shape, port.dtype, endpoint=True)
-
-
-def probes(entry: Entry, ordinary: Sample, strict: bool) -> Iterator[Sample]:
-    """Variations on an ordinary sample. What decides when a loop ends is left alone, lest it never does."""
-    random, roles = np.random.default_rng(0), roles_of(entry.program, ordinary.sizes)
-    variations = {"zeros": _zeros, "large values": _large, "ties": _ties, "indices out of range": _out_of_range}
-    for name, vary in (variations | ({"NaN and infinity": _non_finite} if strict else {})).items():
-        changed = {
-            port.name: as_port(array, port)
-            for port in entry.inputs
-            if not roles[port.name].steers_loop and ordinary.inputs[port.name].size
-            if (array := vary(random, ordinary.inputs[port.name], port, roles[port.name])) is not None
-        }
-        if changed:
-            yield Sample(name, "probe", {**ordinary.inputs, **changed}, ordinary.sizes)
-    if entry.example != ordinary.sizes:
-        yield Sample("smallest sizes", "probe", draw(entry, entry.example, 1).inputs, entry.example)
-
-
-def _zeros(random: Random, x: Array, port: Port, role: Role) -> Array | None:
-    return np.zeros_like(x)
-
-
-def _large(random: Random, x: Array, port: Port, role: Role) -> Array | None:
-    if x.dtype.kind in "fc":
-        return None if role.fan_in else x * np.float64(100)
-    if role.limit is not None or x.dtype == bool or "mask" in port.name.lower():
-        return None
-    least, greatest = dtypes.limits(port.leaf.dtype)
-    return np.asarray(random.integers(least, greatest, x.shape, x.dtype, endpoint=True))
-
-
-def _ties(random: Random, x: Array, port: Port, role: Role) -> Array | None:
-    """Few values, among them halves for rounding to break."""
-    if x.dtype == bool or role.fan_in:
-        return None
-    return np.asarray(random.choice([-1.5, -0.5, 0.5, 1, 2.5], x.shape) if x.dtype.kind in "fc" else x % 2)
-
-
-def _out_of_range(random: Random, x: Array, port: Port, role: Role) -> Array | None:
-    if role.limit is None or x.dtype.kind not in "iu":
-        return None
-    least, greatest = dtypes.limits(port.leaf.dtype)
-    beyond = [min(max(n, least), greatest) for n in (role.limit, -1, -role.limit - 1, greatest, least)]
-    return _sprinkled(x, np.array(beyond, x.dtype))
-
-
-def _non_finite(random: Random, x: Array, port: Port, role: Role) -> Array | None:
-    return _sprinkled(x, np.array([np.nan, np.inf, -np.inf])) if x.dtype.kind == "f" and not role.fan_in else None
-
-
-def _sprinkled(x: Array, values: Array) -> Array:
-    result = x.copy()
-    result.flat[np.linspace(0, x.size - 1, min(x.size, len(values))).astype(int)] = values[: x.size]
-    return result

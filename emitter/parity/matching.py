@@ -1,5 +1,6 @@
 """Looks inside another converter's model, whose tensors can be told only by the numbers that they hold."""
 
+import contextlib
 import dataclasses
 import math
 from collections import defaultdict
@@ -7,11 +8,13 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from jax2tflite.emitter.frontend.artifact.runnable import Place
+from jax2tflite.emitter.frontend.artifact.flattened import Index, Place
 from jax2tflite.emitter.ir import Array, Value
 from jax2tflite.emitter.ir.ops import Cast, Movement
+from jax2tflite.emitter.parity import foreign
 from jax2tflite.emitter.parity.comparison import FLOAT32_TOLERANCE, distance
-from jax2tflite.emitter.parity.tracing import Replay, batches, sites_of
+from jax2tflite.emitter.parity.tracing import Replay, batches, tensors_of
+from jax2tflite.emitter.runtimes import Interpreter, bind
 from jax2tflite.emitter.tflite import ModelFile, shape_of, type_of
 
 _READABLE = ("float32", "int32", "int64", "bool")
@@ -23,11 +26,12 @@ class Matcher:
     """A value that no tensor holds is wrong, or fused away, so this finds only the neighbourhood of a fault."""
 
     replay: Replay
+    interpreter: Interpreter
     graphs: ModelFile
 
     def errors(self, operands: Mapping[Place, Sequence[Place]]) -> dict[Place, float]:
         """Of the values that the model holds, and of the first one beyond them that it does not."""
-        sites, computed = sites_of(self.replay.entry.program), self._computed()
+        sites, computed = self.replay.sites, self._computed()
         places = [place for place in operands if place in sites and sites[place][1] in computed]
         held: dict[int, list[Array]] = defaultdict(list)
         for x in self._tensors():
@@ -48,6 +52,13 @@ class Matcher:
     def closer(self, places: Sequence[Place]) -> None:
         """There is no closer look."""
 
+    def lacks_weights(self, place: Place) -> bool:
+        program = self.replay.entry.program
+        return foreign.lacks_weights(self.interpreter.model, self.graphs, program, self.replay.sites[place][1])
+
+    def inside(self, index: Index, number: int) -> contextlib.nullcontext[None]:
+        return contextlib.nullcontext()
+
     def _computed(self) -> set[Value]:
         """What depends on the inputs. A converter may have folded all else."""
         program = self.replay.entry.program
@@ -58,10 +69,10 @@ class Matcher:
         return computed - set(program.inputs.values())
 
     def _tensors(self) -> Iterator[Array]:
-        graph = self.graphs.subgraphs[self.replay.binding.subgraph]
+        graph = self.graphs.subgraphs[bind(self.interpreter.model, self.replay.entry).subgraph]
         made = (i for op in graph.operators for i in op.outputs if type_of(graph.tensors[i]) in _READABLE)
         for batch in batches({i: math.prod(shape_of(graph.tensors[i])) for i in made}):
-            yield from self.replay.in_model(batch)
+            yield from tensors_of(self.interpreter, self.replay.entry, self.replay.sample.inputs, batch)
 
 
 def _profile(x: Array) -> Array:

@@ -1,76 +1,128 @@
 """What JAX gives: the artifact itself, run by XLA on the CPU."""
 
-import math
 import threading
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jax2tflite.emitter.frontend.artifact.runnable import NotRunnable, Place, Runnable
+from jax2tflite.emitter.frontend.artifact import original, shaking
+from jax2tflite.emitter.frontend.artifact.flattened import Entered, Index, Place
+from jax2tflite.emitter.frontend.artifact.one_device import NotRunnable
 from jax2tflite.emitter.frontend.entry import Entry
-from jax2tflite.emitter.frontend.importer.attributes import constant_data
 from jax2tflite.emitter.ir import Array, dims
 from jax2tflite.emitter.ir.ops import While
 from jax2tflite.emitter.lowering.registry import RULES
-from jax2tflite.emitter.parity.samples import as_port
+from jax2tflite.emitter.parity.samples import Sample, as_port
 
-_LIGHT, _TRIPS = 1 << 22, 32
+if TYPE_CHECKING:
+    from jax2tflite.emitter.frontend.artifact.runnable import Compiled, Outcome, Runnable, Variant
+
+LIGHT, _TRIPS = 1 << 22, 32
 """Up to this many elements, counting so many trips of a loop, compiling takes longer than running."""
+SHAKES = range(1, 5)
+"""The draws by which JAX is shaken. Draw 0 only keeps its ops apart."""
+_PROBE_TRIPS, _ANY_TRIPS = 2000, 2**31 - 1
 
 
 class Endless(NotRunnable):
     """JAX did not finish, so the model cannot be expected to."""
 
 
+class CutShort(NotRunnable):
+    """A probe steered a loop into more trips than a probe is worth."""
+
+
 class Reference:
     """Raises `NotRunnable` where JAX's results cannot be had."""
 
-    def __init__(self, entry: Entry, seconds: float, taps: Sequence[Place] | None = None) -> None:
-        self._entry, self._seconds = entry, seconds
-        self._compiled: dict[tuple[tuple[int, ...], ...], Callable[[Sequence[Array]], list[Array]]] = {}
-        self._runnable: Runnable | NotRunnable
-        try:
-            self._runnable = Runnable(entry.artifact, RULES, partial(constant_data, artifact=entry.artifact), taps)
-        except NotRunnable as reason:
-            self._runnable = reason
-
-    def outputs(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        """By name, and in the model's types."""
-        results = self.run(inputs)
-        return {port.name: as_port(results[port.position], port) for port in self._entry.outputs}
-
-    def run(self, inputs: Mapping[str, Array]) -> list[Array]:
-        """The results, or the tapped values, in the artifact's types."""
-        if isinstance(self._runnable, NotRunnable):
-            raise self._runnable
-        artifact = self._entry.artifact
-        given = {**self._entry.bound, **{port.position: inputs[port.name] for port in self._entry.inputs}}
-        arguments = [np.asarray(given[i], artifact.arguments[i].dtype) for i in artifact.kept]
-        shapes = tuple(x.shape for x in arguments)
-        if shapes not in self._compiled:
-            self._compiled[shapes] = self._runnable.compile(shapes, quickly=self._is_light(shapes))
-        try:
-            return _in_time(lambda: self._compiled[shapes](arguments), self._seconds)
-        except TimeoutError:
-            self._runnable = Endless(f"JAX itself had not finished after {self._seconds:g} s, as if in an endless loop")
-            raise self._runnable from None
+    def __init__(
+        self, entry: Entry, seconds: float, taps: Sequence[Place] | None = None, entered: Entered | None = None
+    ) -> None:
+        self._entry, self._seconds, self._taps, self._entered = entry, seconds, taps, entered or {}
+        self._sizes = Counter(x.size for x in entry.program.values)
+        self.has_loop = "while" in entry.ops or any(isinstance(x, While) for x in entry.program.values)
+        self.sides: Mapping[Index, int] = {}
+        """How many each choice has that is watched."""
+        self._obstacle: NotRunnable | None = None
+        self.release()
 
     def release(self) -> None:
-        if isinstance(self._runnable, Runnable):
-            self._runnable.release()
+        """Free XLA's copy of the weights. Another run makes it again."""
+        self._loaded: tuple[Runnable, dict[int, Any]] | None = None
+        self._compiled: dict[tuple[object, ...], Compiled] = {}
 
-    def _is_light(self, shapes: Sequence[tuple[int, ...]]) -> bool:
-        values = self._entry.program.values
-        largest = max([0, *map(math.prod, shapes)])
-        elements = sum(x.size if dims.is_static(x.shape) else largest for x in values)
-        return bool(elements * (_TRIPS if any(isinstance(x, While) for x in values) else 1) < _LIGHT)
+    def work(self, sizes: Mapping[str, int]) -> int:
+        """Roughly how many elements one run reads and makes."""
+        known = {"unknown": 1, **sizes}
+        elements = sum(count * max(0, int(dims.evaluate(size, known))) for size, count in self._sizes.items())
+        return elements * (_TRIPS if self.has_loop else 1)
+
+    def named(self, results: Sequence[Array]) -> dict[str, Array]:
+        """The outputs by name, and in the model's types."""
+        return {port.name: as_port(results[port.position], port) for port in self._entry.outputs}
+
+    def shaken(self, sample: Sample, draw: int) -> list[Array]:
+        """The results if each op is rounded by itself, and otherwise for each of the `SHAKES`."""
+        return self.run(sample, "shaken", draw).results
+
+    def excess(self, sample: Sample, strict: bool) -> str | None:
+        """What takes the function, on this sample, outside the range that the model is promised to be right in."""
+        found = int(self.run(sample, "overflow").results[0])
+        if found & shaking.OVERFLOW and not strict:
+            return "a sum or a product overflows in JAX"
+        is_too_large = found & (shaking.HUGE_ANGLE if strict else shaking.LARGE_ANGLE)
+        return "an angle is larger than the kernels of `sin` and `cos` allow" if is_too_large else None
+
+    def run(self, sample: Sample, variant: "Variant" = "plain", draw: int = 0) -> "Outcome":
+        """The results, or the tapped values, are in the artifact's types."""
+        runnable, bound = self._load()
+        artifact = self._entry.artifact
+        given = {
+            port.position: sample.inputs[port.name].astype(port.leaf.dtype, copy=False) for port in self._entry.inputs
+        }
+        arguments = [bound[i] if i in bound else given[i] for i in artifact.kept]
+        shapes = tuple(x.shape for x in arguments)
+        if (variant, shapes) not in self._compiled:
+            self._compiled[variant, shapes] = runnable.compile(shapes, self.work(sample.sizes) < LIGHT, variant)
+        trips = _PROBE_TRIPS if sample.origin == "probe" else _ANY_TRIPS
+        try:
+            outcome = _in_time(partial(self._compiled[variant, shapes], arguments, trips, draw), self._seconds)
+        except TimeoutError:
+            how = ", as if in an endless loop" if self.has_loop else ""
+            self._obstacle = Endless(f"JAX itself had not finished after {self._seconds:g} s{how}")
+            raise self._obstacle from None
+        if outcome.is_cut_short:
+            raise CutShort(f"a loop makes over {trips} trips")
+        return outcome
+
+    def _load(self) -> tuple["Runnable", dict[int, Any]]:
+        # These load JAX, which a conversion without parity never needs.
+        from jax2tflite.emitter.frontend.artifact import xla
+        from jax2tflite.emitter.frontend.artifact.runnable import Runnable
+
+        if self._obstacle:
+            raise self._obstacle
+        if not self._loaded:
+            entry = self._entry
+            try:
+                runnable = Runnable(entry.artifact, RULES, self._taps, self._entered)
+            except NotRunnable as reason:
+                self._obstacle = reason
+                raise
+            keys = {i: entry.keys[i] for i in entry.artifact.kept if i in entry.bound}
+            arrays = zip(keys, original.checkpoint_arrays(entry.checkpoint, keys.values()) if entry.checkpoint else ())
+            bound = {i: xla.on_device([np.asarray(x, entry.artifact.arguments[i].dtype)])[0] for i, x in arrays}
+            self._loaded, self.sides = (runnable, bound), runnable.sides
+        return self._loaded
 
 
-def _in_time(work: Callable[[], list[Array]], seconds: float) -> list[Array]:
+def _in_time(work: Callable[[], "Outcome"], seconds: float) -> "Outcome":
     """XLA cannot be interrupted, so a run that overstays is left to a thread that will not keep the process alive."""
-    result: Future[list[Array]] = Future()
+    result: Future[Outcome] = Future()
 
     def deliver() -> None:
         try:

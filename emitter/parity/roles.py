@@ -19,15 +19,18 @@ class Role:
     """It reaches a root or a logarithm as it is, as a variance does."""
     steers_loop: bool = False
     """When a loop ends depends on it."""
+    is_length: bool = False
+    """It says how many positions count, as in `arange(n) < length`."""
 
 
 def roles_of(program: Program, sizes: Mapping[str, int]) -> dict[str, Role]:
-    graph = _Graph(program)
+    graph = Graph(program)
 
     def sized(pairs: Iterable[tuple[Value, Dim]]) -> list[tuple[Value, int]]:
-        return [(x, int(dims.evaluate(size, sizes))) for x, size in pairs]
+        return [(x, int(dims.evaluate(size, {"unknown": 1, **sizes}))) for x, size in pairs]
 
     limits = graph.least(sized(pair for node in graph.nodes for pair in _indices(node)), _keeps_range)
+    lengths = graph.least(sized(pair for node in graph.nodes for pair in _lengths(node)), _keeps_range)
     fan_ins = graph.least(
         sized(pair for node in graph.nodes for pair in _weights(node)), lambda x: isinstance(x, _KeepsScale)
     )
@@ -35,11 +38,12 @@ def roles_of(program: Program, sizes: Mapping[str, int]) -> dict[str, Role]:
     positive = graph.least(roots, _keeps_sign)
     steering = graph.least(((x.condition, 0) for x in graph.nodes if isinstance(x, ops.While)), lambda _: True)
     return {
-        name: Role(limits.get(x), fan_ins.get(x), x in positive, x in steering) for name, x in program.inputs.items()
+        name: Role(limits.get(x, lengths.get(x)), fan_ins.get(x), x in positive, x in steering, x in lengths)
+        for name, x in program.inputs.items()
     }
 
 
-class _Graph:
+class Graph:
     def __init__(self, program: Program) -> None:
         self.nodes = program.values
         loops = [node for node in self.nodes if isinstance(node, ops.While)]
@@ -53,10 +57,10 @@ class _Graph:
             while pending:
                 if (node := pending.pop()) not in found:
                     found[node] = number
-                    pending += self._sources(node) if through(node) else ()
+                    pending += self.sources(node) if through(node) else ()
         return found
 
-    def _sources(self, node: Value) -> Iterable[Value]:
+    def sources(self, node: Value) -> Iterable[Value]:
         match node:
             case ops.Result(ops.While(variables=variables), index):
                 return [variables[index]]
@@ -80,6 +84,11 @@ def _indices(node: Value) -> Iterator[tuple[Value, Dim]]:
             yield x, last.scalar + 1  # the clamp before an index
         case ops.Equal(x, y) if dtypes.is_integer(x.dtype):  # a one-hot encoding
             yield from ((label, count) for label, other in ((x, y), (y, x)) if (count := _classes(other)))
+
+
+def _lengths(node: Value) -> Iterator[tuple[Value, Dim]]:
+    if isinstance(node, ops.Less | ops.LessEqual) and dtypes.is_integer(node.x.dtype):
+        yield from ((x, count + 1) for x, other in (node.inputs, node.inputs[::-1]) if (count := _classes(other)))
 
 
 def _classes(x: Value) -> Dim | None:

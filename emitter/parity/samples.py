@@ -29,6 +29,8 @@ class Sample:
     """Of the symbolic dimensions."""
     expected: Mapping[str, Array] = dataclasses.field(default_factory=dict)
     """The outputs that the user gave, which replace the reference's."""
+    scale: float = 1
+    """Of a probe's floats, beside ordinary ones."""
 
 
 class _Misfit(Exception):

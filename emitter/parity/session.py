@@ -10,18 +10,19 @@ from typing import Self
 
 from jax2tflite.emitter import targets
 from jax2tflite.emitter.frontend.entry import Entry
-from jax2tflite.emitter.parity import culprit, deployment, quantized, wording
+from jax2tflite.emitter.parity import conditions, culprit, deployment, foreign, quantized, wording
 from jax2tflite.emitter.parity.cases import Cases
 from jax2tflite.emitter.parity.comparison import Closeness
 from jax2tflite.emitter.parity.matching import Matcher
 from jax2tflite.emitter.parity.samples import Sample, read_samples, write_sample
+from jax2tflite.emitter.parity.steadiness import Steadiness
 from jax2tflite.emitter.parity.tracing import Build, BuildTracer, Replay, Tracer
 from jax2tflite.emitter.parity.trial import Trial
 from jax2tflite.emitter.runtimes import OLD_RUNTIME, Compiled, Interpreter, Runtime, RuntimeMissing, Worker
 from jax2tflite.emitter.tflite import ModelFile, StoredModel
 from jax2tflite.schemas import Culprit, Limits, Options, Report
 
-Tracers = Callable[[Replay], Tracer]
+Tracers = Callable[[Replay, Interpreter], Tracer]
 
 
 @dataclasses.dataclass
@@ -40,6 +41,8 @@ class Session:
         self._cases: list[Cases] = []
         self._gathering: list[Future[None]] = []
         self._current = self._old = None
+        self._quantized_as: str | None = None
+        """For a model from elsewhere, the value of `quantize` that would make it."""
         self.samples: dict[str, list[Sample]] = {}
         """The user's, by signature."""
         if self.is_on and not self.options.is_plain_tensorflow:
@@ -63,7 +66,9 @@ class Session:
             given, strict = self.samples, self.options.numerics == "strict"
             self._cases = [Cases(entry, given[entry.name], strict, self.limits.run_seconds) for entry in entries]
             background = self._stack.enter_context(ThreadPoolExecutor(1))
-            self._gathering = [background.submit(cases.gather) for cases in self._cases]
+            self._gathering = [
+                background.submit(cases.gather, self.options.quantize == "none") for cases in self._cases
+            ]
 
     def cases(self) -> list[Cases]:
         """Those of each signature, once JAX has given their results."""
@@ -90,6 +95,7 @@ class Session:
             # Another converter never promised that its model runs there.
             runtimes.append(Interpreter("tflite_runtime", self._old, model, True, is_decisive=build is not None))
         tracer = partial(BuildTracer, build=build) if build else partial(Matcher, graphs=graphs)
+        self._quantized_as = None if build else foreign.quantization_of(graphs)
         self.check(report, runtimes, tracer)
         ran = {x.signature for x in report.checks if x.runtime == xnnpack.name and (x.outputs or not x.failed)}
         if len(ran) == len(self._cases) and not any(x.status == "hang" and x.decisive for x in report.checks):
@@ -99,9 +105,8 @@ class Session:
         """Fill in the verdict and its grounds. The probes run on the first runtime."""
         if not self.is_on:
             return
-        strict = self.options.numerics == "strict"
         trials = [
-            Trial(cases, Closeness.of(cases.entry, self.options), partial(self._diagnose, cases, tracer), strict)
+            self._float_trial(cases, tracer)
             if self.options.quantize == "none"
             else quantized.QuantizedTrial(cases, self.options, report)
             for cases in self.cases()
@@ -112,12 +117,17 @@ class Session:
         failure = next((found for trial in trials if (found := trial.worst_failure(working))), None)
         report.checks = [check for trial in trials for check in trial.checks]
         report.notes += [note for cases, trial in zip(self._cases, trials) for note in cases.notes + trial.notes]
-        report.notes += [] if failure else wording.advice(report.checks, report.runtimes)
+        report.untried = [
+            x for cases, trial in zip(self._cases, trials) for x in conditions.untried(cases, trial.compared)
+        ]
+        report.notes += (
+            [] if failure else wording.advice(report.checks, report.runtimes) + wording.untried(report.untried)
+        )
 
         if failure:
             check, case, report.culprit = failure
             report.verdict = "fail"
-            report.summary = wording.failed(check, report.culprit, report.runtimes, len(trials) > 1)
+            report.summary = wording.failed(check, report, any(cases.reference.has_loop for cases in self._cases))
             if self.failing_inputs:
                 write_sample(case.sample, self.failing_inputs)
         elif doubts or not all(any(x.decisive and x.status == "pass" for x in trial.checks) for trial in trials):
@@ -125,11 +135,19 @@ class Session:
         else:
             report.verdict, report.summary = "pass", quantized.passed(report.checks, wording.passed(report.checks))
 
-    def _diagnose(self, cases: Cases, tracers: Tracers | None, failure: culprit.Failure, runtime: Runtime) -> Culprit:
-        seconds, tracer = self.limits.run_seconds, None
-        if tracers and isinstance(runtime, Interpreter):
-            tracer = tracers(Replay(failure.entry, failure.case.sample, runtime, seconds))
-        return culprit.diagnose(failure, cases.reference, tracer, self.options, seconds)
+    def _float_trial(self, cases: Cases, tracers: Tracers | None) -> Trial:
+        seconds = self.limits.run_seconds
+
+        def diagnose(failure: culprit.Failure, runtime: Runtime) -> Culprit:
+            if self._quantized_as:
+                remedy = wording.quantized(self._quantized_as)
+                return Culprit(cause="quantization", remedy=remedy, output=failure.comparison.name)
+            replay = Replay(failure.entry, failure.case.sample, seconds)
+            tracer = tracers(replay, runtime) if tracers and isinstance(runtime, Interpreter) else None
+            return culprit.diagnose(failure, cases.reference, tracer, self.options)
+
+        judge, strict = Closeness.of(cases.entry, self.options), self.options.numerics == "strict"
+        return Trial(cases, judge, diagnose, strict, Steadiness(cases, seconds))
 
 
 def _run(trials: Sequence[Trial], runtimes: Sequence[Runtime]) -> tuple[list[Runtime], list[str]]:

@@ -1,20 +1,25 @@
 """Looks inside a model: how far each of its values is from the same value in JAX."""
 
+import contextlib
 import dataclasses
 import itertools
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Protocol, TypeVar, cast
 
-from jax2tflite.emitter.frontend.artifact.runnable import Place
-from jax2tflite.emitter.frontend.entry import Entry
+from jax2tflite.emitter.frontend.artifact import Leaf
+from jax2tflite.emitter.frontend.artifact.flattened import Dataflow, Entered, Index, Place, dataflow
+from jax2tflite.emitter.frontend.entry import Entry, Port
 from jax2tflite.emitter.frontend.importer import Site
-from jax2tflite.emitter.ir import Array, Program, Value, b, dims, dtypes
+from jax2tflite.emitter.ir import Array, Program, Value, b, dims, dtypes, ops, substitute
+from jax2tflite.emitter.lowering.registry import RULES
 from jax2tflite.emitter.parity.comparison import distance
 from jax2tflite.emitter.parity.reference import Reference
 from jax2tflite.emitter.parity.samples import Sample
-from jax2tflite.emitter.runtimes import Binding, Interpreter, RunFailed, bind
+from jax2tflite.emitter.runtimes import Interpreter, RunFailed, bind
+from jax2tflite.emitter.tflite import StoredModel
 from jax2tflite.emitter.tflite.model_file import LARGEST_FLATBUFFER, ModelFile
 from jax2tflite.schemas import Unsupported
 
@@ -30,7 +35,7 @@ class Build:
     file: ModelFile
     programs: Mapping[str, Program]
     """By signature, as they were emitted."""
-    rebuild: Callable[[Entry], ModelFile]
+    rebuild: Callable[[Entry], "Build"]
     """Compiles another imported program in the same way."""
 
 
@@ -39,52 +44,63 @@ def sites_of(program: Program) -> dict[Place, tuple[Site, Value]]:
     return {(site.index, number): (site, x) for (site, number), x in held.items()}
 
 
+@dataclasses.dataclass(frozen=True)
+class Replay:
+    """Runs a sample in JAX again, for values other than the outputs."""
+
+    entry: Entry
+    sample: Sample
+    seconds: float
+    entered: Entered = dataclasses.field(default_factory=dict)
+
+    @cached_property
+    def sites(self) -> dict[Place, tuple[Site, Value]]:
+        return sites_of(self.entry.program)
+
+    @cached_property
+    def dataflow(self) -> Dataflow:
+        return dataflow(self.entry.artifact, RULES, self.sites, self.entered)
+
+    def tapped(self, places: Sequence[Place]) -> Reference:
+        return Reference(self.entry, self.seconds, places, self.entered)
+
+    def in_jax(self, places: Sequence[Place]) -> list[Array]:
+        """Op by op, as the model computes them, so that a tie which `jit` breaks otherwise misleads nobody."""
+        return self.tapped(places).shaken(self.sample, 0)
+
+    def batches(self, places: Sequence[Place]) -> Iterator[list[Place]]:
+        sizes = {"unknown": 1, **self.sample.sizes}
+        return batches({x: dims.evaluate(self.sites[x][1].size, sizes) for x in places})
+
+
 class Tracer(Protocol):
+    @property
+    def replay(self) -> Replay: ...
+
     def errors(self, operands: Mapping[Place, Sequence[Place]]) -> dict[Place, float]:
         """Of those values that can be seen in the model. They come in order, each with those that its op reads."""
 
     def closer(self, places: Sequence[Place]) -> dict[Place, float] | None:
         """The errors of values that the model has fused away, if they can be had."""
 
+    def lacks_weights(self, place: Place) -> bool:
+        """Whether the model was made with other weights than that value is."""
 
-@dataclasses.dataclass(frozen=True)
-class Replay:
-    """Runs a sample again, in JAX and on the interpreter that got it wrong, for values other than the outputs."""
+    def inside(self, index: Index, number: int) -> contextlib.AbstractContextManager["Tracer | None"]:
+        """For that trip of a loop, or that side of a branch, if it can be looked into."""
 
-    entry: Entry
-    sample: Sample
-    interpreter: Interpreter
-    seconds: float
 
-    @property
-    def binding(self) -> Binding:
-        return bind(self.interpreter.model, self.entry)
-
-    def in_jax(self, places: Sequence[Place]) -> list[Array]:
-        return Reference(self.entry, self.seconds, places).run(self.sample.inputs)
-
-    def in_model(self, tensors: Sequence[int]) -> list[Array]:
-        if self.interpreter.model.facts.size > LARGEST_FLATBUFFER - 4 * len(tensors):
-            raise RunFailed("inconclusive", "is too large to be given more outputs")
-        with tempfile.TemporaryDirectory() as folder:
-            self.interpreter.model.copy_with_outputs(self.binding.subgraph, tensors, path := Path(folder, "model"))
-            return self._run(path, self.binding, tensors)
-
-    def in_other_model(self, model: ModelFile) -> list[Array]:
-        """Its outputs. It takes the same inputs."""
-        main = model.subgraphs[0]
-        with tempfile.TemporaryDirectory() as folder:
-            model.write(path := Path(folder, "model"))
-            return self._run(path, Binding(0, dict(zip(self.entry.program.inputs, main.inputs)), {}), main.outputs)
-
-    def batches(self, places: Sequence[Place]) -> Iterator[list[Place]]:
-        sites = sites_of(self.entry.program)
-        return batches({x: dims.evaluate(sites[x][1].size, self.sample.sizes) for x in places})
-
-    def _run(self, model: Path, binding: Binding, tensors: Sequence[int]) -> list[Array]:
+def tensors_of(
+    interpreter: Interpreter, entry: Entry, inputs: Mapping[str, Array], tensors: Sequence[int]
+) -> list[Array]:
+    """Runs the model for these tensors of its signature's subgraph."""
+    model, binding = interpreter.model, bind(interpreter.model, entry)
+    if model.facts.size > LARGEST_FLATBUFFER - 4 * len(tensors):
+        raise RunFailed("inconclusive", "is too large to be given more outputs")
+    with tempfile.TemporaryDirectory() as folder:
+        model.copy_with_outputs(binding.subgraph, tensors, path := Path(folder, "model"))
         binding = dataclasses.replace(binding, outputs={str(i): int(index) for i, index in enumerate(tensors)})
-        run = self.interpreter.worker.run(model, binding, self.sample.inputs, self.interpreter.delegated)
-        return list(run.outputs.values())
+        return list(interpreter.worker.run(path, binding, inputs, interpreter.delegated).outputs.values())
 
 
 def batches(sizes: Mapping[Key, int]) -> Iterator[list[Key]]:
@@ -98,34 +114,100 @@ class BuildTracer:
     """For a model of our own, whose tensors know the values that they hold."""
 
     replay: Replay
+    interpreter: Interpreter
     build: Build
+    state: Mapping[str, Array] = dataclasses.field(default_factory=dict)
+    """That of the loops that were entered, as JAX has it. The model takes it as further inputs."""
 
     def errors(self, operands: Mapping[Place, Sequence[Place]]) -> dict[Place, float]:
-        subgraph, model = self.replay.binding.subgraph, self.build.file
+        entry, model = _with_ports(self.replay.entry), self.build.file
+        subgraph = bind(self.interpreter.model, entry).subgraph
         computed = (int(i) for op in model.subgraphs[subgraph].operators for i in op.outputs)
         indices = {model.values.get((subgraph, i)): i for i in computed}
-        held = sites_of(self.build.programs[self.replay.entry.name])
+        held = sites_of(self.build.programs[entry.name])
         tensors = {x: indices[held[x][1]] for x in operands if x in held and held[x][1] in indices}
         errors: dict[Place, float] = {}
         for batch in self.replay.batches(list(tensors)):
-            errors |= self._compared(batch, self.replay.in_model([tensors[place] for place in batch]))
+            errors |= self._compared(
+                batch, tensors_of(self.interpreter, entry, self._inputs, [tensors[x] for x in batch])
+            )
         return errors
 
     def closer(self, places: Sequence[Place]) -> dict[Place, float]:
         """Makes a model that gives these values, so that no pass can merge their ops."""
         entry = self.replay.entry
-        sites = sites_of(entry.program)
-        values = (sites[place][1] for place in places)
-        outputs = {f"traced {i}": b.cast(x, dtypes.in_model(x.dtype)) for i, x in enumerate(values)}
+        program = Program(entry.program.inputs, _as_outputs([self.replay.sites[place][1] for place in places]))
+        entry = _with_ports(dataclasses.replace(entry, program=program))
+        with contextlib.suppress(RunFailed), self._built(entry) as built:
+            return self._compared(places, list(built[0].run(entry, self._inputs).values())) if built else {}
+        return {}
+
+    def lacks_weights(self, place: Place) -> bool:
+        return False
+
+    @contextlib.contextmanager
+    def inside(self, index: Index, number: int) -> Iterator["BuildTracer | None"]:
+        """Makes a model of the region alone. A loop's body starts from JAX's state, so only its own errors show."""
+        outer, entry = self.replay, self.replay.entry
+        region = (*index, 1 if outer.sites[index, 0][0].op == "while" else number)
+        replay = dataclasses.replace(outer, entered={**outer.entered, index: number})
+        variables = {
+            x: place for place, (_, x) in entry.inner.items() if place[0] == region and isinstance(x, ops.Variable)
+        }
+        inputs = {f"state {place}": ops.Input(x.shape, dtypes.in_model(x.dtype)) for x, place in variables.items()}
+        given: dict[Value, Value] = {x: b.cast(new, x.dtype) for x, new in zip(variables, inputs.values())}
+        within = {place: pair for place, pair in entry.inner.items() if place[0][: len(region)] == region}
+        values = substitute([x for _, x in within.values()], given)
+        inner = {place: (site, x) for (place, (site, _)), x in zip(within.items(), values)}
+
+        flow = dataflow(entry.artifact, RULES, inner, replay.entered)
+        seen = {place: pair for place, pair in inner.items() if place in flow.names and place[0] != region}
+        results = [seen[name][1] for place, name in flow.names.items() if place[0] == index and name in seen]
+        sites: dict[Hashable, Value] = {(site, number): x for (_, number), (site, x) in seen.items()}
+        program = Program(
+            {**entry.program.inputs, **inputs}, _as_outputs(results), {**entry.program.stands_for, **sites}
+        )
+        entry = dataclasses.replace(entry, program=program, inner=inner)
+        with self._built(_with_ports(entry)) if results else contextlib.nullcontext() as built:
+            arrays = replay.in_jax(list(variables.values())) if built and variables else []
+            state = {name: array.astype(x.dtype) for (name, x), array in zip(inputs.items(), arrays)}
+            yield built and BuildTracer(dataclasses.replace(replay, entry=entry), *built, {**self.state, **state})
+
+    @property
+    def _inputs(self) -> dict[str, Array]:
+        return {**self.replay.sample.inputs, **self.state}
+
+    @contextlib.contextmanager
+    def _built(self, entry: Entry) -> Iterator[tuple[Interpreter, Build] | None]:
         try:
-            model = self.build.rebuild(dataclasses.replace(entry, program=Program(entry.program.inputs, outputs)))
-            return self._compared(places, self.replay.in_other_model(model))
-        except (Unsupported, RunFailed):  # not every value may be an output
-            return {}
+            build = self.build.rebuild(entry)
+        except Unsupported:  # not every value may be an output
+            yield None
+            return
+        with tempfile.TemporaryDirectory() as folder:
+            build.file.write(path := Path(folder, "model"))
+            yield dataclasses.replace(self.interpreter, model=StoredModel(path)), build
 
     def _compared(self, places: Sequence[Place], tensors: Sequence[Array]) -> dict[Place, float]:
         errors = (_error(got, want) for got, want in zip(tensors, self.replay.in_jax(places), strict=True))
         return {place: error for place, error in zip(places, errors) if error is not None}
+
+
+def _as_outputs(values: Sequence[Value]) -> dict[str, Value]:
+    return {f"traced {i}": b.cast(x, dtypes.in_model(x.dtype)) for i, x in enumerate(values)}
+
+
+def _with_ports(entry: Entry) -> Entry:
+    """The entry as the model of its program has it, where that is a part of the function."""
+
+    def ports(values: Mapping[str, Value], own: Sequence[Port]) -> list[Port]:
+        known, path = {port.name: port for port in own}, entry.outputs[0].leaf.path
+        return [known.get(name) or Port(-1, Leaf(name, (), x.dtype, "", path), x.shape) for name, x in values.items()]
+
+    program = entry.program
+    return dataclasses.replace(
+        entry, inputs=ports(program.inputs, entry.inputs), outputs=ports(program.outputs, entry.outputs)
+    )
 
 
 def _error(got: Array, want: Array) -> float | None:

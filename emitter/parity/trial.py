@@ -1,33 +1,44 @@
 """Holds a model to the cases of one signature, on each runtime."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
 
 from jax2tflite.emitter.ir import Array
 from jax2tflite.emitter.parity import wording
 from jax2tflite.emitter.parity.cases import Case, Cases
 from jax2tflite.emitter.parity.comparison import Judge
-from jax2tflite.emitter.parity.culprit import Failure
+from jax2tflite.emitter.parity.culprit import Failure, ambiguity
+from jax2tflite.emitter.parity.steadiness import Review, Steadiness
 from jax2tflite.emitter.runtimes import RunFailed, Runtime
 from jax2tflite.schemas import Check, Comparison, Culprit
 
 Diagnose = Callable[[Failure, Runtime], Culprit | None]
 
 _REDRAWS = 3
-_NOT_THE_MODELS_FAULT = {
-    "ill_conditioned": "JAX itself is unstable on it",
-    "non_finite": "NaN or infinity arises in JAX",
-}
 
 
 class Trial:
-    def __init__(self, cases: Cases, judge: Judge, diagnose: Diagnose, strict: bool) -> None:
+    def __init__(
+        self, cases: Cases, judge: Judge, diagnose: Diagnose, strict: bool, steadiness: Steadiness | None = None
+    ) -> None:
+        """Without `steadiness`, the judge has the last word."""
         self._cases, self._judge, self._diagnose, self._strict = cases, judge, diagnose, strict
+        self._steadiness = steadiness
         self.checks: list[Check] = []
         self.notes: list[str] = []
         self._failures: list[tuple[Check, Case, Runtime, Failure | None]] = []
+        self._ran: list[tuple[Check, Case]] = []
         self._numbers = itertools.count(len(cases.ordinary) + 1)
+        self._has_tie = False
+
+    @property
+    def compared(self) -> list[Case]:
+        """Those that count towards the verdict."""
+        return [case for check, case in self._ran if check.decisive and check.status != "inconclusive"]
 
     def run(self, runtime: Runtime, *, probing: bool) -> None:
         for case in self._cases.ordinary[: runtime.most_samples] + (self._cases.probes if probing else []):
@@ -35,29 +46,61 @@ class Trial:
                 return
 
     def worst_failure(self, runtimes: Sequence[Runtime]) -> tuple[Check, Case, Culprit | None] | None:
-        """The worst, so that a tolerance which passes it passes all.
+        """The worst of a sample, or else of a probe.
 
         A generated sample that fails through no fault of the model's gives way to another draw.
         """
         redraws = _REDRAWS * len(self._cases.ordinary)
         while self._failures:
-            check, case, runtime, failure = max(self._failures, key=lambda each: _severity(each[0].outputs))
-            culprit = self._diagnose(failure, runtime) if failure else None
-            excuse = _NOT_THE_MODELS_FAULT.get(culprit.cause) if culprit and check.origin == "generated" else None
-            other = self._cases.another(case, next(self._numbers)) if excuse and redraws else None
-            if other is None:
-                return check, case, culprit
-            self._set_aside(case, f"The sample {check.sample} was set aside for another, since {excuse}.")
+            check, case, runtime, failure = max(
+                self._failures, key=lambda x: (x[0].origin != "probe", _severity(x[0].outputs))
+            )
+            may_redraw = check.origin == "generated" and redraws
+            excuse = "JAX itself is unstable on it" if failure and failure.is_unsteady else None
+            if not (may_redraw and excuse and self._redrawn(case, excuse, runtimes)):
+                culprit = self._diagnose(self._with_room_for_all(failure), runtime) if failure else None
+                cause = culprit and culprit.cause
+                if culprit and cause == "tie":
+                    self._call_a_tie(case, f"{culprit.op}, {culprit.source}")
+                    continue
+                excuse = self._beyond_the_promise(case, runtime) if may_redraw and cause == "non_finite" else None
+                if not (excuse and self._redrawn(case, excuse, runtimes)):
+                    return check, case, culprit
             redraws -= 1
-            for each in runtimes:
-                self._check(other, each)
         return None
 
-    def _set_aside(self, case: Case, note: str) -> None:
-        self.notes.append(note)
-        self._failures = [each for each in self._failures if each[1] is not case]
-        for check in self.checks:
-            check.decisive &= check.sample != case.sample.name
+    def _with_room_for_all(self, failure: Failure) -> Failure:
+        """So that the tolerance which the remedy offers passes every check."""
+        widest = max(_severity(check.outputs) for check, *_ in self._failures)
+        if failure.comparison.passing_rtol is None or widest == math.inf:
+            return failure
+        return dataclasses.replace(failure, comparison=failure.comparison.model_copy(update={"passing_rtol": widest}))
+
+    def _beyond_the_promise(self, case: Case, runtime: Runtime) -> str | None:
+        if not runtime.keeps_infinity:
+            return "NaN or infinity arises in JAX"
+        return self._steadiness.excess(case, self._strict) if self._steadiness else None
+
+    def _redrawn(self, case: Case, excuse: str, runtimes: Sequence[Runtime]) -> bool:
+        if other := self._cases.another(case, next(self._numbers)):
+            self.notes.append(f"The sample {case.sample.name} was set aside for another, since {excuse}.")
+            self._failures = [each for each in self._failures if each[1] is not case]
+            for check in self.checks:
+                check.decisive &= check.sample != case.sample.name
+            for runtime in runtimes:
+                self._check(other, runtime)
+        return other is not None
+
+    def _call_a_tie(self, case: Case, place: str | None) -> None:
+        """Passes those failures of the case that the tie explains."""
+        if not self._has_tie:
+            self.notes.append(wording.tie(case.sample.name, place))
+        self._has_tie = True
+        for check in (x for x, own, _, failure in self._failures if own is case and failure and failure.is_unsteady):
+            check.status, check.detail = "pass", wording.AT_A_TIE
+            for output in check.outputs:
+                output.passed, output.excused, output.outside = True, output.excused + output.outside, 0
+        self._failures = [each for each in self._failures if each[0].failed]
 
     def _check(self, case: Case, runtime: Runtime) -> Check:
         sample, failure = case.sample, None
@@ -68,16 +111,34 @@ class Trial:
             sizes=dict(sample.sizes),
             runtime=runtime.name,
             status="pass",
-            decisive=runtime.is_decisive and sample.origin != "probe",
+            decisive=runtime.is_decisive,
         )
         try:
             failure = self._compare(check, case, runtime, runtime.run(self._cases.entry, sample.inputs))
         except RunFailed as reason:
             check.status, check.detail = reason.status, f"the model {reason}"
+        if (
+            check.failed
+            and check.decisive
+            and sample.origin == "probe"
+            and (doubt := self._doubt(check, case, runtime))
+        ):
+            check.decisive, check.detail = False, f"{check.detail}, but {doubt}"
         self.checks.append(check)
+        self._ran.append((check, case))
         if check.failed and check.decisive:
             self._failures.append((check, case, runtime, failure))
         return check
+
+    def _doubt(self, check: Check, case: Case, runtime: Runtime) -> str | None:
+        """Why a probe that failed does not show the model to be wrong."""
+        if check.status == "hang" and self._steadiness and self._steadiness.ends_by_luck(case):
+            return "when the loop ends is a matter of rounding in JAX too"
+        if check.status != "fail" or any(output.mismatch for output in check.outputs):
+            return None
+        if case.sample.scale == 1 and (reason := ambiguity(self._cases.entry)):
+            return reason
+        return self._beyond_the_promise(case, runtime) if runtime.keeps_infinity else None
 
     def _compare(self, check: Check, case: Case, runtime: Runtime, got: Mapping[str, Array]) -> Failure | None:
         """Fills in the check. Returns the worst of any outputs whose numbers differ."""
@@ -87,13 +148,33 @@ class Trial:
         check.decisive &= runtime.keeps_infinity or case.is_finite
         wanted = [port.name for port in entry.outputs if port.name in case.want]
         check.outputs = [self._judge(name, got[name], case.want[name], finite_only=finite_only) for name in wanted]
+        review = self._reviewed(check, case, got, finite_only)
         if wrong := [output for output in check.outputs if not output.passed]:
             wrong.sort(key=lambda output: (not output.mismatch, -_severity([output])))
             check.status, check.detail = "fail", wording.difference(wrong)
-            return None if wrong[0].mismatch else Failure(entry, case, wrong[0], got[wrong[0].name])
-        if not any(output.elements for output in check.outputs) and not case.is_empty(entry):
+            return None if wrong[0].mismatch else Failure(entry, case, wrong[0], got[wrong[0].name], review.is_unsteady)
+        if review.is_tie and self._steadiness:
+            check.detail = wording.AT_A_TIE
+            self._call_a_tie(case, None if self._has_tie else self._steadiness.tie_in(case.sample))
+        elif review.proves_little and check.origin == "probe":
+            check.status, check.detail = "inconclusive", "the model runs, and JAX itself is unstable on this probe"
+        elif not any(output.elements + output.excused for output in check.outputs) and not case.is_empty(entry):
             check.status, check.detail = "inconclusive", "the model runs, and JAX gives no finite result to compare"
         return None
+
+    def _reviewed(self, check: Check, case: Case, got: Mapping[str, Array], finite_only: bool) -> Review:
+        """Judges again, without the elements that JAX's own rounding decides."""
+        wrong = [output for output in check.outputs if not output.passed]
+        if not self._steadiness or not check.decisive or not wrong or any(output.mismatch for output in wrong):
+            return Review({})
+        review = self._steadiness.review(case, got, wrong, finite_only)
+        for i, name in enumerate(output.name for output in check.outputs):
+            if name in review.excused and (count := int(review.excused[name].sum())):
+                rest = np.where(review.excused[name], case.want[name], got[name])
+                check.outputs[i] = self._judge(name, rest, case.want[name], finite_only=finite_only)
+                check.outputs[i].elements -= count
+                check.outputs[i].excused = count
+        return review
 
 
 def _severity(outputs: Sequence[Comparison]) -> float:

@@ -3,39 +3,55 @@
 from collections.abc import Mapping, Sequence
 
 from jax2tflite.emitter.parity.samples import EXPECTED, spelled_sizes
-from jax2tflite.schemas import Check, Comparison, Culprit
+from jax2tflite.schemas import Check, Comparison, Condition, Culprit, Report, listed
 
 NOTHING_COMPARED = (
     "No result of the model could be compared with JAX's. "
     "Send samples on which the function is finite, or accept the model with parity=report."
 )
+AT_A_TIE = "the model breaks a rounding tie the other way"
 
 
 def passed(checks: Sequence[Check]) -> str:
     decisive = [check for check in checks if check.decisive and check.status == "pass"]
-    samples = {(check.signature, check.sample): check.origin for check in decisive}
+    samples = {(check.signature, check.sample): check.origin for check in decisive if check.origin != "probe"}
+    probes = len({check.key for check in decisive if check.origin == "probe"})
     kind = " and ".join(sorted({"given" if origin == "user" else origin for origin in samples.values()}))
-    where = f"{_count(len(samples), f'{kind} sample')} and {_count(len({x.runtime for x in decisive}), 'runtime')}"
+    inputs = _count(len(samples), f"{kind} sample") + (f", {_count(probes, 'probe')}" if probes else "")
+    where = f"{inputs} and {_count(len({x.runtime for x in decisive}), 'runtime')}"
+    if any(check.detail == AT_A_TIE for check in decisive):
+        return f"The model matches JAX on {where}, but for a rounding tie: see the notes."
     outputs = [output for check in decisive for output in check.outputs]
-    if all(output.max_abs_error == 0 or not output.elements for output in outputs):
+    if all((output.max_abs_error == 0 or not output.elements) and not output.excused for output in outputs):
         return f"The model matches JAX exactly on {where}."
-    largest = max(output.max_abs_error or 0 for output in outputs)
-    return f"The model matches JAX on {where}; the largest error is {largest:.2g}."
+    largest = max(
+        (x.max_abs_error or 0 for check in decisive if check.origin != "probe" for x in check.outputs), default=0
+    )
+    return f"The model matches JAX on {where}; the largest error {'in a sample ' if probes else ''}is {largest:.2g}."
 
 
-def failed(check: Check, culprit: Culprit | None, runtimes: Mapping[str, str], several_signatures: bool) -> str:
-    sizes = f" ({spelled_sizes(check.sizes)})" if check.sizes else ""
-    signature = f" of {check.signature}" if several_signatures else ""
-    sample = check.sample.replace("generated", "generated sample")
-    remedy = culprit.remedy if culprit else _NOT_NUMBERS[check.status]
-    return f"On {sample}{signature}{sizes}, under {runtimes[check.runtime]}, {check.detail}. {remedy}"
+def failed(check: Check, report: Report, has_loop: bool) -> str:
+    sizes = f" ({spelled_sizes(check.sizes)})" if check.sizes and spelled_sizes(check.sizes) not in check.sample else ""
+    signature = f" of {check.signature}" if len(report.functions) > 1 else ""
+    remedy = report.culprit.remedy if report.culprit else _NOT_NUMBERS[check.status]
+    if check.status == "hang" and has_loop:
+        remedy = "Look for a loop that ends in JAX and not in the model, or raise JAX2TFLITE_LIMIT_RUN_SECONDS."
+    return f"On {_subject(check)}{signature}{sizes}, under {report.runtimes[check.runtime]}, {check.detail}. {remedy}"
+
+
+def _subject(check: Check) -> str:
+    return (
+        f"the probe with {check.sample}"
+        if check.origin == "probe"
+        else check.sample.replace("generated", "generated sample")
+    )
 
 
 _NOT_NUMBERS = {
     "fail": "Make sure that the model was made from this artifact, with the same `dims` and weights.",
     "error": "If the model is from this artifact and jax2tflite made it, that is a bug; please report it.",
     "crash": "Do not deploy it; if jax2tflite made it, that is a bug, so please report it.",
-    "hang": "Look for a loop that ends in JAX and not in the model, or raise JAX2TFLITE_LIMIT_RUN_SECONDS.",
+    "hang": "The function has no loop, so the model may only be slow: raise JAX2TFLITE_LIMIT_RUN_SECONDS.",
 }
 
 
@@ -52,8 +68,11 @@ def difference(outputs: Sequence[Comparison]) -> str:
 
 
 def remedy(culprit: Culprit, output: Comparison) -> str:
-    at = f"{culprit.op} at {culprit.source}" + ("" if culprit.exact else ", or one next to it,")
-    place = f" at {culprit.op}, {culprit.source}" if culprit.op else ""
+    inside = f", in {culprit.inside}" if culprit.inside else ""
+    at = f"{culprit.op} at {culprit.source}{inside}" + (
+        ", or one next to it," if not culprit.exact else "," if inside else ""
+    )
+    place = f" at {culprit.op}, {culprit.source}{inside}" if culprit.op else ""
     tolerance = _tolerance(output)
     match culprit.cause:
         case "wrong_op":
@@ -65,19 +84,31 @@ def remedy(culprit: Culprit, output: Comparison) -> str:
             return f"Rounding builds up, and passes the tolerance{place}; {tolerance}."
         case "ill_conditioned":
             return (
-                f"The function is ill-conditioned{place}: JAX itself moves about as far when its inputs change in "
-                f"their last digits, so send samples that are typical of its use, or {tolerance}."
+                f"The function is ill-conditioned{place}: JAX itself moves about as far when it rounds "
+                f"otherwise, so send samples that are typical of its use, or {tolerance}."
             )
         case "non_finite":
-            return f"NaN or infinity arises{place}, and only a model converted with numerics=strict follows those."
+            return f"NaN or infinity arises{place}, and the model does not follow JAX there. Use numerics=strict."
         case "ambiguous":
             return (
                 "The signs of eigenvectors and singular vectors are arbitrary, and the model's are not JAX's: fix them "
                 "in the function, say by the sign of each vector's first element, or accept them with parity=report."
             )
+        case "weights_differ":
+            return (
+                f"The weights differ: the model does not hold the numbers that the function reads{place}. "
+                "Verify it with the artifact, and the `weights`, that it was made from."
+            )
         case "expected_differs":
             return f"The model does match JAX here, so check the sample's {EXPECTED}{output.name}, or {tolerance}."
     return f"Nothing shows this to be rounding, so treat the model as wrong; {tolerance}."
+
+
+def quantized(mode: str) -> str:
+    return (
+        f"The model is quantized, so no tolerance on single elements suits it. Pass quantize={mode}, to have it "
+        "judged by its signal-to-noise ratio and its top choices."
+    )
 
 
 def _tolerance(output: Comparison) -> str:
@@ -93,10 +124,25 @@ def advice(checks: Sequence[Check], runtimes: Mapping[str, str]) -> list[str]:
     notes: dict[tuple[str, str], str] = {}
     for check in checks:
         if check.failed and not check.decisive:
-            subject = f"the probe with {check.sample}" if check.origin == "probe" else check.sample
-            note = f"On {subject}, under {runtimes[check.runtime]}, {check.detail}."
+            note = f"On {_subject(check)}, under {runtimes[check.runtime]}, {check.detail}."
             notes.setdefault((check.signature, check.sample), note)
     return list(notes.values())
+
+
+def tie(sample: str, place: str | None) -> str:
+    return (
+        f"On {sample}, a value lies on a rounding tie{f' at {place}' if place else ''}. JAX itself breaks it "
+        "either way, with or without `jit` or from one machine to the next, and the model gives one of JAX's results."
+    )
+
+
+def untried(conditions: Sequence[Condition]) -> list[str]:
+    places = [
+        f"{each.source.file}:{each.source.line} (never {' or '.join(each.never)})"
+        for each in conditions
+        if each.source.file
+    ]
+    return [f"No input took these conditions every way, so send samples that do: {listed(places)}."] if places else []
 
 
 def _count(number: int, noun: str) -> str:

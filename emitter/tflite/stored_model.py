@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
+from jax2tflite.emitter.ir import Array
 from jax2tflite.emitter.tflite.kernels import BUILTIN_NAMES, oldest_runtime
 from jax2tflite.emitter.tflite.model_file import ModelFile
 from jax2tflite.emitter.tflite.tensors import text_of, type_of
@@ -77,6 +78,13 @@ class StoredModel:
         sides = (getattr(signature, side, None) or () for side in ("inputs", "outputs"))
         by_name = ({text_of(each.name): each.tensorIndex for each in side} for side in sides)
         return subgraph, list(zip(by_name, (_indices(self._subgraphs[subgraph], x) for x in ("Inputs", "Outputs"))))
+
+    def buffer(self, index: int) -> Array:
+        """A view of its bytes, which lie after the flatbuffer in a large file."""
+        stored = self._root.Buffers(index)
+        if stored.DataLength():
+            return np.asarray(stored.DataAsNumpy())
+        return np.frombuffer(self._root._tab.Bytes[stored.Offset() : stored.Offset() + stored.Size()], np.uint8)
 
     def copy_with_outputs(self, subgraph: int, tensors: Sequence[int], path: Path) -> None:
         """A copy in which these tensors are outputs too, as only those outlive a run, or exist under a delegate."""

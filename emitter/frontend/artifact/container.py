@@ -68,6 +68,11 @@ class Artifact:
         return "cpu" if "cpu" in self.platforms else self.platforms[0]
 
     @property
+    def serialized(self) -> Array:
+        """The module's bytecode, as a view of the file."""
+        return np.asarray(self._table.MlirModuleSerializedAsNumpy())
+
+    @property
     def has_gradient(self) -> bool:
         return self._table.Vjp() is not None
 

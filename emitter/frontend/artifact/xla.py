@@ -15,14 +15,15 @@ from jax2tflite.emitter.ir import Array
 __all__ = ["compiled", "on_device", "refine_polymorphic_shapes", "run"]
 
 
-def compiled(code: bytes, quickly: bool, needs_lapack: bool) -> Any:
+def compiled(code: bytes, quickly: bool, needs_lapack: bool = False, fusing: bool = True) -> Any:
     device = jax.devices("cpu")[0]
     if needs_lapack:  # it imports SciPy, which takes as long as a small conversion
         linalg.initialize_lapack()
     options = compiler.get_compile_options(num_replicas=1, num_partitions=1)
+    settings: list[tuple[str, Any]] = [] if fusing else [("xla_disable_hlo_passes", "fusion")]
     if quickly:
         options.executable_build_options.debug_options.xla_backend_optimization_level = 0
-        options.env_option_overrides = [("xla_cpu_parallel_codegen_split_count", 1)]
+    options.env_option_overrides = [*settings, ("xla_cpu_parallel_codegen_split_count", 1)]
     return device.client.compile_and_load(code, xla_client.DeviceList((device,)), options)
 
 

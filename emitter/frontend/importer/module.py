@@ -28,6 +28,8 @@ class Imported:
     results: list[Value] = dataclasses.field(default_factory=list)
     stands_for: dict[Hashable, Value] = dataclasses.field(default_factory=dict)
     """By (site, result number), for the ops outside regions."""
+    inner: dict[tuple[tuple[int, ...], int], tuple[Site, Value]] = dataclasses.field(default_factory=dict)
+    """For those in loops and branches, by (index, result number). A loop's state goes by the index of its region."""
     constraints: list[tuple[Value, str]] = dataclasses.field(default_factory=list)
     """What the symbolic dimensions must meet, and JAX's message for when they do not."""
     ops: Counter[str] = dataclasses.field(default_factory=Counter)
@@ -56,6 +58,8 @@ class _Place:
     first_call: Site | None = None
     depth: int = 0
     in_region: bool = False
+    is_traced: bool = True
+    """Whether all regions around it are those of loops and branches, whose ops are built once."""
     on_arrays: bool = False
     """Whether ops that are written for scalars run on arrays, element by element."""
 
@@ -68,12 +72,15 @@ class _Region:
     block: Any
     scope: Scope
     place: _Place
+    owner: Site | None = None
 
     def __call__(self, *arguments: Value) -> list[Value]:
         stretched = any(
             x.rank != len(attributes.result_type(own.type).shape) for x, own in zip(arguments, self.block.arguments)
         )
         place = dataclasses.replace(self.place, on_arrays=self.place.on_arrays or stretched)
+        if self.owner and place.is_traced:
+            self.importer.found.inner.update(((place.index, i), (self.owner, x)) for i, x in enumerate(arguments))
         return self.importer.run(self.block, arguments, ChainMap({}, self.scope), place)
 
     def returns_argument(self, position: int) -> bool:
@@ -109,6 +116,8 @@ class _Importer:
             scope.update(zip(op.results, results, strict=True))
             if not place.in_region:
                 self.found.stands_for.update(((site, i), x) for i, x in enumerate(results))
+            elif place.is_traced:
+                self.found.inner.update(((site.index, i), (site, x)) for i, x in enumerate(results))
         return [scope[x] for x in terminator.operands]
 
     def _results(self, op: Any, site: Site, scope: Scope, place: _Place) -> list[Value]:
@@ -153,9 +162,10 @@ class _Importer:
         rule = RULES.get(site.op)
         if rule is None and "decomposition" not in op.attributes:
             raise Unlowerable(lowering.why_not(site.op))
-        inside = dataclasses.replace(place, depth=place.depth + 1, in_region=True)
+        is_traced = place.is_traced and site.op in ("while", "case")
+        inside = dataclasses.replace(place, depth=place.depth + 1, in_region=True, is_traced=is_traced)
         regions = [
-            _Region(self, region.blocks[0], scope, dataclasses.replace(inside, index=(*site.index, i)))
+            _Region(self, region.blocks[0], scope, dataclasses.replace(inside, index=(*site.index, i)), site)
             for i, region in enumerate(op.regions)
         ]
         results = rule(operands, _Options(self, op, rule, site, inside, regions=regions, types=types)) if rule else None
@@ -165,10 +175,11 @@ class _Importer:
 
     def _call(self, name: str, site: Site, operands: Sequence[Value], place: _Place) -> list[Value]:
         first_call = self.first_calls.setdefault(name, site)
-        inside = _Place(site.index, site, first_call, place.depth + 1, place.in_region, place.on_arrays)
+        inside = dataclasses.replace(place, index=site.index, call=site, first_call=first_call, depth=place.depth + 1)
         block = self.functions[name].regions[0].blocks[0]
         if shortcut := FUNCTIONS.get(re.sub(r"_\d+$", "", name)):
-            results = shortcut(_Region(self, block, {}, dataclasses.replace(inside, in_region=True)), *operands)
+            apart = dataclasses.replace(inside, in_region=True, is_traced=False)
+            results = shortcut(_Region(self, block, {}, apart), *operands)
             if results is not None:
                 return list(results)
         return self.run(block, operands, {}, inside)

@@ -31,10 +31,10 @@ def test_the_body_runs_on_each_shard():
     assert_matches(model(x, y), (centred, moved, np.ones(1, np.float32)))
 
 
-def test_one_device_cannot_give_a_reference_for_several(tmp_path):
-    source = tmp_path / "model.jaxexport"
-    source.write_bytes(on_six_devices(jax.shard_map(jnp.cumsum, mesh=MESH, in_specs=P("a"), out_specs=P("a")), rand(4)))
-    assert emitter.convert(source, tmp_path / "model.tflite", Options(backend="direct")).verdict == "unverified"
+def test_the_reference_runs_the_body_on_each_shard_too(tmp_path):
+    source, specs = tmp_path / "model.jaxexport", {"in_specs": P(("b", "a"), None), "out_specs": P("a", "b")}
+    source.write_bytes(on_six_devices(jax.shard_map(lambda x: jnp.cumsum(x, 0), mesh=MESH, **specs), rand(12, 2)))
+    assert emitter.convert(source, tmp_path / "model.tflite", Options(backend="direct")).verdict == "pass"
 
 
 def collectives(x):

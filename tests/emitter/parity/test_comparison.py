@@ -15,7 +15,7 @@ def judged(got, want, rtol=1e-3, atol=None, finite_only=False):
 def test_the_measures():
     result = judged(f32([[3, 0], [0, 4.5]]), f32([[3, 0], [0, 4]]))
     assert (result.passed, result.outside, result.elements) == (False, 1, 4)
-    assert (result.max_abs_error, result.max_rel_error, result.passing_rtol) == (0.5, 0.125, 0.087)
+    assert (result.max_abs_error, result.max_rel_error, result.passing_rtol) == (0.5, 0.125, 0.0667)
     assert result.cosine == pytest.approx(27 / 5 / np.hypot(3, 4.5))
     assert result.worst.model_dump() == {"index": [1, 1], "got": "4.5", "want": "4.0"}
 
@@ -23,8 +23,8 @@ def test_the_measures():
 @pytest.mark.parametrize(
     ("got", "want", "options", "passed"),
     [
-        (f32([10, 0.004]), f32([10, 0]), {}, True),
-        (f32([10, 0.006]), f32([10, 0]), {}, False),
+        (f32([10, 0.009]), f32([10, 0]), {}, True),
+        (f32([10, 0.011]), f32([10, 0]), {}, False),
         (f32([-3e38, 1.1]), f32([-3e38, 1]), {}, False),
         (f32([np.nan, np.inf, 1]), f32([np.nan, np.inf, 1]), {}, True),
         (f32([np.nan]), f32([1]), {"rtol": 1e9}, False),

@@ -111,13 +111,69 @@ def test_the_name_stack_and_symbolic_sizes(bench, monkeypatch):
     assert "(b=" in report.summary
 
 
-def test_a_fault_inside_a_loop_names_the_loop(bench, monkeypatch):
-    def recurrent(x):
-        return lax.fori_loop(0, 20, lambda _, h: jnp.tanh(h @ HIDDEN + x), x) + 1  # loop
+def recurrent(x, count):
+    def step(i, h):
+        h = h @ HIDDEN + x
+        return lax.cond(i >= 2, squashed, jnp.sin, h)
 
+    return lax.fori_loop(0, count + 3, step, x) + 1
+
+
+def squashed(x):
+    return jnp.cos(jnp.tanh(x))  # squashed
+
+
+def test_a_fault_is_traced_into_a_loop_and_a_branch(bench, monkeypatch):
     plant(monkeypatch, "tanh", slightly_off)
-    culprit = bench.export(recurrent, rand(2, 16)).convert().culprit
-    assert (culprit.op, culprit.source.line) == ("while", line_of("loop"))
+    report = bench.export(recurrent, rand(2, 16), 1).convert()
+    assert (report.culprit.cause, report.culprit.op, report.culprit.source.line) == (
+        "wrong_op",
+        "tanh",
+        line_of("squashed"),
+    )
+    assert "in branch 1 of the choice" in report.summary
+    assert "in trip 3 of the loop" in report.summary
+
+
+@pytest.mark.parametrize(("shape", "backend"), [("t, 16", "direct"), ("4, 16", "tf")], ids=["symbolic", "unrolled"])
+def test_a_fault_is_traced_into_a_scan(bench, monkeypatch, shape, backend):
+    plant(monkeypatch, "tanh", slightly_off)
+    bench.export(lambda xs: lax.scan(lambda h, x: (squashed(h @ HIDDEN + x), h), BIAS, xs), rand(4, 16), shapes=[shape])
+    culprit = bench.convert(options={"backend": backend}).culprit
+    assert (culprit.op, culprit.source.line, culprit.exact) == ("tanh", line_of("squashed"), True)
+
+
+def test_an_op_that_only_moves_data_is_not_blamed_for_rounding(bench, monkeypatch):
+    """The slice keeps the small elements, beside which the error of the sum is large."""
+    plant(monkeypatch, "add", lambda result, *_: result + 1e-4)
+    bench.export(lambda x: (x + x[::-1] ** 2)[2:4], rand(6))
+    culprit = bench.convert(samples=[bench.npz(x=[500, 600, 1e-3, 2e-3, 400, 300])]).culprit
+    assert (culprit.cause, culprit.op) == ("rounding", "add")
+
+
+@pytest.mark.parametrize(("before", "after"), [(16, 41), (128, 97)])
+def test_a_tie_that_jit_breaks_the_other_way_passes(bench, before, after):
+    def enlarge(x):
+        return jnp.tanh(jax.image.resize(x, (after,), "nearest") @ rand(after, 2) / 9)
+
+    bench.export(enlarge, x := rand(before))
+    for report in (bench.convert(), bench.convert(samples=[bench.npz(x=x)])):
+        assert report.verdict == "pass"
+        assert f"rounding tie at floor, {__file__}" in report.notes[0]
+
+
+def test_a_tie_hides_no_fault(bench, monkeypatch):
+    plant(monkeypatch, "tanh", slightly_off)
+    report = bench.export(lambda x: jnp.tanh(jax.image.resize(x, (41,), "nearest")), rand(16)).convert()
+    assert (report.verdict, report.culprit.op) == ("fail", "tanh")
+
+
+def test_a_tie_in_the_data_passes(bench, monkeypatch):
+    plant(monkeypatch, "multiply", lambda result, *_: result * (1 - 2e-7))
+    bench.export(lambda x: jnp.floor(x * 10).astype(int), rand(3))
+    report = bench.convert(samples=[bench.npz(x=[0.5, 0.73, 2])])
+    assert (report.verdict, report.checks[0].outputs[0].excused) == ("pass", 2)
+    assert "rounding tie" in report.summary
 
 
 def test_a_fault_in_a_model_from_elsewhere_is_found_by_its_numbers(bench, monkeypatch):
@@ -174,12 +230,6 @@ def test_nan_in_a_sample_asks_for_strict_numerics(bench):
     assert (report.verdict, report.culprit.cause) == ("fail", "non_finite")
     assert "numerics=strict" in report.summary
     assert bench.convert(samples=samples, options={"numerics": "strict"}).verdict == "pass"
-
-
-def test_a_draw_with_nan_hidden_inside_gives_way_to_another(bench):
-    report = bench.export(lambda x: jnp.argmax(jnp.log(jnp.tanh(x)), 1), rand(8, 8)).convert()
-    assert report.verdict == "pass"
-    assert "set aside" in report.notes[0]
 
 
 def test_the_signs_of_eigenvectors_are_explained(bench):

@@ -72,7 +72,7 @@ def test_the_same_request_gets_the_same_checks(bench):
 def test_inputs_are_drawn_again_until_jax_is_finite(bench, function):
     report = bench.export(function, rand(5, 5)).convert()
     assert report.verdict == "pass"
-    assert {check.outputs[0].elements for check in report.checks if check.decisive} == {25}
+    assert {check.outputs[0].elements for check in report.checks if check.origin == "generated"} == {25}
 
 
 def test_nothing_but_nan_proves_nothing(bench):
@@ -82,29 +82,6 @@ def test_nothing_but_nan_proves_nothing(bench):
 
 
 def test_a_constant_result_is_noted(bench):
-    report = bench.export(lambda x: x > 1e9, rand(3)).convert()
+    report = bench.export(lambda x: jnp.sin(x) > 2, rand(3)).convert()
     assert report.verdict == "pass"
     assert "constant" in report.notes[0]
-
-
-def test_the_probes(bench):
-    bench.export(lambda x, i: x[i] + 1, rand(4, 2), np.int32([0, 1]), shapes=["n, 2", "2"])
-    report = bench.convert(options={"numerics": "strict"})
-    probes = {check.sample: check for check in report.checks if check.origin == "probe"}
-    assert list(probes) == [
-        "zeros",
-        "large values",
-        "ties",
-        "indices out of range",
-        "NaN and infinity",
-        "smallest sizes",
-    ]
-    assert {(check.status, check.decisive) for check in probes.values()} == {("pass", False)}
-    assert probes["smallest sizes"].sizes == {"n": 1}
-
-
-def test_a_probe_that_fails_only_advises(bench):
-    bench.export(lambda x: jnp.clip(x, -20, 20), rand(30)).convert(options={"parity": "off"})
-    report = bench.export(lambda x: x + 0, rand(30)).verify()
-    assert report.verdict == "pass"
-    assert [note.split(",")[0] for note in report.notes] == ["On the probe with large values"]

@@ -1,15 +1,17 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import safetensors.numpy
 from jax import lax
 
-from jax2tflite.emitter.frontend import artifact
+from jax2tflite.emitter.frontend import artifact, loading
+from jax2tflite.emitter.frontend.artifact import bytecode
 from jax2tflite.emitter.frontend.artifact.runnable import NotRunnable, Runnable
-from jax2tflite.emitter.frontend.importer.attributes import constant_data
 from jax2tflite.emitter.lowering.registry import RULES
 from tests.support import export, rand
 
@@ -55,13 +57,48 @@ def test_bound_weights_reach_the_reference(bench):
     bench.export(lambda params, x: x @ params["w"], {"w": rand(3, 2)}, rand(1, 3))
     weights = bench.npz(w=rand(3, 2).astype(np.float64))
     assert bench.convert(weights=weights).verdict == "pass"
-    assert bench.verify(weights=bench.npz(w=rand(3, 2, seed=1))).verdict == "fail"
+    assert bench.verify(weights=bench.npz(w=rand(3, 2, seed=1))).culprit.cause == "weights_differ"
     assert "send those" in bench.verify().summary
 
 
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_a_fault_in_the_compilers_reading_of_the_artifacts_weights_fails(bench, monkeypatch, dtype):
+    split, weights = bytecode.split, jnp.asarray(LARGE, dtype)
+
+    def shifted(code):
+        code, found = split(code)
+        return code, {marker: np.roll(data, 4) for marker, data in found.items()}
+
+    bench.export(lambda x: x @ weights, rand(2, 200))
+    assert bench.convert().verdict == "pass"
+    monkeypatch.setattr(bytecode, "split", shifted)
+    assert bench.convert().verdict == "fail"
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float8_e4m3fn])
+def test_a_fault_in_the_compilers_reading_of_a_checkpoint_fails(bench, monkeypatch, dtype):
+    read, weights = loading.read_checkpoint, bench.file(safetensors.numpy.save({"w": rand(3, 2).astype(dtype)}))
+    bench.export(lambda params, x: x @ params["w"], {"w": rand(3, 2)}, rand(1, 3))
+    assert bench.convert(weights=weights).verdict == "pass"
+    monkeypatch.setattr(loading, "read_checkpoint", lambda path: {key: x[::-1] for key, x in read(path).items()})
+    assert bench.convert(weights=weights).verdict == "fail"
+
+
+@pytest.mark.parametrize("platform", ["tpu", "cuda"])
+def test_ops_that_only_accelerators_have(bench, platform):
+    def function(x, weights, groups):
+        return lax.ragged_dot(x, weights, groups), lax.approx_max_k(x, 2), lax.approx_min_k(x, 3, 0)
+
+    bench.export(function, rand(20, 24), rand(3, 24, 5), np.int32([1, 2, 3]), platforms=[platform])
+    assert bench.convert().verdict == "pass"
+
+
+def test_the_lapack_calls_of_an_old_release(bench):
+    assert bench.convert(Path(__file__).parents[1] / "lowering/linalg/old_calls/forms.jaxexport").verdict == "pass"
+
+
 def runnable_of(path):
-    found = artifact.read(path)
-    return Runnable(found, RULES, lambda op: constant_data(op, found), None)
+    return Runnable(artifact.read(path), RULES, None, {})
 
 
 def test_large_constants_stay_out_of_what_xla_compiles(cold_bench):
@@ -71,7 +108,7 @@ def test_large_constants_stay_out_of_what_xla_compiles(cold_bench):
     x = rand(2, 200) / 100
     runnable = runnable_of(cold_bench.export(function, x).artifact)
     assert len(runnable._code) < LARGE.nbytes / 10
-    np.testing.assert_allclose(runnable.compile([x.shape], quickly=False)([x])[0], function(x), atol=1e-3)
+    np.testing.assert_allclose(runnable.compile([x.shape], quickly=False)([x], 9, 0).results[0], function(x), atol=1e-3)
 
 
 def test_an_unknown_custom_call_is_never_run_even_from_a_dead_branch(bench):

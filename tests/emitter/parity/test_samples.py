@@ -28,7 +28,7 @@ def test_samples_as_numpy_saves_them(bench):
         positional,
     ]
     report = bench.convert(samples=samples)
-    assert report.summary == "The model matches JAX exactly on 4 given samples and 3 runtimes."
+    assert report.summary.startswith("The model matches JAX exactly on 4 given samples, ")
 
 
 @pytest.mark.parametrize(
@@ -125,6 +125,6 @@ def test_a_batch_is_cut_to_its_pinned_size(bench):
 def test_a_sample_serves_the_signatures_that_it_fits(bench):
     artifacts = {"pick": bench.artifact, "double": bench.export(lambda z: 2 * z, X).artifact}
     report = bench.convert(artifacts, samples=[bench.npz(z=X)])
-    origins = {(check.signature, check.origin) for check in report.checks if check.decisive}
+    origins = {(check.signature, check.origin) for check in report.checks if check.origin != "probe"}
     assert (report.verdict, origins) == ("pass", {("pick", "generated"), ("double", "user")})
     assert set(report.deployment.latency_ms) == set(artifacts)

@@ -56,14 +56,32 @@ def test_one_corrupted_weight_fails(bench):
     content, weight = bench.model.read_bytes(), W1[2, 5]
     assert content.count(weight.tobytes()) == 1
     report = bench.verify(bench.file(content.replace(weight.tobytes(), (weight + np.float32(0.1)).tobytes())))
-    assert (report.verdict, report.culprit.op) == ("fail", "dot_general")
+    assert (report.verdict, report.culprit.op, report.culprit.cause) == ("fail", "dot_general", "weights_differ")
+    assert "maintainers" not in report.summary
     assert np.load(bench.failing)["x"].shape == X.shape
+
+
+@pytest.mark.parametrize("mode", ["int8_weights", "int8"])
+def test_a_quantized_model_is_called_that(bench, mode):
+    weights, x = rand(64, 32), rand(8, 64)
+    bench.export(lambda x: x @ weights, x).convert(
+        options={"quantize": mode, "parity": "off"}, samples=[bench.npz(x=x)]
+    )
+    report = bench.verify()
+    assert (report.verdict, report.culprit.cause) == ("fail", "quantization")
+    assert f"quantize={mode}," in report.summary
+
+
+def test_a_cache_with_few_rows_written_has_the_tolerance_of_those(bench):
+    bench.export(lambda x: jnp.zeros((1024, 8)).at[:2].set(x @ W1), X)
+    (output,) = bench.convert(samples=[bench.npz(x=X)]).checks[0].outputs
+    assert output.atol == pytest.approx(1e-3 * np.abs(X @ W1).mean())
 
 
 def test_with_parity_off_nothing_runs(cold_bench, monkeypatch):
     cold_bench.export(mlp, X)
     monkeypatch.setattr(subprocess, "Popen", None)
-    monkeypatch.setattr("jax2tflite.emitter.parity.reference.Runnable", None)
+    monkeypatch.setattr("jax2tflite.emitter.parity.reference.Reference.run", None)
     report = cold_bench.convert(options={"parity": "off"})
     assert (report.verdict, report.checks, report.deployment) == ("off", [], None)
     assert report.model.ops["TANH"] == 1
@@ -150,6 +168,7 @@ def test_a_hang_is_a_finding(cold_bench):
     cold_bench.convert(options={"parity": "off"})
     report = cold_bench.export(jnp.cos, rand()).verify(limits=Limits(run_seconds=2))
     assert (report.verdict, [check.status for check in report.checks]) == ("fail", ["hang"])
+    assert "Look for a loop" not in report.summary  # the function has none
 
 
 def test_the_old_runtime(old_runtime, bench, monkeypatch):

@@ -27,7 +27,7 @@ def test_from_a_dropped_artifact_to_its_model(page, service, scaler):
     convert(page)
     expect(page.locator("#job .heading")).to_contain_text("scaler.jaxexport numerics strict")
     checks = json.loads(download(page, "report.json")[1])["checks"]
-    assert page.locator("#outputs svg circle.pass").count() == sum(check["decisive"] for check in checks) >= 4
+    assert page.locator("#outputs svg circle.pass").count() == sum(check["origin"] != "probe" for check in checks) >= 4
     name, model = download(page, "Download scaler.tflite")
     assert name == "scaler.tflite"
     scaler.check(model)

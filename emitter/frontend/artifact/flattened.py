@@ -1,0 +1,149 @@
+"""An artifact's module as one function for one CPU, in which each value has a place."""
+
+from collections.abc import Container, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxlib.mlir import ir, passmanager
+from jaxlib.mlir.dialects import func, stablehlo
+
+from jax2tflite.emitter.frontend.artifact import mlir, one_device, watching
+from jax2tflite.emitter.frontend.artifact.container import Artifact
+from jax2tflite.emitter.frontend.artifact.names import symbols
+
+Index = tuple[int, ...]
+"""An op's position in its block, after the position and region of each op that it is nested in or called by."""
+Place = tuple[Index, int]
+"""A value: the index of its op, and its number among that op's results. Or those of a region, and of its argument."""
+Entered = Mapping[Index, int]
+"""Loops, each with a trip, and branches, each with a side, whose ops stand in the function in their place."""
+
+
+class Flattened:
+    """A copy of the module, whose `main` has every call inlined and takes only the function's own arguments.
+
+    A composite is inlined too, unless it is `known`. Use it inside the module's context.
+    """
+
+    def __init__(self, artifact: Artifact, module: ir.Module, known: Container[str], entered: Entered) -> None:
+        self.module, self._known, self._entered = ir.Module.create(), known, entered
+        self._end, self._devices = ir.InsertionPoint(self.module.body), artifact.devices
+        self._meshes = {name: op.attributes["mesh"] for name, op in symbols(module, "sdy.mesh").items()}
+        self._functions = {name: op.operation.clone(self._end) for name, op in symbols(module, "func.func").items()}
+        self.values: dict[Place, Any] = {}
+        """Those outside all regions."""
+        self.choices: list[watching.Choice] = []
+        original = self._functions["main"]
+        types = [x.type for x in mlir.body(original).arguments]
+        implicit = types[: len(types) - len(artifact.kept)]
+        self.main = func.FuncOp("flattened", (types[len(implicit) :], []), ip=self._end)
+        self.block = self.main.add_entry_block()
+        with ir.InsertionPoint(self.block):
+            platform = artifact.platforms.index(artifact.platform)
+            given = [_implicit_argument(each, platform) for each in implicit]
+            end = func.ReturnOp([]).operation
+        results = self._inline(original, 0, [*given, *self.block.arguments], end, (), (), True)
+        self.results = results[len(results) - len(artifact.results) :]
+
+    def _inline(
+        self, op: Any, region: int, arguments: Sequence[Any], before: Any, index: Index, calls: Any, is_seen: bool
+    ) -> list[Any]:
+        copy = op.operation.clone(self._end)
+        for parameter, argument in zip(mlir.body(copy, region).arguments, arguments, strict=True):
+            parameter.replace_all_uses_with(argument)
+        self._flatten(mlir.body(copy, region), index, calls, is_seen)
+        return mlir.splice(copy, region, arguments, before)
+
+    def _flatten(self, block: Any, index: Index, calls: tuple[Any, ...], is_seen: bool) -> None:
+        """`calls` holds the lines of those that reached the block, which `is_seen` if it is outside all regions."""
+        for position, op in enumerate([view.operation for view in block.operations]):
+            own = (*index, position)
+            results = self._replacements(op, own, calls, is_seen)
+            for number, x in enumerate(op.results if results is None else results) if is_seen else ():
+                if isinstance(x.type, ir.RankedTensorType):
+                    self.values[own, number] = x
+            if results is not None:
+                for old, new in zip(op.results, results, strict=True):
+                    old.replace_all_uses_with(new)
+                op.erase()
+            elif op.name in watching.CHOOSING:
+                self.choices.append(watching.Choice(own, (*calls, _line(op)), op))
+
+    def _replacements(self, op: Any, index: Index, calls: tuple[Any, ...], is_seen: bool) -> list[Any] | None:
+        if callee := self._callee(op):
+            return self._inline(self._functions[callee], 0, list(op.operands), op, index, (*calls, _line(op)), is_seen)
+        if one_device.is_idle(op):
+            return list(op.operands)
+        one_device.adapt(op)
+        if is_seen and index in self._entered:
+            return self._enter(op, index, calls)
+        chosen = len(self.choices)
+        for number, region in enumerate(op.regions):
+            self._flatten(region.blocks[0], (*index, number), calls, False)
+        if op.name not in watching.CONTROL:
+            del self.choices[chosen:]  # those of a reducer or a comparator
+        return one_device.shard_by_shard(op, self._meshes, self._devices) if op.name == one_device.MANUAL else None
+
+    def _callee(self, op: Any) -> str | None:
+        if op.name == "stablehlo.composite" and op.attributes["name"].value not in self._known:
+            return str(op.attributes["decomposition"].value)
+        return str(op.attributes["callee"].value) if op.name == "func.call" else None
+
+    def _enter(self, op: Any, index: Index, calls: tuple[Any, ...]) -> list[Any]:
+        """One side of a branch; or a loop's first trips, and then its body once more."""
+        region, state = self._entered[index], []
+        if op.name == "stablehlo.while":
+            earlier = op.clone(ir.InsertionPoint(op))
+            for number in range(2):
+                self._flatten(mlir.body(earlier, number), (*index, number), calls, False)
+            with ir.InsertionPoint(earlier):
+                trips = mlir.integer(self._entered[index])
+            region, state = 1, list(watching.limited(earlier, trips).results)[:-1]
+            self.values |= {((*index, region), number): x for number, x in enumerate(state)}
+        return self._inline(op, region, state, op, (*index, region), calls, True)
+
+    def bytecode(self) -> bytes:
+        self._functions.pop("main").erase()
+        for function in self._functions.values():
+            function.attributes["sym_visibility"] = ir.StringAttr.get("private")
+        self.main.attributes["sym_name"] = ir.StringAttr.get("main")
+        mlir.update_type(self.main)
+        passmanager.PassManager.parse("builtin.module(symbol-dce,strip-debuginfo)").run(self.module.operation)
+        return mlir.to_bytecode(self.module)
+
+
+class Dataflow(NamedTuple):
+    operands: dict[Place, list[Place]]
+    """Each value in order, with those that its op reads."""
+    names: dict[Place, Place]
+    """The place that each value goes by, since a function's result has one inside it and one at each call."""
+    results: list[Place | None]
+    """None for one that is an argument."""
+
+
+def dataflow(artifact: Artifact, known: Container[str], preferred: Container[Place], entered: Entered) -> Dataflow:
+    """A value goes by the innermost of its places that is `preferred`."""
+    with artifact.module.context, ir.Location.unknown():
+        flat = Flattened(artifact, artifact.module, known, entered)
+        places: dict[Any, Place] = {}
+        for place, x in flat.values.items():
+            if not isinstance(x.owner, ir.Block) and places.get(x) not in preferred:
+                places[x] = place
+        operands = {
+            place: [places[read] for op in mlir.within(x.owner) for read in op.operands if read in places]
+            for x, place in places.items()
+        }
+        names = {place: places[x] for place, x in flat.values.items() if x in places}
+        return Dataflow(operands, names, [places.get(x) for x in flat.results])
+
+
+def _line(op: Any) -> Any:
+    """The location without its name stack, and so the same in each layer of a network."""
+    return op.location.child_loc if isinstance(op.location, ir.NameLoc) else op.location
+
+
+def _implicit_argument(kind: Any, platform: int) -> Any:
+    """`main` may first take the platform's index, and a token for each ordered effect."""
+    if not isinstance(kind, ir.RankedTensorType):
+        return stablehlo.create_token()
+    return stablehlo.convert(kind, stablehlo.constant(ir.DenseElementsAttr.get(np.asarray(platform, np.int32))))

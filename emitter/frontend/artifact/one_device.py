@@ -1,0 +1,101 @@
+"""Restates, for one CPU, the ops of an export for accelerators or for a mesh."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import sdy, stablehlo
+
+from jax2tflite.emitter.frontend.artifact import mlir
+
+MANUAL = "sdy.manual_computation"
+
+_SHARDINGS = ("Sharding", "xla.sdy.FuncResultSharding", "sdy.sharding_constraint", "sdy.reshard")
+_PLACEMENTS = ("annotate_device_placement", "LayoutConstraint")
+_COLLECTIVES = ("all_", "collective_", "reduce_scatter", "partition_id", "replica_id")
+
+Cuts = Sequence[Sequence[str]]
+"""For each axis of an array, the mesh axes that divide it, the major one first."""
+
+
+class NotRunnable(Exception):
+    """XLA cannot, or may not, run the artifact here. The message is a clause that says why."""
+
+
+def is_idle(op: Any) -> bool:
+    """Whether it only says where its operands should be."""
+    return mlir.target(op) in (*_SHARDINGS, *_PLACEMENTS)
+
+
+def adapt(op: Any) -> None:
+    """Drops its sharding. Where several results are right, asks for the exact and stable one."""
+    for name in ("mhlo.sharding", "sdy.sharding"):
+        if name in op.attributes:
+            del op.attributes[name]
+    if op.name == "stablehlo.sort":
+        op.attributes["is_stable"] = ir.BoolAttr.get(True)
+    if mlir.target(op) in ("ApproxTopK", "stablehlo.dynamic_approx_top_k"):
+        given = op.attributes["mhlo.backend_config"]
+        settings = {given[i].name: given[i].attr for i in range(len(given))}
+        op.attributes["mhlo.backend_config"] = ir.DictAttr.get(settings | {"is_fallback": ir.BoolAttr.get(True)})
+
+
+def shard_by_shard(op: Any, meshes: Mapping[str, Any], devices: int) -> list[Any]:
+    """The results of a `shard_map`, from a copy of its body for each device."""
+    if devices > 1 and any(x.name.removeprefix("stablehlo.").startswith(_COLLECTIVES) for x in mlir.within(op)):
+        raise NotRunnable("it holds a `shard_map` with collectives, which needs several devices")
+    if devices > 1 and not all(x.type.has_static_shape for x in (*op.operands, *op.results)):
+        raise NotRunnable("it holds a `shard_map` of symbolic shapes; pin them when you export it")
+    manual = set(sdy.ManualAxesAttr(op.attributes["manual_axes"]))
+    inputs, outputs = (
+        [sdy.TensorShardingAttr(each) for each in sdy.TensorShardingPerValueAttr(op.attributes[side]).shardings]
+        for side in ("in_shardings", "out_shardings")
+    )
+    sizes: dict[str, int] = {}
+    for sharding in inputs + outputs:
+        mesh = sharding.mesh_or_ref
+        axes = sdy.MeshAttr(meshes[mesh.value] if isinstance(mesh, ir.FlatSymbolRefAttr) else mesh).axes
+        sizes |= {axis.name: axis.size for axis in map(sdy.MeshAxisAttr, axes) if axis.name in manual and axis.size > 1}
+
+    def cuts(sharding: Any) -> Cuts:
+        refs = (sdy.DimensionShardingAttr(each).axes for each in sharding.dimension_shardings)
+        return [[name for ref in each if (name := sdy.AxisRefAttr(ref).name) in sizes] for each in refs]
+
+    with ir.InsertionPoint(op):
+        wholes = [None] * len(outputs)
+        for coordinates in itertools.product(*map(range, sizes.values())):
+            device = dict(zip(sizes, coordinates))
+            shards = [
+                _shard(x, part.type.shape, _corner(part.type.shape, cuts(sharding), sizes, device))
+                for x, part, sharding in zip(op.operands, mlir.body(op).arguments, inputs)
+            ]
+            parts = mlir.splice(op.clone(ir.InsertionPoint(op)), 0, shards, op)
+            wholes = [
+                _placed(part, whole, result.type, _corner(part.type.shape, cuts(sharding), sizes, device))
+                for part, whole, result, sharding in zip(parts, wholes, op.results, outputs)
+            ]
+    return wholes
+
+
+def _corner(shard: Sequence[int], cuts: Cuts, sizes: Mapping[str, int], device: Mapping[str, int]) -> list[int]:
+    """Where a device's shard starts in the whole array."""
+    return [
+        length * sum(device[name] * math.prod(sizes[minor] for minor in names[i + 1 :]) for i, name in enumerate(names))
+        for length, names in zip(shard, cuts)
+    ]
+
+
+def _shard(whole: Any, shape: Sequence[int], corner: Sequence[int]) -> Any:
+    if whole.type.shape == shape:
+        return whole
+    return stablehlo.slice(whole, corner, [start + size for start, size in zip(corner, shape)], [1] * len(shape))
+
+
+def _placed(part: Any, whole: Any, kind: Any, corner: Sequence[int]) -> Any:
+    if part.type == kind:
+        return part
+    if whole is None:
+        whole = stablehlo.broadcast_in_dim(kind, mlir.converted(mlir.integer(0), kind.element_type), [])
+    return stablehlo.dynamic_update_slice(whole, part, [mlir.integer(start) for start in corner])

@@ -1,0 +1,217 @@
+"""Variations on an ordinary sample that try a program's edges."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+
+import numpy as np
+
+from jax2tflite.emitter.frontend.entry import Entry, Port
+from jax2tflite.emitter.ir import Array, dims, dtypes
+from jax2tflite.emitter.parity import generation
+from jax2tflite.emitter.parity.roles import Role, roles_of
+from jax2tflite.emitter.parity.samples import Sample, as_port, spelled_sizes
+from jax2tflite.emitter.parity.thresholds import thresholds_of
+
+_MOST_APART, _LARGEST_TRIED = 4, 64
+
+
+@dataclasses.dataclass(frozen=True)
+class _Input:
+    x: Array
+    """In the ordinary sample."""
+    port: Port
+    role: Role
+    thresholds: Sequence[float]
+    random: np.random.Generator
+    is_weight: bool
+    """Weights keep their values, unless the function takes nothing else."""
+
+    @property
+    def is_float(self) -> bool:
+        return self.x.dtype.kind in "fc"
+
+    @property
+    def is_mask(self) -> bool:
+        return self.x.dtype == bool or "mask" in self.port.name.lower()
+
+
+Vary = Callable[[_Input], Array | None]
+
+
+def of_values(entry: Entry, ordinary: Sample, strict: bool) -> Iterator[Sample]:
+    """The most telling first, since a large model gets only some. No two are the same."""
+    random, roles = np.random.default_rng(0), roles_of(entry.program, ordinary.sizes)
+    thresholds = thresholds_of(entry.program)
+    ports = [port for port in entry.inputs if ordinary.inputs[port.name].size]
+    has_data = any(not roles[port.name].fan_in and roles[port.name].limit is None for port in ports)
+    inputs = {
+        x.name: _Input(
+            ordinary.inputs[x.name],
+            x,
+            roles[x.name],
+            thresholds[x.name],
+            random,
+            has_data and bool(roles[x.name].fan_in),
+        )
+        for x in ports
+    }
+    made = [ordinary.inputs]
+    for name, vary, scale in _variations(inputs, strict):
+        changed = {key: as_port(x, each.port) for key, each in inputs.items() if (x := vary(each)) is not None}
+        whole = {**ordinary.inputs, **changed}
+        is_finite = vary is _non_finite or all(np.isfinite(x).all() for x in changed.values())
+        if is_finite and not any(all(np.array_equal(whole[key], other[key]) for key in inputs) for other in made):
+            made.append(whole)
+            yield Sample(name, "probe", whole, ordinary.sizes, scale=scale)
+
+
+def _variations(inputs: Mapping[str, _Input], strict: bool) -> Iterator[tuple[str, Vary, float]]:
+    def magnitudes(*scales: float) -> Iterator[tuple[str, Vary, float]]:
+        return ((f"magnitudes of {scale:g}", partial(_scaled, scale), scale) for scale in scales)
+
+    def only(name: str, vary: Vary) -> Vary:
+        return lambda each: vary(each) if each is inputs[name] else None
+
+    yield "a zero row", _zero_row, 1
+    yield "the program's constants", partial(_thresholds, 0), 1
+    yield "indices out of range", _out_of_range, 1
+    yield "a fully masked row", _masked_row, 1
+    yield from magnitudes(1e-4)
+    yield "zeros", _zeros, 1
+    yield from magnitudes(100)
+    yield from [("NaN and infinity", _non_finite, 1)] if strict else []
+    yield "ties", _ties, 1
+    yield from magnitudes(1e-6, 1e4, 1e-2, 10)
+    yield "large negative values", _negative, 300
+    yield "large integers", _large_integers, 1
+    yield "indices far out of range", _far_out_of_range, 1
+    yield "values just above the program's constants", partial(_thresholds, 1), 1
+    yield "values just below the program's constants", partial(_thresholds, -1), 1
+    for name in inputs if len(inputs) <= _MOST_APART else ():
+        yield f"a zero row in {name}", only(name, _zero_row), 1
+    for step in (0, 1, -1):  # one at a time, as a NaN that one of them makes may hide what the others do
+        for name, each in inputs.items():
+            for number in each.thresholds if len(each.thresholds) > 1 else ():
+                where = ["", "values just above ", "values just below "][step]
+                yield f"{where}{number:.9g} in {name}", only(name, partial(_near, [number], step)), 1
+
+
+def _zeros(each: _Input) -> Array:
+    return np.zeros_like(each.x)
+
+
+def _zero_row(each: _Input) -> Array:
+    """The last one, as padding has it."""
+    result = each.x.copy()
+    result[(-1,) * max(result.ndim - 1, min(result.ndim, 1))] = 0
+    return result if result.ndim or each.is_float else each.x
+
+
+def _masked_row(each: _Input) -> Array | None:
+    """A length masks too."""
+    if each.role.is_length or (each.is_mask and not each.is_float):
+        return _zero_row(each) if each.x.ndim else _zeros(each)
+    return None
+
+
+def _scaled(scale: float, each: _Input) -> Array | None:
+    if not each.is_float or each.is_weight or each.is_mask:
+        return None
+    sizes = np.abs(each.x[np.isfinite(each.x) & (each.x != 0)])
+    return each.x * np.float64(scale / sizes.mean(dtype=np.float64)) if sizes.size else None
+
+
+def _negative(each: _Input) -> Array | None:
+    large = _scaled(200, each)
+    return None if large is None or each.role.positive else -abs(large) - 100
+
+
+def _large_integers(each: _Input) -> Array | None:
+    if each.is_float or each.is_mask or each.role.limit is not None or each.role.steers_loop:
+        return None
+    least, greatest = dtypes.limits(each.port.leaf.dtype)
+    drawn = np.asarray(each.random.integers(least, greatest, each.x.shape, each.x.dtype, endpoint=True))
+    return _sprinkled(drawn, np.array([least, greatest], drawn.dtype)[: drawn.size // 2])
+
+
+def _ties(each: _Input) -> Array | None:
+    """Few values, among them halves for rounding to break."""
+    if each.is_mask or each.is_weight:
+        return None
+    return np.asarray(each.random.choice([-1.5, -0.5, 0.5, 1, 2.5], each.x.shape) if each.is_float else each.x % 2)
+
+
+def _thresholds(step: int, each: _Input) -> Array | None:
+    return None if each.is_weight else _near(each.thresholds, step, each)
+
+
+def _near(numbers: Sequence[float], step: int, each: _Input) -> Array | None:
+    """These numbers, or their neighbours in the input's type, in up to half of its places."""
+    if not numbers or each.x.dtype == bool:
+        return None
+    dtype = each.port.leaf.dtype
+    with np.errstate(all="ignore"):
+        if not each.is_float:
+            least, greatest = dtypes.limits(dtype)
+            values = np.array([min(max(round(n) + step, least), greatest) for n in numbers], each.x.dtype)
+        else:
+            values = np.array(numbers).astype(dtypes.part(dtype) if dtype.kind == "c" else dtype)
+            beside = np.nextafter(values, np.array(step * 1e38).astype(values.dtype)) if step else values
+            values = np.where(values == 0, step * 1e-6, beside.astype(np.float64))  # kernels flush denormals
+    result = each.x.copy()
+    count = min(result.size, max(len(values), min(result.size // 2, 8 * len(values))))
+    result.flat[each.random.choice(result.size, count, replace=False)] = np.resize(values, count)
+    return result
+
+
+def _out_of_range(each: _Input) -> Array | None:
+    if (limit := each.role.limit) is None or each.x.dtype.kind not in "iu":
+        return None
+    least, greatest = dtypes.limits(each.port.leaf.dtype)
+    return _sprinkled(each.x, np.array([min(max(n, least), greatest) for n in (limit, -1, -limit - 1)], each.x.dtype))
+
+
+def _far_out_of_range(each: _Input) -> Array | None:
+    if each.role.limit is None or each.x.dtype.kind not in "iu" or each.role.steers_loop:
+        return None
+    return _sprinkled(each.x, np.array(dtypes.limits(each.port.leaf.dtype)[::-1], each.x.dtype))
+
+
+def _non_finite(each: _Input) -> Array | None:
+    is_free = each.x.dtype.kind == "f" and not each.is_weight and not each.role.steers_loop
+    return _sprinkled(each.x, np.array([np.nan, np.inf, -np.inf])) if is_free else None
+
+
+def _sprinkled(x: Array, values: Array) -> Array:
+    result = x.copy()
+    result.flat[np.linspace(0, x.size - 1, min(x.size, len(values))).astype(int)] = values[: x.size]
+    return result
+
+
+def of_sizes(entry: Entry, ordinary: Sequence[Sample]) -> Iterator[Sample]:
+    """The sizes at which something is only just empty, the smallest that JAX allows, and the least with none empty."""
+    constraints, seen = entry.constraints, [sample.sizes for sample in ordinary]
+    lengths = {size for x in entry.program.values for size in x.shape if dims.is_symbolic(size)}
+    lengths = {size for size in lengths if set(dims.variables(size)) <= set(constraints.names)}
+
+    def empty(sizes: Mapping[str, int]) -> frozenset[str]:
+        return frozenset(str(size) for size in lengths if dims.evaluate(size, sizes) < 1)
+
+    def smaller(start: Mapping[str, int], name: str) -> Iterator[Mapping[str, int]]:
+        candidates = ({**start, name: size} for size in range(min(start[name], _LARGEST_TRIED), 0, -1))
+        return (sizes for sizes in candidates if not constraints.violated(sizes))
+
+    borders: dict[frozenset[str], Mapping[str, int]] = {}
+    smallest = entry.example
+    for name in constraints.names:
+        for sizes in itertools.chain(smaller(entry.example, name), smaller(seen[0], name)):
+            borders.setdefault(empty(sizes), sizes)
+        smallest = [smallest, *smaller(smallest, name)][-1]
+    borders.pop(frozenset(), None)
+    for sizes in (*borders.values(), smallest, entry.example):
+        if sizes not in seen:
+            seen.append(sizes)
+            name = f"an empty value at {spelled_sizes(sizes)}" if empty(sizes) else "smallest sizes"
+            yield Sample(name, "probe", generation.draw(entry, sizes, 1).inputs, sizes)

@@ -1,0 +1,94 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from tests.support import rand
+
+X, W = rand(4, 6), rand(6, 6)
+
+
+def attend(x, mask, empty):
+    return jnp.where(mask.any(-1, keepdims=True), jax.nn.softmax(jnp.where(mask, x, -1e9)), empty)
+
+
+def length(x):
+    return jnp.linalg.norm(x, axis=-1, keepdims=True)
+
+
+def counted(x):
+    return lax.while_loop(lambda x: x.sum() < 50, lambda x: abs(x) + 1, x)
+
+
+# The function, one that differs from it only on rare inputs, and a probe that tells them apart.
+LOOKALIKES = {
+    "a zero row": (lambda x: jnp.where(length(x) > 0, x, 1), lambda x: x + 0),
+    "the program's constants": (lambda x: jnp.where((2 * x + 1).astype(int) == 255, 0, x), lambda x: x + 0),
+    "magnitudes of 1e-06": (jnp.log1p, lambda x: jnp.log(1 + x)),
+    "magnitudes of 10000": (lambda x: x + 0, lambda x: jnp.clip(x, -3000, 3000)),
+    "ties": (lambda x: x.argmax(1), lambda x: 5 - x[:, ::-1].argmax(1)),
+    "magnitudes of 100": (counted, lambda x: jnp.minimum(counted(x), 60)),
+}
+
+
+def failed_probes(bench, function, lookalike, *args, **how):
+    bench.export(lookalike, *args, **how).convert(options={"parity": "off"})
+    report = bench.export(function, *args, **how).verify()
+    failed = [check for check in report.checks if check.failed and check.decisive]
+    assert (report.verdict, {check.origin for check in failed}) == ("fail", {"probe"})
+    return [check.sample for check in failed]
+
+
+@pytest.mark.parametrize("probe", LOOKALIKES)
+def test_a_probe_decides_the_verdict(bench, probe):
+    assert probe in failed_probes(bench, *LOOKALIKES[probe], X)
+
+
+def test_a_fully_masked_row(bench):
+    functions = (lambda x, mask: attend(x, mask, 0)), (lambda x, mask: attend(x, mask, 1))
+    assert "a fully masked row" in failed_probes(bench, *functions, X, X > 0)
+
+
+def test_the_size_at_which_something_is_empty(bench):
+    functions = (lambda x: x[3:].max(initial=-9e9)), (lambda x: x[3:].max(initial=-8e9))
+    bench.export(functions[1], rand(7), shapes=["n"]).convert(options={"parity": "off"})
+    report = bench.export(functions[0], rand(7), shapes=["n"]).verify(samples=[bench.npz(x=rand(7))])
+    assert report.verdict == "fail"
+    assert [x.sample for x in report.checks if x.failed] == ["an empty value at n=3", "an empty value at n=1"]
+
+
+def test_a_probe_on_which_jax_is_unsteady_decides_nothing(bench):
+    """Both are right, and with large inputs each is mostly rounding."""
+    bench.export(lambda x: (x * x + 1) - x * x, X).convert(options={"parity": "off"})
+    report = bench.export(lambda x: (x + 1) * (x - 1) - x * x + 2, X).verify()
+    assert report.verdict == "pass"
+    assert {x.status for x in report.checks if x.sample == "magnitudes of 10000"} == {"inconclusive"}
+
+
+def test_a_probe_on_which_a_product_overflows_only_advises(bench):
+    bench.export(lambda x: jnp.isfinite(x), X).convert(options={"parity": "off"})
+    report = bench.export(lambda x: jnp.isfinite(x**12), X).verify()
+    assert (report.verdict, "a product overflows" in report.notes[0]) == ("pass", True)
+    assert bench.verify(options={"numerics": "strict"}).verdict == "fail"
+
+
+def test_a_probe_on_which_a_loop_never_ends_is_dropped(bench):
+    report = bench.export(lambda x: lax.while_loop(lambda x: abs(x).max() < 9, lambda x: 2 * x, x), X).convert()
+    probes = {check.sample for check in report.checks}
+    assert (report.verdict, "zeros" in probes, "a zero row" in probes) == ("pass", False, True)
+
+
+def test_conditions_that_went_only_one_way_are_listed_by_line(bench):
+    def step(h, row):
+        h = jnp.where(jnp.tanh(h) > 2, 0, h)
+        h = jnp.where(row > 40, h, h @ W)
+        return lax.switch((h[0] > 0).astype(int), [jnp.sin, jnp.cos, jnp.tanh], h + row), None
+
+    report = bench.export(lambda x: lax.scan(step, np.ones(6, np.float32), x)[0], X).convert()
+    first = step.__code__.co_firstlineno
+    assert [(x.op, x.source.line - first, x.never) for x in report.untried] == [
+        ("select", 1, ["true"]),
+        ("case", 3, ["branch 2"]),
+    ]
+    assert (report.verdict, f"{__file__}:{first + 1} (never true)" in report.notes[-1]) == ("pass", True)

@@ -5,15 +5,17 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 OLD_RUNTIME := .venv-old/bin/python
 
-# The parity check also runs models on tflite-runtime 2.14, once `make old-runtime` has installed it.
+# The parity check also uses what `make old-runtime`, `make lavapipe` and `make arm-runtime` have installed.
 WITH_OLD_RUNTIME = $(if $(wildcard .venv-old/installed),JAX2TFLITE_OLD_RUNTIME=$(abspath $(OLD_RUNTIME)))
+WITH_LAVAPIPE = $(if $(wildcard .tools/lavapipe/ready),JAX2TFLITE_LAVAPIPE=$(abspath .tools/lavapipe))
+WITH_ARM = $(if $(wildcard .tools/arm/ready),JAX2TFLITE_ARM=$(abspath .tools/arm))
 
-.PHONY: install serve test lint fuzz old-runtime docs pins
+.PHONY: install serve test lint fuzz old-runtime lavapipe arm-runtime docs pins
 
 install: $(INSTALLED)
 
 serve: $(INSTALLED)
-	$(WITH_OLD_RUNTIME) $(BIN)/jax2tflite serve
+	$(WITH_OLD_RUNTIME) $(WITH_LAVAPIPE) $(WITH_ARM) $(BIN)/jax2tflite serve
 
 test: $(INSTALLED)
 	$(WITH_OLD_RUNTIME) $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
@@ -25,9 +27,15 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 fuzz: $(INSTALLED)
-	$(WITH_OLD_RUNTIME) $(BIN)/python -m tools.fuzz $(ARGS)
+	$(WITH_OLD_RUNTIME) $(WITH_LAVAPIPE) $(BIN)/python -m tools.fuzz $(ARGS)
 
 old-runtime: .venv-old/installed
+
+lavapipe:
+	.ci/install-lavapipe
+
+arm-runtime: $(INSTALLED)
+	.ci/install-arm
 
 docs: $(INSTALLED)
 	$(BIN)/python -m tools.docs

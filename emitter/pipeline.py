@@ -71,7 +71,7 @@ def _tflite(
         header.check_size(model)
     report.notes += target.hold(model, options)
     model.write(output)
-    stored, devices = StoredModel(output), target.runtimes(model, output, parity.limits, report)
+    stored, devices = StoredModel(output), target.runtimes(model, output, parity.limits, report, parity.stack)
     report.model, report.signatures = stored.facts, signatures.of_tflite(entries, stored, model)
     if parity.is_on:
         stage("check")

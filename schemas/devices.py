@@ -1,4 +1,4 @@
-"""The parts of the report that are about quantization and about a microcontroller."""
+"""The parts of the report that are about quantization, a microcontroller and a GPU."""
 
 from __future__ import annotations
 
@@ -33,3 +33,11 @@ class Microcontroller(BaseModel):
     arena_bytes: int | None = Field(
         None, description="An arena that sufficed for the reference kernels on this machine. Null if none could run."
     )
+
+
+class Gpu(BaseModel):
+    ops: int = Field(description="How many the model has.")
+    adapter: str | None = Field(None, description="The device on which the accelerator ran it. Null if none did.")
+    delegated_ops: int | None = Field(None, description="How many the accelerator took.")
+    float16_snr: float | None = Field(None, description="In dB, of the worst output when it computes in float16.")
+    float16_overflows: list[Obstacle] = Field([], description="If that is poor, the ops that leave float16's range.")

@@ -13,7 +13,7 @@ _PIN = r"\s*[A-Za-z_]\w*\s*=\s*[0-9]{1,9}\s*"
 PROVENANCE_ENTRY = "jax2tflite"
 _RESERVED_ENTRIES = ("", PROVENANCE_ENTRY, "min_runtime_version", "buffer_location", "TFLITE_METADATA")
 _ENTRIES = TypeAdapter(dict[str, str])
-_QUANTIZED_ON = {"gpu": ("float16", "int8_weights", "int8"), "micro": ("int8", "int16x8")}
+_QUANTIZED_ON = {"micro": ("int8", "int16x8"), **dict.fromkeys(("gpu", "web"), ("float16", "int8_weights", "int8"))}
 
 
 class Options(BaseModel):
@@ -36,10 +36,10 @@ class Options(BaseModel):
     float64: Literal["refuse", "narrow"] = Field(
         "refuse", description="TFLite has no float64 arithmetic. `narrow` computes it in float32."
     )
-    target: Literal["portable", "litert", "gpu", "micro"] = Field(
+    target: Literal["portable", "litert", "gpu", "micro", "web"] = Field(
         "portable",
         description="`portable` keeps to what tflite-runtime 2.14 runs; `litert` needs a current LiteRT; "
-        "`gpu` keeps to the GPU delegate's ops, and `micro` to TFLite Micro's.",
+        "`gpu` suits its GPU accelerator, `micro` TFLite Micro, and `web` LiteRT.js.",
     )
     cpu_fallback: bool = Field(
         False, description="With `target=gpu`, leave to the CPU what does not fit, instead of refusing it."
@@ -125,6 +125,8 @@ class Options(BaseModel):
             raise ValueError(
                 f"target={self.target} has no kernels for quantize={self.quantize}. It takes {', '.join(modes)}."
             )
+        if self.target == "web" and self.quantize_io == "integer":
+            raise ValueError("LiteRT.js passes no int8 tensors. With target=web, leave `quantize_io` out.")
         return self
 
     @property
@@ -134,6 +136,11 @@ class Options(BaseModel):
     @property
     def is_calibrated(self) -> bool:
         return self.quantize in ("int8", "int16x8")
+
+    @property
+    def runs_on_a_gpu(self) -> bool:
+        """Whether the parity check does."""
+        return self.target in ("gpu", "web") and self.parity != "off"
 
     @property
     def skipped_layers(self) -> list[str]:

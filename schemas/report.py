@@ -9,7 +9,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from jax2tflite.schemas import calls
-from jax2tflite.schemas.devices import Microcontroller, Quantization
+from jax2tflite.schemas.devices import Gpu, Microcontroller, Quantization
 from jax2tflite.schemas.formats import FORMATS, download_name
 from jax2tflite.schemas.problem import Source
 from jax2tflite.schemas.signature import Signature
@@ -175,6 +175,7 @@ class Report(BaseModel):
     deployment: Deployment | None = None
     quantization: Quantization | None = None
     micro: Microcontroller | None = Field(None, description="With `target=micro`.")
+    gpu: Gpu | None = Field(None, description="With `target=gpu` or `web`, unless parity is off.")
     versions: dict[str, str] = Field({}, description="Of the packages that made and checked the model.")
     seconds: dict[str, float] = Field({}, description="By stage, in order. The stages' names may change.")
 

@@ -23,7 +23,7 @@ def survey(model: ModelFile, interpreter: Interpreter, signatures: Sequence[Case
             if bind(interpreter.model, cases.entry).subgraph == 0:
                 facts.xnnpack_partitions = len(run.partitions)
                 facts.outside_xnnpack = _counted((op, "") for op in _left_out(model, run.partitions))
-    facts.gpu_obstacles = _counted(targets.named("gpu").misfits(model))
+    facts.gpu_obstacles = _counted([*(gpu := targets.named("gpu")).faults(model), *gpu.misfits(model)])
     facts.micro_obstacles = _counted(targets.named("micro").misfits(model))
     return facts
 

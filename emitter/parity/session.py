@@ -10,7 +10,7 @@ from typing import Self
 
 from jax2tflite.emitter import targets
 from jax2tflite.emitter.frontend.entry import Entry
-from jax2tflite.emitter.parity import conditions, culprit, deployment, foreign, quantized, wording
+from jax2tflite.emitter.parity import accelerated, conditions, culprit, deployment, foreign, quantized, wording
 from jax2tflite.emitter.parity.cases import Cases
 from jax2tflite.emitter.parity.comparison import Closeness
 from jax2tflite.emitter.parity.matching import Matcher
@@ -18,7 +18,7 @@ from jax2tflite.emitter.parity.samples import Sample, read_samples, write_sample
 from jax2tflite.emitter.parity.steadiness import Steadiness
 from jax2tflite.emitter.parity.tracing import Build, BuildTracer, Replay, Tracer
 from jax2tflite.emitter.parity.trial import Trial
-from jax2tflite.emitter.runtimes import OLD_RUNTIME, Compiled, Interpreter, Runtime, RuntimeMissing, Worker
+from jax2tflite.emitter.runtimes import OLD_RUNTIME, Compiled, Interpreter, Runtime, RuntimeMissing, Worker, arm
 from jax2tflite.emitter.tflite import ModelFile, StoredModel
 from jax2tflite.schemas import Culprit, Limits, Options, Report
 
@@ -37,23 +37,29 @@ class Session:
     failing_inputs: Path | None = None
 
     def __enter__(self) -> Self:
-        self._stack = contextlib.ExitStack()
+        self.stack = contextlib.ExitStack()
         self._cases: list[Cases] = []
         self._gathering: list[Future[None]] = []
         self._current = self._old = None
         self._quantized_as: str | None = None
         """For a model from elsewhere, the value of `quantize` that would make it."""
+        self._arm: list[Worker] = []
         self.samples: dict[str, list[Sample]] = {}
         """The user's, by signature."""
         if self.is_on and not self.options.is_plain_tensorflow:
             self._current = Worker.current(self.limits.run_seconds)
-            self._stack.callback(self._current.close)
-            if targets.named(self.options.target).has_old_runtime and (old := Worker.old(self.limits.run_seconds)):
-                self._old = self._stack.enter_context(contextlib.closing(old))
+            self.stack.callback(self._current.close)
+            has_old_runtime = targets.named(self.options.target).has_old_runtime
+            has_old_runtime &= self.options.quantize != "int4_weights"
+            if has_old_runtime and (old := Worker.old(self.limits.run_seconds)):
+                self._old = self.stack.enter_context(contextlib.closing(old))
+            for package in ("ai_edge_litert", "tflite_runtime")[: 1 + has_old_runtime]:
+                if emulated := arm.worker(package, self.limits.run_seconds):
+                    self._arm.append(self.stack.enter_context(contextlib.closing(emulated)))
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._stack.close()
+        self.stack.close()
 
     @property
     def is_on(self) -> bool:
@@ -65,7 +71,7 @@ class Session:
         if self.is_on:
             given, strict = self.samples, self.options.numerics == "strict"
             self._cases = [Cases(entry, given[entry.name], strict, self.limits.run_seconds) for entry in entries]
-            background = self._stack.enter_context(ThreadPoolExecutor(1))
+            background = self.stack.enter_context(ThreadPoolExecutor(1))
             self._gathering = [
                 background.submit(cases.gather, self.options.quantize == "none") for cases in self._cases
             ]
@@ -88,18 +94,22 @@ class Session:
         if not self._current:
             return
         xnnpack = Interpreter("xnnpack", self._current, model, delegated=True)
-        runtimes = [xnnpack, Interpreter("builtin", self._current, model, delegated=False), *devices]
+        runtimes: list[Runtime] = [xnnpack, Interpreter("builtin", self._current, model, delegated=False)]
         if build:
-            runtimes.insert(2, Compiled("compiled_model", self._current, graphs, model.path))
-        if self._old and self.options.quantize != "int4_weights":
+            runtimes.append(Compiled("compiled_model", self._current, graphs, model.path))
+        runtimes += accelerated.loaded(devices, report)
+        if self._old:
             # Another converter never promised that its model runs there.
             runtimes.append(Interpreter("tflite_runtime", self._old, model, True, is_decisive=build is not None))
+        for name, worker in zip(("arm_xnnpack", "arm_tflite_runtime"), self._arm):
+            runtimes.append(arm.Emulated(name, worker, model, True, is_decisive=bool(build) or name == "arm_xnnpack"))
         tracer = partial(BuildTracer, build=build) if build else partial(Matcher, graphs=graphs)
         self._quantized_as = None if build else foreign.quantization_of(graphs)
         self.check(report, runtimes, tracer)
         ran = {x.signature for x in report.checks if x.runtime == xnnpack.name and (x.outputs or not x.failed)}
         if len(ran) == len(self._cases) and not any(x.status == "hang" and x.decisive for x in report.checks):
             report.deployment = deployment.survey(graphs, xnnpack, self._cases)
+        accelerated.survey(report, runtimes, xnnpack, self._cases, self.options)
 
     def check(self, report: Report, runtimes: Sequence[Runtime], tracer: Tracers | None = None) -> None:
         """Fill in the verdict and its grounds. The probes run on the first runtime."""
@@ -159,7 +169,8 @@ def _run(trials: Sequence[Trial], runtimes: Sequence[Runtime]) -> tuple[list[Run
                 trial.run(runtime, probing=runtime is runtimes[0])
             working.append(runtime)
         except RuntimeMissing as reason:
-            remedy = f"Correct or unset {OLD_RUNTIME}" if runtime.name == "tflite_runtime" else "Install it again"
+            setting = arm.ARM if isinstance(runtime, arm.Emulated) else OLD_RUNTIME * (runtime.name == "tflite_runtime")
+            remedy = f"Correct or unset {setting}" if setting else "Install it again"
             missing.append(f"The check could not run: {reason}. {remedy}, or accept the model with parity=report.")
         if any(check.status == "hang" and check.decisive for trial in trials for check in trial.checks):
             break  # the verdict is settled, and each further runtime would take as long

@@ -1,5 +1,7 @@
 """What runs a model. Interpreters live in processes of their own, so that a crash or a hang is only a finding."""
 
+from jax2tflite.emitter.runtimes.accelerator import LAVAPIPE, Accelerator
+from jax2tflite.emitter.runtimes.arm import ARM
 from jax2tflite.emitter.runtimes.binding import Binding, bind
 from jax2tflite.emitter.runtimes.compiled import Compiled
 from jax2tflite.emitter.runtimes.interpreter import OLD_RUNTIME, Interpreter, Worker

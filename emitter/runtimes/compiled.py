@@ -1,17 +1,15 @@
-"""LiteRT's `CompiledModel` API, on the CPU or on its GPU accelerator, as a runtime of the parity check."""
+"""LiteRT's `CompiledModel` API, as a runtime of the parity check."""
 
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
 from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.ir import Array, dims
 from jax2tflite.emitter.runtimes.interpreter import Worker
 from jax2tflite.emitter.runtimes.runtime import RunFailed
 from jax2tflite.emitter.tflite import ModelFile, as_real, as_stored, text_of, type_of
-
-Hardware = Literal["cpu", "gpu_float32", "gpu_float16"]
 
 _PASSED_TYPES = ("float32", "float16", "int32", "int8", "uint8", "bool")
 
@@ -24,7 +22,8 @@ class Compiled:
     worker: Worker
     model: ModelFile
     path: Path
-    hardware: Hardware = "cpu"
+    way: str = "cpu"
+    """The hardware that it may use and, for a GPU, the precision."""
     keeps_infinity: bool = True
     is_decisive: bool = True
     most_samples: int | None = 1
@@ -46,12 +45,15 @@ class Compiled:
         shapes = {port.name: [dims.evaluate(size, sizes) for size in port.shape] for port in entry.outputs}
         if not all(x.size for x in inputs.values()) or not all(map(all, shapes.values())):
             raise RunFailed("inconclusive", "takes or gives an empty tensor, for which this API has no buffer")
-        results, _ = self.worker.exchange(
+        results = self._exchange(
             [as_stored(inputs[name], tensor) for name, tensor in taken.items()],
             model=str(self.path),
-            way=self.hardware,
+            way=self.way,
             signature=entry.name,
             inputs=list(taken),
             outputs={name: (shapes[name], type_of(tensor)) for name, tensor in given.items()},
         )
         return {name: as_real(array, tensor) for (name, tensor), array in zip(given.items(), results)}
+
+    def _exchange(self, arrays: list[Array], **request: Any) -> list[Array]:
+        return self.worker.exchange(arrays, **request)[0]

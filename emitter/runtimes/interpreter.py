@@ -35,7 +35,15 @@ class Run:
 class Worker:
     """The process of one interpreter package. It starts at once, to load while the model is still being made."""
 
-    def __init__(self, python: list[str], package: str, seconds: float, script: Path = _WORKER) -> None:
+    def __init__(
+        self,
+        python: list[str],
+        package: str,
+        seconds: float,
+        script: Path = _WORKER,
+        environment: Mapping[str, str] = {},
+    ) -> None:
+        self._environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1", **environment}
         self.package, self.version, self._seconds = package, "", seconds
         self._command = [*python, str(script), package]
         self._folder = tempfile.TemporaryDirectory(prefix="parity-")
@@ -44,13 +52,18 @@ class Worker:
         self._start()
 
     @classmethod
-    def current(cls, seconds: float) -> Self:
-        return cls([sys.executable, "-P"], "ai_edge_litert", seconds)
+    def current(cls, seconds: float, environment: Mapping[str, str] = {}) -> Self:
+        return cls([sys.executable, "-P"], "ai_edge_litert", seconds, environment=environment)
 
     @classmethod
     def old(cls, seconds: float) -> Self | None:
         python = os.environ.get(OLD_RUNTIME)
         return cls([python, "-I"], "tflite_runtime", seconds) if python else None
+
+    @property
+    def log(self) -> str:
+        """What its last process has printed."""
+        return self._log.read_text(errors="replace")
 
     def close(self) -> None:
         self._stop()
@@ -89,7 +102,7 @@ class Worker:
         with self._log.open("w") as log:
             try:
                 pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log, "text": True}
-                self._process = subprocess.Popen(self._command, env=os.environ | {"OPENBLAS_NUM_THREADS": "1"}, **pipes)
+                self._process = subprocess.Popen(self._command, env=self._environment, **pipes)
             except OSError as error:
                 print(error, file=log)
 
@@ -122,7 +135,7 @@ class Worker:
         return self._process.stdout.readline() if self._process and self._process.stdout else ""
 
     def _last_words(self) -> str:
-        return self._log.read_text(errors="replace").strip().rpartition("\n")[2][:200]
+        return self.log.strip().rpartition("\n")[2][:200]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -80,10 +80,11 @@ class _CompiledModel:
 
     def __init__(self, path: str, way: str) -> None:
         api = importlib.import_module("ai_edge_litert.compiled_model")
-        options = api.Options(cpu_options=api.CpuOptions(num_threads=1))
-        if way != "cpu":
-            options.hardware_accelerators |= api.HardwareAccelerator.GPU
-            options.gpu_options.enforce_f32 = way == "gpu_float32"
+        hardware = {"cpu": api.HardwareAccelerator.CPU, "gpu": api.HardwareAccelerator.GPU}
+        options = api.Options(api.HardwareAccelerator(sum(hardware.get(word, 0) for word in way.split())))
+        options.cpu_options.num_threads = 1
+        if "gpu" in way:
+            options.gpu_options.enforce_f32 = "float32" in way
         self.model = api.CompiledModel.from_file(path, options=options)
 
     def run(self, inputs: dict[str, Any], request: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
@@ -129,7 +130,7 @@ def main(name: str) -> None:
             if not model or loaded != (path, way):
                 model, loaded = None, (path, way)  # first, so that two never share the memory
                 model = _Model(package, path, way) if way in ("xnnpack", "builtin") else _CompiledModel(path, way)
-            answer = _serve(model, request)
+            answer = _serve(model, request) if "arrays" in request else {}
         except (RuntimeError, ValueError) as error:
             model, answer = None, {"error": str(error)}
         signal.setitimer(signal.ITIMER_REAL, 0)

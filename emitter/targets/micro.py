@@ -15,7 +15,7 @@ from jax2tflite.emitter.passes import OPTIMIZED, Pass
 from jax2tflite.emitter.passes.legalize import ranks
 from jax2tflite.emitter.runtimes import RunFailed, Runtime, RuntimeMissing
 from jax2tflite.emitter.runtimes.micro import MicroInterpreter
-from jax2tflite.emitter.targets import Misfits, Target
+from jax2tflite.emitter.targets import Misfits, Target, require_fixed_sizes
 from jax2tflite.emitter.tflite import ModelFile, Operator, is_quantized, is_resizable, operators, shape_of, type_of
 from jax2tflite.schemas import InvalidOption, Limits, Microcontroller, Report
 
@@ -86,12 +86,10 @@ def _reasons(op: Operator) -> Iterator[str]:
 def _check_request(entries: Sequence[Entry]) -> None:
     if len(entries) > 1:
         raise InvalidOption("TFLite Micro runs only one signature. Convert each artifact by itself.")
-    if free := entries[0].constraints.names:
-        pins = ",".join(f"{name}={entries[0].example[name]}" for name in free)
-        raise InvalidOption(f"TFLite Micro cannot resize a tensor. Pin the symbolic dimensions, as in dims={pins}.")
+    require_fixed_sizes("TFLite Micro", entries)
 
 
-def _runtimes(model: ModelFile, path: Path, limits: Limits, report: Report) -> list[Runtime]:
+def _runtimes(model: ModelFile, path: Path, limits: Limits, report: Report, _: contextlib.ExitStack) -> list[Runtime]:
     """The report gets the arena, and the methods of `MicroMutableOpResolver` that a program must call."""
     interpreter, names = MicroInterpreter(model, path, limits.run_seconds), {op.name for op in operators(model)}
     methods = ("Add" + _IRREGULAR_METHODS.get(name, name.title().replace("_", "")) for name in names)

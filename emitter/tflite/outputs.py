@@ -13,8 +13,8 @@ from jax2tflite.emitter.tflite.model_file import ModelFile
 from jax2tflite.emitter.tflite.tensors import is_resizable, shape_of, type_of
 from jax2tflite.emitter.tflite.uses import Operator, new_operator, operators
 
-_TAKE_SIZES = ("RESHAPE", "BROADCAST_TO", "TILE", "SLICE", "STRIDED_SLICE", "PAD", "PADV2", "TOPK_V2")
-_SIZE_POSITIONS = {"SCATTER_ND": slice(2, 3), "TRANSPOSE_CONV": slice(1), "RANGE": slice(3), "FILL": slice(1)}
+_TAKE_SIZES = ("RESHAPE", "BROADCAST_TO", "TILE", "SLICE", "STRIDED_SLICE", "PAD", "TOPK_V2")
+_SIZE_POSITIONS = {"SCATTER_ND": slice(2, 3), "TRANSPOSE_CONV": slice(1), "RANGE": slice(3), "PADV2": slice(1, 2)}
 _SIZE_POSITIONS |= dict.fromkeys((*_TAKE_SIZES, "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"), slice(1, None))
 
 
@@ -29,7 +29,7 @@ def fit_to_buffers(model: ModelFile, subgraph: int) -> None:
     for op in main:
         if op.name != "SHAPE" and not from_data.isdisjoint(op.raw.inputs):
             from_data.update(op.raw.outputs)
-    written = {index for op in main if not allocates_late(op) for index in op.raw.outputs}
+    written = {index for op in main if not _allocates_late(op) for index in op.raw.outputs}
     unclaimed = (written & from_data) | {index for index in graph.outputs if graph.tensors[index].buffer}
     for position, index in enumerate(graph.outputs):
         if index not in unclaimed and all(shape_of(graph.tensors[index])):
@@ -37,11 +37,13 @@ def fit_to_buffers(model: ModelFile, subgraph: int) -> None:
         unclaimed.discard(index)
 
 
-def allocates_late(op: Operator) -> bool:
-    """Whether its kernel may find the size of its result only as it runs, and then takes memory of its own."""
-    if op.name in ("WHILE", "IF") or op.name.startswith("UNSORTED_SEGMENT"):
-        return True
+def has_computed_sizes(op: Operator) -> bool:
     return not all(x.buffer for x in op.inputs[_SIZE_POSITIONS.get(op.name, slice(0))])
+
+
+def _allocates_late(op: Operator) -> bool:
+    """Whether its kernel may find the size of its result only as it runs, and then takes memory of its own."""
+    return op.name in ("WHILE", "IF") or op.name.startswith("UNSORTED_SEGMENT") or has_computed_sizes(op)
 
 
 def _without_a_shape(reshape: schema.OperatorT) -> None:

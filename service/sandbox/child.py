@@ -63,7 +63,7 @@ def _enter(folder: Path) -> Order:
     order = Order.model_validate_json(Path(ORDER).read_bytes())
     gc.set_threshold(100_000)  # Loading JAX and building a graph make many objects, and next to no garbage.
     confinement.limit(order.seconds + _GRACE_SECONDS, order.memory_bytes)
-    confinement.confine(folder, [file.path for file in order.task.inputs])
+    confinement.confine(folder, [file.path for file in order.task.inputs], order.task.options.runs_on_a_gpu)
     return order
 
 

@@ -17,7 +17,9 @@ from pathlib import Path
 from jax2tflite.schemas.task import Protections
 
 _OLD_RUNTIME, _TFJS, _DEBUG_PASSES = "JAX2TFLITE_OLD_RUNTIME", "JAX2TFLITE_TFJS", "JAX2TFLITE_DEBUG_PASSES"
-_INHERITED = ("PATH", "HOME", "LANG", "LC_ALL", "LD_LIBRARY_PATH", "PYTHONPATH")
+_TOOL_FOLDERS = (_TFJS, "JAX2TFLITE_LAVAPIPE", "JAX2TFLITE_ARM")
+_SEARCH_PATHS = ("LD_LIBRARY_PATH", "VK_DRIVER_FILES", "VK_ICD_FILENAMES")
+_INHERITED = ("PATH", "HOME", "LANG", "LC_ALL", "PYTHONPATH", *_SEARCH_PATHS)
 
 _SYSTEM = (
     *("/usr", "/lib", "/lib64", "/bin", "/nix/store", "/etc/ld.so.cache", "/etc/localtime", "/etc/ssl/openssl.cnf"),
@@ -25,6 +27,7 @@ _SYSTEM = (
     # Not all of /proc, where root could read the environment of every other process.
     *("/proc/self", "/proc/cpuinfo", "/proc/meminfo", "/proc/stat"),
 )
+_GPU_DRIVERS = ("/etc/vulkan", "/dev/dri", "/sys/dev/char", "/sys/devices", "/sys/bus/pci", "/proc/driver/nvidia")
 
 # From linux/prctl.h and linux/landlock.h. The system calls have these numbers on every architecture.
 _SET_PDEATHSIG, _SET_SECCOMP, _SET_NO_NEW_PRIVS = 1, 22, 38
@@ -48,7 +51,7 @@ _IO_URING_SETUP, _FIRST_X32_CALL = 425, 0x40000000
 def clean_environment() -> dict[str, str]:
     """An allow-list, since any variable may hold a secret."""
     kept = {name: os.environ[name] for name in _INHERITED if name in os.environ}
-    tools = {name: os.path.abspath(os.environ[name]) for name in (_OLD_RUNTIME, _TFJS) if os.environ.get(name)}
+    tools = {name: os.path.abspath(os.environ[name]) for name in (_OLD_RUNTIME, *_TOOL_FOLDERS) if os.environ.get(name)}
     if debug := os.environ.get(_DEBUG_PASSES):
         tools[_DEBUG_PASSES] = debug if debug == "1" else os.path.abspath(debug)
     return {**kept, **tools, "PYTHONUSERBASE": site.getuserbase(), "JAX_PLATFORMS": "cpu", "TF_CPP_MIN_LOG_LEVEL": "2"}
@@ -68,12 +71,15 @@ def limit(seconds: int, memory_bytes: int) -> None:
             Path("/proc/self/oom_score_adj").write_text("1000")  # When the machine runs out, the job dies first.
 
 
-def confine(folder: Path, inputs: Iterable[Path] = ()) -> Protections:
+def confine(folder: Path, inputs: Iterable[Path] = (), with_gpu: bool = False) -> Protections:
     """Shut this process in with its folder and its inputs, as far as the kernel allows."""
     if sys.platform != "linux":
         return Protections(files=False, network=False, signals=False)
     _call("prctl", _SET_NO_NEW_PRIVS, 1)
     rules = [(folder, _WRITE), (Path(os.devnull), _WRITE), *((path, _READ) for path in inputs), *_software()]
+    if with_gpu:
+        devices = [*Path("/dev/dri").glob("renderD*"), *Path("/dev").glob("nvidia*")]
+        rules += [*((Path(path), _READ) for path in _GPU_DRIVERS), *((path, _READ | _WRITE_FILE) for path in devices)]
     if (dumps := Path(os.environ.get(_DEBUG_PASSES, ""))).is_absolute():
         dumps.mkdir(parents=True, exist_ok=True)
         rules.append((dumps, _WRITE))
@@ -84,7 +90,8 @@ def confine(folder: Path, inputs: Iterable[Path] = ()) -> Protections:
 def _software() -> Iterator[tuple[Path, int]]:
     """The rights needed to import any module and to start the parity check's interpreters."""
     yield from ((Path(path), _READ) for path in _SYSTEM)
-    libraries = [*os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep), os.environ.get(_TFJS), *sys.path]
+    searched = (path for name in _SEARCH_PATHS for path in os.environ.get(name, "").split(os.pathsep))
+    libraries = [*searched, *map(os.environ.get, _TOOL_FOLDERS), *sys.path]
     for library in map(Path, filter(None, libraries)):
         # A checkout holds more than code: a .env, perhaps the data folder.
         yield library, _READ_DIR if (library / "pyproject.toml").exists() else _READ

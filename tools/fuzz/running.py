@@ -3,6 +3,7 @@
 import dataclasses
 import tempfile
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 from jax2tflite.emitter import compiler, targets
@@ -36,22 +37,24 @@ class Runner:
 
     def run(self, artifact: bytearray, options: Options, calls: Sequence[Sequence[Array]]) -> list[Run]:
         """Raises `Unsupported` for a refusal, and `RunFailed` for a model that does not run."""
-        with tempfile.TemporaryDirectory(prefix="fuzz-") as folder, workspace():
+        with tempfile.TemporaryDirectory(prefix="fuzz-") as folder, workspace(), ExitStack() as stack:
             source, path = Path(folder, "program.jaxexport"), Path(folder, "program.tflite")
             source.write_bytes(artifact)
             (entry,) = load_entries(source, options, None, self._limits, lambda _: None)
             model = _compiled(entry, options)
             model.write(path)
-            runtimes = self._runtimes(entry, model, path, options)
+            runtimes = self._runtimes(entry, model, path, options, stack)
             return [run for runtime in runtimes if runtime.is_decisive for run in _runs(runtime, entry, calls)]
 
-    def _runtimes(self, entry: Entry, model: ModelFile, path: Path, options: Options) -> Iterator[Runtime]:
+    def _runtimes(
+        self, entry: Entry, model: ModelFile, path: Path, options: Options, stack: ExitStack
+    ) -> Iterator[Runtime]:
         target, stored = targets.named(options.target), StoredModel(path)
         yield Interpreter("xnnpack", self._current, stored, delegated=True)
         yield Interpreter("builtin", self._current, stored, delegated=False)
         if self._old and target.has_old_runtime:
             yield Interpreter("tflite_runtime", self._old, stored, delegated=True)
-        yield from target.runtimes(model, path, self._limits, unchecked([entry], options, converted=True))
+        yield from target.runtimes(model, path, self._limits, unchecked([entry], options, converted=True), stack)
 
 
 def _compiled(entry: Entry, options: Options) -> ModelFile:

@@ -4,6 +4,7 @@ from jax2tflite.emitter import targets
 from jax2tflite.emitter.ir import Rules, Value, b, ops, rule
 from jax2tflite.emitter.ir.dtypes import CARRIERS, F32
 from jax2tflite.emitter.passes import OPTIMIZED, Pass
+from jax2tflite.emitter.passes.devices import copies
 from jax2tflite.emitter.passes.legalize import ranks
 from jax2tflite.emitter.passes.legalize.guards import may_be_zero
 from jax2tflite.schemas import Options
@@ -69,6 +70,20 @@ def transposed_operand(node: ops.Matmul, *, options: Options) -> Value | None:
     return None if reads_either_way else node.on(_apart(x) if is_flipped(x) else x for x in node.inputs)
 
 
+@rule
+def operand_with_added_axes(node: ops.Binary | ops.Select, *, options: Options) -> Value | None:
+    """It would leave it to broadcasting to add them."""
+    if targets.named(options.target).reads_any_rank or sum(bool(x.rank) for x in node.inputs) < 2:
+        return None
+    has_array = isinstance(node, ops.Select) or any(x.is_constant for x in node.inputs)
+
+    def is_exposed(x: Value) -> bool:
+        is_raised = isinstance(x, ops.Reshape) and x.x.rank < x.rank and b.with_rank(x.x, x.rank) is x
+        return is_raised and (has_array or not x.inputs[0].rank)
+
+    return node.on(copies.copied(x) if is_exposed(x) else x for x in node.inputs)
+
+
 def _is_used(options: Options) -> bool:
     return options.backend == "tf"
 
@@ -86,4 +101,5 @@ BEFORE_THE_TARGET = [Pass("shield casts and roots from the converter", OPTIMIZED
 AFTER_THE_TARGET = [
     Pass("keep the converter to the target's kernels", OPTIMIZED, _FUSIONS, when=_is_used),
     Pass("flatten rows for the converter", OPTIMIZED, Rules(ranks.flat_rows, once=True), when=_needs_layers),
+    Pass("keep ranks from the converter", OPTIMIZED, Rules(operand_with_added_axes, once=True), when=_is_used),
 ]

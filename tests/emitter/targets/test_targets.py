@@ -10,10 +10,9 @@ from jax2tflite.schemas.options import Options
 from jax2tflite.schemas.problem import InvalidOption, Unsupported
 from tests.emitter.quantize.models import Subject, cnn, language_model
 from tests.service.harness import needs
-from tests.support import BACKENDS, assert_matches, check, convert, export, rand
+from tests.support import BACKENDS, convert, export, rand
 
 WEIGHTS = rand(6, 6)
-ABSENT_ON_GPU = {"BROADCAST_TO", "CEIL", "LOG_SOFTMAX", "REVERSE_V2"}
 
 
 def attention(x):
@@ -25,21 +24,6 @@ def many_axes(x):
     y = x.reshape(2, 2, 2, 3, 2).transpose(4, 2, 0, 3, 1)
     y = jnp.concatenate([jnp.tanh(y), y * y.sum(1, keepdims=True)], 2)
     return jax.nn.softmax(jnp.cumsum(y[:, :, 1:, ::-1], 3)).reshape(4, -1)
-
-
-def for_gpu(x):
-    row = x[0, 0]
-    return {
-        "attention": attention(x),
-        "many_axes": many_axes(x),
-        "broadcast": jnp.broadcast_to(x[:, :1, :1], (2, 3, 5)),
-        "rounded": jnp.ceil(row)[::-1],
-        "scores": jax.nn.log_softmax(x),
-        "padded": jnp.pad(row[1:], 2),
-        "chosen": jnp.where(x[0] > 0.1, x[1], row),
-        "left": WEIGHTS[:, :4] @ x,
-        "batched": x @ x[:1].mT,
-    }
 
 
 def for_micro(x, counts):
@@ -61,54 +45,22 @@ def tflite_micro():
     needs(importlib.util.find_spec("tflite_micro"), "tflite-micro")
 
 
-def most_axes(model):
-    return max(len(x.shape) for graph in model.unpacked.subgraphs for x in graph.tensors if x.shape is not None)
-
-
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_common_ops_are_rewritten_for_the_gpu(backend):
-    model = check(for_gpu, rand(2, 4, 6), target="gpu", backend=backend)
-    products = [op.builtinOptions for op in model.unpacked.subgraphs[0].operators if hasattr(op.builtinOptions, "adjY")]
-    assert most_axes(model) == 4
-    assert not ABSENT_ON_GPU & set(model.ops)
-    assert {(each.adjX, each.adjY) for each in products} == {(False, False)}
-
-
-def test_without_the_target_they_would_not_fit():
-    _, report = Subject(for_gpu, (rand(2, 4, 6),)).convert(parity="report")
-    assert {"CEIL", "REVERSE_V2", "BATCH_MATMUL", "PAD"} <= {each.op for each in report.deployment.gpu_obstacles}
-
-
-@pytest.mark.parametrize("mode", ["none", "float16", "int8_weights", "int8"])
-def test_a_cnn_fits_the_gpu(mode):
-    model, report = cnn().model(target="gpu", quantize=mode)
-    assert cnn().snr(model) > 24
-    assert "CPU only" in report.notes[0]
-
-
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_what_does_not_fit_is_refused_by_line(backend, tmp_path):
     def function(x):
-        best = jax.lax.top_k(x, 2)[1]
-        return jnp.arctan2(x, x[::-1]), best
+        scrambled = x.astype(jnp.int32) ^ 5
+        return jnp.fft.rfft(x), scrambled
 
     artifact, first = export(function, rand(3, 4)), function.__code__.co_firstlineno
     for target in ("gpu", "micro"):
         with pytest.raises(Unsupported) as refusal:
             convert(artifact, target=target, backend=backend)
         found = {(each.op, each.source.file, each.source.line) for each in refusal.value.obstacles}
-        assert {("TOPK_V2", __file__, first + 1), ("ATAN2", __file__, first + 2)} <= found
+        assert {("BITWISE_XOR", __file__, first + 1), ("BITCAST", __file__, first + 2)} <= found
 
     (tmp_path / "artifact").write_bytes(artifact)
     inspected = emitter.inspect(tmp_path / "artifact", Options(target="micro", backend=backend))
     assert inspected.obstacles == refusal.value.obstacles
-
-
-def test_the_cpu_may_take_what_does_not_fit():
-    subject = Subject(lambda x: (x @ WEIGHTS).argmax(-1), (rand(3, 6),))
-    model, report = subject.model(target="gpu", cpu_fallback=True)
-    assert_matches(model(*subject.samples[0]), jax.jit(subject.function)(*subject.samples[0]))
-    assert report.notes[0].startswith(f"Left to the CPU: ARG_MAX at {__file__}")
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -1,0 +1,43 @@
+"""Straight lines in place of loops and branches, for a device that has neither."""
+
+from collections.abc import Callable
+from functools import cache
+
+from jax2tflite.emitter.ir import Program, Rules, Value, Values, b, rule, substitute, walk
+from jax2tflite.emitter.ir.ops import If, Result, While
+
+MOST_OPS = 20_000
+"""Of one unrolled loop."""
+
+
+def flatten(program: Program) -> Program:
+    """A loop inside another may count its trips by the outer one's counter, and so waits for the next round."""
+    while (flatter := Rules(_straight, once=True)(program, results=cache(_results))) is not program:
+        program = flatter
+    return program
+
+
+@rule
+def _straight(node: Result, *, results: Callable[[Value], Values | None]) -> Value | None:
+    return b.broadcast_to(found[node.index], node.shape) if (found := results(node.control)) else None
+
+
+def _results(control: Value) -> Values | None:
+    if isinstance(control, While):
+        return _unrolled(control)
+    assert isinstance(control, If)
+    if any(isinstance(x, While) for x in walk([*control.if_true, *control.if_false])):
+        return None  # on the side that is not taken, it might never end
+    return [b.where(control.condition, *pair) for pair in zip(control.if_true, control.if_false)]
+
+
+def _unrolled(loop: While) -> Values | None:
+    """If constants alone decide when it ends."""
+    state: Values = loop.initial
+    body = walk([loop.condition, *loop.following], lambda x: x.free.isdisjoint(loop.variables))
+    for _ in range(1 + MOST_OPS // len(body) if body else 0):
+        now = dict(zip(loop.variables, state))
+        if not (going := substitute([loop.condition], now)[0].scalar):
+            return None if going is None else state
+        state = substitute(loop.following, now)
+    return None

@@ -1,0 +1,74 @@
+"""LiteRT's GPU accelerator, as a runtime of the parity check: on a GPU, or on Mesa's lavapipe, which needs none."""
+
+import contextlib
+import dataclasses
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from jax2tflite.emitter.ir import Array
+from jax2tflite.emitter.runtimes.compiled import Compiled
+from jax2tflite.emitter.runtimes.interpreter import Worker
+from jax2tflite.emitter.runtimes.runtime import RunFailed
+from jax2tflite.emitter.tflite import ModelFile
+
+LAVAPIPE = "JAX2TFLITE_LAVAPIPE"
+"""The prefix in which it is installed, with Vulkan's loader."""
+
+_SMALL_MODEL, _SAMPLES_OF_A_SMALL_MODEL = 1 << 24, 4
+
+
+@dataclasses.dataclass
+class Accelerator(Compiled):
+    keeps_infinity: bool = False
+    """No GPU promises to."""
+    adapter: str = ""
+    """The device that it chose, once it has loaded the model."""
+
+    @classmethod
+    def of(cls, model: ModelFile, path: Path, seconds: float, with_cpu: bool) -> Self:
+        """In float32. Close its worker afterwards."""
+        samples = _SAMPLES_OF_A_SMALL_MODEL if path.stat().st_size < _SMALL_MODEL else 1
+        way = "gpu float32 cpu" if with_cpu else "gpu float32"
+        return cls("gpu_float32", Worker.current(seconds, _with_lavapipe()), model, path, way, most_samples=samples)
+
+    def in_float16(self) -> Self:
+        """As it computes unless it is told otherwise."""
+        return dataclasses.replace(self, name="gpu_float16", way=self.way.replace("32", "16"), is_decisive=False)
+
+    @property
+    def description(self) -> str:
+        precision = self.name.removeprefix("gpu_")
+        return f"ai-edge-litert {self.worker.version}'s GPU accelerator in {precision}, on {self.adapter}"
+
+    def load(self) -> int:
+        """Finds the adapter, if there is one. Returns how many ops it leaves to the CPU."""
+        with contextlib.suppress(RunFailed):  # a run will say why
+            self.worker.request(model=str(self.path), way=self.way)
+            self.adapter = "this machine's GPU"  # only its WebGPU back end logs a name
+        self.adapter = next(iter(re.findall(r"Selected adapter: (.*), arch=", log := self.worker.log)), self.adapter)
+        return sum(map(int, re.findall(r"(\d+) operations will run on the CPU", log)))
+
+    def _exchange(self, arrays: list[Array], **request: Any) -> list[Array]:
+        """A shader that does not compile is only logged, and leaves zeros."""
+        seen = len(self.worker.log)
+        try:
+            results = super()._exchange(arrays, **request)
+        except RunFailed as failure:
+            if failure.status == "hang" and "llvmpipe" in self.adapter:
+                raise RunFailed("inconclusive", f"{failure}, on a driver that computes on the CPU") from None
+            raise
+        if invalid := re.search(r"Validation error: (.*)", self.worker.log[seen:]):
+            raise RunFailed("error", f"does not run: {invalid[1][:300].rstrip('.')}")
+        return results
+
+
+def _with_lavapipe() -> Mapping[str, str]:
+    """Beside the machine's own drivers, which the accelerator prefers."""
+    if not (prefix := os.environ.get(LAVAPIPE)):
+        return {}
+    drivers = Path(prefix).absolute().glob("share/vulkan/icd.d/lvp_icd*.json")
+    libraries = filter(None, [os.environ.get("LD_LIBRARY_PATH"), str(Path(prefix, "lib").absolute())])
+    return {"VK_ADD_DRIVER_FILES": os.pathsep.join(map(str, drivers)), "LD_LIBRARY_PATH": os.pathsep.join(libraries)}

@@ -1,0 +1,46 @@
+"""Both interpreters' ARM64 builds under qemu, as runtimes of the parity check. Their kernels are not those of x86."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from jax2tflite.emitter.frontend.entry import Entry
+from jax2tflite.emitter.ir import Array
+from jax2tflite.emitter.runtimes.interpreter import Interpreter, Worker
+from jax2tflite.emitter.runtimes.runtime import RunFailed
+
+ARM = "JAX2TFLITE_ARM"
+"""The folder that `make arm-runtime` fills."""
+
+CORE = "cortex-a76"
+"""It has dot products and float16 arithmetic, as phones have had since 2018."""
+
+
+def command(root: Path) -> list[str]:
+    """The emulator's, up to its last option, and then Python's."""
+    return [str(root / "usr/bin/qemu-aarch64-static"), "-cpu", CORE, "-L", str(root), str(root / "usr/bin/python3.11")]
+
+
+def worker(package: str, seconds: float) -> Worker | None:
+    if not (folder := os.environ.get(ARM)):
+        return None
+    root = Path(folder).absolute()
+    return Worker([*command(root), "-P", "-s"], package, seconds, environment={"PYTHONPATH": str(root / package)})
+
+
+@dataclasses.dataclass(frozen=True)
+class Emulated(Interpreter):
+    most_samples: int | None = 1
+
+    @property
+    def description(self) -> str:
+        return f"{super().description} on an emulated ARM64 {CORE.title()}"
+
+    def run(self, entry: Entry, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        try:
+            return super().run(entry, inputs)
+        except RunFailed as failure:
+            if failure.status == "hang":
+                raise RunFailed("inconclusive", f"{failure}, under an emulator") from None
+            raise

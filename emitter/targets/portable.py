@@ -6,6 +6,7 @@ from jax2tflite.emitter.passes.fuse import attention
 from jax2tflite.emitter.passes.legalize import ranks
 from jax2tflite.emitter.passes.tune import delegation, scans, subpixel, swaps
 from jax2tflite.emitter.targets import Target
+from jax2tflite.emitter.tflite.dot_products import make_rows_odd
 from jax2tflite.schemas import Options
 
 
@@ -35,4 +36,5 @@ TARGET = Target(
         Pass("drop reduced axes", OPTIMIZED, Rules(delegation.reduce_without_reshape), when=_is_float),
         Pass("tile broadcasts", OPTIMIZED, delegation.tile_broadcasts, when=_is_float),
     ],
+    amend=make_rows_odd,
 )

@@ -12,6 +12,7 @@ from jax2tflite.emitter.runtimes import Accelerator, Runtime
 from jax2tflite.emitter.targets import Target
 from jax2tflite.emitter.targets.gpu import limits
 from jax2tflite.emitter.tflite import ModelFile
+from jax2tflite.emitter.tflite.dot_products import make_rows_odd
 from jax2tflite.schemas import Limits, Report
 
 _MISSING = Rules(
@@ -47,5 +48,6 @@ TARGET = Target(
     reads_any_rank=False,
     transposes_operands=False,
     widens_weights=False,
+    amend=make_rows_odd,
     runtimes=_runtimes,
 )

@@ -42,7 +42,8 @@ TYPES: dict[str, frozenset[str]] = {
     **dict.fromkeys((*_POOLS, "MEAN", "CUMSUM", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "MIRROR_PAD"), _FLOAT),
     **dict.fromkeys(("SPLIT", "SPLIT_V", "UNPACK", "SPACE_TO_DEPTH", "DEPTH_TO_SPACE", "QUANTIZE"), _FLOAT),
     **dict.fromkeys((*_ARITHMETIC, "NEG", "SIGN", "RIGHT_SHIFT", "TILE", "BITCAST", "PAD", "PADV2"), _NUMBERS),
-    **dict.fromkeys(("SUM", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD", "ARG_MAX", "TOPK_V2"), _NUMBERS),
+    **dict.fromkeys(("SUM", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD", "ARG_MAX"), _NUMBERS),
+    "TOPK_V2": _FLOAT,
     **dict.fromkeys((*_COMPARISONS, *_SELECTS, "SLICE", "STRIDED_SLICE", "TRANSPOSE", "CONCATENATION"), _CARRIERS),
     **dict.fromkeys(("GATHER", "DYNAMIC_UPDATE_SLICE", "PACK", "REVERSE_V2"), _CARRIERS),
     **dict.fromkeys(("LOGICAL_AND", "LOGICAL_OR", "LOGICAL_NOT", "REDUCE_ANY", "REDUCE_ALL"), frozenset({"bool"})),
@@ -153,7 +154,7 @@ class _Checker:
                 return "batch axes that broadcast"
             case "DYNAMIC_UPDATE_SLICE" if not all(len(x) == AXES for x in shapes[:2]) or len(computed) < 3:
                 return "this update"
-            case "ARG_MAX" | "TOPK_V2" if op.name == "ARG_MAX" or type_of(op.inputs[0]) != "int32":
+            case "ARG_MAX" | "TOPK_V2":
                 return "ties and very low numbers"
             case "REVERSE_V2" | "DEPTH_TO_SPACE" if shape_of(op.outputs[0])[-1] % LANES:
                 return f"channels that are no multiple of {LANES}"

@@ -10,7 +10,7 @@ from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.ir import Program, Rules
 from jax2tflite.emitter.passes import CARRIED, CHOSEN, FITTED, IMPORTED, OPTIMIZED, Pass, is_fast, run
 from jax2tflite.emitter.passes.fuse import activations, attention, demand, layers, layout, norms, patterns, pools
-from jax2tflite.emitter.passes.fuse import products, resizing, sharing
+from jax2tflite.emitter.passes.fuse import integer_weights, products, resizing, sharing
 from jax2tflite.emitter.passes.legalize import carriers, complex_pairs, guards, integers, ranks, results, sizes
 from jax2tflite.emitter.passes.tune import loops, scans
 from jax2tflite.emitter.tflite import ModelFile
@@ -29,6 +29,7 @@ _SPELLINGS = Rules(patterns, *resizing.SPELLINGS, norms.inverse_root_last, norms
 _ON_IMAGES = Rules(layout, pools, norms.groups_as_channels, norms.whole_axes_first, attention.rows_in_stored_order)
 _CHOOSE_KERNELS = [
     Pass("merge equal weights", CARRIED, sharing.merge_equal_weights, jointly=True),
+    Pass("see through integer weights", CARRIED, Rules(integer_weights), when=lambda x: not x.is_plain_tensorflow),
     Pass("drop unused loop state", CARRIED, loops.drop_unused_state),
     Pass("drop idle guards in loops", CARRIED, scans.drop_idle_guards),
     # Integer products may become float ones, which the passes below should see.
@@ -48,14 +49,20 @@ _CHOOSE_KERNELS = [
     Pass("share heads", CARRIED, Rules(attention.shared_heads_as_rows), leaves=CHOSEN),
 ]
 
+
+def _may_merge_layers(options: Options) -> bool:
+    """Merged layers share one scale, and one name. A numbered name is from the report of a model that merged them."""
+    is_named = options.quantize_recipe or any("#" not in name for name in options.skipped_layers)
+    return not (options.is_calibrated or options.quantize == "auto" or is_named)
+
+
 _LAST_OF_A_LAYER = Rules(layers.enlarge_last, layers.activation, norms.small_factors_first)
 _FOLD_LAYERS = [
     Pass("fold biases and scales", CHOSEN, Rules(layers.bias, layers.output_scale, layers.pool_first), when=is_fast),
     Pass("fold biases", CHOSEN, Rules(layers.bias), when=lambda options: not is_fast(options)),
     Pass("fold activations", CHOSEN, _LAST_OF_A_LAYER, when=is_fast),
     Pass("fold norms forward", CHOSEN, norms.fold_norms_forward, when=is_fast),
-    # Merged layers share one scale, and one name.
-    Pass("merge siblings", CHOSEN, layers.merge_siblings, when=lambda x: not (x.is_calibrated or x.quantize_skip)),
+    Pass("merge siblings", CHOSEN, layers.merge_siblings, when=_may_merge_layers),
 ]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-from jax2tflite.emitter import compiler, formats, signatures, targets
+from jax2tflite.emitter import compiler, formats, quantize, signatures, targets
 from jax2tflite.emitter.formats import header
 from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.frontend.loading import by_signature, load_entries
@@ -66,7 +66,10 @@ def _tflite(
     model.metadata |= source.entries(options, report.versions)
     if options.quantize != "none":
         stage("quantize")
-        model = _quantized(model, parity, report)
+        model = _quantized(model, parity, report, stage)
+    else:
+        model, notes = quantize.with_integer_weights(model, options)
+        report.notes += notes
     if options.format == "c_header":
         header.check_size(model)
     report.notes += target.hold(model, options)
@@ -83,22 +86,25 @@ def _tflite(
 
 
 def _check_samples(samples: Mapping[str, Sequence[Sample]], options: Options) -> None:
-    if options.is_calibrated and (bare := [name for name, each in samples.items() if not each]):
+    needs_them = options.is_calibrated or options.quantize == "auto"
+    if needs_them and (bare := [name for name, each in samples.items() if not each]):
         raise InvalidSamples(
             f"quantize={options.quantize} is calibrated on samples, and there are none for {', '.join(bare)}. "
             "Send .npz files of typical inputs as `samples`, or use quantize=int8_weights, which needs none."
         )
 
 
-def _quantized(original: ModelFile, parity: Session, report: Report) -> ModelFile:
-    from jax2tflite.emitter import quantize  # litert-quantizer takes a while to load
-
+def _quantized(original: ModelFile, parity: Session, report: Report, stage: Progress) -> ModelFile:
     samples = {name: [sample.inputs for sample in each] for name, each in parity.samples.items()}
-    model, report.quantization = quantize.quantize(original, parity.options, samples)
+    done = quantize.quantize(original, parity.options, samples, stage)
+    report.quantization = done.facts
+    report.notes += done.notes
+    for name, unseen in done.held_out.items():
+        done.facts.held_out[name] = [x.name for x in parity.samples[name] if any(x.inputs is each for each in unseen)]
     if parity.is_on:
         firsts = {cases.entry.name: cases.ordinary[0].sample.inputs for cases in parity.cases()}
-        report.quantization.losses = quantize.rank_layers(original, model, firsts)
-    return model
+        done.facts.losses = done.rank_layers(firsts)
+    return done.model
 
 
 def _plain_tensorflow(

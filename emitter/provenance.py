@@ -9,7 +9,7 @@ from pathlib import Path
 from jax2tflite.schemas import PROVENANCE_ENTRY, Options
 
 # These change how a model is checked, and the same model must have the same bytes.
-_NOT_IN_THE_MODEL = {"parity", "rtol", "atol", "min_snr", "min_top1", "metadata"}
+_NOT_IN_THE_MODEL = {"parity", "rtol", "atol", "min_snr", "min_top1", "max_kl", "metadata"}
 
 
 def _sha256(path: Path) -> str:

@@ -19,7 +19,8 @@ class Stopwatch:
         self._starts: list[tuple[str, float]] = []
 
     def __call__(self, stage: str) -> None:
-        self._starts.append((stage, time.perf_counter()))
+        """After a colon, a stage may say how far it is."""
+        self._starts.append((stage.partition(":")[0], time.perf_counter()))
         self._progress(stage)
 
     def seconds(self) -> dict[str, float]:

@@ -3,10 +3,10 @@
 from importlib.metadata import version
 
 from jax2tflite.aliasing import alias
-from jax2tflite.schemas.devices import FloatWeights, Gpu, LayerLoss, Microcontroller, Quantization
+from jax2tflite.schemas.devices import Candidate, FloatWeights, Gpu, LayerLoss, Microcontroller, Quantization
 from jax2tflite.schemas.inspection import Inspection, Tensor
 from jax2tflite.schemas.limits import Limits
-from jax2tflite.schemas.options import PROVENANCE_ENTRY, Options
+from jax2tflite.schemas.options import PROVENANCE_ENTRY, Options, Precision
 from jax2tflite.schemas.problem import (
     InvalidArtifact,
     InvalidModel,

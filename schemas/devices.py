@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import json
+
 from pydantic import BaseModel, Field
 
+from jax2tflite.schemas.options import Precision
 from jax2tflite.schemas.problem import Obstacle, Source
 
 
@@ -17,6 +20,18 @@ class LayerLoss(BaseModel):
     op: str
     source: Source
     snr: float = Field(description="In dB, of this layer alone: both forms of it get the float model's inputs.")
+    layer: str | None = Field(None, description="A name for `quantize_skip` or a recipe that fits this layer alone.")
+
+
+class Candidate(BaseModel):
+    """A model that `quantize=auto` tried. Each figure is that of its worst output, on the samples held out."""
+
+    size: int = Field(description="In bytes.")
+    snr: float | None = Field(description="In dB, on the worst sample.")
+    kl: float | None = None
+    top1: float | None = None
+    meets: bool = Field(description="Whether it keeps within the budget, with a margin.")
+    chosen: bool = False
 
 
 class Quantization(BaseModel):
@@ -26,6 +41,13 @@ class Quantization(BaseModel):
     float_weights: list[FloatWeights] = []
     float_ops: list[Obstacle] = Field([], description="For `int8` and `int16x8`: the ops that still compute in float.")
     losses: list[LayerLoss] = Field([], description="The layers that lose most, the worst first.")
+    held_out: dict[str, list[str]] = Field({}, description="By signature, the samples that it did not learn from.")
+    recipe: dict[str, Precision] = Field({}, description="Each layer's weights, as `quantize_recipe` takes them.")
+    tried: list[Candidate] = Field([], description="With `auto`, by size.")
+
+    @property
+    def recipe_json(self) -> str:
+        return json.dumps(self.recipe, indent=1) + "\n"
 
 
 class Microcontroller(BaseModel):

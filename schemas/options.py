@@ -13,6 +13,8 @@ _PIN = r"\s*[A-Za-z_]\w*\s*=\s*[0-9]{1,9}\s*"
 PROVENANCE_ENTRY = "jax2tflite"
 _RESERVED_ENTRIES = ("", PROVENANCE_ENTRY, "min_runtime_version", "buffer_location", "TFLITE_METADATA")
 _ENTRIES = TypeAdapter(dict[str, str])
+Precision = Literal["int4", "int8", "float16", "float32"]
+_RECIPE = TypeAdapter(dict[str, Precision])
 _QUANTIZED_ON = {"micro": ("int8", "int16x8"), **dict.fromkeys(("gpu", "web"), ("float16", "int8_weights", "int8"))}
 
 
@@ -44,8 +46,10 @@ class Options(BaseModel):
     cpu_fallback: bool = Field(
         False, description="With `target=gpu`, leave to the CPU what does not fit, instead of refusing it."
     )
-    quantize: Literal["none", "float16", "int8_weights", "int4_weights", "int8", "int16x8"] = Field(
-        "none", description="How to quantize the model. `int8` and `int16x8` are calibrated on the samples."
+    quantize: Literal["none", "float16", "int8_weights", "int4_weights", "int8", "int16x8", "auto"] = Field(
+        "none",
+        description="How to quantize the model. `int8` and `int16x8` are calibrated on the samples. "
+        "`auto` finds a precision for each layer that keeps to `min_snr`, `min_top1` and `max_kl`.",
     )
     quantize_io: Literal["float", "integer"] = Field(
         "float", description="With `int8` or `int16x8`, the type of the inputs and outputs that are floats in JAX."
@@ -53,11 +57,17 @@ class Options(BaseModel):
     quantize_skip: str | None = Field(
         None, max_length=4096, description="Layers to leave in float, by parts of their JAX names: `Conv_0,head/*`."
     )
+    quantize_recipe: str | None = Field(
+        None, max_length=1 << 20, description='Precisions by layer, as JSON: `{"mlp": "int4", "head": "float16"}`.'
+    )
     min_snr: float | None = Field(
         None, ge=-100, le=200, description="The signal-to-noise ratio, in dB, that a quantized model must keep."
     )
     min_top1: float | None = Field(
         None, ge=0, le=1, description="The share of top choices in which a quantized model must agree with JAX."
+    )
+    max_kl: float | None = Field(
+        None, ge=0, description="The KL divergence from JAX's logits, in nats, that a quantized model may have."
     )
     format: Literal["tflite", "saved_model", "graph_def", "tfjs", "c_header"] = Field(
         "tflite", description="What to return. `saved_model` (a zip), `graph_def` and `tfjs` (a zip) are plain TF ops."
@@ -87,6 +97,17 @@ class Options(BaseModel):
             raise ValueError(f"the name {taken[0]!r} is reserved. Choose another")
         return given
 
+    @field_validator("quantize_recipe")
+    @classmethod
+    def _the_recipe_is_names_and_precisions(cls, given: str | None) -> str | None:
+        try:
+            _RECIPE.validate_json(given or "{}")
+        except ValidationError:
+            raise ValueError(
+                'it takes a JSON object such as {"mlp": "int4"}, with int4, int8, float16 or float32 for each name'
+            ) from None
+        return given
+
     @model_validator(mode="after")
     def _plain_tensorflow_is_not_tflite(self) -> Options:
         needed = {"backend": "tf", "quantize": "none", "target": "portable"}
@@ -104,7 +125,8 @@ class Options(BaseModel):
         needs = {
             "cpu_fallback": (self.target == "gpu", "target=gpu"),
             "quantize_io": (self.is_calibrated, "quantize=int8 or quantize=int16x8"),
-            **dict.fromkeys(("quantize_skip", "min_snr", "min_top1"), (is_quantized, "`quantize`")),
+            **dict.fromkeys(("quantize_skip", "quantize_recipe"), (is_quantized, "`quantize`")),
+            **dict.fromkeys(("min_snr", "min_top1", "max_kl"), (is_quantized, "`quantize`")),
             **dict.fromkeys(("rtol", "atol"), (not is_quantized, "quantize=none; `min_snr` takes its place")),
             **dict.fromkeys(("gradient", "metadata"), (not self.is_plain_tensorflow, "format=tflite or c_header")),
             "c_name": (self.format == "c_header", "format=c_header"),
@@ -141,6 +163,15 @@ class Options(BaseModel):
     def runs_on_a_gpu(self) -> bool:
         """Whether the parity check does."""
         return self.target in ("gpu", "web") and self.parity != "off"
+
+    @property
+    def learns(self) -> bool:
+        """Whether the model depends on the samples, if there are any."""
+        return self.quantize not in ("none", "float16")
+
+    @property
+    def recipe(self) -> dict[str, Precision]:
+        return _RECIPE.validate_json(self.quantize_recipe or "{}")
 
     @property
     def skipped_layers(self) -> list[str]:

@@ -63,8 +63,10 @@ class Comparison(BaseModel):
     top1: float | None = Field(
         None, description="Of a quantized model: the share of JAX's top choices, in all samples."
     )
+    kl: float | None = Field(None, description="Of a quantized model's logits: the mean KL divergence, in nats.")
     min_snr: float | None = None
     min_top1: float | None = None
+    max_kl: float | None = None
 
     @property
     def is_quantized(self) -> bool:
@@ -207,7 +209,7 @@ class Report(BaseModel):
 def _worst_of(outputs: Sequence[Comparison]) -> Comparison:
     measured = [output for output in outputs if output.elements]
     extremes: dict[str, float | None] = {}
-    for name in ("max_abs_error", "max_rel_error", "passing_rtol"):
+    for name in ("max_abs_error", "max_rel_error", "passing_rtol", "kl"):
         errors = [getattr(output, name) for output in measured]
         extremes[name] = None if None in errors else max(errors, default=None)
     for name in ("cosine", "snr", "top1"):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
@@ -10,7 +11,7 @@ from jax2tflite.emitter.ir import Array
 from jax2tflite.emitter.parity.comparison import HUGE, compare
 from jax2tflite.schemas import Comparison, Options
 
-DEFAULT_SNR = {"float16": 40.0, "int8_weights": 20.0, "int16x8": 20.0, "int8": 15.0, "int4_weights": 10.0}
+DEFAULT_SNR = {"float16": 40.0, "int8_weights": 20.0, "int16x8": 20.0, "int8": 15.0, "int4_weights": 10.0, "auto": 20.0}
 DEFAULT_TOP1 = 0.9
 EXACT = 200.0
 """The ratio in dB that is reported where there is no noise. Its negative is for where there is no signal."""
@@ -23,12 +24,25 @@ class Fidelity:
 
     min_snr: float
     min_top1: float
+    max_kl: float | None = None
+    logits: Sequence[str] = ()
+    """The outputs that have a KL divergence, if they are floats with a last axis."""
+    tie_snr: float | None = None
+    """In the place of `min_snr`, for which scores count as tied."""
 
     @classmethod
-    def of(cls, options: Options) -> Self:
+    def of(cls, options: Options, outputs: Sequence[str] = ()) -> Self:
+        """A budget for `auto` in other terms is not to be overruled by the default ratio, nor loosened by it."""
+        default = tie_snr = DEFAULT_SNR[options.quantize]
+        if options.quantize == "auto" and (options.max_kl, options.min_top1) != (None, None):
+            default = DEFAULT_SNR["int4_weights"]
+        logits = [name for name in outputs if "logit" in name.lower()]
         return cls(
-            DEFAULT_SNR[options.quantize] if options.min_snr is None else options.min_snr,
+            default if options.min_snr is None else options.min_snr,
             DEFAULT_TOP1 if options.min_top1 is None else options.min_top1,
+            options.max_kl,
+            logits or (outputs if options.max_kl is not None or len(outputs) == 1 else ()),
+            tie_snr if options.min_snr is None and options.min_top1 is not None else None,
         )
 
     def __call__(self, name: str, got: Array, want: Array, *, finite_only: bool = False) -> Comparison:
@@ -36,24 +50,53 @@ class Fidelity:
         if result.mismatch or not result.elements:
             return result
         result.outside, result.passing_rtol = 0, None
+        return self._scored(result, np.where(np.isfinite(want), got, want) if finite_only else got, want)
+
+    def measured(self, name: str, got: Array, want: Array) -> Comparison:
+        """Without the errors of single elements, which take longer."""
+        result = Comparison(name=name, passed=True, shape=list(want.shape), dtype=want.dtype.name)
+        return self._scored(result, np.where(np.isfinite(want), got, want), want) if want.size else result
+
+    def _scored(self, result: Comparison, got: Array, want: Array) -> Comparison:
         if want.dtype.kind in "biu":
             result.top1 = float(np.mean(got == want))
         else:
-            got = np.where(np.isfinite(want), got, want) if finite_only else got
             result.snr, result.min_snr = snr(got, want), self.min_snr
+        if want.dtype.kind == "f" and want.ndim and want.shape[-1] > 1:
             result.top1 = self._top1(got, want)
+            if result.name in self.logits:
+                result.kl, result.max_kl = divergence(got, want), self.max_kl
         result.min_top1 = None if result.top1 is None else self.min_top1
         result.passed = not shortfall(result)
         return result
 
-    def _top1(self, got: Array, want: Array) -> float | None:
-        """Along the last axis. Where JAX's best two are closer than the noise that is allowed, either counts."""
-        if want.dtype.kind != "f" or not want.ndim or want.shape[-1] < 2:
-            return None
+    def _top1(self, got: Array, want: Array) -> float:
+        """Along the last axis. Where JAX's best two are closer than the noise that is allowed, either counts.
+
+        So it does where they are closer than the noise that there is, and than one step of 8 bits.
+        """
         chosen = np.take_along_axis(want, got.argmax(-1)[..., None], -1)[..., 0]
         ordinary = np.abs(want) < _MASK
-        allowed = _rms(want[ordinary] - want[ordinary].mean()) * 10 ** (-self.min_snr / 20) if ordinary.any() else 0
-        return float(np.mean(~(chosen < want.max(-1) - 2 * allowed)))
+        scores, tie = want[ordinary], 0.0
+        if scores.size:
+            allowed = _rms(scores - scores.mean()) * 10 ** (-(self.tie_snr or self.min_snr) / 20)
+            tie = max(2 * allowed, min(4 * _rms(got[ordinary] - scores), float(np.abs(scores).max()) / 128))
+        return float(np.mean(~(chosen < want.max(-1) - tie)))
+
+
+def divergence(got: Array, want: Array) -> float:
+    """KL(want, got) in nats, along the last axis, averaged. Rows that are probabilities already are taken as such."""
+    is_shares = bool((want >= 0).all()) and np.allclose(want.sum(-1), 1, atol=1e-3)
+
+    def logarithms(x: Array) -> Array:
+        x = np.log(np.maximum(x, 1e-6), dtype=np.float64) if is_shares else np.clip(x.astype(np.float64), -HUGE, HUGE)
+        x -= x.max(-1, keepdims=True)
+        return x - np.log(np.exp(x).sum(-1, keepdims=True))
+
+    with np.errstate(all="ignore"):
+        first, second = logarithms(want), logarithms(got)
+        mean = (np.exp(first) * (first - second)).sum(-1)[~np.isnan(first).any(-1)].sum() / first[..., 0].size
+    return max(0.0, float(f"{np.nan_to_num(mean, nan=HUGE, posinf=HUGE):.4g}"))
 
 
 def snr(got: Array, want: Array) -> float:
@@ -75,6 +118,8 @@ def shortfall(result: Comparison) -> str:
         return f"has a signal-to-noise ratio of {result.snr:g} dB, and `min_snr` is {result.min_snr:g}"
     if result.top1 is not None and result.min_top1 is not None and result.top1 < result.min_top1:
         return f"agrees with JAX in {result.top1:.1%} of its top choices, and `min_top1` is {result.min_top1:g}"
+    if result.kl is not None and result.max_kl is not None and result.kl > result.max_kl:
+        return f"has a KL divergence of {result.kl:.3g} from JAX, and `max_kl` is {result.max_kl:g}"
     return ""
 
 

@@ -10,18 +10,20 @@ from jax2tflite.emitter.parity.culprit import Failure
 from jax2tflite.emitter.parity.fidelity import Fidelity, shortfall
 from jax2tflite.emitter.parity.trial import Trial
 from jax2tflite.emitter.runtimes import Runtime
-from jax2tflite.schemas import Check, Culprit, LayerLoss, Options, Report
+from jax2tflite.schemas import Check, Culprit, Options, Report
 
 _FINER = {"int4_weights": "int8_weights", "int8": "int16x8", "int16x8": "int8_weights", "int8_weights": "float16"}
 
 
 class QuantizedTrial(Trial):
-    """Each sample must keep the signal-to-noise ratio. Top choices are counted over all samples together."""
+    """Each sample must keep the signal-to-noise ratio. Top choices and divergence are means over the samples."""
 
     def __init__(self, cases: Cases, options: Options, report: Report) -> None:
-        super().__init__(cases, Fidelity.of(options), self._explain, options.numerics == "strict")
+        judge = Fidelity.of(options, [port.name for port in cases.entry.outputs])
+        super().__init__(cases, judge, self._explain, options.numerics == "strict")
         self._options = options
         self._losses = report.quantization.losses if report.quantization else []
+        self._held_out = report.quantization.held_out.get(cases.entry.name, []) if report.quantization else []
 
     def run(self, runtime: Runtime, *, probing: bool) -> None:
         """Probes are left out, as they lie outside the ranges that the model was made for."""
@@ -30,19 +32,25 @@ class QuantizedTrial(Trial):
         checks = [check for check in self.checks[first:] if check.outputs]
         if len(self.checks) - first < len(self._cases.ordinary):  # too few to count top choices in
             for output in (output for check in checks for output in check.outputs if not output.mismatch):
-                output.top1 = output.min_top1 = None
+                output.top1 = output.min_top1 = output.kl = output.max_kl = None
                 output.passed = not shortfall(output)
-        _pool_top1(checks)
+        _pool(checks, self._held_out)
         self._failures = [each for each in self._failures if each[0].failed]
 
     def _explain(self, failure: Failure, _: Runtime) -> Culprit:
-        ways = [_skip(self._losses)] if self._losses else []
+        layer = next((each for each in self._losses if each.layer), None)
+        which = "it" if layer and layer is self._losses[0] else f"the {layer and layer.op} that loses most"
+        ways = [f"leave {which} in float with quantize_skip={layer.layer}"] if layer else []
         if failure.case.sample.origin != "user":
             ways.append("send samples that are typical of its use")
+        if self._options.quantize in ("int8_weights", "int4_weights"):
+            ways.append("have quantize=auto find a precision for each layer")
         ways.append(f"use quantize={_FINER.get(self._options.quantize, 'none')}")
-        snr, least = failure.comparison.snr, failure.comparison.min_snr
-        is_noisy = snr is not None and least is not None and snr < least
-        ways.append(f"lower `{'min_snr' if is_noisy else 'min_top1'}` if that is close enough")
+        missed = shortfall(failure.comparison)
+        limit = (
+            "lower `min_snr`" if "min_snr" in missed else "raise `max_kl`" if "max_kl" in missed else "lower `min_top1`"
+        )
+        ways.append(f"{limit} if that is close enough")
         worst = self._losses[0] if self._losses else None
         lead = f"The layer that loses most is {worst.op} at {worst.source}, with {worst.snr:g} dB. " if worst else ""
         return Culprit(
@@ -54,20 +62,26 @@ class QuantizedTrial(Trial):
         )
 
 
-def _skip(losses: Sequence[LayerLoss]) -> str:
-    name = losses[0].source.name
-    return f"leave it in float with quantize_skip={name}" if name else "leave layers in float with `quantize_skip`"
+def has_int4(options: Options, report: Report) -> bool:
+    """Old runtimes lack it."""
+    return options.quantize == "int4_weights" or bool(
+        report.quantization and "int4" in report.quantization.weight_bytes
+    )
 
 
-def _pool_top1(checks: Sequence[Check]) -> None:
-    shares = defaultdict(list)
-    for output in (output for check in checks for output in check.outputs if output.top1 is not None):
-        shares[output.name].append(output.top1 or 0)
+def _pool(checks: Sequence[Check], held_out: Sequence[str]) -> None:
+    """Each mean is taken over all samples and over those held out, and the worse holds."""
+    for measure, worse in (("top1", min), ("kl", max)):
+        every, unseen = defaultdict(list), defaultdict[str, list[float]](list)
+        scored = [(check, x) for check in checks for x in check.outputs if getattr(x, measure) is not None]
+        for check, output in scored:
+            every[output.name].append(getattr(output, measure))
+            unseen[output.name] += every[output.name][-1:] if check.sample in held_out else []
+        means = {name: worse(fmean(each), fmean(unseen[name] or each)) for name, each in every.items()}
+        for _, output in scored:
+            setattr(output, measure, float(f"{means[output.name]:.6g}"))
+            output.passed = not shortfall(output)
     for check in checks:
-        for output in check.outputs:
-            if output.top1 is not None:
-                output.top1 = round(fmean(shares[output.name]), 6)
-                output.passed = not shortfall(output)
         if check.status in ("pass", "fail") and not any(output.mismatch for output in check.outputs):
             wrong = [f"{output.name} {shortfall(output)}" for output in check.outputs if not output.passed]
             check.status, check.detail = ("fail", wrong[0]) if wrong else ("pass", "")
@@ -80,4 +94,5 @@ def passed(checks: Sequence[Check], summary: str) -> str:
     top1 = min((x.top1 for x in outputs if x.top1 is not None), default=None)
     facts = [] if least is None else [f"a signal-to-noise ratio of {snr:g} dB ({least:g} needed)"]
     facts += [] if top1 is None else [f"{top1:.1%} of JAX's top choices"]
+    facts += [f"a KL divergence of {max(kl):.3g}"] if (kl := [x.kl for x in outputs if x.kl is not None]) else []
     return f"At its worst, the quantized model keeps {' and '.join(facts)}." if facts else summary

@@ -66,7 +66,7 @@ class Session:
         return self.options.parity != "off"
 
     def begin(self, entries: Sequence[Entry], samples: Sequence[Path]) -> None:
-        if self.is_on or self.options.is_calibrated:
+        if self.is_on or self.options.learns:
             self.samples = read_samples(samples, entries, self.limits)
         if self.is_on:
             given, strict = self.samples, self.options.numerics == "strict"
@@ -98,10 +98,11 @@ class Session:
         if build:
             runtimes.append(Compiled("compiled_model", self._current, graphs, model.path))
         runtimes += accelerated.loaded(devices, report)
-        if self._old:
+        suits_old = not quantized.has_int4(self.options, report)
+        if self._old and suits_old:
             # Another converter never promised that its model runs there.
             runtimes.append(Interpreter("tflite_runtime", self._old, model, True, is_decisive=build is not None))
-        for name, worker in zip(("arm_xnnpack", "arm_tflite_runtime"), self._arm):
+        for name, worker in zip(("arm_xnnpack", "arm_tflite_runtime")[: 1 + suits_old], self._arm):
             runtimes.append(arm.Emulated(name, worker, model, True, is_decisive=bool(build) or name == "arm_xnnpack"))
         tracer = partial(BuildTracer, build=build) if build else partial(Matcher, graphs=graphs)
         self._quantized_as = None if build else foreign.quantization_of(graphs)

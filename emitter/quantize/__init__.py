@@ -1,114 +1,80 @@
 """Quantization of a finished float model, whichever back end made it.
 
-`plan` chooses a method for each operator. `library` has litert-quantizer carry out most of them, and `weights` does
-the rest. `losses` measures what each layer lost.
+`calibration` runs the model on samples. `smoothing` rewrites it to an equal one that rounds better. `plan` chooses a
+method for each operator, with `scales` for those on integers and `search` for `auto`. `building` carries that out,
+with weights from `rounding`. `losses` measures what each layer lost.
 """
 
-import math
-import tempfile
-from collections import Counter
-from pathlib import Path
+import dataclasses
+from collections.abc import Mapping
 
-from jax2tflite.emitter import targets
-from jax2tflite.emitter.quantize import library, weights
-from jax2tflite.emitter.quantize.calibration import Samples, calibrate
-from jax2tflite.emitter.quantize.editing import copy_of, drop_unused_buffers
-from jax2tflite.emitter.quantize.losses import rank_layers
-from jax2tflite.emitter.quantize.plan import FEWEST_WEIGHTS, Method, Plan, make_plan
-from jax2tflite.emitter.tflite import ModelFile, Operator, operators, shape_of, text_of, type_of
-from jax2tflite.emitter.tflite.buffers import size_in_bytes
-from jax2tflite.schemas import FloatWeights, Obstacle, Options, Quantization
+from jax2tflite.emitter.quantize import calibration, given, integers, losses, names, scales, search, state, summary
+from jax2tflite.emitter.quantize.building import build
+from jax2tflite.emitter.quantize.calibration import Inputs, Moments, Progress, Samples
+from jax2tflite.emitter.quantize.given import with_integer_weights
+from jax2tflite.emitter.quantize.graph import Graph, Place, weights_of
+from jax2tflite.emitter.quantize.plan import Method, Planner
+from jax2tflite.emitter.quantize.rounding import Rounder, own_steps_of
+from jax2tflite.emitter.quantize.smoothing import smoothed
+from jax2tflite.emitter.tflite import ModelFile
+from jax2tflite.schemas import Candidate, LayerLoss, Options, Quantization
 
-__all__ = ["quantize", "rank_layers"]
+__all__ = ["quantize", "with_integer_weights"]
 
 
-def quantize(original: ModelFile, options: Options, samples: Samples) -> tuple[ModelFile, Quantization]:
-    """The original stays as it is, and its tensors keep their indices in the new model."""
-    with tempfile.TemporaryDirectory(prefix="calibration-") as folder:
-        ranges = calibrate(original, samples, Path(folder)) if options.is_calibrated else {}
-    model = copy_of(original)
-    plan = make_plan(model, options, ranges)
-    float_ops = _float_ops(plan) if options.is_calibrated else []
-    if options.quantize != "float16":
-        library.apply(model, plan, ranges, options)
-    _finish_weights(plan, options)
-    _drop_unread_constants(model)
-    _restore_signatures(model)
-    for op in operators(model):  # litert-quantizer leaves versions as they were for floats
-        op.require_version()
-    return model, Quantization(
+@dataclasses.dataclass
+class Quantized:
+    model: ModelFile
+    facts: Quantization
+    notes: list[str]
+    held_out: Samples
+    """Those that the model has not learnt from."""
+    _float: ModelFile
+    """The one whose tensors it has."""
+    _labels: Mapping[Place, str]
+
+    def rank_layers(self, samples: Mapping[str, Inputs]) -> list[LayerLoss]:
+        """`samples` has one for each signature."""
+        return losses.rank_layers(self._float, self.model, samples, self._labels)
+
+
+def quantize(original: ModelFile, options: Options, samples: Samples, progress: Progress) -> Quantized:
+    tell = calibration.now_and_then(progress)
+    model = given.with_real_quantization(original) if options.quantize == "int8" else original
+    graph = Graph(model)
+    wishes, labels = names.wishes_of(graph, options), names.labels_of(graph)
+    samples, held_out = calibration.split(samples if options.learns else {}, always=options.quantize == "auto")
+    streams = state.streams_of(graph, samples, options)
+    samples = {name: calibration.in_fixed_order(each) for name, each in streams.samples.items()}
+
+    planner = Planner(graph, options, streams.doubts)
+    moments: Mapping[Place, Moments] = {}
+    if any(samples.values()):
+        plan = planner.plan({})
+        layers = [op for place, op in graph.layers.items() if plan[place].method is not Method.FLOAT]
+        moments = calibration.moments_of(graph, layers, samples, lambda text: tell(f"weights, {text}"))
+        drowned = set(scales.drowned_layers(graph, moments))
+        on_a_grid = {weights_of(op).buffer for op in layers if own_steps_of(op) is not None}
+        model, moments = smoothed(graph, plan, moments, on_a_grid, options.quantize_io == "integer")
+        planner = Planner(graph := Graph(model), options, streams.doubts, drowned)
+
+    rounder = Rounder(graph, moments, lambda text: tell(f"rounding, {text}"))
+    plan, chosen, tried = planner.plan(wishes), dict[Place, scales.Scale](), list[Candidate]()
+    if options.is_calibrated:
+        places = scales.rounded_places(graph, plan, options.quantize_io == "integer")
+        spreads = calibration.spreads_of(model, places, samples, lambda text: tell(f"ranges, {text}"))
+        plan, chosen = scales.Scaler(planner, spreads, streams.pairs).settle(wishes)
+        rounder.least_scales = integers.least_scales(graph, plan, chosen)
+    elif options.quantize == "auto":
+        plan, tried = search.Search(planner, rounder, samples, held_out, tell).run(wishes)
+    result = build(model, plan, rounder, options, chosen)
+    facts = Quantization(
         mode=options.quantize,
-        weight_bytes=_bytes_by_type(model),
-        float_weight_bytes=sum(_bytes_by_type(original).values()),
-        float_weights=_float_weights(plan),
-        float_ops=float_ops,
+        weight_bytes=summary.bytes_by_type(result),
+        float_weight_bytes=sum(summary.bytes_by_type(original).values()),
+        float_weights=summary.float_weights(graph, plan),
+        float_ops=summary.float_ops(graph, plan) if options.is_calibrated else [],
+        recipe={label: plan[place].method.precision for place, label in labels.items()},
+        tried=tried,
     )
-
-
-def _finish_weights(plan: Plan, options: Options) -> None:
-    widened: dict[tuple[int, int], int] = {}
-    layers = [op for op, choice in plan.items() if choice.method is Method.DYNAMIC and op.name == "FULLY_CONNECTED"]
-    scales = {op: op.inputs[1].quantization.scale for op in layers}  # first, since layers may share their weights
-    for op, (method, _) in plan.items():
-        if method is Method.HALF:
-            weights.store_as_half(op, widened)
-        elif method is Method.TABLE:
-            weights.quantize_table(op)
-        elif method is Method.DYNAMIC_INT4:
-            weights.activate_afterwards(op)
-        elif op in scales:
-            op.options.asymmetricQuantizeInputs = True
-            if not targets.named(options.target).scales_each_row:
-                weights.scale_afterwards(op, scales[op])
-
-
-def _drop_unread_constants(model: ModelFile) -> None:
-    """Their tensors stay, empty, so that no index moves."""
-    read = {x for op in operators(model) for x in op.inputs}
-    for graph in model.subgraphs:
-        read |= {graph.tensors[i] for i in graph.outputs}
-        blocks = (x.quantization.details for x in graph.tensors if x.quantization and x.quantization.details)
-        read |= {graph.tensors[block.scales] for block in blocks}
-        for tensor in graph.tensors:
-            if tensor.buffer and tensor not in read:
-                tensor.buffer, tensor.shape, tensor.name = 0, [0], "unused"
-    drop_unused_buffers(model)
-
-
-def _restore_signatures(model: ModelFile) -> None:
-    """A result may have moved to another tensor, which takes over its name."""
-    signatures, model.signatures = model.signatures, []
-    for signature in signatures:
-        graph = model.subgraphs[signature.subgraphIndex]
-        for each, index in zip(signature.outputs, graph.outputs, strict=True):
-            if each.tensorIndex != index and each.tensorIndex not in graph.inputs:
-                graph.tensors[each.tensorIndex].name = f"{text_of(each.name)}#{each.tensorIndex}"
-        names = ([each.name for each in side] for side in (signature.inputs, signature.outputs))
-        model.add_signature(signature.signatureKey, signature.subgraphIndex, *names)
-
-
-def _bytes_by_type(model: ModelFile) -> dict[str, int]:
-    types = {x.buffer: type_of(x) for graph in model.subgraphs for x in graph.tensors if x.buffer}
-    sizes: Counter[str] = Counter()
-    for buffer, name in types.items():
-        sizes[name] += size_in_bytes(model.buffers.contents[buffer])
-    return dict(sizes.most_common())
-
-
-def _float_ops(plan: Plan) -> list[Obstacle]:
-    def is_float(op: Operator) -> bool:
-        return op.name not in ("WHILE", "IF", "SHAPE") and any(type_of(x) == "float32" for x in op.inputs + op.outputs)
-
-    left = ((op, reason) for op, (method, reason) in plan.items() if method is not Method.INTEGER and is_float(op))
-    return list(dict.fromkeys(Obstacle(op=op.name, reason=reason, source=op.source) for op, reason in left))
-
-
-def _float_weights(plan: Plan) -> list[FloatWeights]:
-    """Biases and the like are left out: a vector is small beside its layer."""
-    found = {}
-    for op, (method, reason) in plan.items():
-        for x in op.inputs if method is Method.FLOAT else ():
-            is_large = math.prod(shape_of(x)) >= FEWEST_WEIGHTS and max(shape_of(x)) < math.prod(shape_of(x))
-            if x.buffer and is_large and type_of(x) == "float32":
-                found[x.buffer] = FloatWeights(op=op.name, source=op.source, shape=list(shape_of(x)), reason=reason)
-    return sorted(found.values(), key=lambda each: -math.prod(each.shape))
+    return Quantized(result, facts, streams.notes + summary.nothing_quantized(graph, plan), held_out, model, labels)

@@ -1,53 +1,243 @@
-"""Runs a model with every tensor kept, to see what each one holds."""
+"""Runs a float model on samples, and sums up what its tensors hold."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import dataclasses
+import hashlib
+import itertools
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
+from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from jax2tflite.emitter.ir import Array
-from jax2tflite.emitter.quantize.plan import Ranges
-from jax2tflite.emitter.tflite import ModelFile, text_of, type_of
+from jax2tflite.emitter.ir.windows import Slide
+from jax2tflite.emitter.quantize.editing import copy_of
+from jax2tflite.emitter.quantize.graph import Graph, Place, data_of, keeps_channels, place_of
+from jax2tflite.emitter.tflite import ModelFile, Operator, shape_of, text_of
 
 Inputs = Mapping[str, Array]
 Samples = Mapping[str, Sequence[Inputs]]
 """For each signature."""
+Progress = Callable[[str], None]
+
+FEWEST_TO_HOLD_OUT = 8
+_MOST_FOR_MOMENTS = 128
+_MOST_ROWS = 512
+"""Of one sample, for a layer's moments."""
+_WIDEST_BLOCK = 1536
+_KEPT_ELEMENTS, _KEPT_ROWS, _KEPT_EXTREMES = 1 << 15, 32, 256
+
+
+def in_fixed_order(samples: Iterable[Inputs]) -> list[Inputs]:
+    """By what they hold, and each once, so that neither their order nor their files change the model."""
+    return [inputs for _, inputs in sorted({_digest(each): each for each in samples}.items())]
+
+
+def split(samples: Samples, always: bool) -> tuple[Samples, Samples]:
+    """Those to learn from, and a quarter to score the model on, if there are enough or it must `always` be scored."""
+    seen, unseen = {}, {}
+    for name, each in samples.items():
+        digests = list(map(_digest, each))
+        distinct = sorted(set(digests))
+        is_enough = len(distinct) >= (2 if always else FEWEST_TO_HOLD_OUT)
+        apart = set(distinct[: max(1, len(distinct) // 4) if is_enough else 0])
+        seen[name] = [inputs for inputs, digest in zip(each, digests) if digest not in apart]
+        unseen[name] = [inputs for inputs, digest in zip(each, digests) if digest in apart]
+    return seen, unseen
+
+
+def _digest(inputs: Inputs) -> bytes:
+    return hashlib.sha256(b"".join(repr(x.shape).encode() + x.tobytes() for x in inputs.values())).digest()
+
+
+def now_and_then(progress: Progress) -> Progress:
+    """Passes on at most one message in two seconds, and so none in a short run."""
+    last = time.monotonic()
+
+    def tell(text: str) -> None:
+        nonlocal last
+        if time.monotonic() > last + 2:
+            last = time.monotonic()
+            progress(f"quantize: {text}")
+
+    return tell
 
 
 class Observer:
-    def __init__(self, model: ModelFile, path: Path) -> None:
-        model.write(path)
-        self.model, kernels = model, OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-        keeping = {"experimental_op_resolver_type": kernels, "experimental_preserve_all_tensors": True}
-        self.interpreter = Interpreter(str(path), **keeping)
+    """An interpreter in which the `watched` tensors outlive a run. With None all do, on the slow builtin kernels."""
+
+    def __init__(self, model: ModelFile, watched: Iterable[Place] | None = ()) -> None:
+        keeping: dict[str, Any] = {}
+        if watched is None:
+            kernels = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+            keeping = {"experimental_op_resolver_type": kernels, "experimental_preserve_all_tensors": True}
+        elif watched:
+            model = copy_of(model)
+            for subgraph, graph in enumerate(model.subgraphs):
+                known = {*graph.inputs, *graph.outputs}
+                graph.outputs += sorted({index for at, index in watched if at == subgraph} - known)
+        with tempfile.TemporaryDirectory(prefix="calibration-") as folder:
+            model.write(path := Path(folder, "model.tflite"))
+            self.size = path.stat().st_size
+            self._interpreter = Interpreter(str(path), num_threads=1, **keeping)
+        self._subgraphs = {text_of(each.signatureKey): each.subgraphIndex for each in model.signatures}
 
     def run(self, signature: str, inputs: Inputs) -> Mapping[str, Array]:
-        return self.interpreter.get_signature_runner(signature)(**inputs)
+        return self._interpreter.get_signature_runner(signature)(**inputs)
 
     def read(self, subgraph: int, index: int) -> Array | None:
         """What a tensor holds after a run. None if it is empty, or in a block that did not run."""
         try:
-            array = self.interpreter.get_tensor(index, subgraph)
+            array = self._interpreter.get_tensor(index, subgraph)
         except ValueError:
             return None
         return np.asarray(array) if array.size else None
 
-    def floats(self, subgraph: int) -> Iterator[tuple[int, Array]]:
-        for index, tensor in enumerate(self.model.subgraphs[subgraph].tensors):
-            if type_of(tensor) == "float32" and not tensor.buffer and (array := self.read(subgraph, index)) is not None:
-                yield index, array
+    def each(self, samples: Samples, places: Iterable[Place], tell: Progress) -> Iterator[tuple[Place, Array]]:
+        """What the tensors hold, sample after sample."""
+        runs = [(signature, inputs) for signature, each in samples.items() for inputs in each]
+        for number, (signature, inputs) in enumerate(runs, 1):
+            tell(f"sample {number} of {len(runs)}")
+            self.run(signature, inputs)
+            for place in places:
+                if place[0] == self._subgraphs[signature] and (array := self.read(*place)) is not None:
+                    yield place, array
 
 
-def calibrate(model: ModelFile, samples: Samples, folder: Path) -> Ranges:
-    """The extremes over all samples. litert-quantizer's own moving average depends on their order, and clips."""
-    observer = Observer(model, folder / "float.tflite")
-    ranges: dict[tuple[int, int], tuple[float, float]] = {}
-    for signature in model.signatures:
-        key, subgraph = text_of(signature.signatureKey), signature.subgraphIndex
-        for inputs in samples[key]:
-            observer.run(key, inputs)
-            for index, array in observer.floats(subgraph):
-                low, high = ranges.get((subgraph, index), (0.0, 0.0))
-                ranges[subgraph, index] = float(array.min(initial=low)), float(array.max(initial=high))
-    return ranges
+@dataclasses.dataclass
+class Moments:
+    """Of the rows that a layer multiplies by its weights. For a convolution those are patches."""
+
+    count: int
+    sums: Array
+    squares: Array
+    products: list[Array]
+    """The blocks on the diagonal of `rows.T @ rows`. The rest would cost more than it gives."""
+    factors: Array | float = 1.0
+    """By which the rows are to be thought divided. The products are shared, so they stay as they are."""
+
+    @classmethod
+    def empty(cls, width: int, with_products: bool) -> Self:
+        parts = np.array_split(np.arange(width), -(-width // _WIDEST_BLOCK)) if with_products else []
+        return cls(0, np.zeros(width), np.zeros(width), [np.zeros((len(x), len(x)), np.float32) for x in parts])
+
+    def add(self, rows: Array) -> None:
+        """A few tokens of a transformer are a thousand times as loud as the rest, and would be all that counts."""
+        energies = np.einsum("rk,rk->r", rows, rows)
+        if not energies.max() < 1e24:
+            return
+        most = 4 * np.median(energies[energies > 0]) if energies.any() else 1
+        rows = rows * np.sqrt(most / np.maximum(energies, most))[:, None]
+        self.count += len(rows)
+        self.sums += rows.sum(0)
+        self.squares += np.einsum("rk,rk->k", rows, rows)
+        for columns, block in zip(self._columns(), self.products):
+            block += rows[:, columns].T @ rows[:, columns]
+
+    def divided(self, by_channel: Array) -> "Moments":
+        return dataclasses.replace(self, factors=np.resize(by_channel, len(self.sums)))
+
+    @property
+    def mean(self) -> Array:
+        return self.sums / self.count / self.factors
+
+    @property
+    def energy(self) -> Array:
+        return self.squares / self.count / np.square(self.factors)
+
+    def blocks(self) -> Iterator[tuple[slice, Array]]:
+        factors = np.broadcast_to(np.float32(self.factors), self.sums.shape)
+        for columns, block in zip(self._columns(), self.products):
+            yield columns, block / factors[columns] / factors[columns, None]
+
+    def _columns(self) -> Iterator[slice]:
+        return itertools.starmap(slice, itertools.pairwise(itertools.accumulate(map(len, self.products), initial=0)))
+
+
+def moments_of(graph: Graph, layers: Iterable[Operator], samples: Samples, tell: Progress) -> dict[Place, Moments]:
+    """By layer. Dense layers on one input share theirs."""
+    found: dict[Place, Moments] = {}
+    readers: dict[Place, list[Operator]] = {}
+    for op in layers:
+        if op.subgraph not in graph.mains or not keeps_channels(op) or op.name == "TRANSPOSE_CONV":
+            continue
+        others, weights = readers.setdefault(data_of(op), []), op.inputs[1]
+        if twin := next((other for other in others if other.name == op.name == "FULLY_CONNECTED"), None):
+            found[place_of(op)] = found[place_of(twin)]
+            continue
+        others.append(op)
+        # A table's rows must each be near their own values, whatever the layer that shares them makes of it.
+        with_products = op.name != "DEPTHWISE_CONV_2D" and not graph.is_tied(weights)
+        found[place_of(op)] = Moments.empty(int(np.prod(shape_of(weights)[1:])), with_products)
+    samples = {name: each[:_MOST_FOR_MOMENTS] for name, each in samples.items()}
+    if readers and any(samples.values()):
+        random = np.random.default_rng(0)
+        for place, array in Observer(graph.model, readers).each(samples, readers, tell):
+            for op in readers[place]:
+                if len(rows := _rows(op, array, random)):
+                    found[place_of(op)].add(rows)
+    return {place: each for place, each in found.items() if each.squares.any()}
+
+
+def _rows(op: Operator, data: Array, random: np.random.Generator) -> Array:
+    if op.name == "FULLY_CONNECTED":
+        rows = data.reshape(-1, data.shape[-1])
+        return rows if len(rows) <= _MOST_ROWS else rows[random.choice(len(rows), _MOST_ROWS, replace=False)]
+    options, window = op.options, shape_of(op.inputs[1])[1:3]
+    strides, dilations = (options.strideH, options.strideW), (options.dilationHFactor, options.dilationWFactor)
+    slides = [Slide(size, stride, dilation=step) for size, stride, step in zip(window, strides, dilations)]
+    if options.padding == schema.Padding.SAME and window != (1, 1):
+        padded = (slide.same(size) for slide, size in zip(slides, data.shape[1:3]))
+        data = np.pad(data, [(0, 0), *((slide.low, slide.high) for slide in padded), (0, 0)])
+    counts = [len(data), *(max(0, (size - x.extent) // x.stride + 1) for size, x in zip(data.shape[1:3], slides))]
+    chosen = random.permutation(int(np.prod(counts)))[:_MOST_ROWS]
+    image, *corner = np.unravel_index(chosen, counts)
+    down, across = (at[:, None] * x.stride + np.arange(n) * x.dilation for at, x, n in zip(corner, slides, window))
+    patches = data[image[:, None, None], down[:, :, None], across[:, None, :]]
+    return patches.reshape(len(chosen), np.prod(patches.shape[1:]))
+
+
+class Spread:
+    """What a tensor held: the greatest and least numbers of its most extreme rows, and some rows at random."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.highs = self.lows = np.zeros(1, np.float32)
+        self.ends: list[tuple[float, float]] = []
+        """The least and the greatest number of each sample."""
+        self._rows: list[Array] = []
+
+    def add(self, array: Array, samples: int, random: np.random.Generator) -> None:
+        rows = array.reshape(-1, array.shape[-1] if array.ndim else 1)
+        self.count += array.size
+        lows, highs = rows.min(1), rows.max(1)
+        self.ends.append((lows.min(), highs.max()))
+        self.highs = np.sort(np.append(self.highs, highs))[-_KEPT_EXTREMES:]
+        self.lows = -np.sort(-np.append(self.lows, lows))[-_KEPT_EXTREMES:]
+        room = max(_KEPT_ELEMENTS // rows.shape[1], _KEPT_ROWS)
+        if sum(map(len, self._rows)) < room:
+            self._rows.append(rows[random.permutation(len(rows))[: -(-room // samples)]])
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """They include zero."""
+        return float(np.minimum(self.lows[-1], 0)), float(np.maximum(self.highs[-1], 0))
+
+    @property
+    def rows(self) -> Array:
+        """If the last axis is symbolic, they are cut to the shortest."""
+        width = min(each.shape[1] for each in self._rows)
+        return np.concatenate([each[:, :width] for each in self._rows])
+
+
+def spreads_of(model: ModelFile, places: Sequence[Place], samples: Samples, tell: Progress) -> dict[Place, Spread]:
+    """Without the tensors that were always empty."""
+    found: dict[Place, Spread] = {}
+    random, count = np.random.default_rng(0), min(map(len, samples.values()))
+    for place, array in Observer(model, places).each(samples, places, tell):
+        found.setdefault(place, Spread()).add(array, count, random)
+    return found

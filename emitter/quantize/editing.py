@@ -32,10 +32,11 @@ def drop_unused_buffers(model: ModelFile) -> None:
 
 
 def elements(model: ModelFile, tensor: Any) -> Array:
-    """Those of a constant."""
-    content = model.buffers.contents[tensor.buffer]
-    array = np.ascontiguousarray(as_array(content))
-    return array.reshape(-1).view(type_of(tensor)).reshape(shape_of(tensor))
+    """Those of a constant, as they lie in memory, which may be transposed."""
+    array = as_array(model.buffers.contents[tensor.buffer])
+    if array.dtype != type_of(tensor):
+        array = np.ascontiguousarray(array).reshape(-1).view(type_of(tensor))
+    return array.reshape(shape_of(tensor))
 
 
 def store(model: ModelFile, tensor: Any, array: Array) -> None:
@@ -44,9 +45,11 @@ def store(model: ModelFile, tensor: Any, array: Array) -> None:
     tensor.buffer = model.buffers.index(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
 
 
-def unit_scale() -> Any:
-    """Quantization parameters under which each integer stands for itself."""
-    return schema.QuantizationParametersT(scale=np.ones(1, np.float32), zeroPoint=np.zeros(1, np.int64))
+def scaled_by(scales: Any = 1, zero: int = 0, axis: int = 0) -> Any:
+    """Quantization parameters: one scale, or one for each place along `axis`."""
+    scales = np.ravel(scales).astype(np.float32)
+    zeros = np.full(scales.size, zero, np.int64)
+    return schema.QuantizationParametersT(scale=scales, zeroPoint=zeros, quantizedDimension=axis * (scales.size > 1))
 
 
 class Editor:
@@ -62,10 +65,14 @@ class Editor:
         self.graph.tensors.append(tensor)
         return len(self.graph.tensors) - 1
 
-    def constant(self, like: Any, role: str, array: Array) -> int:
-        index = self.tensor(like, role, shapeSignature=None)
+    def constant(self, like: Any, role: str, array: Array, quantization: Any = None) -> int:
+        index = self.tensor(like, role, shapeSignature=None, quantization=quantization)
         store(self.model, self.graph.tensors[index], array)
         return index
+
+    def read(self, position: int, index: int) -> None:
+        """Set an operand, which may be the first of the optional ones that were left out."""
+        self.op.raw.inputs[position : position + 1] = [index]
 
     def before(self, name: str, inputs: list[int], output: int, options: Any = None) -> None:
         position = self.graph.operators.index(self.op.raw)

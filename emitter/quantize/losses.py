@@ -6,33 +6,32 @@ hold after its last round need not belong together.
 """
 
 import copy
-import tempfile
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 
 from jax2tflite.emitter.ir import Array
 from jax2tflite.emitter.parity.fidelity import EXACT, snr
 from jax2tflite.emitter.quantize.calibration import Inputs, Observer
 from jax2tflite.emitter.quantize.editing import copy_of
+from jax2tflite.emitter.quantize.graph import Place, place_of
 from jax2tflite.emitter.tflite import ModelFile, Operator, as_real, as_stored, is_quantized, operators, type_of
 from jax2tflite.schemas import LayerLoss
 
 _LISTED = 10
 
-Place = tuple[int, int]
 
-
-def rank_layers(original: ModelFile, quantized: ModelFile, samples: Mapping[str, Inputs]) -> list[LayerLoss]:
-    """`samples` has one for each signature."""
-    with tempfile.TemporaryDirectory(prefix="losses-") as folder:
-        layers = _changed_layers(original, quantized)
-        seen = _operands(Observer(original, Path(folder, "whole.tflite")), layers, samples)
-        layers = [op for op in layers if all(place in seen for place in _computed_operands(op))]
-        want, got = (
-            _run_pieces(model, original, layers, seen, Path(folder, f"{name}.tflite"))
-            for name, model in (("float", original), ("quantized", quantized))
-        )
-    losses = (LayerLoss(op=op.name, source=op.source, snr=snr(*pair)) for op, *pair in zip(layers, got, want))
+def rank_layers(
+    original: ModelFile, quantized: ModelFile, samples: Mapping[str, Inputs], labels: Mapping[Place, str]
+) -> list[LayerLoss]:
+    layers = _changed_layers(original, quantized)
+    cuts = _Cuts(quantized, original)
+    needed = {op: _computed_operands(op) + cuts.operands(place_of(op)) for op in layers}
+    seen = _held(original, {place for places in needed.values() for place in places}, samples)
+    layers = [op for op in layers if all(place in seen for place in needed[op])]
+    want, got = (_run_pieces(model, original, layers, seen) for model in (original, quantized))
+    losses = (
+        LayerLoss(op=op.name, source=op.source, snr=snr(*pair), layer=labels.get(place_of(op)))
+        for op, *pair in zip(layers, got, want)
+    )
     return sorted((each for each in losses if each.snr < EXACT), key=lambda each: each.snr)[:_LISTED]
 
 
@@ -59,6 +58,10 @@ class _Cuts:
                 yield from self.piece(subgraph, index)
         yield op
 
+    def operands(self, place: Place) -> list[Place]:
+        """The cuts that its piece reads."""
+        return [(place[0], i) for op in self.piece(*place) for i in op.raw.inputs if self.is_cut(place[0], i)]
+
 
 def _changed_layers(original: ModelFile, quantized: ModelFile) -> list[Operator]:
     cuts = _Cuts(quantized, original)
@@ -68,19 +71,20 @@ def _changed_layers(original: ModelFile, quantized: ModelFile) -> list[Operator]
         result = quantized.subgraphs[op.subgraph].tensors[op.raw.outputs[0]]
         return is_quantized(result) or any(is_quantized(x) or type_of(x) == "float16" for x in tensors)
 
-    plain = (op for op in operators(original) if op.name not in ("WHILE", "IF") and len(op.outputs) == 1)
+    plain = (op for op in operators(original) if op.name not in ("WHILE", "IF", "DEQUANTIZE") and len(op.outputs) == 1)
     return [op for op in plain if type_of(op.outputs[0]) == "float32" and is_changed(op)]
 
 
-def _operands(observer: Observer, layers: list[Operator], samples: Mapping[str, Inputs]) -> dict[Place, Array]:
+def _held(model: ModelFile, places: set[Place], samples: Mapping[str, Inputs]) -> dict[Place, Array]:
+    observer = Observer(model, None)
     for signature, inputs in samples.items():
         observer.run(signature, inputs)
-    places = {place for op in layers for place in _computed_operands(op)}
-    return {place: array for place in places if (array := observer.read(*place)) is not None}
+    arrays = {place: array for place in places if (array := observer.read(*place)) is not None}
+    return {(at, i): as_real(array, model.subgraphs[at].tensors[i]) for (at, i), array in arrays.items()}
 
 
 def _run_pieces(
-    model: ModelFile, original: ModelFile, layers: list[Operator], seen: Mapping[Place, Array], path: Path
+    model: ModelFile, original: ModelFile, layers: list[Operator], seen: Mapping[Place, Array]
 ) -> list[Array]:
     """Each subgraph is reduced to its pieces, side by side, and the tensors at their cuts become inputs."""
     model = copy_of(model)
@@ -100,7 +104,7 @@ def _run_pieces(
         if results:
             model.add_signature(str(subgraph), subgraph, list(map(str, given)), list(map(str, results)))
 
-    observer, arrays = Observer(model, path), {}
+    observer, arrays = Observer(model, None), {}
     for signature in model.signatures:
         subgraph, tensors = signature.subgraphIndex, model.subgraphs[signature.subgraphIndex].tensors
         inputs = {x.name: as_stored(seen[subgraph, int(x.name)], tensors[x.tensorIndex]) for x in signature.inputs}

@@ -1,26 +1,23 @@
 """Decides how each operator is quantized, or why it is not."""
 
 import enum
-import fnmatch
-import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from jax2tflite.emitter import targets
-from jax2tflite.emitter.quantize.editing import elements
-from jax2tflite.emitter.tflite import ModelFile, Operator, operators, shape_of, type_of
-from jax2tflite.schemas import InvalidOption, Options, listed
-
-Ranges = Mapping[tuple[int, int], tuple[float, float]]
-"""The least and greatest number seen in each (subgraph, tensor)."""
+from jax2tflite.emitter.quantize import hazards
+from jax2tflite.emitter.quantize.graph import Graph, Place, is_plain_layer, keeps_channels, size_of, weights_of
+from jax2tflite.emitter.tflite import Operator, shape_of, type_of
+from jax2tflite.schemas import Options, Precision
 
 FEWEST_WEIGHTS = 1024
 """Below this, the scales and the extra ops cost what the smaller type saves."""
 INT4_BLOCK = 32
+AFTER_A_FLOAT = "It reads the result of an op in float, which is rounded only by the next layer."
 _MASK = 1e8
 _LARGEST_HALF = 65504
+_PRECISIONS: dict[str, Precision] = {"float16": "float16", "int4_weights": "int4"}
+_LOGARITHM = "A logarithm follows, which magnifies the small numbers that rounding loses."
 
 
 class Method(enum.Enum):
@@ -36,6 +33,18 @@ class Method(enum.Enum):
     DYNAMIC_INT4 = enum.auto()
     INTEGER = enum.auto()
     """Inputs, weights and results are all integers, with calibrated scales."""
+    TRAINED = enum.auto()
+    """A conversion to integers or back that stands for the fake quantization of training."""
+
+    @property
+    def gives_floats(self) -> bool:
+        return self not in (Method.INTEGER, Method.TRAINED)
+
+    @property
+    def precision(self) -> Precision:
+        """Of the weights."""
+        others: dict[Method, Precision] = {Method.FLOAT: "float32", Method.HALF: "float16", Method.DYNAMIC_INT4: "int4"}
+        return others.get(self, "int8")
 
 
 class Choice(NamedTuple):
@@ -44,121 +53,112 @@ class Choice(NamedTuple):
     """Why the operator computes in float, or keeps float weights."""
 
 
-Plan = dict[Operator, Choice]
+class Wish(NamedTuple):
+    precision: Precision
+    reason: str
 
 
-def make_plan(model: ModelFile, options: Options, ranges: Ranges) -> Plan:
-    """What is in float stays so up to the next layer. That spares conversions, and norms lose most by rounding."""
-    every = operators(model)
-    skipped = _skipped(every, options.skipped_layers)
-    tables = {weights.buffer for op in every if op.name == "GATHER" and (weights := weights_of(op))}
-    tied = {weights.buffer for op in every if op.kernel.is_layer and (weights := weights_of(op))} & tables
-    floats: set[Any] = set()
-
-    def choose(op: Operator) -> Choice:
-        if op in skipped:
-            return Choice(Method.FLOAT, "`quantize_skip` names it.")
-        if not options.is_calibrated:
-            return _for_weights(op, options, tied)
-        is_table = op.name == "GATHER" and op.inputs[0].buffer
-        if is_table and (options.quantize == "int16x8" or op.inputs[0].buffer in tied):
-            reason = "As an integer op, it would store a second copy of the table, or a wider one."
-        elif not (reason := _against_integers(op, options, ranges)):
-            if op.kernel.is_layer or floats.isdisjoint(op.inputs):
-                return Choice(Method.INTEGER)
-            reason = "It reads the result of an op in float, which is rounded only by the next layer."
-        return Choice(_for_weights(op, options, tied).method, reason)
-
-    plan = {}
-    for op in every:
-        plan[op] = choose(op)
-        if plan[op].method is not Method.INTEGER:
-            floats.update(x for x in op.outputs if type_of(x) == "float32")
-    return plan
+Plan = dict[Place, Choice]
 
 
-def weights_of(op: Operator) -> Any:
-    """The float constant that a layer multiplies by, or that a gather reads from. None if there is none."""
-    places = {"GATHER": [0], "BATCH_MATMUL": [1, 0]}.get(op.name, [1] if op.kernel.is_layer else [])
-    return next((x for i in places if (x := op.inputs[i]).buffer and type_of(x) == "float32"), None)
+class Planner:
+    """`doubts` are the inputs whose range is not known. The `drowned` layers must not round their data at all."""
+
+    def __init__(
+        self, graph: Graph, options: Options, doubts: Mapping[Place, str], drowned: Set[Place] = frozenset()
+    ) -> None:
+        self.graph, self.options, self._target = graph, options, targets.named(options.target)
+        self.integer = "int16" if options.quantize == "int16x8" else "int8"
+        self._delicate = hazards.before_a_logarithm(graph) if options.quantize != "float16" else set()
+        self.kept_wide = hazards.unbounded(graph, doubts)
+        """The ops that must not compute on integers, and why. Calibration adds to them."""
+        self._drowned = drowned
+
+    def plan(self, wishes: Mapping[Place, Wish]) -> Plan:
+        """What is in float stays so up to the next layer. That spares conversions, and norms lose most by rounding."""
+        plan, floats = {}, set[Place]()
+        usual = Wish(_PRECISIONS.get(self.options.quantize, "int8"), "")
+        for place, op in self.graph.ops.items():
+            precision, reason = wishes.get(place, Wish("float32", _LOGARITHM) if place in self._delicate else usual)
+            if precision == "int4" and op.name == "CONV_2D" and place not in wishes:
+                precision = "int8"  # which is much faster there
+            if op.name in ("QUANTIZE", "DEQUANTIZE"):
+                plan[place] = Choice(Method.TRAINED)
+            elif precision == "float32":
+                plan[place] = Choice(Method.FLOAT, reason)
+            elif not self.options.is_calibrated:
+                plan[place] = self._for_weights(place, op, precision)
+            elif precision != "int8" or (reason := self._against_integers(place, op, floats)):
+                plan[place] = Choice(self._for_weights(place, op, precision).method, reason)
+            else:
+                plan[place] = Choice(Method.INTEGER)
+            if plan[place].method.gives_floats:
+                floats.update((op.subgraph, i) for i in op.raw.outputs)
+        return plan
+
+    def _for_weights(self, place: Place, op: Operator, precision: Precision) -> Choice:
+        if (weights := weights_of(op)) is None:
+            return Choice(Method.FLOAT, "Only the weights of layers and the tables of lookups are quantized.")
+        if size_of(weights) < FEWEST_WEIGHTS:
+            return Choice(Method.FLOAT, "It is too small to gain by it.")
+        if not (largest := self.graph.largest(weights)) < (_LARGEST_HALF if precision == "float16" else _MASK):
+            return Choice(Method.FLOAT, f"It holds {largest:g}, which is out of the smaller type's reach.")
+        if precision == "float16":
+            return Choice(Method.HALF)
+        if op.name == "GATHER":
+            return Choice(Method.TABLE)
+        if not self._target.mixes_types:
+            return Choice(Method.FLOAT, f"{self._target.title} has no kernels for float data with integer weights.")
+        if place not in self._drowned:
+            if precision == "int4" and self._takes_int4(op, weights):
+                return Choice(Method.DYNAMIC_INT4)
+            if op.name == "FULLY_CONNECTED" or (op.name == "CONV_2D" and keeps_channels(op)):
+                return Choice(Method.DYNAMIC)
+        # XNNPACK has no dynamic kernel for the rest, and its float kernels are faster than the builtin ones.
+        if self._target.widens_weights:
+            return Choice(Method.STORED)
+        if op.name == "DEPTHWISE_CONV_2D" and place not in self._drowned:
+            return Choice(Method.DYNAMIC)
+        return Choice(Method.FLOAT, f"{self._target.title} does not widen weights that have a scale for each channel.")
+
+    def _takes_int4(self, op: Operator, weights: Any) -> bool:
+        """Only the dense kernel has it, which can stand in for a convolution of one pixel. Its scales are float16."""
+        is_pointwise = op.name == "CONV_2D" and keeps_channels(op) and shape_of(weights)[1:3] == (1, 1)
+        is_dense = op.name == "FULLY_CONNECTED" or (is_pointwise and op.options.strideH == op.options.strideW == 1)
+        fits = shape_of(weights)[-1] % INT4_BLOCK == 0 and self.graph.largest(weights) < _LARGEST_HALF
+        return is_dense and fits and not self.graph.is_tied(weights)
+
+    def _against_integers(self, place: Place, op: Operator, floats: set[Place]) -> str:
+        """Why the operator cannot compute on integers, or an empty string."""
+        graph, integer, operands = self.graph, self.integer, self.graph.floats(op)
+        if op.name == "GATHER" and (table := weights_of(op)) and (integer == "int16" or graph.is_tied(table)):
+            return "As an integer op, it would store a second copy of the table, or a wider one."
+        if op.subgraph not in graph.mains:
+            return "It is inside a loop or a branch, where ranges cannot be calibrated."
+        if type_of(op.outputs[0]) != "float32" or integer not in op.kernel.integer:
+            return f"It has no dependable {integer} kernel."
+        if not self._target.has(op.name, integer):
+            return f"{self._target.title} has no {integer} kernel for it."
+        if op.name == "BATCH_MATMUL" and integer == "int16" and weights_of(op):
+            return "tflite-runtime 2.14 does not multiply batches of int16 by int8."
+        if op.kernel.is_layer and not (not op.inputs[0].buffer if op.name == "BATCH_MATMUL" else is_plain_layer(op)):
+            return "Its integer kernel needs computed data, and constant weights."
+        if hazards.overflows(graph, op, integer):
+            return f"It adds up so many numbers that its {integer} kernel could overflow."
+        for constant in (x for x in map(graph.tensor, operands) if x.buffer):
+            if reason := out_of_reach(graph.largest(constant)):
+                return reason
+        if place in self.kept_wide:
+            return self.kept_wide[place]
+        if not op.kernel.is_layer and not floats.isdisjoint(operands):
+            return AFTER_A_FLOAT
+        return ""
 
 
-def _for_weights(op: Operator, options: Options, tied: set[int]) -> Choice:
-    """`tied` has the buffers that are both a table and a layer's weights, and so must be rounded alike for both."""
-    if (weights := weights_of(op)) is None:
-        return Choice(Method.FLOAT, "Only the weights of layers and the tables of lookups are quantized.")
-    if math.prod(shape_of(weights)) < FEWEST_WEIGHTS:
-        return Choice(Method.FLOAT, "It is too small to gain by it.")
-    data = elements(op.model, weights)
-    largest = np.maximum(data.max(), -data.min())
-    if not largest < (_LARGEST_HALF if options.quantize == "float16" else _MASK):
-        return Choice(Method.FLOAT, f"It holds {largest:g}, which is out of the smaller type's reach.")
-    if options.quantize == "float16":
-        return Choice(Method.HALF)
-    if op.name == "GATHER":
-        return Choice(Method.TABLE)
-    if not (target := targets.named(options.target)).mixes_types:
-        return Choice(Method.FLOAT, f"{target.title} has no kernels for float data with integer weights.")
-    return _for_layer(op, weights, options, weights.buffer in tied)
-
-
-def _for_layer(op: Operator, weights: Any, options: Options, is_table: bool) -> Choice:
-    if op.name == "FULLY_CONNECTED":
-        is_int4 = options.quantize == "int4_weights" and not is_table and shape_of(weights)[1] % INT4_BLOCK == 0
-        return Choice(Method.DYNAMIC_INT4 if is_int4 else Method.DYNAMIC)
-    if op.name == "CONV_2D" and shape_of(op.inputs[0])[3] == shape_of(weights)[3]:
-        return Choice(Method.DYNAMIC)
-    # XNNPACK has no dynamic kernel for the rest, and its float kernels are faster than the builtin ones.
-    if (target := targets.named(options.target)).widens_weights:
-        return Choice(Method.STORED)
-    if op.name == "DEPTHWISE_CONV_2D":
-        return Choice(Method.DYNAMIC)
-    return Choice(Method.FLOAT, f"{target.title} does not widen weights that have a scale for each channel.")
-
-
-def _against_integers(op: Operator, options: Options, ranges: Ranges) -> str:
-    """Why the operator cannot compute on integers, or an empty string."""
-    tensors = op.model.subgraphs[op.subgraph].tensors
-    floats = [i for i in (*op.raw.inputs, *op.raw.outputs) if i >= 0 and type_of(tensors[i]) == "float32"]
-    integer = "int16" if options.quantize == "int16x8" else "int8"
-    if op.subgraph not in {each.subgraphIndex for each in op.model.signatures}:
-        return "It is inside a loop or a branch, where ranges cannot be calibrated."
-    if not floats or integer not in op.kernel.integer:
-        return f"It has no dependable {integer} kernel."
-    if not (target := targets.named(options.target)).has(op.name, integer):
-        return f"{target.title} has no {integer} kernel for it."
-    if op.name == "BATCH_MATMUL" and integer == "int16" and weights_of(op):
-        return "tflite-runtime 2.14 does not multiply batches of int16 by int8."
-    if op.kernel.is_layer and not _has_plain_operands(op):
-        return "Its integer kernel needs computed data, and constant weights."
-    for index in floats:
-        bounds = elements(op.model, tensors[index]) if tensors[index].buffer else ranges.get((op.subgraph, index))
-        if bounds is None:
-            return "One of its tensors was empty in every sample."
-        if np.isnan(largest := np.abs(bounds).max()):
-            return 'It meets NaN, which integers lack. `jnp.take` fills with NaN, unless it is given mode="clip".'
-        if largest >= _MASK:
-            return f"It meets {largest:g}, as a mask does, and a scale for that would round all else to zero."
+def out_of_reach(largest: float) -> str:
+    """Why integers cannot hold a tensor that goes so far, or an empty string."""
+    if largest != largest:
+        return 'It meets NaN, which integers lack. `jnp.take` fills with NaN, unless it is given mode="clip".'
+    if largest >= _MASK:
+        return f"It meets {largest:g}, as a mask does, and a scale for that would round all else to zero."
     return ""
-
-
-def _has_plain_operands(op: Operator) -> bool:
-    if op.name == "BATCH_MATMUL":
-        return not op.inputs[0].buffer
-    computed = [position for position, x in enumerate(op.inputs) if type_of(x) == "float32" and not x.buffer]
-    return computed == [op.kernel.data]
-
-
-def _skipped(every: list[Operator], patterns: list[str]) -> set[Operator]:
-    """A pattern stands for whole parts of a name stack, so `Dense_1` does not take `Dense_10` with it."""
-    skipped: set[Operator] = set()
-    for pattern in patterns:
-        found = {op for op in every if fnmatch.fnmatchcase(f"/{op.source.name}/", f"*/{pattern.strip('/')}/*")}
-        if not found:
-            names = list(dict.fromkeys(op.source.name for op in every if weights_of(op) and op.source.name))
-            raise InvalidOption(
-                f"`quantize_skip` names {pattern!r}, which is no part of any op's JAX name. "
-                f"The layers are: {listed(names) or 'none'}. `jax.named_scope` gives a name to a part of a function."
-            )
-        skipped |= found
-    return skipped

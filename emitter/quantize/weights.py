@@ -1,60 +1,71 @@
-"""What litert-quantizer has no recipe for: tables, float16 for any weights, and scales that old runtimes can read."""
+"""Stores weights in a smaller type, for operators whose data stays in float."""
 
 import copy
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
-from litert_quantizer import qtyping
-from litert_quantizer.algorithms.uniform_quantize import uniform_quantize_tensor as uniform
 
 from jax2tflite.emitter.ir import Array
-from jax2tflite.emitter.quantize.editing import Editor, elements, unit_scale
-from jax2tflite.emitter.quantize.plan import weights_of
-from jax2tflite.emitter.tflite import Operator, shape_of
+from jax2tflite.emitter.quantize.editing import Editor, elements, scaled_by
+from jax2tflite.emitter.quantize.graph import bias_of, bias_position, is_plain_layer, weights_of
+from jax2tflite.emitter.quantize.plan import INT4_BLOCK
+from jax2tflite.emitter.quantize.rounding import Rounded, shared_axes
+from jax2tflite.emitter.tflite import Operator, new_operator, shape_of
 
 _ACTIVATIONS = {code: name for name, code in vars(schema.ActivationFunctionType).items() if name.isupper()}
 
 
-def store_as_half(op: Operator, widened: dict[tuple[int, int], int]) -> None:
-    """`widened` remembers the result of each DEQUANTIZE, so that later readers share it."""
+def corrected_bias(op: Operator, rounded: Rounded) -> Array | None:
+    """With what rounding takes from the results on average."""
+    bias = elements(op.model, tensor) if (tensor := bias_of(op)) else None
+    if rounded.shift is None or bias is None:
+        return rounded.shift if bias is None else bias
+    return np.asarray(bias + rounded.shift, np.float32)
+
+
+def _correct_bias(op: Operator, rounded: Rounded) -> None:
+    if rounded.shift is not None and is_plain_layer(op) and (bias := corrected_bias(op, rounded)) is not None:
+        edit = Editor(op)
+        edit.read(bias_position(op), edit.constant(op.inputs[1], "bias", bias))
+
+
+def _int8(op: Operator, rounded: Rounded, integers: Array) -> int:
+    axis = next(axis for axis in range(rounded.integers.ndim) if axis not in shared_axes(op))
+    return Editor(op).constant(weights_of(op), "int8", integers, scaled_by(rounded.scales, 0, axis))
+
+
+def widen_on_load(op: Operator, rounded: Rounded | None, widened: dict[Hashable, int]) -> None:
+    """From int8, or else from float16. `widened` remembers each DEQUANTIZE, for later readers to share."""
     edit, weights = Editor(op), weights_of(op)
     position = op.inputs.index(weights)
-    if (key := (op.subgraph, op.raw.inputs[position])) not in widened:
+    if (key := (op.subgraph, weights.buffer, shape_of(weights), id(rounded))) not in widened:
         widened[key] = edit.tensor(weights, "widened")
-        half = edit.constant(weights, "float16", elements(op.model, weights).astype(np.float16))
-        edit.before("DEQUANTIZE", [half], widened[key])
-    op.raw.inputs[position] = widened[key]
+        if rounded:
+            stored = _int8(op, rounded, rounded.integers)
+        else:
+            stored = edit.constant(weights, "float16", elements(op.model, weights).astype(np.float16))
+        edit.before("DEQUANTIZE", [stored], widened[key])
+    if rounded:
+        _correct_bias(op, rounded)
+    edit.read(position, widened[key])
 
 
-def quantize_table(op: Operator) -> None:
-    """Before: gather(table, i)   After: dequantize(gather(integers, i)) * gather(scales, i)
-
-    A row is rounded as FULLY_CONNECTED's weights are, so a table that is also a layer's weights is stored once.
-    """
-    edit, table, result, axis = Editor(op), op.inputs[0], op.outputs[0], op.options.axis
-    data, index, final = elements(op.model, table), op.raw.inputs[1], op.raw.outputs[0]
-    shared = data.ndim - 1 if axis < data.ndim - 1 else 0
-    integers, scales = _rounded(data, shared)
-
-    op.raw.inputs[0] = edit.constant(table, "int8", integers)
-    op.raw.outputs[0] = rows = edit.tensor(result, "int8", type=schema.TensorType.INT8)
-    op.inputs[0].quantization, op.outputs[0].quantization = unit_scale(), unit_scale()
+def quantize_table(op: Operator, rounded: Rounded) -> None:
+    """Before: gather(table, i)   After: dequantize(gather(integers, i)) * gather(scales, i)"""
+    edit, table, result, (shared,) = Editor(op), op.inputs[0], op.outputs[0], shared_axes(op)
+    index, final = op.raw.inputs[1], op.raw.outputs[0]
+    op.raw.inputs[0] = edit.constant(table, "int8", rounded.integers, scaled_by())
+    op.raw.outputs[0] = rows = edit.tensor(result, "int8", type=schema.TensorType.INT8, quantization=scaled_by())
     widened = edit.tensor(result, "unscaled")
-    if data.ndim == 1:
-        factors = edit.constant(table, "scale", scales.reshape(()))
+    if rounded.integers.ndim == 1:
+        factors = edit.constant(table, "scale", rounded.scales.reshape(()))
     else:
         factors = edit.tensor(result, "scales", **_with_one(result, -1 if shared else 0))
-        edit.before("GATHER", [edit.constant(table, "scales", scales), index], factors, copy.copy(op.options))
+        edit.before("GATHER", [edit.constant(table, "scales", rounded.scales), index], factors, copy.copy(op.options))
     edit.after("MUL", [widened, factors], final, schema.MulOptionsT())
     edit.after("DEQUANTIZE", [rows], widened)
-
-
-def _rounded(data: Array, axis: int) -> tuple[Array, Array]:
-    """int8, with one scale along `axis`."""
-    low, high = data.min(axis, keepdims=True), data.max(axis, keepdims=True)
-    zeros, scales = uniform.tensor_zp_scale_from_min_max(low, high, 8, True, qtyping.QuantGranularity.CHANNELWISE)
-    return np.rint(data / scales).astype(zeros.dtype), scales.astype(np.float32)
 
 
 def _with_one(tensor: Any, axis: int) -> dict[str, Any]:
@@ -65,13 +76,22 @@ def _with_one(tensor: Any, axis: int) -> dict[str, Any]:
     return shapes
 
 
-def scale_afterwards(op: Operator, scales: Array) -> None:
+def to_dynamic(op: Operator, rounded: Rounded, scales_each_row: bool) -> None:
+    _correct_bias(op, rounded)
+    op.raw.inputs[1] = _int8(op, rounded, rounded.symmetric)
+    if op.name == "FULLY_CONNECTED":
+        op.options.asymmetricQuantizeInputs = True
+        if not scales_each_row:
+            _scale_afterwards(op, rounded.scales.ravel())
+
+
+def _scale_afterwards(op: Operator, scales: Array) -> None:
     """Before runtime 2.17, and on the GPU, FULLY_CONNECTED on floats takes only one scale for all its weights.
 
     Before: act(x @ (integers * scales).T + bias)   After: act((x @ integers.T + bias / scales) * scales)
     """
     edit, result, final = Editor(op), op.outputs[0], op.raw.outputs[0]
-    op.inputs[1].quantization = unit_scale()
+    op.inputs[1].quantization = scaled_by()
     if len(op.inputs) > 2:
         op.raw.inputs[2] = edit.constant(result, "bias", elements(op.model, op.inputs[2]) / scales)
     op.raw.outputs[0] = edit.tensor(result, "unscaled")
@@ -80,10 +100,22 @@ def scale_afterwards(op: Operator, scales: Array) -> None:
     edit.after("MUL", [op.raw.outputs[0], factors], final, schema.MulOptionsT(activation))
 
 
-def activate_afterwards(op: Operator) -> None:
-    """The builtin kernel for blocks of int4 ignores its fused activation."""
+def to_dynamic_int4(op: Operator, rounded: Rounded) -> None:
+    """Two to a byte, the first in the low bits. The builtin kernel ignores a fused activation, so that comes after."""
+    _correct_bias(op, rounded)
+    if op.name == "CONV_2D":
+        options = schema.FullyConnectedOptionsT(op.options.fusedActivationFunction, keepNumDims=True)
+        vars(op.raw).update(vars(new_operator(op.model, "FULLY_CONNECTED", op.raw.inputs, op.raw.outputs, options)))
+    edit, weights, pairs = Editor(op), op.inputs[1], rounded.integers.view(np.uint8).reshape(-1, 2)
+    scales = edit.constant(weights, "scales", rounded.scales.astype(np.float16))
+    blocks = schema.QuantizationParametersT(
+        detailsType=schema.QuantizationDetails.BlockwiseQuantization,
+        details=schema.BlockwiseQuantizationT(scales=scales, zeroPoints=-1, blockSize=INT4_BLOCK),
+    )
+    buffer = op.model.buffers.index(pairs[:, 0] & 15 | pairs[:, 1] << 4)
+    fields = {"type": schema.TensorType.INT4, "shape": list(rounded.integers.shape), "quantization": blocks}
+    edit.read(1, edit.tensor(weights, "int4", buffer=buffer, **fields))
     activation, op.options.fusedActivationFunction = op.options.fusedActivationFunction, 0
     if activation:
-        edit, final = Editor(op), op.raw.outputs[0]
-        op.raw.outputs[0] = edit.tensor(op.outputs[0], "linear")
+        final, op.raw.outputs[0] = op.raw.outputs[0], edit.tensor(op.outputs[0], "linear")
         edit.after(_ACTIVATIONS[activation], [op.raw.outputs[0]], final)

@@ -1,7 +1,7 @@
 """The builtin ops, each declared once.
 
 Versions and releases are those of LiteRT's converter/tools/versioning, and ranks and types were measured on
-tflite-runtime 2.14. litert-quantizer runs a few more ops on integers than `integer` allows: DIV and RSQRT fail on a
+tflite-runtime 2.14. A few more ops run on integers than `integer` allows: DIV and RSQRT fail on a
 number that was rounded to zero, and the others came after 2.14.
 """
 

@@ -70,12 +70,14 @@ def refusal_of(problem: Problem, last_words: str) -> Refusal:
 
 
 def _as_text(name: str, value: Any) -> Any:
-    """Options are scalars, but Python has better ways than text to say these three."""
+    """Options are scalars, but Python has better ways than text to say these."""
     match name, value:
         case "dims", Mapping():
             return ",".join(f"{dimension}={size}" for dimension, size in value.items()) or None
-        case "metadata", Mapping():
+        case "metadata" | "quantize_recipe", Mapping():
             return json.dumps(dict(value))
+        case "quantize_recipe", Path():
+            return value.read_text("utf-8-sig")
         case "quantize_skip", list() | tuple():
             return ",".join(value) or None
     return value

@@ -24,6 +24,7 @@ def parser() -> argparse.ArgumentParser:
     convert = command("convert", "Convert an artifact, and check the model against JAX.")
     convert.add_argument("artifact", nargs="+", type=Path, help=f"{_ARTIFACT}; several give a signature each")
     convert.add_argument("-o", "--output", required=True, type=Path, metavar="FILE", help="written only on success")
+    convert.add_argument("--save-recipe", type=Path, metavar="FILE", help="write each layer's precision there")
     _add_check_flags(convert)
     _add_task_flags(convert)
 
@@ -66,6 +67,13 @@ def _add_check_flags(command: argparse.ArgumentParser) -> None:
     add("--failing-inputs", "if parity fails, write the inputs there as an .npz")
 
 
+def _json_or_file(given: str) -> str:
+    try:
+        return given if given.lstrip().startswith("{") else Path(given).read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise argparse.ArgumentTypeError(f"it takes a JSON object or a UTF-8 file of one ({error})") from None
+
+
 def _add_task_flags(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--server",
@@ -81,6 +89,8 @@ def _add_task_flags(command: argparse.ArgumentParser) -> None:
         summary = f"{field.description}{default}".replace("%", "%%")
         if field.annotation is bool:
             group.add_argument(flag, action=argparse.BooleanOptionalAction, help=summary)
+        elif name == "quantize_recipe":
+            group.add_argument(flag, type=_json_or_file, metavar="JSON|FILE", help=summary)
         else:
             # Shown and not enforced here: Options words the refusal, the same as over HTTP.
             values = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()

@@ -18,13 +18,14 @@ from jax2tflite.service.cli import display
 from jax2tflite.service.sandbox import child, supervisor
 from jax2tflite.service.settings import TaskSettings
 
-_HTML, _JUNIT = "report.html", "junit.xml"
+_HTML, _JUNIT, _RECIPE = "report.html", "junit.xml", "recipe.json"
 # The flag that says where each result goes.
 _DESTINATIONS = {
     MODEL: "output",
     REPORT: "report",
     _HTML: "report_html",
     _JUNIT: "junit_xml",
+    _RECIPE: "save_recipe",
     FAILING_INPUTS: "failing_inputs",
 }
 
@@ -33,6 +34,8 @@ def perform(given: argparse.Namespace, settings: TaskSettings) -> int:
     options = {name: value for name in Options.model_fields if (value := getattr(given, name)) is not None}
     task = Task.of(given.command, settings.options(options), list(_inputs(given)))
     destinations = {name: path for name, flag in _DESTINATIONS.items() if (path := getattr(given, flag, None))}
+    if _RECIPE in destinations and task.options.quantize == "none":
+        raise InvalidOption("--save-recipe has no effect without --quantize.")
     for path in destinations.values():
         _prepare(path, task)
 
@@ -102,6 +105,8 @@ def _rendered_report(folder: Path, task: Task, wanted: Mapping[str, Path]) -> Re
     if MODEL in wanted and not _is_stream(wanted[MODEL]):
         report.name_files(task.filenames, wanted[MODEL].name)
         (folder / REPORT).write_text(report.model_dump_json(indent=2), "utf-8")
+    if report.quantization:
+        (folder / _RECIPE).write_text(report.quantization.recipe_json, "utf-8")
     for name in wanted.keys() & {_HTML, _JUNIT}:
         from jax2tflite.service import web
 

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import time
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -74,6 +75,9 @@ def _signatures(report: Report) -> Iterator[str]:
 def _for_devices(report: Report) -> Iterator[str]:
     if found := report.quantization:
         yield f"Weights: {sum(found.weight_bytes.values()):,} bytes, from {found.float_weight_bytes:,}."
+        if found.tried:
+            counts = ", ".join(f"{count} in {name}" for name, count in sorted(Counter(found.recipe.values()).items()))
+            yield f"  layers: {counts}; the best of {len(found.tried)} models tried"
         yield from (f"  loses most: {x.op} at {x.source}, {x.snr:g} dB" for x in found.losses[:3])
         left = [*found.float_weights, *found.float_ops]
         yield from (f"  still float: {x.op} at {x.source}. {x.reason}" for x in left[:_LISTED])
@@ -88,7 +92,7 @@ def _errors(output: Comparison) -> str:
         return "exact"
     measures = {"error": output.max_abs_error, "passes at rtol": output.passing_rtol, "cosine": output.cosine}
     if output.is_quantized:
-        measures = {"dB": output.snr, "top-1": output.top1, "cosine": output.cosine}
+        measures = {"dB": output.snr, "top-1": output.top1, "KL": output.kl, "cosine": output.cosine}
     return output.mismatch or ", ".join(f"{name} {x:.6g}" for name, x in measures.items() if x is not None)
 
 

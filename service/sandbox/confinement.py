@@ -19,7 +19,7 @@ from jax2tflite.schemas.task import Protections
 _OLD_RUNTIME, _TFJS, _DEBUG_PASSES = "JAX2TFLITE_OLD_RUNTIME", "JAX2TFLITE_TFJS", "JAX2TFLITE_DEBUG_PASSES"
 _TOOL_FOLDERS = (_TFJS, "JAX2TFLITE_LAVAPIPE", "JAX2TFLITE_ARM")
 _SEARCH_PATHS = ("LD_LIBRARY_PATH", "VK_DRIVER_FILES", "VK_ICD_FILENAMES")
-_INHERITED = ("PATH", "HOME", "LANG", "LC_ALL", "PYTHONPATH", *_SEARCH_PATHS)
+_INHERITED = ("PATH", "HOME", "LANG", "LC_ALL", "PYTHONPATH", "OPENBLAS_NUM_THREADS", *_SEARCH_PATHS)
 
 _SYSTEM = (
     *("/usr", "/lib", "/lib64", "/bin", "/nix/store", "/etc/ld.so.cache", "/etc/localtime", "/etc/ssl/openssl.cnf"),

@@ -57,6 +57,7 @@ _GROUPS = {
         "float64": "64-bit floats",
         "quantize_io": "Inputs and outputs",
         "quantize_skip": "Layers left in float",
+        "quantize_recipe": "Precisions by layer",
     },
     "The check against JAX": {
         "parity": "If the model differs",
@@ -64,6 +65,7 @@ _GROUPS = {
         "atol": "Absolute tolerance",
         "min_snr": "Least signal to noise",
         "min_top1": "Least agreement",
+        "max_kl": "Most KL divergence",
     },
 }
 _CHOICES = {
@@ -74,11 +76,21 @@ _CHOICES = {
         "int4_weights": "smallest, and least exact",
         "int8": "integer arithmetic",
         "int16x8": "finer than int8, and slow",
+        "auto": "the smallest within your budget",
     },
     "parity": {"enforce": "fail the job", "report": "only say so", "off": "do not check"},
 }
 _YES_OR_NO = {"False": "no", "True": "yes"}
-_ONLY_CONVERTING = ("format", "backend", "gradient", "metadata", "quantize_skip", "cpu_fallback", "c_name")
+_ONLY_CONVERTING = (
+    "format",
+    "backend",
+    "gradient",
+    "metadata",
+    "quantize_skip",
+    "quantize_recipe",
+    "cpu_fallback",
+    "c_name",
+)
 
 
 def grouped(defaults: Options) -> dict[str, list[Control]]:

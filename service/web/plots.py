@@ -1,8 +1,10 @@
 """Where the marks of the report's plots go. The templates draw them, as SVG."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from jax2tflite.schemas.devices import Candidate
 from jax2tflite.schemas.report import Comparison, Report
 
 LEAST, GREATEST = -9, 0
@@ -47,6 +49,37 @@ def output_rows(report: Report) -> list[Row]:
         ]
         rows.append(Row(report.label(worst_check, worst), percent(_allowed(worst)), dots))
     return rows
+
+
+class Spot(NamedTuple):
+    across: float
+    up: float
+    candidate: Candidate
+
+
+class Tradeoff(NamedTuple):
+    measure: str
+    spots: list[Spot]
+    sizes: tuple[int, int]
+    losses: tuple[float, float]
+    """Each pair is the ends of an axis."""
+
+
+def tradeoff(tried: Sequence[Candidate], by_divergence: bool) -> Tradeoff:
+    """The models that `quantize=auto` tried: size across, and loss up a logarithmic axis."""
+    if by_divergence and all(each.kl is not None for each in tried):
+        measure, losses = "KL divergence", [each.kl or 0 for each in tried]
+    elif all(each.snr is not None for each in tried):
+        measure, losses = "noise as a share of the signal", [_noise(each.snr or 0) for each in tried]
+    else:
+        measure, losses = "share of results that differ", [1 - (each.top1 or 0) for each in tried]
+    sizes, heights = [each.size for each in tried], [math.log(max(loss, 1e-6)) for loss in losses]
+
+    def along(x: float, every: Sequence[float]) -> float:
+        return round(100 * (x - min(every)) / (max(every) - min(every) or 1), 2)
+
+    spots = [Spot(along(each.size, sizes), along(height, heights), each) for each, height in zip(tried, heights)]
+    return Tradeoff(measure, spots, (min(sizes), max(sizes)), (min(losses), max(losses)))
 
 
 def _error(output: Comparison) -> float:

@@ -93,7 +93,9 @@ def _stored(service: Context, job: Job, name: str, kind: type[Document]) -> Docu
 
 def _stages(job: Job) -> list[str]:
     skipped = {"quantize": job.options.get("quantize", "none") == "none", "check": job.options["parity"] == "off"}
-    stages = [stage for stage in _STAGES.get(job.kind, ()) if stage == job.stage or not skipped.get(stage)]
+    now = (job.stage or "").partition(":")[0]  # the rest says how far it is
+    stages = [stage for stage in _STAGES.get(job.kind, ()) if stage == now or not skipped.get(stage)]
+    stages = [job.stage if job.stage and stage == now else stage for stage in stages]
     return stages if job.stage is None or job.stage in stages else [job.stage]
 
 

@@ -6,6 +6,7 @@ from collections.abc import Set
 import numpy as np
 
 from jax2tflite.emitter.ir import F32, Program, Rules, Shape, Value, b, constant, dims, fusion, ops, rule
+from jax2tflite.emitter.ir.grids import is_from_integers
 from jax2tflite.emitter.ir.ops import Add, Dense, Div, Mul, Reshape, Rsqrt, Sqrt
 from jax2tflite.emitter.passes.fuse.layers import per_channel
 from jax2tflite.emitter.passes.fuse.sharing import can_change
@@ -75,7 +76,8 @@ def fold_norms_forward(program: Program) -> Program:
 
     Only after a norm: a shift of data that is not centred would cancel digits if it came after the product.
     """
-    readers = Counter(x.x for x in program.values if isinstance(x, Dense) and can_change(x.weights, program))
+    layers = (x for x in program.values if isinstance(x, Dense) and not is_from_integers(x.weights))
+    readers = Counter(x.x for x in layers if can_change(x.weights, program))
     return Rules(_norm_into_layer, once=True)(program, free={x for x, n in readers.items() if n == program.uses[x]})
 
 

@@ -54,6 +54,14 @@ class Subject:
         return min(decibels(got, np.asarray(want)) for each in pairs for got, want in each)
 
 
+def weight(*shape, seed=0):
+    return rand(*shape, seed=seed + 1000) / np.float32(np.prod(shape[:-1]) ** 0.5)
+
+
+def conv(image, filters):
+    return jax.lax.conv_general_dilated(image, filters, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+
+
 def decibels(got, want):
     assert (got.shape, got.dtype) == (want.shape, want.dtype)
     return 20 * np.log10(np.linalg.norm(want) / (np.linalg.norm(got - want) + 1e-20))

@@ -89,7 +89,7 @@ def test_op_versions_are_those_of_the_quantized_kernels():
     assert versions(cnn().model(quantize="int8")[0]).items() >= {"CONV_2D": 3, "ADD": 2, "DEQUANTIZE": 2}.items()
     assert versions(cnn().model(quantize="int16x8")[0]).items() >= {"FULLY_CONNECTED": 7, "QUANTIZE": 2}.items()
     assert versions(cnn().model(quantize="int8_weights")[0]).items() >= {"FULLY_CONNECTED": 9, "CONV_2D": 5}.items()
-    model, report = cnn().model(quantize="int8_weights", target="litert")
+    model, report = cnn().model(samples=[], quantize="int8_weights", target="litert")
     assert (versions(model)["FULLY_CONNECTED"], report.model.oldest_runtime) == (12, "2.17.0")
     assert "MUL" not in model.ops
     assert cnn().snr(model) > 30
@@ -145,7 +145,10 @@ def test_a_mask_stays_in_float_and_is_listed():
     )
     model, report = subject.model(quantize="int8")
     assert subject.snr(model) > 30
-    assert [x.op for x in report.quantization.float_ops if "1e+09" in x.reason] == ["SELECT_V2", "SOFTMAX"]
+    assert [(x.op, "1e+09" in x.reason) for x in report.quantization.float_ops] == [
+        ("SELECT_V2", True),
+        ("SOFTMAX", False),
+    ]
 
 
 def test_a_norm_stays_in_float_up_to_the_next_layer():
@@ -199,6 +202,8 @@ def test_calibration_is_refused_without_samples():
         ({"quantize": "int8", "rtol": 0.1}, "`min_snr` takes its place"),
         ({"quantize": "int8_weights", "target": "micro"}, "It takes int8, int16x8"),
         ({"quantize": "int16x8", "target": "gpu"}, "no kernels"),
+        ({"max_kl": 0.1}, "`max_kl` has no effect"),
+        ({"quantize": "auto", "quantize_recipe": '{"head": "int3"}'}, "int4, int8, float16 or float32"),
         ({"cpu_fallback": True}, "without target=gpu"),
         ({"format": "c_header", "c_name": "x[];"}, "C identifier"),
     ],

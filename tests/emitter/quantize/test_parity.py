@@ -5,9 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax2tflite.emitter.parity.fidelity import Fidelity, snr
+from jax2tflite.emitter.parity.fidelity import Fidelity, divergence, shortfall, snr
 from jax2tflite.emitter.runtimes import OLD_RUNTIME
 from jax2tflite.emitter.tflite.kernels import KERNELS
+from jax2tflite.schemas.options import Options
 from jax2tflite.service.cli.display import evidence
 from jax2tflite.service.web.rendering import report_html
 from tests.emitter.quantize.models import Subject, cnn, language_model
@@ -70,24 +71,24 @@ def test_the_layer_that_loses_most_is_named_and_leaving_it_out_helps():
 
     def function(x):
         x = jax.nn.relu(x @ first)
-        with jax.named_scope("fragile"):
-            x = jax.nn.relu(x @ fragile)
+        x = jax.nn.relu(x @ fragile)
         return x @ last
 
     subject = Subject(function, (rand(16, 64),))
-    _, report = subject.convert(quantize="int8_weights", parity="report")
+    _, report = subject.convert([], quantize="int8_weights", parity="report")
     worst, *others = report.quantization.losses
     assert (report.verdict, report.culprit.cause) == ("fail", "quantization")
-    assert (worst.source.file, worst.source.line) == (__file__, function.__code__.co_firstlineno + 3)
+    assert (worst.source.file, worst.source.line) == (__file__, function.__code__.co_firstlineno + 2)
     assert worst.snr < 3
     assert [each.snr > 35 for each in others] == [True, True]
     assert "`min_snr` is 20" in report.summary
-    assert f"quantize_skip={worst.source.name}" in report.summary
+    assert f"quantize_skip={worst.layer}" in report.summary
     assert worst.source.name in evidence(report)
     assert worst.source.name in report_html(report)
 
-    _, report = subject.convert(quantize="int8_weights", parity="report", quantize_skip=worst.source.name)
+    _, report = subject.convert([], quantize="int8_weights", parity="report", quantize_skip=worst.layer)
     assert report.verdict == "pass", report.summary
+    assert list(report.quantization.recipe.values()) == ["int8", "float32", "int8"]
 
 
 def test_labels_are_counted_over_all_samples():
@@ -124,3 +125,38 @@ def test_a_near_tie_may_go_either_way_and_a_clear_choice_may_not():
     assert Fidelity(20, 0.9)("y", np.float32([[9.99, 10, 0], [10, 7, 0]]), want).passed
     swapped = Fidelity(15, 0.9)("y", np.float32([[10, 9.99, 0], [8.4, 8.6, 0]]), want)
     assert (swapped.passed, swapped.top1, swapped.snr > 15) == (False, 0.5, True)
+
+
+def test_scores_that_differ_by_less_than_the_noise_have_no_top_choice():
+    want = 4 + rand(50, 8) * np.float32(0.002)
+    result = Fidelity(20, 0.9)("y", want + rand(50, 8, seed=1) * np.float32(0.004), want)
+    assert (result.passed, round(result.snr)) == (True, 60)
+    shifted = rand(50, 8) - 100
+    assert not Fidelity(20, 0.9)("y", shifted + rand(50, 8, seed=1) * 3, shifted).passed
+
+
+def test_the_divergence_of_logits_and_of_probabilities():
+    want, got = np.float32([[0.5, 0.5, 0]]), np.float32([[0.25, 0.75, 0]])
+    logits = [np.log(x + 1e-30) + shift for x, shift in ((got, 7), (want, 0))]
+    assert [divergence(got, want), divergence(*logits)] == pytest.approx([0.5 * np.log(4 / 3)] * 2, rel=1e-3)
+    judge = Fidelity.of(Options(quantize="auto", max_kl=0.1, min_snr=-10), ["logits", "cache"])
+    assert "`max_kl` is 0.1" in shortfall(judge("logits", got, want))
+    assert judge("cache", got, want).kl is None
+
+
+def test_the_samples_held_out_do_not_shape_the_model_and_are_checked():
+    samples = [(rand(4, 8, seed=seed),) for seed in range(8)]
+    subject = Subject(lambda x: x @ rand(8, 8), *samples)
+    model, report = subject.model(quantize="int8", parity="report")
+    unseen = report.quantization.held_out["serving_default"]
+    seen = [each for number, each in enumerate(samples, 1) if f"sample {number}" not in unseen]
+    assert len(seen) == 6
+    assert {check.sample for check in report.checks} >= set(unseen)
+    np.testing.assert_array_equal(subject.model(samples=seen, quantize="int8")[0](*samples[0]), model(*samples[0]))
+
+
+def test_a_model_with_nothing_quantized_says_so():
+    _, report = Subject(lambda x: x @ rand(8, 8), (rand(2, 8),)).convert(quantize="int8_weights")
+    assert report.notes == [
+        "Nothing was quantized, so this is the float model. Of its largest layer: It is too small to gain by it."
+    ]

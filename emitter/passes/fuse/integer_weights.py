@@ -1,0 +1,46 @@
+"""Lets the passes see weights that the user has quantized, `integers.astype(float) * scales`, as plain weights.
+
+Folding leaves those alone, to keep the file small. Here they become a float constant, but only where the quantizer can
+find the integers in it again, which it then stores.
+"""
+
+from jax2tflite.emitter.ir import F32, Value, b, dims, ops, rule
+from jax2tflite.emitter.ir.grids import is_from_integers, own_steps
+from jax2tflite.emitter.ir.value import walk
+
+
+def _as_constant(weights: Value, axes: tuple[int, ...]) -> Value | None:
+    """One scale must serve along `axes`."""
+    if weights.is_constant or not weights.is_fixed or weights.dtype != F32:
+        return None
+    values = walk([weights])
+    if not any(x.is_constant and x.is_discrete and x.size == weights.size for x in values):
+        return None
+    made: dict[Value, Value] = {}
+    for node in values:
+        value = node.on(made[x] for x in node.inputs)
+        for part in walk([value], made.__contains__):  # what is simpler may be several ops
+            rebuilt = part.on(made[x] for x in part.inputs)
+            made[part] = rebuilt if rebuilt.is_constant else ops.Constant(rebuilt)
+        made[node] = made[value]
+    found = made[weights]
+    return found if is_from_integers(found) and own_steps(found.data, axes) is not None else None
+
+
+@rule
+def of_a_product(node: ops.Matmul) -> Value | None:
+    x, y = node.inputs
+    is_matrix = not x.is_fixed and dims.product(y.shape[:-2]) == 1
+    return b.matmul(x, weights) if is_matrix and (weights := _as_constant(y, (y.rank - 2,))) else None
+
+
+@rule
+def of_a_layer(node: ops.Layer) -> Value | None:
+    axes = tuple(axis for axis in range(node.weights.rank) if axis != node.output_axis)
+    return node.replace(weights=weights) if (weights := _as_constant(node.weights, axes)) else None
+
+
+@rule
+def of_a_lookup(node: ops.Gather) -> Value | None:
+    is_table = node.x.rank == 2 and node.axis == 0
+    return node.replace(x=table) if is_table and (table := _as_constant(node.x, (1,))) else None

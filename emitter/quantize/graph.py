@@ -1,0 +1,149 @@
+"""A finished model, read as a graph."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from jax2tflite.emitter.ir import Array
+from jax2tflite.emitter.quantize.editing import elements
+from jax2tflite.emitter.tflite import ModelFile, Operator, operators, shape_of, type_of
+
+Place = tuple[int, int]
+"""A subgraph and one of its tensors. An operator goes by its first result, which is the same in a copy of the model."""
+Member = TypeVar("Member", bound=Hashable)
+
+MOVES = frozenset(
+    {"RESHAPE", "TRANSPOSE", "SLICE", "STRIDED_SLICE", "BROADCAST_TO", "GATHER", "CONCATENATION", "PAD", "PADV2"}
+    | {"SELECT_V2", "MAXIMUM", "MAX_POOL_2D", "AVERAGE_POOL_2D", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"}
+)
+"""These copy or average their operands. On integers they need one scale for those and the result."""
+
+
+class Graph:
+    def __init__(self, model: ModelFile) -> None:
+        self.model = model
+        self.ops = {place_of(op): op for op in operators(model)}
+        self.writers = {(op.subgraph, i): op for op in self.ops.values() for i in op.raw.outputs}
+        self.readers: dict[Place, list[Operator]] = defaultdict(list)
+        self.uses: dict[int, list[Operator]] = defaultdict(list)
+        """The readers of each buffer."""
+        for op in self.ops.values():
+            for index in dict.fromkeys(i for i in op.raw.inputs if i >= 0):
+                self.readers[op.subgraph, index].append(op)
+                self.uses[self.tensor((op.subgraph, index)).buffer].append(op)
+        self.mains = [each.subgraphIndex for each in model.signatures]
+        """The subgraphs that are no loop's or branch's."""
+        self.inputs = [(main, i) for main in self.mains for i in model.subgraphs[main].inputs]
+        self.outputs = [(main, i) for main in self.mains for i in model.subgraphs[main].outputs]
+        self.layers = {place: op for place, op in self.ops.items() if weights_of(op)}
+        """With the lookups in tables."""
+        self._largest: dict[int, float] = {}
+
+    def tensor(self, place: Place) -> Any:
+        return self.model.subgraphs[place[0]].tensors[place[1]]
+
+    def floats(self, op: Operator) -> list[Place]:
+        """Its operands that are float32."""
+        places = ((op.subgraph, i) for i in op.raw.inputs if i >= 0)
+        return [place for place in places if type_of(self.tensor(place)) == "float32"]
+
+    def computed(self, op: Operator) -> list[Place]:
+        """Those that are not constants."""
+        return [place for place in self.floats(op) if not self.tensor(place).buffer]
+
+    def constant(self, place: Place) -> Array:
+        return elements(self.model, self.tensor(place))
+
+    def width(self, place: Place) -> int:
+        """The size of the last axis, or 0 if it has none or that is symbolic."""
+        return max(0, (sizes_of(self.tensor(place)) or (0,))[-1])
+
+    def largest(self, constant: Any) -> float:
+        if constant.buffer not in self._largest:
+            data = elements(self.model, constant)
+            self._largest[constant.buffer] = float(np.maximum(data.max(), -data.min()))
+        return self._largest[constant.buffer]
+
+    def is_tied(self, weights: Any) -> bool:
+        """Whether they are both a table and a layer's weights, and so must be rounded alike for both."""
+        return {op.kernel.is_layer for op in self.uses[weights.buffer] if weights_of(op)} == {True, False}
+
+    def raw(self) -> set[Place]:
+        """The inputs, and what plain arithmetic makes of them before any layer."""
+        found = set(self.inputs)
+        for place, op in self.ops.items():
+            is_plain = op.name in MOVES or op.name in ("ADD", "SUB", "MUL", "DIV", "CAST")
+            if is_plain and found.issuperset(self.computed(op) or [data_of(op)]):
+                found.add(place)
+        return found
+
+    def reduced_axes(self, op: Operator) -> list[int] | None:
+        """Of the first operand of a sum, a mean or the like. None for other ops."""
+        if op.name in ("SUM", "MEAN", "REDUCE_PROD", "CUMSUM") and op.inputs[1].buffer:
+            return [int(axis) % len(shape_of(op.inputs[0])) for axis in elements(self.model, op.inputs[1]).flat]
+        return None
+
+
+def place_of(op: Operator) -> Place:
+    return op.subgraph, op.raw.outputs[0]
+
+
+def data_of(op: Operator) -> Place:
+    return op.subgraph, op.raw.inputs[op.kernel.data]
+
+
+def sizes_of(tensor: Any) -> tuple[int, ...]:
+    """Its shape, with -1 for a symbolic size."""
+    return shape_of(tensor) if tensor.shapeSignature is None else tuple(map(int, tensor.shapeSignature))
+
+
+def size_of(tensor: Any) -> int:
+    return math.prod(shape_of(tensor))
+
+
+def weights_of(op: Operator) -> Any:
+    """The float constant that a layer multiplies by, or that a gather reads from. None if there is none."""
+    places = {"GATHER": [0], "BATCH_MATMUL": [1, 0]}.get(op.name, [1] if op.kernel.is_layer else [])
+    return next((x for i in places if (x := op.inputs[i]).buffer and type_of(x) == "float32"), None)
+
+
+def bias_position(op: Operator) -> int:
+    return max(op.kernel.data, 1) + 1
+
+
+def bias_of(op: Operator) -> Any:
+    return op.inputs[bias_position(op)] if len(op.inputs) > bias_position(op) else None
+
+
+def is_plain_layer(op: Operator) -> bool:
+    """Whether it is a dense or convolution layer with computed data, and constant weights and bias."""
+    if not op.kernel.is_layer or op.name == "BATCH_MATMUL":
+        return False
+    computed = [position for position, x in enumerate(op.inputs) if type_of(x) == "float32" and not x.buffer]
+    return computed == [op.kernel.data] and bool(weights_of(op))
+
+
+def keeps_channels(op: Operator) -> bool:
+    """Whether it is a plain layer whose weights' last axis is that of its data, as it is without groups."""
+    return is_plain_layer(op) and shape_of(op.inputs[op.kernel.data])[-1] == shape_of(op.inputs[1])[-1]
+
+
+class Partition(Generic[Member]):
+    """Disjoint sets. What was never joined is a set by itself."""
+
+    def __init__(self) -> None:
+        self._parents: dict[Member, Member] = {}
+
+    def __getitem__(self, member: Member) -> Member:
+        """The one that stands for its set."""
+        while (parent := self._parents.get(member, member)) != member:
+            self._parents[member] = self._parents.get(parent, parent)
+            member = parent
+        return member
+
+    def join(self, members: Iterable[Member]) -> None:
+        roots = [self[member] for member in members]
+        self._parents.update((root, roots[0]) for root in roots[1:])

@@ -1,0 +1,282 @@
+"""Gives each tensor of the integer ops its scale, and keeps in float those that cannot bear one."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jax2tflite.emitter import targets
+from jax2tflite.emitter.ir import Array
+from jax2tflite.emitter.quantize.calibration import Moments, Spread
+from jax2tflite.emitter.quantize.editing import elements
+from jax2tflite.emitter.quantize.graph import (
+    MOVES,
+    Graph,
+    Partition,
+    Place,
+    data_of,
+    keeps_channels,
+    place_of,
+    weights_of,
+)
+from jax2tflite.emitter.quantize.plan import Method, Plan, Planner, Wish, out_of_reach
+from jax2tflite.emitter.quantize.smoothing import keeps_last_axis
+from jax2tflite.emitter.tflite import Operator, type_of
+
+_RUINED, _POOR, _GOOD = 12.0, 20.0, 33.0
+"""In dB: what a tensor must keep in a chain of integer ops, as a raw input, and where float ops follow anyway."""
+_CLIPPING = 4
+"""How much more an error from clipping counts, since only each row's extreme is known."""
+_SHARES = np.arange(6, 29) / 20
+"""The ranges that are tried, beside the one that was seen."""
+_FEWEST_ROWS = 8
+"""To tell what varies from what does not."""
+
+
+class Scale(NamedTuple):
+    """real = step * (stored - zero)"""
+
+    step: float
+    zero: int
+    dtype: str
+
+    @classmethod
+    def covering(cls, low: float, high: float, dtype: str) -> "Scale":
+        """Zero is exact. For int16 it is in the middle."""
+        low, high = min(low, 0), max(high, 0)
+        if dtype == "int16":
+            return cls(float(np.float32(max(-low, high, 1e-9) / 32767)), 0, dtype)
+        step = float(np.float32(max(high - low, 1e-9) / 255))
+        return cls(step, round(-128 - low / step), dtype)
+
+    @classmethod
+    def of(cls, tensor: Any) -> "Scale":
+        return cls(float(tensor.quantization.scale[0]), int(tensor.quantization.zeroPoint[0]), type_of(tensor))
+
+    def stored(self, real: Array) -> Array:
+        limits = np.iinfo(self.dtype)
+        return np.asarray(
+            np.clip(np.rint(real / np.float32(self.step)) + self.zero, limits.min, limits.max), self.dtype
+        )
+
+    def error(self, real: Array) -> Array:
+        return (self.stored(real).astype(np.float32) - self.zero) * np.float32(self.step) - real
+
+
+def fixed_scale(op: Operator, dtype: str) -> Scale | None:
+    """The one that its kernel demands for the result."""
+    if op.name not in ("TANH", "LOGISTIC", "SOFTMAX"):
+        return None
+    if dtype == "int16":
+        return Scale(2**-15, 0, dtype)
+    return Scale(2**-7, 0, dtype) if op.name == "TANH" else Scale(2**-8, -128, dtype)
+
+
+def rounded_places(graph: Graph, plan: Plan, with_ports: bool) -> list[Place]:
+    """The computed tensors that need a scale."""
+    ops = (op for place, op in graph.ops.items() if plan[place].method is Method.INTEGER)
+    ports = [x for x in graph.inputs + graph.outputs if with_ports and type_of(graph.tensor(x)) == "float32"]
+    return list(dict.fromkeys([*ports, *(x for op in ops for x in (*graph.computed(op), place_of(op)))]))
+
+
+class Scaler:
+    """`pairs` are the tensors that must share a scale."""
+
+    def __init__(
+        self,
+        planner: Planner,
+        spreads: Mapping[Place, Spread],
+        pairs: Sequence[tuple[Place, Place]],
+    ) -> None:
+        self._planner, self._graph, self._dtype = planner, planner.graph, planner.integer
+        self._spreads, self._pairs = spreads, pairs
+        self._trained = dict(_trained_scales(self._graph))
+        self._has_ports = planner.options.quantize_io == "integer"
+        self._importance, self._raw = _importance(self._graph), self._graph.raw()
+        whole = {*self._graph.outputs, *(place for pair in pairs for place in pair)}
+        self._ranges = {place: _range_of(each, self._dtype, place not in whole) for place, each in spreads.items()}
+        self._ratios: dict[tuple[Place, Scale, bool], float] = {}
+
+    def settle(self, wishes: Mapping[Place, Wish]) -> tuple[Plan, dict[Place, Scale]]:
+        """A tensor that is kept in float changes which others share a scale, so this goes on until all bear theirs."""
+        kept = self._planner.kept_wide
+        while True:
+            plan, count = self._planner.plan(wishes), len(kept)
+            places = rounded_places(self._graph, plan, self._has_ports)
+            for place in places:
+                if reason := self._without_a_range(place):
+                    self._keep_wide(place, reason, plan)
+            if len(kept) == count:
+                scales = self._scales(plan, places)
+                for place, reason in self._unbearable(plan, scales):
+                    self._keep_wide(place, reason, plan)
+                if len(kept) == count:
+                    return plan, scales
+
+    def _keep_wide(self, place: Place, reason: str, plan: Plan) -> None:
+        graph, writer = self._graph, self._graph.writers.get(place)
+        for op in (*graph.readers[place], *([writer] if writer else [])):
+            if plan[place_of(op)].method is Method.INTEGER:
+                self._planner.kept_wide.setdefault(place_of(op), reason)
+        if writer and writer.name in ("RESHAPE", "TRANSPOSE") and plan[place].method is Method.INTEGER:
+            for operand in graph.computed(writer):
+                self._keep_wide(operand, reason, plan)
+
+    def _without_a_range(self, place: Place) -> str:
+        if place not in self._spreads:
+            return "One of its tensors was empty in every sample."
+        largest = float(np.abs(self._spreads[place].bounds).max())
+        return (
+            out_of_reach(largest) if largest else "One of its tensors was zero in every sample, which shows no range."
+        )
+
+    def _scales(self, plan: Plan, places: Sequence[Place]) -> dict[Place, Scale]:
+        graph, sets = self._graph, Partition[Place]()
+        ranges = {place: [self._ranges.get(place, (0.0, 0.0))] for place in places}
+        demanded = {place: scale for place, scale in self._trained.items() if place in ranges}
+        for place, op in graph.ops.items():
+            if plan[place].method is Method.INTEGER and op.name in MOVES:
+                sets.join([place, *graph.computed(op)])
+                constants = (graph.constant(x) for x in graph.floats(op) if graph.tensor(x).buffer)
+                ranges[place] += [(float(x.min()), float(x.max())) for x in constants]
+            elif plan[place].method is Method.INTEGER and (scale := fixed_scale(op, self._dtype)):
+                demanded[place] = scale
+        for pair in self._pairs:
+            if all(place in ranges for place in pair):
+                sets.join(pair)
+        members = defaultdict(list)
+        for place in places:
+            members[sets[place]].append(place)
+
+        scales: dict[Place, Scale] = {}
+        for group in members.values():
+            bounds = np.nan_to_num([each for place in group for each in ranges[place]])
+            scale = Scale.covering(bounds.min(), bounds.max(), self._dtype)
+            seen = np.nan_to_num([self._spreads[place].bounds for place in group if place in self._spreads] or [(0, 0)])
+            for place in filter(demanded.__contains__, group):
+                is_alone = len(group) == 1 and place in self._trained and len(graph.readers[place]) == 1
+                held = np.append(seen, [each for member in group for each in ranges[member][1:]])
+                if is_alone or np.abs(demanded[place].error(held)).max() <= 1.01 * demanded[place].step:
+                    scale = demanded[place]
+            scales |= dict.fromkeys(group, scale)
+        return scales
+
+    def _unbearable(self, plan: Plan, scales: Mapping[Place, Scale]) -> Iterator[tuple[Place, str]]:
+        """What can be integer throughout is, unless that ruins it: NPUs need it so. Elsewhere floats cost little."""
+        graph, mixed = self._graph, _before_floats(self._graph, plan)
+        has_dynamic = targets.named(self._planner.options.target).mixes_types
+        exempt = {*self._trained, *(graph.inputs + graph.outputs if self._has_ports else ())}
+        for place, scale in scales.items():
+            if place in exempt or self._without_a_range(place):
+                continue
+            is_strict = has_dynamic and place in mixed
+            if (key := (place, scale, is_strict)) not in self._ratios:
+                self._ratios[key] = self._ratio(*key)
+            least = _GOOD if is_strict else _POOR if place in mixed or place in self._raw else _RUINED
+            if self._ratios[key] < least:
+                yield place, f"It meets a tensor that would keep only {self._ratios[key]:.0f} dB in {self._dtype}."
+
+    def _ratio(self, place: Place, scale: Scale, by_row: bool) -> float:
+        """Of signal to noise in dB, with each channel counted as the next layer does.
+
+        A raw input's offset is no signal. Before a norm, a quiet row counts as much as a loud one.
+        """
+        rows = self._spreads[place].rows
+        importance = self._importance.get(place)
+        importance = np.ones(rows.shape[1]) if importance is None or len(importance) != rows.shape[1] else importance
+        noise = np.square(scale.error(rows)) @ importance
+        signal = np.square(rows) @ importance
+        if place in self._raw and len(rows) >= _FEWEST_ROWS and (rows != rows[0]).any():
+            signal = np.full(len(rows), rows.var(0, np.float64) @ importance)
+        if not noise.any() or not signal.any():
+            return math.inf
+        floor = np.median(signal[signal > 0]) / 4
+        return -10 * math.log10(np.mean(noise / np.maximum(signal, floor)) if by_row else noise.sum() / signal.sum())
+
+
+def drowned_layers(graph: Graph, moments: Mapping[Place, Moments]) -> Iterator[Place]:
+    """The first layers whose data varies so little, beside its offset, that rounding each row would drown that."""
+    raw = graph.raw()
+    for place, each in moments.items():
+        op = graph.layers[place]
+        if graph.computed(op)[0] in raw and each.count >= _FEWEST_ROWS:
+            columns = _column_energies(op)
+            variance = np.maximum(each.energy - each.mean**2, 0).reshape(-1, len(columns)).mean(0)
+            noise = (np.ptp(np.append(each.mean, 0)) / 255) ** 2 / 12
+            if variance @ columns < 10 ** (_GOOD / 10) * noise * columns.sum():
+                yield place
+
+
+def _trained_scales(graph: Graph) -> Iterator[tuple[Place, Scale]]:
+    """Of the tensors on both sides of what was a fake quantization."""
+    for place, op in graph.ops.items():
+        if op.name == "QUANTIZE":
+            yield data_of(op), Scale.of(op.outputs[0])
+        elif op.name == "DEQUANTIZE":
+            yield place, Scale.of(op.inputs[0])
+
+
+def _range_of(spread: Spread, dtype: str, may_clip: bool) -> tuple[float, float]:
+    """The one with the least error, from rounding and clipping together. int16 has steps to spare, and gets room."""
+    low, high = spread.bounds
+    if dtype == "int16":
+        return 2 * low, 2 * high
+    if not 0 < high - low < math.inf:
+        return low, high
+    shares = _SHARES if may_clip else _SHARES[_SHARES >= 1]
+    lows, highs = low * shares[:, None], high * shares[:, None]
+    scatter = np.std(spread.ends, 0, np.float64)
+    below, above = _clipped(-spread.lows, -lows, scatter[0]), _clipped(spread.highs, highs, scatter[1])
+    rounding = spread.count * np.mean(spread.rows != 0) * ((highs.T - lows) / 255) ** 2 / 12
+    first, second = np.unravel_index(np.argmin(rounding + below[:, None] + above), rounding.shape)
+    return float(lows[first, 0]), float(highs[second, 0])
+
+
+def _clipped(extremes: Array, limits: Array, scatter: float) -> Array:
+    """The energy that each limit cuts off, of the samples and of inputs to come.
+
+    Of as many samples again, one is expected to beat the record, by about as much as the samples' own peaks scatter.
+    """
+    seen = np.square(np.maximum(extremes - limits, 0)).sum(1)
+    room = np.maximum(limits[:, 0] - extremes.max(), 0)
+    return np.asarray(_CLIPPING * seen + scatter**2 * np.exp(-room / (scatter or 1)))
+
+
+def _column_energies(op: Operator) -> Array:
+    weights = elements(op.model, weights_of(op))
+    weights = weights.reshape(-1, weights.shape[-1])
+    return np.asarray(np.einsum("nk,nk->k", weights, weights), np.float64)
+
+
+def _importance(graph: Graph) -> dict[Place, Array]:
+    """For each channel of a tensor, the share of an error's energy that reaches the next layers, if that is plain."""
+    found: dict[Place, Array] = {}
+    for place, op in reversed(graph.ops.items()):
+        if keeps_channels(op):
+            shares = _column_energies(op)
+        elif place in found and (op.name in ("ADD", "SUB", "MUL", "DIV", "GELU") or keeps_last_axis(graph, op)):
+            shares = found[place]
+            for constant in (graph.constant(x) for x in graph.floats(op) if graph.tensor(x).buffer):
+                if op.name in ("MUL", "DIV") and constant.size == len(shares) and np.all(constant):
+                    shares = shares * constant.ravel().astype(np.float64) ** (2 if op.name == "MUL" else -2)
+        else:
+            continue
+        for operand in graph.computed(op):
+            if graph.width(operand) == len(shares) and 0 < shares.sum() < math.inf:
+                found[operand] = found.get(operand, 0) + shares / shares.sum()
+    return found
+
+
+def _before_floats(graph: Graph, plan: Plan) -> set[Place]:
+    """The tensors from which a path leads through an op in float to a layer."""
+    before_layers, found = set[Place](), set[Place]()
+    for place, op in reversed(graph.ops.items()):
+        results = {(op.subgraph, i) for i in op.raw.outputs}
+        operands = [data_of(op)] if op.name == "DEQUANTIZE" else graph.computed(op)
+        if op.kernel.is_layer or not before_layers.isdisjoint(results):
+            before_layers.update(operands)
+            if plan[place].method.gives_floats or not found.isdisjoint(results):
+                found.update(operands)
+    return found

@@ -1,0 +1,164 @@
+"""`quantize=auto`: finds a precision for each layer, for as small a model as keeps within the user's budget."""
+
+import bisect
+import functools
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from jax2tflite.emitter.ir import Array
+from jax2tflite.emitter.parity.fidelity import Fidelity
+from jax2tflite.emitter.quantize.building import build
+from jax2tflite.emitter.quantize.calibration import Inputs, Observer, Progress, Samples
+from jax2tflite.emitter.quantize.graph import Place, size_of, weights_of
+from jax2tflite.emitter.quantize.plan import Plan, Planner, Wish
+from jax2tflite.emitter.quantize.rounding import Rounder
+from jax2tflite.emitter.tflite import shape_of, text_of
+from jax2tflite.schemas import Candidate, Comparison, InvalidSamples, Precision
+
+_RUNGS: list[tuple[Precision, Precision]] = [("int8", "int4"), ("float16", "int8"), ("float32", "float16")]
+_GROUPS, _PROBES = 16, 3
+"""Layers are tried in this many groups at most, each on this many samples."""
+_MOST_SAMPLES = 64
+_SPARE_DB = 0.3
+"""The runtimes' kernels differ by about so much."""
+_BY_AUTO = "`auto` found that the budget needs it."
+
+Unit = tuple[Place, ...]
+"""The layers that share one buffer of weights."""
+Choices = Mapping[Unit, Precision]
+Run = tuple[str, Inputs]
+
+
+class Search:
+    """From int8 throughout, it goes down to int4 if the budget allows, and otherwise up to float16 or float32.
+
+    Layers are ranked on the samples that they were calibrated on. Only the others decide how far down that list to go.
+    """
+
+    def __init__(self, planner: Planner, rounder: Rounder, seen: Samples, unseen: Samples, tell: Progress) -> None:
+        self._planner, self._graph, self._rounder, self._tell = planner, planner.graph, rounder, tell
+        self._seen, self._unseen = (
+            [(name, inputs) for name, each in side.items() for inputs in each[:_MOST_SAMPLES]]
+            for side in (seen, unseen)
+        )
+        self._probes = [(name, inputs) for name, each in seen.items() for inputs in each[:_PROBES]]
+        self._lacking = [name for name, each in unseen.items() if not each]
+        self._judges = {
+            text_of(each.signatureKey): Fidelity.of(planner.options, [text_of(x.name) for x in each.outputs])
+            for each in self._graph.model.signatures
+        }
+        self._tried: dict[frozenset[tuple[Unit, Precision]], Candidate] = {}
+
+    def run(self, wishes: Mapping[Place, Wish]) -> tuple[Plan, list[Candidate]]:
+        self._wishes, sharing = wishes, defaultdict(list)
+        usual = self._planner.plan(wishes)
+        for place, op in self._graph.layers.items():
+            if place not in wishes and usual[place].method.precision == "int8":
+                sharing[weights_of(op).buffer].append(place)
+        if not (units := list(map(tuple, sharing.values()))):
+            return usual, []
+        if self._lacking:
+            raise InvalidSamples(
+                f"quantize=auto scores on samples that it does not calibrate on, and {', '.join(self._lacking)} has "
+                "only one. Send more: 32 or so."
+            )
+        observer = Observer(self._graph.model)
+        self._wanted = {id(inputs): observer.run(name, inputs) for name, inputs in self._seen + self._unseen}
+        del observer
+
+        rung = next((each for each in _RUNGS if self._meets(dict.fromkeys(units, each[0]))), _RUNGS[-1])
+        choices = self._narrowest(units, *rung)
+        self._meets(choices)
+        self._tried[frozenset(choices.items())].chosen = True
+        return self._plan(choices), sorted(self._tried.values(), key=lambda each: each.size)
+
+    def _narrowest(self, units: Sequence[Unit], wide: Precision, narrow: Precision) -> Choices:
+        base = dict.fromkeys(units, wide)
+        narrowed = self._plan(dict.fromkeys(units, narrow))
+        able = [unit for unit in units if all(narrowed[place].method.precision == narrow for place in unit)]
+
+        def first(count: int) -> Choices:
+            return base | dict.fromkeys(able[:count], narrow)
+
+        if not self._meets(base):
+            return base
+        count = len(able)
+        if not self._meets(first(count)):
+            able = self._ranked(able, base, narrow)
+            count = bisect.bisect(range(1, count), False, key=lambda count: not self._meets(first(count)))
+        # The parity check will hold each of the other samples to `min_snr` too.
+        if not self._is_clear(first(count)):
+            count = bisect.bisect(range(1, count), False, key=lambda count: not self._is_clear(first(count)))
+        return first(count)
+
+    def _ranked(self, units: Sequence[Unit], base: Choices, narrow: Precision) -> list[Unit]:
+        """By the loss for each byte that is saved. Layers of one shape and about one depth are measured together."""
+        shapes = {unit: shape_of(weights_of(self._graph.layers[unit[0]])) for unit in units}
+        sizes = {unit: size_of(weights_of(self._graph.layers[unit[0]])) for unit in units}
+        alike, costs = sorted(units, key=shapes.__getitem__), dict[Unit, float]()
+        least = self._probe(base)
+        for number, indices in enumerate(groups := np.array_split(range(len(units)), min(_GROUPS, len(units))), 1):
+            self._tell(f"layers, group {number} of {len(groups)}")
+            group = [alike[i] for i in indices]
+            added = max(self._probe({**base, **dict.fromkeys(group, narrow)}) - least, least / 100)
+            shares = [self._rounder(unit[0], 4).noise + 1e-12 if narrow == "int4" else 1 for unit in group]
+            costs |= {unit: added * share / sum(shares) / sizes[unit] for unit, share in zip(group, shares)}
+        return sorted(units, key=costs.__getitem__)
+
+    def _plan(self, choices: Choices) -> Plan:
+        chosen = {place: Wish(precision, _BY_AUTO) for unit, precision in choices.items() for place in unit}
+        return self._planner.plan({**self._wishes, **chosen})
+
+    def _compared(self, choices: Choices, runs: Sequence[Run]) -> tuple[int, list[list[Comparison]]]:
+        """The model's size, and for each output how it did on each sample beside the float model."""
+        observer = Observer(build(self._graph.model, self._plan(choices), self._rounder, self._planner.options, {}))
+        outputs = defaultdict(list)
+        for signature, inputs in runs:
+            wanted: Mapping[str, Array] = self._wanted[id(inputs)]
+            for name, got in observer.run(signature, inputs).items():
+                outputs[signature, name].append(self._judges[signature].measured(name, got, wanted[name]))
+        return observer.size, list(outputs.values())
+
+    def _probe(self, choices: Choices) -> float:
+        every = [each for output in self._compared(choices, self._probes)[1] for each in output]
+        if self._planner.options.max_kl is not None and any(each.kl is not None for each in every):
+            return sum(each.kl or 0 for each in every)
+        return sum(1 - (each.top1 or 0) if each.snr is None else 10 ** (-each.snr / 10) for each in every)
+
+    def _meets(self, choices: Choices) -> bool:
+        if (key := frozenset(choices.items())) not in self._tried:
+            self._tell(f"model {len(self._tried) + 1}")
+            size, outputs = self._compared(choices, self._unseen)
+            self._tried[key] = Candidate(
+                size=size,
+                snr=min((x.snr for output in outputs for x in output if x.snr is not None), default=None),
+                kl=max(_means(outputs, "kl"), default=None),
+                top1=min(_means(outputs, "top1"), default=None),
+                meets=all(map(_is_within, outputs)),
+            )
+        return self._tried[key].meets
+
+    def _is_clear(self, choices: Choices) -> bool:
+        return all(map(functools.partial(_is_within, sure=False), self._compared(choices, self._seen)[1]))
+
+
+def _means(outputs: Sequence[Sequence[Comparison]], name: str) -> list[float]:
+    numbers = ([x for each in output if (x := getattr(each, name)) is not None] for output in outputs)
+    return [statistics.fmean(each) for each in numbers if each]
+
+
+def _is_within(output: Sequence[Comparison], sure: bool = True) -> bool:
+    """To be `sure` of further samples, the mean divergence must keep two standard errors from its limit."""
+    if any(x.snr is not None and x.min_snr is not None and x.snr < x.min_snr + _SPARE_DB for x in output):
+        return False
+    if any(mean < max(x.min_top1 or 0 for x in output) for mean in _means([output], "top1")):
+        return False
+    divergences = [x.kl for x in output if x.kl is not None]
+    if not divergences or (most := output[0].max_kl) is None:
+        return True
+    error = statistics.stdev(divergences) / math.sqrt(len(divergences)) if sure and divergences[1:] else 0
+    return statistics.fmean(divergences) + 2 * error <= most

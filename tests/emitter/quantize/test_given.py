@@ -1,0 +1,87 @@
+"""Models that their users have quantized already."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from tests.emitter.quantize.models import Subject, conv, weight
+from tests.support import rand
+
+
+def stored(model, shape):
+    tensors = (x for x in model.unpacked.subgraphs[0].tensors if x.shape is not None and tuple(x.shape) == shape)
+    (data,) = (data for x in tensors if (data := model.unpacked.buffers[x.buffer].data) is not None)
+    return np.frombuffer(bytes(data), np.int8).reshape(shape)
+
+
+def integers(*shape, least=-127):
+    return np.random.default_rng(0).integers(least, 128, shape, np.int8)
+
+
+def checkpoint(least=-127):
+    filters, matrix, table = integers(3, 3, 32, 64, least=least), integers(256, 80, least=least), integers(300, 80)
+    scales = np.geomspace(1e-4, 1e-3, 300, dtype=np.float32)
+
+    def function(image, ids):
+        x = jax.nn.relu(conv(image, jnp.asarray(filters).astype(jnp.float32) * scales[:64]) + 0.1)
+        x = x.reshape(4, 256) @ jnp.asarray(matrix).astype(jnp.float32) * scales[:80]
+        return x, (jnp.asarray(table).astype(jnp.float32) * scales[:, None])[ids]
+
+    return Subject(function, (rand(1, 4, 4, 32), np.int32([3, 299, 0]))), filters.transpose(3, 0, 1, 2), matrix.T
+
+
+@pytest.mark.parametrize("backend", ["direct", "tf"])
+def test_integer_weights_stay_so_in_a_float_model_and_are_not_cast_on_each_call(backend):
+    subject, filters, matrix = checkpoint(least=-128)
+    model, report = subject.model(backend=backend, parity="report")
+    assert report.verdict == "pass", report.summary
+    assert "CAST" not in model.ops
+    assert report.model.size < 1.2 * (filters.size + matrix.size + 300 * 80)
+
+
+@pytest.mark.parametrize("options", [{"quantize": "int8_weights"}, {"quantize": "int8", "target": "micro"}])
+def test_quantizing_them_keeps_each_integer(options):
+    subject, filters, matrix = checkpoint()
+    model, _ = subject.model(**options)
+    np.testing.assert_array_equal(stored(model, filters.shape), filters)
+    np.testing.assert_array_equal(stored(model, matrix.shape), matrix)
+    assert subject.snr(model) > 25
+
+
+def test_integers_with_no_scale_for_each_channel_are_left_as_they_are():
+    matrix, scales = integers(256, 80), np.abs(rand(256, 1)) / 100
+    subject = Subject(lambda x: x @ (jnp.asarray(matrix).astype(jnp.float32) * scales), (rand(2, 256),))
+    model, report = subject.model()
+    assert subject.snr(model) > 100
+    assert report.model.size < 1.2 * matrix.size
+
+
+def fake(x, step, zero=0):
+    rounded = (jnp.clip(jnp.round(x / step) + zero, -128, 127) - zero) * step
+    return x + jax.lax.stop_gradient(rounded - x)
+
+
+def test_fake_quantization_becomes_real_with_the_trained_scales():
+    first, second = weight(32, 48), weight(48, 8, seed=1)
+
+    def function(x):
+        x = jax.nn.relu(fake(x, 0.02) @ fake(first, 0.007))
+        return fake(fake(x, 0.005, -128) @ fake(second, 0.005), 0.03, 5)
+
+    subject = Subject(function, (rand(16, 32),))
+    model, report = subject.model(quantize="int8", quantize_io="integer", parity="report", min_snr=35)
+    assert report.verdict == "pass", report.summary
+    assert model.ops == ["FULLY_CONNECTED"] * 2
+    graph = model.unpacked.subgraphs[0]
+    between = [graph.tensors[i].quantization for i in (*graph.inputs, *(op.outputs[0] for op in graph.operators))]
+    assert [x.scale[0] for x in between] == pytest.approx([0.02, 0.005, 0.03])
+    assert [x.zeroPoint[0] for x in between] == [0, -128, 5]
+    np.testing.assert_array_equal(stored(model, (48, 32)), np.rint(first.T / 0.007))
+
+
+def test_it_still_clips_between_ops_in_float_and_coarser_rounding_is_not_taken_for_it():
+    subject = Subject(lambda x: jnp.sin(fake(jnp.exp(x), 0.01)) + jnp.clip(jnp.round(x), -2, 1), (rand(64),))
+    model, _ = subject.model(quantize="int8")
+    assert subject.snr(model) > 35
+    assert model.counts["ROUND"] == 1

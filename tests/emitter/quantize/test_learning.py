@@ -1,0 +1,134 @@
+"""What a quantized model learns from its samples."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jax2tflite.emitter.quantize import calibration
+from jax2tflite.emitter.quantize.calibration import Moments, Spread
+from jax2tflite.emitter.quantize.rounding import _to_int4, _to_int8
+from jax2tflite.emitter.quantize.scales import _range_of
+from tests.emitter.quantize.models import Subject, conv, decibels, weight
+from tests.support import rand
+
+LOUD = np.where(np.arange(64) % 16, 1, 100).astype(np.float32)
+"""A few channels dwarf the rest, and the next layer's weights make up for it, as in trained models."""
+
+
+def draws(*shape, count=3):
+    return [(rand(*shape, seed=100 + seed),) for seed in range(count)]
+
+
+def test_loud_channels_are_evened_out_by_a_factor_that_siblings_share():
+    first, second = (weight(64, 64, seed=seed) / LOUD[:, None] for seed in (1, 2))
+    subject = Subject(lambda x: jnp.tanh(x @ first) * (x @ second), *((x * LOUD,) for (x,) in draws(32, 64)))
+    plain, learnt = (subject.model(samples=each, quantize="int8_weights", target="litert")[0] for each in ([], None))
+    assert subject.snr(plain) < 20 < 35 < subject.snr(learnt)
+    assert learnt.counts["MUL"] == plain.counts["MUL"] + 1
+
+
+@pytest.mark.parametrize("mode", ["int8_weights", "int8"])
+def test_in_a_residual_network_the_factors_fold_into_the_weights(mode):
+    stem, inner, last = weight(3, 3, 2, 64) * LOUD, weight(1, 1, 64, 64) / LOUD[:, None], weight(64, 16) / LOUD[:, None]
+
+    def network(image):
+        x = jax.nn.relu(conv(image, stem) + LOUD / 4)
+        return jax.nn.relu(x + conv(x, inner * LOUD))[:, ::2].mean(2) @ last
+
+    subject = Subject(network, *draws(1, 8, 8, 2))
+    model, report = subject.model(quantize=mode, target="litert")
+    assert subject.snr(model) > 30
+    assert "MUL" not in model.ops
+    assert not report.quantization.float_ops
+
+
+def test_a_tied_table_is_evened_out_and_still_stored_once():
+    table = rand(100, 64) / LOUD
+    subject = Subject(
+        lambda ids, x: (jnp.asarray(table)[ids] * LOUD, x @ table.T),
+        (np.arange(9, dtype=np.int32), rand(40, 64) * LOUD),
+    )
+    model, report = subject.model(quantize="int8_weights")
+    assert decibels(model(*subject.samples[0])[1], subject.samples[0][1] @ table.T) > 35
+    assert subject.snr(model) > 35
+    assert report.quantization.weight_bytes["int8"] == table.size
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_rounding_with_feedback_beats_rounding_to_nearest_on_new_rows(bits, monkeypatch):
+    monkeypatch.setattr(calibration, "_WIDEST_BLOCK", 48)
+    rows, weights = rand(1000, 8) @ rand(8, 96, seed=1) + rand(1000, 96, seed=2) / 4 + 1, rand(24, 96, seed=3)
+    moments = Moments.empty(96, with_products=True)
+    moments.add(rows[:500])
+
+    def errors(known):
+        rounded = _to_int4(weights, known) if bits == 4 else _to_int8(weights, (1,), known, None)
+        stored = rounded.integers * np.repeat(rounded.scales, 96 // rounded.scales.shape[1], 1)
+        return rows[500:] @ (stored - weights).T + (rounded.shift if known else 0)
+
+    learnt, nearest = errors([moments]), errors([])
+    assert np.linalg.norm(learnt) < 0.5 * np.linalg.norm(nearest)
+    assert np.abs(learnt.mean(0)).mean() < 0.1 * learnt.std()
+
+
+def test_a_range_leaves_out_a_rare_extreme_and_keeps_the_other_side():
+    def high(extreme):
+        data, spread = rand(20000, 64), Spread()
+        data[0, 0] = extreme
+        spread.add(data, 1, np.random.default_rng(0))
+        return _range_of(spread, "int8", may_clip=True)[1]
+
+    assert high(20) < 16
+    assert high(-20) > 3.5
+
+
+def test_a_range_leaves_room_as_far_as_the_samples_peaks_scatter():
+    def high(*peaks):
+        spread = Spread()
+        for peak in peaks:
+            spread.add(np.float32([[0.1, peak]]), len(peaks), np.random.default_rng(0))
+        return _range_of(spread, "int8", may_clip=False)[1]
+
+    assert high(6, 6, 6) == 6
+    assert 6 < high(5.7, 6, 6) < high(3, 5, 6)
+
+
+def test_a_residual_stream_with_a_massive_token_stays_in_float():
+    up, down, head = weight(32, 64), weight(64, 32, seed=1), weight(32, 32, seed=2)
+
+    def block(x):
+        x = x + jax.nn.relu(jax.nn.standardize(x) @ up) @ down
+        return jax.nn.standardize(x) @ head
+
+    subject = Subject(block, *((x * np.float32([300] + [1] * 15)[:, None],) for (x,) in draws(16, 32)))
+    model, report = subject.model(quantize="int8")
+    assert subject.snr(model) > 30
+    assert any("would keep only" in each.reason for each in report.quantization.float_ops)
+    assert not [each for each in report.quantization.float_ops if each.op == "FULLY_CONNECTED"]
+
+
+@pytest.mark.parametrize("mode", ["int8_weights", "int8"])
+@pytest.mark.parametrize("is_folded", [False, True])
+def test_sensors_in_raw_units(mode, is_folded):
+    mean, spread = np.tile(np.float32([101325, 293, 50, 0]), 8), np.tile(np.float32([500, 5, 10, 0.1]), 8)
+    first, second = weight(32, 32), weight(32, 32, seed=1)
+
+    def hidden(x):
+        return x @ (first / spread[:, None]) - mean / spread @ first if is_folded else (x - mean) / spread @ first
+
+    subject = Subject(lambda x: jax.nn.relu(hidden(x)) @ second, *((mean + spread * x,) for (x,) in draws(16, 32)))
+    model, report = subject.model(quantize=mode)
+    assert subject.snr(model) > 24
+    assert not report.quantization.float_weights
+
+
+@pytest.mark.parametrize("mode", ["int8_weights", "int8"])
+def test_a_spectrum_stays_in_float_up_to_its_logarithm(mode):
+    transform, bands, head = weight(64, 48), np.abs(weight(48, 32, seed=1)), weight(32, 32, seed=2)
+    subject = Subject(lambda x: jnp.log((x @ transform) ** 2 @ bands + 1e-6) @ head, (rand(16, 64),))
+    _, report = subject.model(quantize=mode)
+    assert [(x.shape, "logarithm" in x.reason) for x in report.quantization.float_weights] == [
+        ([48, 64], True),
+        ([32, 48], True),
+    ]

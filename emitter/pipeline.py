@@ -17,6 +17,7 @@ from jax2tflite.emitter.provenance import Provenance
 from jax2tflite.emitter.reporting import Progress, Stopwatch, unchecked
 from jax2tflite.emitter.tflite import ModelFile, StoredModel
 from jax2tflite.schemas import Inspection, InvalidOption, InvalidSamples, Limits, Obstacle, Options, Report, Unsupported
+from jax2tflite.schemas.folders import files_of
 
 StrPath = str | os.PathLike[str]
 
@@ -27,7 +28,7 @@ def convert(
     options: Options = Options(),
     *,
     samples: Sequence[StrPath] = (),
-    weights: StrPath | None = None,
+    weights: StrPath | Sequence[StrPath] | None = None,
     limits: Limits = Limits(),
     failing_inputs: StrPath | None = None,
     progress: Progress = lambda _: None,
@@ -37,10 +38,10 @@ def convert(
     A mapping gives a signature for each name. Raises a `Refusal` for what cannot be done.
     """
     paths = {name: Path(x) for name, x in artifacts.items()} if isinstance(artifacts, Mapping) else Path(artifacts)
-    output, weights, stage = Path(output), _path(weights), Stopwatch(progress)
+    output, shards, stage = Path(output), _files("weights", weights), Stopwatch(progress)
     with workspace(), Session(options, limits, _path(failing_inputs)) as parity:
-        provenance = Provenance(by_signature(paths), weights)
-        entries = load_entries(paths, options, weights, limits, stage)
+        provenance = Provenance(by_signature(paths), shards)
+        entries = load_entries(paths, options, shards, limits, stage)
         stage("optimize")
         programs = _legalized(entries, options)
         parity.begin(entries, list(map(Path, samples)))
@@ -136,7 +137,7 @@ def verify(
     options: Options = Options(),
     *,
     samples: Sequence[StrPath] = (),
-    weights: StrPath | None = None,
+    weights: StrPath | Sequence[StrPath] | None = None,
     limits: Limits = Limits(),
     failing_inputs: StrPath | None = None,
     progress: Progress = lambda _: None,
@@ -146,7 +147,7 @@ def verify(
         raise InvalidOption(f"verify checks a .tflite, and format={options.format} is not one. Leave `format` out.")
     stage = Stopwatch(progress)
     with workspace(), Session(options, limits, _path(failing_inputs)) as parity:
-        entries = load_entries(Path(artifact), options, _path(weights), limits, stage)
+        entries = load_entries(Path(artifact), options, _files("weights", weights), limits, stage)
         stage("check")
         stored = StoredModel(Path(model))
         parity.begin(entries, list(map(Path, samples)))
@@ -161,7 +162,7 @@ def verify(
 def inspect(artifact: StrPath, options: Options = Options(), *, limits: Limits = Limits()) -> Inspection:
     """Names, shapes, types, platforms, and all that would not convert."""
     with workspace():
-        entry, *_ = load_entries(Path(artifact), options, None, limits, lambda _: None)
+        entry, *_ = load_entries(Path(artifact), options, [], limits, lambda _: None)
         obstacles: list[Obstacle] = []
         try:
             programs = _legalized([entry], options)
@@ -188,6 +189,11 @@ def inspect(artifact: StrPath, options: Options = Options(), *, limits: Limits =
 
 def _path(given: StrPath | None) -> Path | None:
     return None if given is None else Path(given)
+
+
+def _files(part: str, given: StrPath | Sequence[StrPath] | None) -> list[Path]:
+    paths = [given] if isinstance(given, str | os.PathLike) else given or []
+    return [file for path in paths for file in files_of(part, Path(path))]
 
 
 def _rebuilt(options: Options, entry: Entry) -> Build:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,13 +17,20 @@ def _sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def _of_a_checkpoint(paths: Sequence[Path]) -> str:
+    """Several files have the hash of their hashes, in sorted order."""
+    files = [x for path in paths for x in (path.rglob("*") if path.is_dir() else [path]) if x.is_file()]
+    digests = sorted(map(_sha256, files))
+    return hashlib.sha256("".join(digests).encode()).hexdigest() if digests[1:] else digests[0]
+
+
 class Provenance:
     """Hashes the files on another core, while the conversion goes on."""
 
-    def __init__(self, artifacts: Mapping[str, Path], weights: Path | None) -> None:
+    def __init__(self, artifacts: Mapping[str, Path], weights: Sequence[Path]) -> None:
         background = ThreadPoolExecutor(1)
         self._artifacts = {name: background.submit(_sha256, path) for name, path in artifacts.items()}
-        self._weights = background.submit(_sha256, weights) if weights else None
+        self._weights = background.submit(_of_a_checkpoint, weights) if weights else None
         background.shutdown(wait=False)
 
     def entries(self, options: Options, versions: Mapping[str, str]) -> dict[str, bytes]:

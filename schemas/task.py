@@ -8,8 +8,9 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from jax2tflite.schemas.folders import files_of
 from jax2tflite.schemas.options import Options
-from jax2tflite.schemas.problem import InvalidArtifact, InvalidOption, InvalidWeights, Problem, Refusal
+from jax2tflite.schemas.problem import InvalidArtifact, InvalidOption, Problem, Refusal
 
 Kind = Literal["convert", "inspect", "verify"]
 
@@ -33,7 +34,12 @@ class Input(BaseModel, frozen=True):
     filename: str
     """What the user called the file. Never used as a path."""
     path: Path
-    """Absolute, or within the task's folder."""
+    """Absolute, or within the task's folder. It is a file, but for an Orbax checkpoint on this machine."""
+
+    @classmethod
+    def at(cls, part: str, path: Path) -> list[Input]:
+        """Those that a user's path stands for."""
+        return [cls(part=part, filename=file.name, path=file.absolute()) for file in files_of(part, path)]
 
     @property
     def stem(self) -> str:
@@ -57,8 +63,6 @@ class Task(BaseModel, frozen=True):
         if len(task.signatures) < artifacts or (artifacts > 1 and "" in task.signatures):
             names = ", ".join(repr(file.filename) for file in inputs if file.part == "artifact")
             raise InvalidArtifact(f"Each signature is named after its file, so these need distinct names: {names}.")
-        if len(task.paths("weights")) > 1:
-            raise InvalidWeights("There are several files of weights. Merge them into one .safetensors or .npz.")
         if kind == "verify" and len(task.paths("model")) != 1:
             raise InvalidOption("Send the one .tflite to verify as the form's part `model`.")
         return task

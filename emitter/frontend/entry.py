@@ -60,7 +60,8 @@ class Entry:
     obstacles: list[Obstacle]
     inner: Mapping[Place, tuple[Site, Value]]
     """The artifact's values inside loops and branches, which the program's `stands_for` leaves out."""
-    checkpoint: Path | None = None
+    checkpoint: Mapping[str, Path] = dataclasses.field(default_factory=dict)
+    """For each of its keys, the file that holds it."""
     keys: Mapping[int, str] = dataclasses.field(default_factory=dict)
     """Those of the bound arguments in the checkpoint."""
 

@@ -1,52 +1,13 @@
 """Binds a checkpoint to the arguments that it is for."""
 
-import json
 import re
-import zipfile
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
-import ml_dtypes
 import numpy as np
-import safetensors
 
 from jax2tflite.emitter.frontend.artifact import Leaf
 from jax2tflite.emitter.ir import Array, Shape, dtypes
 from jax2tflite.schemas import InvalidWeights, listed
-
-_SAFETENSORS_TYPES = {
-    **{f"{kind.upper()}{8 * size}": f"{kind}{size}" for kind in "iuf" for size in (1, 2, 4, 8)},
-    "BOOL": np.bool_,
-    "C64": np.complex64,
-    "BF16": ml_dtypes.bfloat16,
-    "F8_E4M3": ml_dtypes.float8_e4m3fn,
-    "F8_E5M2": ml_dtypes.float8_e5m2,
-}
-
-
-def read_checkpoint(path: Path) -> dict[str, Array]:
-    """The arrays of a .safetensors are views of the file."""
-    try:
-        if zipfile.is_zipfile(path) and path.open("rb").read(2) == b"PK":
-            with np.load(path, allow_pickle=False) as archive:
-                # NumPy saves bfloat16 as two anonymous bytes.
-                return {key: x.view(dtypes.BF16) if x.dtype == "V2" else x for key, x in archive.items()}
-        with safetensors.safe_open(path, "numpy"):  # checks the header against the file
-            data = np.asarray(np.memmap(path, mode="r"))
-        start = 8 + int(data[:8].view("<u8")[0])
-        entries = json.loads(data[8:start].tobytes())
-        entries.pop("__metadata__", None)
-        return {
-            key: data[start:][slice(*entry["data_offsets"])]
-            .view(_SAFETENSORS_TYPES[entry["dtype"]])
-            .reshape(entry["shape"])
-            for key, entry in entries.items()
-        }
-    except (safetensors.SafetensorError, zipfile.BadZipFile, ValueError, KeyError, AttributeError) as error:
-        raise InvalidWeights(
-            f"The weights are not a readable .safetensors or .npz of plain arrays ({error}). Save one array for each "
-            "pytree leaf, named by its path. Pickles are never loaded, and a Git LFS pointer needs `git lfs pull`."
-        ) from None
 
 
 def bind(

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jax2tflite.emitter.frontend.artifact import original, shaking
+from jax2tflite.emitter.frontend import checkpoints
+from jax2tflite.emitter.frontend.artifact import shaking
 from jax2tflite.emitter.frontend.artifact.flattened import Entered, Index, Place
 from jax2tflite.emitter.frontend.artifact.one_device import NotRunnable
 from jax2tflite.emitter.frontend.entry import Entry
@@ -113,8 +114,8 @@ class Reference:
             except NotRunnable as reason:
                 self._obstacle = reason
                 raise
-            keys = {i: entry.keys[i] for i in entry.artifact.kept if i in entry.bound}
-            arrays = zip(keys, original.checkpoint_arrays(entry.checkpoint, keys.values()) if entry.checkpoint else ())
+            places = {entry.keys[i]: i for i in entry.artifact.kept if i in entry.bound}
+            arrays = ((places[key], x) for key, x in checkpoints.read_again(entry.checkpoint, places))
             bound = {i: xla.on_device([np.asarray(x, entry.artifact.arguments[i].dtype)])[0] for i, x in arrays}
             self._loaded, self.sides = (runnable, bound), runnable.sides
         return self._loaded

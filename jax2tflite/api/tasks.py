@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from jax2tflite.api.sources import File
-from jax2tflite.schemas.problem import Internal, InvalidOption, Problem, Refusal, Unsupported
+from jax2tflite.schemas.problem import Internal, Problem, Refusal, Unsupported
 from jax2tflite.schemas.task import Input, Kind, Outcome, Task
 from jax2tflite.service.cli import remote
 from jax2tflite.service.sandbox import supervisor
@@ -40,9 +40,9 @@ class Request:
     def add(self, part: str, file: File, filename: str | None = None) -> None:
         if isinstance(file, bytes | bytearray):
             (path := self.next_path()).write_bytes(file)
-        elif not (path := Path(file)).is_file():
-            raise InvalidOption(f"{path} {'is not a regular file' if path.exists() else 'does not exist'}.")
-        self._inputs.append(Input(part=part, filename=filename or path.name, path=path.absolute()))
+        else:
+            path = Path(file)
+        self._inputs += [x.model_copy(update={"filename": filename or x.filename}) for x in Input.at(part, path)]
 
     def run(self, kind: Kind) -> Outcome:
         task = Task.of(kind, self.options, self._inputs)

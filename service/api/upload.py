@@ -30,7 +30,8 @@ _ABOUT_PARTS = {
     "artifact": "The bytes of `jax.export.Exported.serialize()`.",
     "model": "The .tflite to check.",
     "samples": "An .npz with an array per input, or an .npy for the only one. Repeat the part for more samples.",
-    "weights": "A .safetensors or .npz of the arguments to bind as constants.",
+    "weights": "The arguments to bind as constants: a .safetensors, .npz or Flax .msgpack, or a zip of an Orbax "
+    "checkpoint. Repeat the part for each shard.",
 }
 
 Fields = list[tuple[str, str]]

@@ -60,7 +60,7 @@ def _add_check_flags(command: argparse.ArgumentParser) -> None:
         command.add_argument(flag, type=Path, metavar="FILE", help=summary, action=action)
 
     add("--samples", "an .npz with an array per input, or an .npy for the only one; repeat it for more", "append")
-    add("--weights", "a .safetensors or .npz of the arguments to bind as constants", "append")
+    add("--weights", "the arguments to bind as constants: a checkpoint's file, index or folder", "append")
     add("--report", "write the parity report there, whatever its verdict")
     add("--report-html", "write it there as a self-contained page")
     add("--junit-xml", "write it there as JUnit XML, for a build server")

@@ -60,9 +60,7 @@ def perform(given: argparse.Namespace, settings: TaskSettings) -> int:
 def _inputs(given: argparse.Namespace) -> Iterator[Input]:
     for part in PARTS[given.command]:
         for path in getattr(given, part) or ():
-            if not path.is_file():
-                raise InvalidOption(f"{path} {'is not a regular file' if path.exists() else 'does not exist'}.")
-            yield Input(part=part, filename=path.name, path=path.absolute())
+            yield from Input.at(part, path)
 
 
 def _prepare(destination: Path, task: Task) -> None:

@@ -4,10 +4,12 @@ import contextlib
 import hashlib
 import os
 import sys
+import tempfile
 import time
+import zipfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 import httpx
 
@@ -86,7 +88,7 @@ class _Session:
 
     def _submit(self, task: Task, options: dict[str, Any]) -> Job:
         with contextlib.ExitStack() as opened:
-            files = [(file.part, (file.filename, opened.enter_context(file.path.open("rb")))) for file in task.inputs]
+            files = [(file.part, (file.filename, opened.enter_context(_opened(file.path)))) for file in task.inputs]
             response = self._http.post("/v1/jobs", params={"kind": task.kind}, data=options, files=files)
         return Job.model_validate_json(response.raise_for_status().content)
 
@@ -105,6 +107,18 @@ class _Session:
                 file.write(chunk)
         if digest.hexdigest() != job.files[target.stem].sha256:
             raise httpx.ReadError(f"the {target.stem} arrived damaged")
+
+
+def _opened(path: Path) -> IO[bytes]:
+    """A folder travels as a zip."""
+    if not path.is_dir():
+        return path.open("rb")
+    file = tempfile.TemporaryFile()  # noqa: SIM115
+    with zipfile.ZipFile(file, "w", strict_timestamps=False) as archive:
+        for member in sorted(path.rglob("*")):
+            archive.write(member, member.relative_to(path))
+    file.seek(0)
+    return file
 
 
 def _problem_in(response: httpx.Response) -> Problem:

@@ -10,6 +10,7 @@ import httpx
 import structlog
 from pydantic import ValidationError
 
+from jax2tflite.schemas.folders import published_checkpoint
 from jax2tflite.schemas.formats import FORMATS
 from jax2tflite.schemas.job import Job
 from jax2tflite.schemas.problem import Busy, InvalidEvent, NotFound, Problem, Refusal, Unauthorized, Unavailable
@@ -29,6 +30,7 @@ log = structlog.get_logger()
 FETCH, PUBLISH = "mlflow_fetch", "mlflow_publish"
 _OPTION_TAG, _RESULT_TAG = "jax2tflite.", "jax2tflite.result."
 _FRESH_SECONDS = 300
+_WEIGHTS = (".npz", ".safetensors", ".msgpack", ".zip")
 
 
 def accept(node: Node, headers: Mapping[str, str], body: bytes) -> Receipt:
@@ -116,13 +118,15 @@ def _submit(node: Node, mlflow: Mlflow, version: ModelVersion) -> None:
 def _inputs_among(files: list[PurePosixPath]) -> Iterator[tuple[str, PurePosixPath]]:
     """Each artifact, and the files beside one whose names say that they are samples or weights."""
     folders = {file.parent for file in files if file.suffix == ".jaxexport"}
+    named = []
     for file in (file for file in files if file.parent in folders):
         if file.suffix == ".jaxexport":
             yield "artifact", file
         elif file.suffix in (".npz", ".npy") and "sample" in file.stem.lower():
             yield "samples", file
-        elif file.suffix in (".npz", ".safetensors") and "weights" in file.stem.lower():
-            yield "weights", file
+        elif file.suffix in _WEIGHTS and "weights" in file.stem.lower():
+            named.append(file)
+    yield from (("weights", x) for x in named or published_checkpoint(x for x in files if x.parent in folders))
 
 
 def publish(node: Node, errand: Errand) -> None:

@@ -93,7 +93,7 @@ def _convert_or_verify(order: Order) -> Outcome:
     artifacts = task.paths("artifact")
     shared: dict[str, Any] = {
         "samples": task.paths("samples"),
-        "weights": next(iter(task.paths("weights")), None),
+        "weights": task.paths("weights"),
         "limits": order.limits,
         "failing_inputs": Path(FAILING_INPUTS).absolute(),
         "progress": _begin,

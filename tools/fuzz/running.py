@@ -40,7 +40,7 @@ class Runner:
         with tempfile.TemporaryDirectory(prefix="fuzz-") as folder, workspace(), ExitStack() as stack:
             source, path = Path(folder, "program.jaxexport"), Path(folder, "program.tflite")
             source.write_bytes(artifact)
-            (entry,) = load_entries(source, options, None, self._limits, lambda _: None)
+            (entry,) = load_entries(source, options, [], self._limits, lambda _: None)
             model = _compiled(entry, options)
             model.write(path)
             runtimes = self._runtimes(entry, model, path, options, stack)

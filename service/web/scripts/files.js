@@ -25,7 +25,8 @@ export async function take(files, { more = false } = {}) {
     announce("restart");
   }
   for (const each of found) {
-    const single = ["model", "weights"].includes(each.part) ? rows(each.part) : [];
+    const isShard = /-\d+-of-\d+\.|\.index\.json$/.test(each.file.name);
+    const single = ["model", "weights"].includes(each.part) && !isShard ? rows(each.part) : [];
     const earlier = (row) => !found.some(({ file }) => file === fileOf(row));
     new Set([namesake(each), ...single].filter((row) => row && earlier(row))).forEach(remove);
     add(each);

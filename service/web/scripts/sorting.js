@@ -1,4 +1,4 @@
-// Tells from its content which part of a request a file is.
+// Tells from its content, or else its name, which part of a request a file is.
 
 const ZIP_END = "PK\x05\x06", ZIP64_END = "PK\x06\x06", ZIP_MEMBER = 0x02014b50, ZIP_TAIL_BYTES = 66_000;
 
@@ -10,6 +10,7 @@ export async function identify(file) {
   const start = letters(await bytes(file, 0, 16));
   if (start.slice(4, 8) === "TFL3") return { part: "model" };
   if (start.slice(4, 9) === "\0\0\0\0{") return { part: "weights" }; // A .safetensors: 64 bits of length, then JSON.
+  if (/\.(msgpack|index\.json)$/.test(file.name)) return { part: "weights" };
   if (start.startsWith("\x93NUMPY")) return { part: "samples" };
   if (start.startsWith("PK\x03\x04")) return { part: "samples", arrays: await arraysIn(file) };
   return { part: "artifact" }; // If it is not one, the service says what it is.
@@ -31,6 +32,7 @@ async function arraysIn(file) {
 
 /** Samples or weights, by an .npz's arrays and the names of each artifact's inputs. */
 export function partOfArchive(arrays, signatures) {
+  if (arrays.some((name) => /(^|\/)_METADATA$/.test(name))) return "weights"; // A zip of an Orbax checkpoint.
   if (arrays.some((name) => /^(arr_\d+$|expected_)/.test(name))) return "samples";
   // Parameters come before the data, so arrays that are all inputs, the last among them, are samples.
   const isSample = (inputs) => arrays.includes(inputs.at(-1)) && arrays.every((name) => inputs.includes(name));

@@ -16,9 +16,7 @@ MANY = np.zeros(500, np.int32)
 
 def drawn(bench, function, *args, **how):
     with workspace():
-        (entry,) = load_entries(
-            bench.export(function, *args, **how).artifact, Options(), None, Limits(), lambda _: None
-        )
+        (entry,) = load_entries(bench.export(function, *args, **how).artifact, Options(), [], Limits(), lambda _: None)
         return [generation.draw(entry, sizes, n) for n, sizes in enumerate(generation.planned_sizes(entry), 1)]
 
 

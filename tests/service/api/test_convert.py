@@ -144,7 +144,6 @@ def test_bad_options_are_named(service, query, cause):
         ([("samples", b"x")], "invalid_artifact", "no artifact"),
         ([("file", b"x")], "invalid_option", "artifact, samples, weights"),
         ([("artifact", ("a/m.jaxexport", b"x")), ("artifact", ("b/m.bin", b"y"))], "invalid_artifact", "distinct"),
-        ([("artifact", b"x"), ("weights", b"x"), ("weights", b"y")], "invalid_weights", "several"),
     ],
 )
 def test_bad_forms_are_named(service, parts, code, cause):

@@ -1,4 +1,5 @@
 import contextlib
+import io
 import json
 import os
 import pty
@@ -7,6 +8,7 @@ import sys
 
 import jax.numpy as jnp
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 
 from jax2tflite.schemas.options import Options
@@ -150,3 +152,12 @@ def test_a_local_conversion_loads_no_server_library():
     code = "import sys, jax2tflite.service.cli.commands; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert not loaded & {"dbos", "fastapi", "httpx", "jax", "numpy", "obstore", "sqlalchemy", "uvicorn"}
+
+
+def test_an_orbax_folder_as_weights(jax2tflite, tmp_path):
+    artifact, weights, want = affine()
+    (tmp_path / "a").write_bytes(artifact)
+    ocp.PyTreeCheckpointer().save(tmp_path / "w", dict(np.load(io.BytesIO(weights))))
+    result = jax2tflite("convert a -o m --weights w")
+    assert result.returncode == 0, result.stderr
+    np.testing.assert_array_equal(run((tmp_path / "m").read_bytes(), x=X)["y"], want)

@@ -1,0 +1,147 @@
+"""Reads checkpoints as they are published: .safetensors, .npz, Flax's .msgpack and Orbax's folders."""
+
+import json
+import tempfile
+import zipfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import ml_dtypes
+import msgpack
+import numpy as np
+import safetensors
+
+from jax2tflite.emitter.frontend.artifact import original
+from jax2tflite.emitter.ir import Array, dtypes
+from jax2tflite.schemas import InvalidWeights
+from jax2tflite.schemas.folders import ORBAX_METADATA, orbax_folder
+
+Arrays = dict[str, Array]
+
+_SAFETENSORS_TYPES = {
+    **{f"{kind.upper()}{8 * size}": f"{kind}{size}" for kind in "iuf" for size in (1, 2, 4, 8)},
+    "BOOL": np.bool_,
+    "C64": np.complex64,
+    "BF16": ml_dtypes.bfloat16,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+}
+_FLAX_ARRAYS = (1, 3)
+"""The codes of Flax's extension types for an array and for a NumPy scalar."""
+_MSGPACK_MAPS = (*range(0x81, 0x90), 0xDE, 0xDF)
+_MOST_UNPACKED = 8
+"""How many times its own size a zip of Orbax's files, which are compressed already, may unpack to."""
+_UNREADABLE = (safetensors.SafetensorError, zipfile.BadZipFile, msgpack.UnpackException, RecursionError)
+
+
+def read_checkpoint(path: Path) -> Arrays:
+    """One file, or an Orbax folder, told by its content. The arrays of a .safetensors are views of the file."""
+    try:
+        return _reader(path)(path)
+    except (*_UNREADABLE, ValueError, KeyError, AttributeError, TypeError) as error:
+        raise InvalidWeights(
+            f"The weights are not a readable .safetensors, .npz, Flax .msgpack or Orbax checkpoint of plain arrays "
+            f"({str(error).partition(' [')[0][:200]}). Save one array for each pytree leaf, named by its path. "
+            "Pickles are never loaded, and a Git LFS pointer needs `git lfs pull`."
+        ) from None
+
+
+def read_again(files: Mapping[str, Path], keys: Iterable[str]) -> Iterator[tuple[str, Array]]:
+    """For the reference, which takes nothing from the compiler: each key's array, from the file that holds it."""
+    by_file: dict[Path, list[str]] = {}
+    for key in keys:
+        by_file.setdefault(files[key], []).append(key)
+    for path, own in by_file.items():
+        is_mapped = _reader(path) in (_safetensors, _npz)
+        yield from zip(own, original.checkpoint_arrays(path, own) if is_mapped else map(read_checkpoint(path).pop, own))
+
+
+def _reader(path: Path) -> Callable[[Path], Arrays]:
+    if path.is_dir():
+        return _orbax
+    with path.open("rb") as file:
+        start = file.read(9)
+    if start[4:] == b"\0\0\0\0{" or not start:
+        return _safetensors
+    if start.startswith(b"PK"):
+        return _zipped_orbax if _orbax_marks(path) else _npz
+    if start.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{"):
+        return _index
+    return _msgpack if start[0] in _MSGPACK_MAPS else _safetensors
+
+
+def _safetensors(path: Path) -> Arrays:
+    with safetensors.safe_open(path, "numpy"):  # checks the header against the file
+        data = np.asarray(np.memmap(path, mode="r"))
+    start = 8 + int(data[:8].view("<u8")[0])
+    entries = json.loads(data[8:start].tobytes())
+    entries.pop("__metadata__", None)
+    return {
+        key: data[start:][slice(*entry["data_offsets"])]
+        .view(_SAFETENSORS_TYPES[entry["dtype"]])
+        .reshape(entry["shape"])
+        for key, entry in entries.items()
+    }
+
+
+def _index(path: Path) -> Arrays:
+    """It holds no arrays. Each shard says for itself which it has."""
+    if "weight_map" not in json.loads(path.read_bytes()):
+        raise ValueError("a JSON file that is no index of shards")
+    return {}
+
+
+def _npz(path: Path) -> Arrays:
+    with np.load(path, allow_pickle=False) as archive:
+        # NumPy saves bfloat16 as two anonymous bytes.
+        return {key: x.view(dtypes.BF16) if x.dtype == "V2" else x for key, x in archive.items()}
+
+
+def _msgpack(path: Path) -> Arrays:
+    def extension(code: int, data: bytes) -> Array | None:
+        if code not in _FLAX_ARRAYS:
+            return None
+        shape, name, content = msgpack.unpackb(data)
+        return np.frombuffer(content, getattr(ml_dtypes, name, name)).reshape(shape)
+
+    def leaves(tree: Any, steps: tuple[str, ...]) -> Iterator[tuple[str, Array]]:
+        if not isinstance(tree, dict):
+            yield from [("/".join(steps), np.asarray(tree))] if isinstance(tree, np.ndarray | int | float) else []
+        elif "__msgpack_chunked_array__" in tree:  # Flax cuts up an array of over 1 GB
+            yield "/".join(steps), np.concatenate([*tree["chunks"].values()]).reshape([*tree["shape"].values()])
+        else:
+            yield from (leaf for key, child in tree.items() for leaf in leaves(child, (*steps, str(key))))
+
+    return dict(leaves(msgpack.unpackb(np.memmap(path, mode="r").data, ext_hook=extension, strict_map_key=False), ()))
+
+
+def _orbax(folder: Path) -> Arrays:
+    """Each leaf is a Zarr array, in a folder of its own or in one OCDBT store."""
+    import tensorstore  # it takes a while to load
+
+    metadata, arrays = json.loads((folder / ORBAX_METADATA).read_bytes()), {}
+    files = {"driver": "file", "path": f"{folder.absolute()}/"}
+    is_packed = metadata.get("use_ocdbt", (folder / "manifest.ocdbt").exists())
+    store = tensorstore.KvStore.open({"driver": "ocdbt", "base": files} if is_packed else files).result()
+    for leaf in metadata["tree_metadata"].values():
+        steps, value = [str(step["key"]) for step in leaf["key_metadata"]], leaf["value_metadata"]
+        if not value["skip_deserialize"] and value["value_type"] != "string":
+            driver = {"driver": "zarr3" if metadata.get("use_zarr3") else "zarr"}
+            array = tensorstore.open(driver, kvstore=store / f"{'.'.join(steps)}/", read=True).result()
+            arrays["/".join(steps)] = array.read().result()
+    return arrays
+
+
+def _orbax_marks(path: Path) -> list[PurePosixPath]:
+    with zipfile.ZipFile(path) as archive:
+        return [name for name in map(PurePosixPath, archive.namelist()) if name.name == ORBAX_METADATA]
+
+
+def _zipped_orbax(path: Path) -> Arrays:
+    orbax_folder(_orbax_marks(path), "The zip")  # refuses several
+    with zipfile.ZipFile(path) as archive, tempfile.TemporaryDirectory(prefix="orbax-") as folder:
+        if sum(member.file_size for member in archive.infolist()) > _MOST_UNPACKED * path.stat().st_size + (1 << 26):
+            raise ValueError(f"the zip unpacks to over {_MOST_UNPACKED} times its size")
+        archive.extractall(folder)
+        return _orbax(next(Path(folder).rglob(ORBAX_METADATA)).parent)

@@ -1,0 +1,98 @@
+"""Checkpoints as their own libraries write them."""
+
+import json
+import shutil
+
+import ml_dtypes
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+from flax import serialization
+from safetensors.numpy import save_file
+
+from jax2tflite import emitter
+from jax2tflite.schemas import InvalidWeights, Options
+from tests.support import Model, assert_matches, export, rand
+
+PARAMS = {"layers": [{"kernel": rand(6, 5).astype(ml_dtypes.bfloat16)}, {"kernel": rand(5, 4)}], "bias": rand(4)}
+X = rand(2, 6)
+
+
+def apply(params, x):
+    first, second = (layer["kernel"].astype(np.float32) for layer in params["layers"])
+    return x @ first @ second + params["bias"]
+
+
+def shards(folder):
+    folder.mkdir()
+    arrays = {"bias": PARAMS["bias"], **{f"layers.{i}.kernel": x["kernel"] for i, x in enumerate(PARAMS["layers"])}}
+    names = {key: f"model-0000{i}-of-00003.safetensors" for i, key in enumerate(arrays, 1)}
+    for key, name in names.items():
+        save_file({key: arrays[key]}, folder / name)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": names}), "utf-8-sig")
+    (folder / "flax_model.msgpack").write_bytes(b"another format")
+    return folder
+
+
+def index(folder):
+    return shards(folder) / "model.safetensors.index.json"
+
+
+def uploaded_shards(folder):
+    """As a service stores them: under its own names, and the index too."""
+    return [x.rename(folder / f"weights-{i}") for i, x in enumerate(sorted(shards(folder).glob("model*")))]
+
+
+def flax_msgpack(path):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(serialization, "MAX_CHUNK_SIZE", 64)
+        path.write_bytes(serialization.to_bytes({"params": PARAMS, "step": 3, "name": "run"}))
+    return path
+
+
+def orbax_manager(folder, steps=(7,)):
+    with ocp.CheckpointManager(folder) as manager:
+        for step in steps:
+            manager.save(step, args=ocp.args.PyTreeSave({"params": PARAMS, "name": "run", "none": None}))
+    return folder
+
+
+def orbax_without_ocdbt(folder):
+    ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_zarr3=True)).save(folder, PARAMS)
+    return folder
+
+
+def zipped_orbax(folder):
+    return shutil.make_archive(folder, "zip", orbax_manager(folder).parent, folder.name)
+
+
+@pytest.fixture
+def convert(tmp_path):
+    (tmp_path / "a").write_bytes(export(apply, PARAMS, X))
+    return lambda weights: emitter.convert(tmp_path / "a", tmp_path / "m", Options(backend="direct"), weights=weights)
+
+
+@pytest.mark.parametrize(
+    "saved", [shards, index, uploaded_shards, flax_msgpack, orbax_manager, orbax_without_ocdbt, zipped_orbax]
+)
+def test_a_checkpoint_is_bound(saved, convert, tmp_path):
+    assert convert(saved(tmp_path / "weights")).verdict == "pass"
+    assert_matches(Model((tmp_path / "m").read_bytes())(X), apply(PARAMS, X))
+
+
+def test_what_is_wrong_with_a_checkpoint_is_named(convert, tmp_path):
+    folder = shards(tmp_path / "shards")
+    first, *_, listing = uploaded_shards(tmp_path / "uploaded")
+    (folder / "model-00002-of-00003.safetensors").unlink()
+    (tmp_path / "pickles").mkdir()
+    (tmp_path / "cut").write_bytes(flax_msgpack(tmp_path / "whole").read_bytes()[:90])
+    for weights, message in [
+        (folder, "not beside it: model-00002-of-00003.safetensors"),
+        ([first, first], "Several files of weights hold bias"),
+        (listing, "send each of its shards"),
+        (tmp_path / "pickles", "holds no .safetensors"),
+        (tmp_path / "cut", "not a readable"),
+        (orbax_manager(tmp_path / "run", (1, 2)), "several Orbax checkpoints: .*1/default, .*2/default"),
+    ]:
+        with pytest.raises(InvalidWeights, match=message):
+            convert(weights)

@@ -98,9 +98,13 @@ def test_a_long_option_is_cut_short():
     assert report_html(report).count("label,") == 13
 
 
-def test_a_verified_quantized_model_is_plotted_by_its_noise(page, service):
+def quantized_files(service):
     artifact = export(lambda x: x @ np.random.default_rng(0).normal(size=(3, 512)).astype(np.float32), X)
-    files = {"artifact": artifact, "model": service.convert(artifact, quantize="int8_weights", parity="off").content}
+    return {"artifact": artifact, "model": service.convert(artifact, quantize="int8_weights", parity="off").content}
+
+
+def test_a_verified_quantized_model_is_plotted_by_its_noise(page, service):
+    files = quantized_files(service)
     report = Report.model_validate_json(service.http.post("/v1/verify?quantize=int8_weights", files=files).content)
     snr = min(output.snr for check in report.checks for output in check.outputs)
     page.set_content(report_html(report))
@@ -108,9 +112,11 @@ def test_a_verified_quantized_model_is_plotted_by_its_noise(page, service):
     places = page.locator("#outputs circle").evaluate_all("dots => dots.map(dot => parseFloat(dot.getAttribute('cx')))")
     assert max(places) == pytest.approx(100 * (9 - snr / 20) / 9, abs=0.01)
 
-    unsaid = service.http.post("/v1/verify?parity=report", files=files).json()
+
+def test_a_quantized_model_that_is_verified_as_a_float_one_is_told_its_mode(service):
+    unsaid = service.http.post("/v1/verify?parity=report", files=quantized_files(service)).json()
     assert (unsaid["verdict"], unsaid["culprit"]["cause"], unsaid["culprit"]["op"]) == ("fail", "quantization", None)
-    assert "Say how it was quantized with `quantize`" in unsaid["summary"]
+    assert "Pass quantize=int8_weights, to have it judged" in unsaid["summary"]
 
 
 def test_on_a_phone_all_is_legible_and_nothing_is_cut(page):

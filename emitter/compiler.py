@@ -1,6 +1,7 @@
 """The passes in their order, from imported programs to a model."""
 
-import importlib  # noqa: I001
+import dataclasses  # noqa: I001
+import importlib
 from collections.abc import Sequence
 from functools import partial
 
@@ -9,9 +10,9 @@ from jax2tflite.emitter.backends.tensorflow import workarounds
 from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.ir import Program, Rules
 from jax2tflite.emitter.passes import CARRIED, CHOSEN, FITTED, IMPORTED, OPTIMIZED, Pass, is_fast, run
-from jax2tflite.emitter.passes.fuse import activations, attention, demand, layers, layout, norms, patterns, pools
-from jax2tflite.emitter.passes.fuse import integer_weights, products, resizing, sharing
-from jax2tflite.emitter.passes.legalize import carriers, complex_pairs, guards, integers, ranks, results, sizes
+from jax2tflite.emitter.passes.fuse import activations, attention, demand, integer_weights, layers, layout, masks
+from jax2tflite.emitter.passes.fuse import norms, patterns, pools, products, resizing, sharing
+from jax2tflite.emitter.passes.legalize import carriers, complex_pairs, empties, guards, integers, ranks, results, sizes
 from jax2tflite.emitter.passes.tune import loops, scans
 from jax2tflite.emitter.tflite import ModelFile
 from jax2tflite.emitter.tflite.outputs import fit_to_buffers
@@ -45,6 +46,8 @@ _CHOOSE_KERNELS = [
     Pass("recognize ops on images", CARRIED, _ON_IMAGES),
     Pass("skip tables and copies", CARRIED, Rules(demand)),
     Pass("compute only what is used", CARRIED, demand.compute_only_demanded),
+    # Only now is it plain which NaNs would reach an output.
+    Pass("mask by arithmetic", CARRIED, Rules(masks, once=True), when=is_fast),
     # This mixes tokens with heads, after which no slice would pass.
     Pass("share heads", CARRIED, Rules(attention.shared_heads_as_rows), leaves=CHOSEN),
 ]
@@ -68,7 +71,7 @@ _FOLD_LAYERS = [
 
 def legalize(program: Program, options: Options) -> Program:
     """After this, all that remains converts."""
-    return run(_LEGALIZE, [program], options)[0]
+    return run(_LEGALIZE, [dataclasses.replace(program, is_finite=is_fast(options))], options)[0]
 
 
 def optimize(programs: Sequence[Program], options: Options) -> list[Program]:
@@ -79,6 +82,7 @@ def optimize(programs: Sequence[Program], options: Options) -> list[Program]:
         *_FOLD_LAYERS,
         Pass("project inputs before loops", CHOSEN, Rules(loops.project_inputs_first)),
         *targets.named(options.target).tuning,
+        Pass("keep kernels from empty tensors", CHOSEN, Rules(empties, once=True)),
         Pass("read operands transposed", CHOSEN, Rules(attention.transposed_operand)),
         Pass("guard kernels", CHOSEN, guards.add_guards, leaves=OPTIMIZED),
     ]

@@ -6,7 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from jax2tflite.emitter.ir import Array, Value, dims, evaluate, walk
-from jax2tflite.emitter.ir.ops import Sizes
+from jax2tflite.emitter.ir.ops import LessEqual, Sizes
+
+_FARTHEST_BOUND = 1 << 16
 
 
 class Constraints:
@@ -16,6 +18,7 @@ class Constraints:
         self.names = list(names)
         self._assertions = [(test, message) for test, message in assertions if not test.scalar]
         self._sizes = {size for x in values for size in x.shape if dims.is_symbolic(size)}
+        self._sizes -= {size for size in self._sizes if not set(dims.variables(size)) <= set(names)}  # of a refused op
         tests = walk(test for test, _ in self._assertions)
         self._operands = [x for x in tests if isinstance(x, Sizes)]
         written = f"{self._sizes} {[x.known for x in tests if x.known is not None]}"
@@ -29,6 +32,18 @@ class Constraints:
         }
         holds = evaluate((test for test, _ in self._assertions), given)
         return [message for ok, (_, message) in zip(holds, self._assertions) if not ok]
+
+    @property
+    def least(self) -> dict[str, int]:
+        """For each variable that an assertion holds above 1, the least that it may be."""
+        found = dict[str, int]()
+        for test, _ in self._assertions:
+            if isinstance(test, LessEqual) and all(x.known is not None for x in test.inputs):
+                margin = test.y.data.item() - test.x.data.item()
+                if len(names := dims.variables(margin)) == 1:
+                    allowed = (n for n in range(1, _FARTHEST_BOUND) if dims.evaluate(margin, {names[0]: n}) >= 0)
+                    found[names[0]] = max(found.get(names[0], 1), next(allowed, 1))
+        return {name: size for name, size in found.items() if size > 1}
 
     def near(self, wish: Mapping[str, int]) -> dict[str, int] | None:
         """Allowed sizes, as close to the wished ones as a search finds. None if it finds none."""

@@ -105,7 +105,7 @@ def load_bound(
     program = Program(placeholders, results, imported.stands_for)
     symbolic = [key for key in artifact.variables if key not in pinned]
     constraints = Constraints(symbolic, imported.constraints, [*placeholders.values(), *program.values])
-    example = constraints.near({})
+    program, example = dataclasses.replace(program, least_sizes=constraints.least), constraints.near({})
     if example is None:
         reasons = " ".join(constraints.violated(dict.fromkeys(symbolic, 1)))
         raise InvalidOption(

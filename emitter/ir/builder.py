@@ -167,8 +167,13 @@ def reverse(x: Value, *axes: int) -> Value:
     return x
 
 
-def slice_(x: Value, start: Iterable[Dim], stop: Iterable[Dim], step: Iterable[int] | None = None) -> Value:
-    return ops.Slice(x, tuple(start), tuple(stop), tuple(step or (1,) * x.rank))
+def slice_(x: Value, start: Iterable[Dim], stop: Iterable[Dim], step: Iterable[Dim] | None = None) -> Value:
+    """A symbolic step takes a gather."""
+    steps = tuple(step or (1,) * x.rank)
+    x = ops.Slice(x, tuple(start), tuple(stop), tuple(1 if dims.is_symbolic(each) else each for each in steps))
+    for axis, each in enumerate(steps):
+        x = gather(x, iota(dims.ceil_div(x.shape[axis], each)) * each, axis) if dims.is_symbolic(each) else x
+    return x
 
 
 def slice_axis(x: Value, axis: int, start: Dim, stop: Dim, step: int = 1) -> Value:
@@ -209,7 +214,7 @@ def dilate(x: Value, factors: Sequence[Dim], fill: Operand = 0) -> Value:
         if factor != 1 and size not in (0, 1):
             spread = pad_axis(expand_dims(x, axis + 1), axis + 1, 0, factor - 1, fill)
             spread = reshape(spread, dims.replaced(x.shape, axis, size * factor))
-            x = slice_axis(spread, axis, 0, (size - 1) * factor + 1)
+            x = slice_axis(spread, axis, 0, dims.maximum((size - 1) * factor + 1, 0))
     return x
 
 

@@ -15,12 +15,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any, TypeAlias
 
+import numpy as np
+
 Dim: TypeAlias = Any
 Shape: TypeAlias = tuple[Dim, ...]
 
 _VARIABLE = re.compile(r"\b[^\W\d]\w*\b(?!\()")
 _OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul}
-_LARGEST_POWER = 16
+_ON_ARRAYS = {"floordiv": operator.floordiv, "mod": operator.mod, "max": np.maximum, "min": np.minimum}
+_LARGEST_POWER, _MOST_COMPARED = 16, 1 << 20
 
 
 @cache
@@ -120,21 +123,46 @@ def roughly(size: Dim) -> int:
     return int(evaluate(size, dict.fromkeys(variables(size), 128))) if is_symbolic(size) else int(size)
 
 
-def agree(a: Dim, b: Dim) -> bool:
-    """Whether two expressions in at most two variables are the same function, however they are written.
+def shifted(size: Dim, least: Mapping[str, int]) -> Dim:
+    """The same in variables that are 1 where these are `least`. JAX's algebra then knows those bounds."""
+    names = variables(size) if least and is_symbolic(size) else []
+    return evaluate(size, {name: variable(name) + least.get(name, 1) - 1 for name in names}) if names else size
 
-    Such expressions are piecewise linear and periodic, with kinks and periods set by their constants. So they are
-    compared at every size up to twice the largest constant, and far beyond.
+
+def agree(a: Dim, b: Dim) -> bool:
+    """Whether two expressions are certain to be the same function, however they are written.
+
+    One that is linear in one variable, but for rounding and extremes, repeats itself past its last kink with each
+    period, up to a constant. So it is enough to compare every size up to there, and two periods more.
     """
-    if a == b:
-        return True
-    names = variables(a, b)
-    reach = 2 * max(map(int, re.findall(r"\b\d+\b", f"{a} {b} 8")))
-    if not names or reach ** len(names) > 4096:
+    if a == b or len(names := variables(a, b)) != 1:
+        return bool(a == b)
+    period, offset = _periodicity(_syntax(f"({a}) - ({b})"))
+    if (last := 2 * period * (offset + 1)) > _MOST_COMPARED:
         return False
-    sizes = [*range(1, reach), 10007, 65536]
-    points = (dict(zip(names, point)) for point in itertools.product(sizes, repeat=len(names)))
-    return all(evaluate(a, point) == evaluate(b, point) for point in points)
+    sizes = {names[0]: np.arange(1, last + 2)}
+    return bool(np.all(evaluate(a, sizes, _ON_ARRAYS) == evaluate(b, sizes, _ON_ARRAYS)))
+
+
+def _periodicity(node: ast.expr) -> tuple[int, float]:
+    """Its period, and a bound on how far it and each of its parts stray from a line through 0."""
+    match node:
+        case ast.Constant(value=int(number)):
+            return 1, number
+        case ast.Name():
+            return 1, 0
+        case ast.UnaryOp(operand=x):
+            return _periodicity(x)
+        case ast.BinOp(ast.Constant(value=int(n)) | ast.UnaryOp(operand=ast.Constant(value=int(n))), ast.Mult(), x):
+            period, offset = _periodicity(x)
+            return period, offset * n
+        case ast.Call(ast.Name("floordiv" | "mod"), [x, ast.Constant(value=int(n))]):
+            period, offset = _periodicity(x)
+            return period * n, offset + n
+        case ast.BinOp(x, ast.Add() | ast.Sub(), y) | ast.Call(ast.Name("max" | "min"), [x, y]):
+            periods, offsets = zip(_periodicity(x), _periodicity(y))
+            return math.lcm(*periods), sum(offsets)
+    return 1, math.inf
 
 
 def broadcast(*shapes: Shape) -> Shape:

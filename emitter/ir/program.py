@@ -17,6 +17,10 @@ class Program:
     """For results of the artifact's ops, the value that holds each. One that a pass fuses away drops out."""
     own_weights: Set[Hashable] = frozenset()
     """The `content.storage` of the weights that a layer can change without a second copy in the file."""
+    is_finite: bool = False
+    """Whether it need be right only for finite inputs and results, where no sum, product or quotient overflows."""
+    least_sizes: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    """For the variables that the artifact requires to be more than 1."""
 
     @cached_property
     def values(self) -> list[Value]:

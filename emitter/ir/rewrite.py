@@ -1,8 +1,8 @@
 """Rules, and the one engine that applies them.
 
 A rule is a function from a value to an equal one, or to None if it does not apply. The annotation of its parameter
-says which ops it is tried on. As keyword-only parameters it may ask for `uses`, the `program`, the `original` of the
-value in that program (where rules apply once), and whatever else its pass provides.
+says which ops it is tried on. As keyword-only parameters it may ask for `uses`, `facts`, the `program`, the `original`
+of the value in that program (where rules apply once), and whatever else its pass provides.
 """
 
 import dataclasses
@@ -13,6 +13,7 @@ from functools import cache
 from types import ModuleType
 from typing import Any
 
+from jax2tflite.emitter.ir.analysis import Analysis
 from jax2tflite.emitter.ir.program import Program, translate
 from jax2tflite.emitter.ir.value import Value, walk
 
@@ -61,7 +62,8 @@ class Rules:
         if not any(map(self._for, set(map(type, program.values)))):
             return program
         before, after, final = program.uses, dict[Value, int](), dict[Value, Value]()
-        given |= {"program": program, "uses": lambda x: after.get(x) or 1}
+        facts = Analysis(program)
+        given |= {"program": program, "facts": facts, "uses": lambda x: after.get(x) or 1}
 
         def settle(node: Value) -> Value:
             """Its inputs are settled."""
@@ -77,12 +79,14 @@ class Rules:
 
         def visit(node: Value, inputs: list[Value]) -> Value:
             value = node.on(inputs)
+            facts.originals[value] = node
             if not self._once:
                 value = final.get(value) or (settle if value is node else settle_all)(value)
             elif type(value) is type(node) and self._for(type(node)):  # else it became one that has had its turn
                 value = self.first(value, given | {"original": node}) or value
             # A value that takes the place of its own user loses that use, and gains the user's.
             after[value] = after.get(value, 0) + before[node] - inputs.count(value)
+            facts.originals[value] = node
             return value
 
         return translate(program, visit)

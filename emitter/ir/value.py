@@ -97,6 +97,8 @@ class Value:
     """Whether `evaluate` can compute it from constants alone, even if it is too large to be stored as one."""
     bounds: tuple[Dim, Dim] | None = None
     """What `ranges` has found."""
+    facts: ir.Facts | None = None
+    """What `analysis` has found of a constant."""
 
     name: ClassVar[str]
     numpy: ClassVar[Callable[..., Any]]

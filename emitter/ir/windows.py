@@ -23,7 +23,7 @@ class Slide:
         return (self.size - 1) * self.dilation + 1
 
     def count(self, length: Dim) -> Dim:
-        dilated = (length - 1) * self.base_dilation + 1 if length != 0 else 0
+        dilated = dims.maximum((length - 1) * self.base_dilation + 1, 0)
         return dims.maximum((dilated + self.low + self.high - self.extent) // self.stride + 1, 0)
 
     def same(self, length: Dim) -> Self:

@@ -1,7 +1,7 @@
 """Reductions and scans, with any body."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 import numpy as np
 
@@ -37,6 +37,7 @@ def repeat(op: type[Value], x: Value, axes: Sequence[int]) -> Value:
     if x.shape[0] == 0:
         return b.full(x.shape[1:], ops.identity(op, x.dtype), x.dtype)
     if dims.is_symbolic(x.shape[0]):
+        x = x if dims.at_most(1, x.shape[0]) else b.pad_axis(x, 0, 1, 0, ops.identity(op, x.dtype))
         return b.gather(scan(lambda p, q: [apply(op, p, q)], [x], 0)[0], constant(x.shape[0] - 1, I32))
     while (size := x.shape[0]) > 1:
         half = size // 2
@@ -67,19 +68,33 @@ def _extreme_and_position(body: Combiner, xs: Values, initial: Values, axis: int
     x, index = xs
     old, new, results = traced(body, xs)
     given = {*old, *new}
-    if not all(node.is_constant or isinstance(node, ops.Elementwise) for node in walk(results, given.__contains__)):
+    if not all(_only_orders(node, given) for node in walk(results, given.__contains__)):
         return None
-    numbers = [*dtypes.limits(x.dtype), 0, 1, *([np.nan, -1] if dtypes.is_float(x.dtype) else [])]
-    left, right = (np.array(side, object).astype(x.dtype) for side in zip(*itertools.product(numbers, repeat=2)))
-    first, second = (np.full(left.shape, i, index.dtype) for i in range(2))
-    _, chosen = evaluate(results, dict(zip([*old, *new], [left, first, right, second])))
-    pairs = np.stack([left, right]).astype(np.float64)
+    # So it depends only on how its arguments compare, and these are all the ways in which they can.
+    numbers = [0, 1, *([np.nan] if dtypes.is_float(x.dtype) else [])]
+    left, right, second = map(np.array, zip(*itertools.product(numbers, numbers, [1, 0])))
+    arrays = [
+        left.astype(x.dtype),
+        np.zeros_like(second, index.dtype),
+        right.astype(x.dtype),
+        second.astype(index.dtype),
+    ]
+    kept, chosen = evaluate(results, dict(zip([*old, *new], arrays)))
     for op, extreme in ((ops.Argmax, ops.Maximum), (ops.Argmin, ops.Minimum)):
-        if initial[0].scalar == ops.identity(extreme, x.dtype) and np.array_equal(chosen, op.numpy(pairs, 0)):
+        is_alike = np.array_equal(chosen, op.numpy([left, right], 0) * second)
+        is_alike &= np.array_equal(kept.astype(float), extreme.numpy(left, right), equal_nan=True)
+        if is_alike and initial[0].scalar == ops.identity(extreme, x.dtype):
             position = op(x, axis)
             value = b.take_along_axis(x, b.expand_dims(position, axis), axis)
             return [b.squeeze(value, axis), b.cast(position, index.dtype)]
     return None
+
+
+def _only_orders(node: Value, arguments: Set[Value]) -> bool:
+    """Whether it compares arguments, or combines and acts on what such comparisons found."""
+    if isinstance(node, ops.Cast):  # booleans are compared as integers
+        return node.x.dtype == BOOL and node.x in arguments
+    return node.dtype == BOOL or isinstance(node, ops.Select | ops.Maximum | ops.Minimum)
 
 
 def _counts_along(x: Value, axis: int) -> bool:

@@ -1,12 +1,11 @@
 """Passes that keep the TFLite converter's own optimizer from undoing ours."""
 
 from jax2tflite.emitter import targets
-from jax2tflite.emitter.ir import Rules, Value, b, ops, rule
+from jax2tflite.emitter.ir import Analysis, Rules, Value, b, ops, rule
 from jax2tflite.emitter.ir.dtypes import CARRIERS, F32
 from jax2tflite.emitter.passes import OPTIMIZED, Pass
 from jax2tflite.emitter.passes.devices import copies
 from jax2tflite.emitter.passes.legalize import ranks
-from jax2tflite.emitter.passes.legalize.guards import may_be_zero
 from jax2tflite.schemas import Options
 
 
@@ -30,10 +29,19 @@ def gather_behind_the_edge(node: ops.Gather) -> Value | None:
 
 
 @rule
-def division_by_a_root(node: ops.Div | ops.Activated) -> Value | None:
+def division_by_a_root(node: ops.Div | ops.Activated, *, facts: Analysis) -> Value | None:
     """It would make an RSQRT, which `guards` avoids."""
     divides = isinstance(node, ops.Div) or node.arithmetic is ops.Div
-    return node.replace(y=abs(node.y)) if divides and isinstance(node.y, ops.Sqrt) and may_be_zero(node.y.x) else None
+    is_exposed = divides and isinstance(node.y, ops.Sqrt) and facts(node.y.x).may_be_zero
+    return node.replace(y=_apart(node.y)) if is_exposed else None
+
+
+@rule
+def negated_order(node: ops.Not, *, facts: Analysis) -> Value | None:
+    """It would turn `not x < y` into `x >= y`, which NaN fails too."""
+    match node.x:
+        case ops.Less(x, y) | ops.LessEqual(x, y) if x.dtype == F32 and (facts(x).may_be_nan or facts(y).may_be_nan):
+            return node.replace(x=node.x | False)
 
 
 @rule
@@ -94,7 +102,7 @@ def _needs_layers(options: Options) -> bool:
     return _is_used(options) and is_sensitive
 
 
-_EDGES = Rules(broadcast_before_the_edge, gather_behind_the_edge, division_by_a_root, once=True)
+_EDGES = Rules(broadcast_before_the_edge, gather_behind_the_edge, division_by_a_root, negated_order, once=True)
 _FUSIONS = Rules(logarithm_of_a_sum, choice_of_equal_shapes, transposed_operand, once=True)
 
 BEFORE_THE_TARGET = [Pass("shield casts and roots from the converter", OPTIMIZED, _EDGES, when=_is_used)]

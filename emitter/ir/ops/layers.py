@@ -70,8 +70,6 @@ class Dense(Layer):
 
 
 class Windowed(Value, kw_only=True):
-    """Requires that a window fits."""
-
     strides: Shape = (1, 1)
     dilations: Shape = (1, 1)
     padding: str = "VALID"
@@ -93,7 +91,7 @@ class Windowed(Value, kw_only=True):
         if self.padding == "SAME":
             sizes = [dims.ceil_div(size, stride) for size, stride in zip(x.shape[1:3], self.strides)]
         else:
-            sizes = [(x.shape[axis] - self.slide(axis).extent) // self.strides[axis - 1] + 1 for axis in (1, 2)]
+            sizes = [self.slide(axis).count(x.shape[axis]) for axis in (1, 2)]
         return (x.shape[0], *sizes, self.channels if isinstance(self, Layer) else x.shape[3]), x.dtype
 
 

@@ -1,21 +1,23 @@
 """Finds activation functions by what they compute, since each library and JAX release spells them differently.
 
-A stretch of elementwise ops on one tensor and on scalars is a function of one variable. It is evaluated on a grid
-over the whole range of float32 and around each of its own constants, and replaced if it agrees with a known function.
+A stretch of elementwise ops on one tensor and on scalars is a function of one variable. It is replaced if it agrees
+with a known function on a grid over the whole range of float32, and on both sides of each place where it may jump.
 
 Before: 0.5 * x * erfc(-x / sqrt(2)), some 60 ops.   After: gelu(x).
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from jax2tflite.emitter.ir import F32, Array, Program, Rules, Value, b, evaluate, ops, rule, walk
+from jax2tflite.emitter.ir import F32, Analysis, Array, Program, Rules, Value, b, evaluate, ops, rule, walk
+from jax2tflite.emitter.ir.facts import LARGEST, Facts
+from jax2tflite.emitter.passes.fuse.jumps import with_all_jumps
 
 _LANDMARKS = np.array([-100, -1, 1], F32)
-_SPAN = np.logspace(-20, 30, 201)
+_SPAN = np.append(np.logspace(-20, 38, 233), LARGEST)
 _GRID = np.concatenate([np.linspace(-12, 12, 769), _SPAN, -_SPAN]).astype(np.float32)
 _FARTHEST_INPUT = 6
 
@@ -69,6 +71,8 @@ class _Stretches:
         self.chains: dict[Value, list[Value]] = {}
         """For each elementwise value, the nearest values that it is a function of alone."""
         self.at_landmarks: dict[Value, dict[Value, Array]] = {}
+        self.verdicts: dict[Hashable, bool] = {}
+        """By a stretch's spelling, which each layer of a network repeats."""
 
     def add(self, node: Value) -> list[Value]:
         chains = [[x, *self.chains.get(x, ())] for x in node.inputs if x.rank or not x.is_constant]
@@ -83,23 +87,37 @@ class _Stretches:
         known.update(zip(missing, evaluate(missing, known)))
         return known[node].tolist()
 
+    def agrees(self, node: Value, x: Value, function: _Function, special: tuple[float, ...]) -> bool:
+        steps = walk([node], lambda each: each is x or each.is_constant)
+        place = {each: i for i, each in enumerate([x, *steps])}
+        spelling = tuple((type(y), *y.attributes.values(), *(place.get(z, z) for z in y.inputs)) for y in steps)
+        if (key := (spelling, function, special)) not in self.verdicts:
+            self.verdicts[key] = _agrees(steps, x, function, special)
+        return self.verdicts[key]
+
 
 @rule
-def _recognized(node: ops.Elementwise | ops.Bitcast, *, stretches: _Stretches) -> Value | None:
+def _recognized(node: ops.Elementwise, *, stretches: _Stretches, facts: Analysis) -> Value | None:
     sources = stretches.add(node)
     if isinstance(node, ops.Arithmetic | ops.Select | ops.Maximum | ops.Minimum) and node.dtype == F32:
         for x in (x for x in reversed(sources) if x.dtype == F32):
             for function in _candidates(node, *stretches.landmarks(node, x)):
-                if _agrees(node, x, function):
+                if stretches.agrees(node, x, function, _special(facts(x))):
                     return function.build(x)
     return None
 
 
-def _agrees(node: Value, x: Value, function: _Function) -> bool:
-    steps = walk([node], lambda each: each is x)
-    constants = np.array([each.scalar for each in steps if each.is_constant and each.dtype == F32], F32)
-    constants = constants[np.abs(constants) < 1e30]
-    points = np.concatenate([_GRID, *(constants * np.float32(factor) for factor in (1, -1, 0.999, 1.001))])
+def _special(x: Facts) -> tuple[float, ...]:
+    """The numbers that it may be, of those that are not finite."""
+    return (*(end for end in (x.low, x.high) if np.isinf(end)), *([np.nan] if x.may_be_nan else []))
+
+
+def _agrees(steps: list[Value], x: Value, function: _Function, special: tuple[float, ...]) -> bool:
+    if (points := with_all_jumps(_GRID, x, steps)) is None:
+        return False
+    points = np.append(points, np.array(special, F32))
     variable = ops.Input(points.shape, F32)
-    (got,), (wanted,) = evaluate([node], {x: points}), evaluate([function.build(variable)], {variable: points})
-    return bool(np.all(np.abs(got - wanted) <= 4e-6 * np.abs(wanted) + function.slack * np.abs(points) + 1e-37))
+    (got,), (wanted,) = evaluate(steps[-1:], {x: points}), evaluate([function.build(variable)], {variable: points})
+    size = np.nan_to_num(np.abs(points), posinf=0)
+    overflowed = np.isinf(got) & (size > LARGEST / 8)
+    return bool(np.all(np.isclose(got, wanted, 4e-6, function.slack * size + 1e-37, equal_nan=True) | overflowed))

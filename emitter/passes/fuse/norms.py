@@ -5,12 +5,11 @@ from collections.abc import Set
 
 import numpy as np
 
-from jax2tflite.emitter.ir import F32, Program, Rules, Shape, Value, b, constant, dims, fusion, ops, rule
+from jax2tflite.emitter.ir import F32, Analysis, Program, Rules, Shape, Value, b, constant, dims, fusion, ops, rule
 from jax2tflite.emitter.ir.grids import is_from_integers
 from jax2tflite.emitter.ir.ops import Add, Dense, Div, Mul, Reshape, Rsqrt, Sqrt
 from jax2tflite.emitter.passes.fuse.layers import per_channel
 from jax2tflite.emitter.passes.fuse.sharing import can_change
-from jax2tflite.emitter.passes.legalize.guards import may_be_zero
 
 _MUCH_SMALLER = 8
 
@@ -20,12 +19,12 @@ def _is_much_smaller(shape: Shape, whole: Value) -> bool:
 
 
 @rule
-def inverse_root_last(node: Mul | Div) -> Value | None:
+def inverse_root_last(node: Mul | Div, *, facts: Analysis) -> Value | None:
     """x / sqrt(var + eps) and rsqrt(var + eps) * x are both x * rsqrt(var + eps)."""
     match node:
         case Mul(Rsqrt() as inverse, x) if not isinstance(x, Rsqrt) and not x.is_constant:
             return x * inverse
-        case Div(x, Sqrt(variance)) if not may_be_zero(variance):
+        case Div(x, Sqrt(variance)) if not facts(variance).may_be_zero:
             return x * Rsqrt(variance)
 
 

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from jax2tflite.emitter.ir import Value, b, dims, rule
+from jax2tflite.emitter.ir import Analysis, Value, b, dims, rule
 from jax2tflite.emitter.ir.ops import AveragePool, Convolution, Div, MaxPool, Mul, Pad, Relu, Relu6, Windowed
 from jax2tflite.emitter.ir.windows import Slide
 
@@ -25,7 +25,7 @@ def _with_same_padding(node: Windowed, padded: Pad) -> Value | None:
 
 
 @rule
-def average_pool(node: Div) -> Value | None:
+def average_pool(node: Div, *, facts: Analysis) -> Value | None:
     """A sum over windows, divided by their size or by the same sum over ones."""
     if not (pool := _averaged(node.x)):
         return None
@@ -34,7 +34,7 @@ def average_pool(node: Div) -> Value | None:
     match pool.x, _averaged(node.y):
         case Pad() as padded, AveragePool(Pad(Value(scalar=1), Value(scalar=0)) as ones) as counter:
             is_alike = counter.attributes == pool.attributes and ones.attributes == padded.attributes
-            return _with_same_padding(pool, padded) if is_alike else None
+            return _with_same_padding(pool, padded) if is_alike and not facts.may_be_empty(*padded.x.shape) else None
 
 
 @rule

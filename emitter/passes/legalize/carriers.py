@@ -7,6 +7,8 @@
 | float64 | Its bits in int64, so that it can be moved; or float32, if the user chose to narrow |
 """
 
+import dataclasses
+
 import numpy as np
 
 from jax2tflite.emitter.ir import Program, Value, apply, b, constant, dtypes, on_behalf_of, ops, ranges, rule, translate
@@ -18,7 +20,7 @@ _Passive = ops.Select | ops.Control | ops.Result | ops.Movement
 _Picking = ops.Maximum | ops.Minimum | ops.Max | ops.Min | ops.SegmentMax | ops.SegmentMin
 _Ordering = ops.Less | ops.LessEqual | ops.Position | ops.TopK
 _Rounding = ops.Floor | ops.Ceil | ops.Round
-_Sensitive = ops.Comparison | ops.FloorMod | _Rounding | _Ordering
+_Sensitive = ops.Comparison | ops.FloorMod | ops.Sin | ops.Cos | ops.Pow | _Rounding | _Ordering
 _NeverRounds = ops.Neg | ops.Abs | ops.Sign | ops.MaxPool | _Rounding | _Passive | _Picking
 _NO_FLOAT64 = "TFLite has no float64 arithmetic. Pass `float64=narrow` to compute it in float32, or export without x64."
 
@@ -37,7 +39,7 @@ def to_carriers(program: Program, options: Options) -> Program:
     for name, x in program.outputs.items():
         with on_behalf_of(x.origin):
             outputs[name] = carriers.unloaded(carried.outputs[name], x.dtype)
-    return Program(program.inputs, outputs, carried.stands_for)
+    return dataclasses.replace(carried, outputs=outputs)
 
 
 @rule
@@ -94,7 +96,7 @@ class _Carriers:
         elif dtypes.is_integer(node.inputs[0].dtype) and not isinstance(node, _Passive):
             result = _on_integers(node, inputs)
         else:
-            result = node.on(map(self.exact, node.inputs, inputs) if isinstance(node, _Sensitive) else inputs)
+            result = node.on(map(self.exact, node.inputs, inputs) if _shows_rounding(node) else inputs)
         return self.settled(node, result) if dtypes.is_narrow_float(node.dtype) else result
 
     def can_compute(self, node: Value) -> bool:
@@ -126,7 +128,7 @@ class _Carriers:
         if source.dtype == F64 and not self.narrow:
             return b.cast(b.bitcast(x, F64), F32)
         if dtypes.is_float(source.dtype) and dtypes.is_integer(dtype):
-            return _saturated(b.where(b.is_nan(x), 0, x) if self.strict else x, dtype)
+            return _saturated(x, dtype)
         keeps_the_bits = dtypes.is_integer(dtype) and dtypes.bits(dtype) <= 32
         if source.dtype == dtypes.U32 and _uses_top_bit(source) and not keeps_the_bits:
             x = b.cast(x, I64) % 2**32
@@ -136,6 +138,11 @@ class _Carriers:
         if source.dtype == dtypes.U64 and _uses_top_bit(source) and real == F32:
             return b.cast(x, F32) + b.where(x < 0, 2.0**64, 0)
         return self.loaded(b.cast(x, real))
+
+
+def _shows_rounding(node: Value) -> bool:
+    """`exp` magnifies its argument's rounding by its size. In a softmax or a logistic, a large one weighs nothing."""
+    return not isinstance(node.x, ops.Sub | ops.Neg) if isinstance(node, ops.Exp) else isinstance(node, _Sensitive)
 
 
 def _uses_top_bit(x: Value) -> bool:

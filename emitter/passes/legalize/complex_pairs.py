@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from jax2tflite.emitter.ir import Program, Value, b, constant, dtypes, on_behalf_of, ops
 
 Parts = tuple[Value, ...]
@@ -72,11 +74,15 @@ def _on_pairs(node: Value, inputs: list[Parts]) -> Sequence[Value]:
         case ops.Mul() | ops.Matmul(), [(p, q), (r, s)]:
             return node.on((p, r)) - node.on((q, s)), node.on((p, s)) + node.on((q, r))
         case ops.Div(), [(p, q), (r, s)]:
-            # Scaled, so that the divisor's square neither overflows nor vanishes.
-            scale = b.maximum(abs(r), abs(s))
-            u, v = r / scale, s / scale
-            below = r * u + s * v
-            zero = b.equal(scale, 0)
-            return b.where(zero, p / scale, (p * u + q * v) / below), b.where(zero, q / scale, (q * u - p * v) / below)
+            return _quotient(p, q, r, s)
     assert isinstance(node, _Linear), node
     return [node.on(each[side % len(each)] for each in inputs) for side in range(2)]
+
+
+def _quotient(p: Value, q: Value, r: Value, s: Value) -> Sequence[Value]:
+    """(p + qi) / (r + si), scaled so that the divisor's square neither overflows nor vanishes."""
+    scale = b.maximum(abs(r), abs(s))
+    u, v = r / scale, s / scale
+    below, zero, infinite = r * u + s * v, b.equal(scale, 0), b.equal(abs(r), np.inf) | b.equal(abs(s), np.inf)
+    parts = (p, p * u + q * v), (q, q * u - p * v)
+    return [b.where(zero, own / scale, b.where(infinite, (p - q) * 0, above / below)) for own, above in parts]

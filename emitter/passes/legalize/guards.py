@@ -1,65 +1,114 @@
-"""Guards around kernels that treat NaN, infinity or zero in their own way. See docs/numerics.md."""
+"""Guards around kernels that treat NaN, infinity, zero or the largest floats in their own way. See docs/numerics.md.
+
+Each is added only where the analysis says that such a number can arise, and that the program could notice.
+"""
 
 import math
 
 import numpy as np
 
-from jax2tflite.emitter.ir import F32, I32, Program, Rules, Value, b, constant, ops, rule
+from jax2tflite.emitter.ir import F32, I32, Analysis, Facts, Program, Rules, Value, b, constant, ops, rule
+from jax2tflite.emitter.ir.facts import TINY
 from jax2tflite.schemas import Options
+
+_HUGE, _LARGEST_EXPONENT, _LARGEST_LOGIT = 2.0**125, 88, 2.0**84
+"""Past these, XNNPACK's SQRT and LOG, its EXP, and its LOGISTIC go wrong."""
+
+_Clamping = ops.Relu | ops.Relu6 | ops.Elu | ops.LeakyRelu | ops.HardSwish | ops.Gelu | ops.Tanh | ops.Logistic
+_Rounding = ops.Sign | ops.Floor | ops.Ceil | ops.Round
 
 
 def add_guards(program: Program, options: Options) -> Program:
-    return (_FAST if options.numerics == "fast" else _STRICT)(program)
+    # Neither an integer kernel nor one of TensorFlow's has XNNPACK's faults at the ends of the range.
+    return _GUARDS(program, is_float=not options.is_calibrated and not options.is_plain_tensorflow)
 
 
-def may_be_zero(x: Value) -> bool:
-    """Unless an epsilon was added."""
-    return not (isinstance(x, ops.Add) and (x.y.scalar or 0) > 0)
-
-
-@rule
-def root_of_zero(node: ops.Rsqrt) -> Value | None:
-    """XNNPACK's RSQRT of 0 is NaN, which a later `minimum` or reciprocal would not make finite again."""
-    return 1 / b.sqrt(node.x) if may_be_zero(node.x) else None
+def _keeping_nan(x: Value, result: Value) -> Value:
+    return b.where(b.is_nan(x), x, result)
 
 
 @rule
-def either_nan(node: ops.Maximum | ops.Minimum) -> Value | None:
-    x, y = node.inputs
-    return b.where(b.is_nan(x), x, b.where(b.is_nan(y), y, node)) if node.dtype == F32 else None
+def either_nan(node: ops.Maximum | ops.Minimum, *, original: Value, facts: Analysis) -> Value | None:
+    result: Value = node
+    for x in node.inputs if facts.shows_nan(original) else ():
+        result = _keeping_nan(x, result) if facts(x).may_be_nan else result
+    return result
 
 
 @rule
-def lost_nan(node: ops.Exp | ops.Sign | ops.Tanh | ops.Logistic | ops.Floor | ops.Ceil | ops.Round) -> Value | None:
-    return b.where(b.is_nan(node.x), node.x, node) if node.dtype == F32 else None
+def fused_activation(node: ops.Layer | ops.Activated, *, original: Value, facts: Analysis) -> Value | None:
+    if not node.activation or not facts.shows_nan(original):
+        return None
+    plain = node.replace(activation=None) if isinstance(node, ops.Layer) else node.arithmetic(*node.inputs)
+    return _keeping_nan(plain, node.activation(plain))
 
 
 @rule
-def ends_of_the_range(node: ops.Log | ops.Sqrt | ops.Rsqrt) -> Value:
-    """XNNPACK's LOG and SQRT go wrong on the largest floats, so those are scaled down first."""
-    x, huge = node.x, node.x > 2.0**100
-    scaled = b.where(huge, x * 2.0**-32, x)
-    if isinstance(node, ops.Log):
-        ordinary, at_zero = b.log(scaled) + b.where(huge, 32 * math.log(2), 0), constant(-np.inf, F32)
-    else:
-        ordinary, at_zero = b.sqrt(scaled) * b.where(huge, 2.0**16, 1), x
-    guarded = b.where(x > 0, b.where(x < np.inf, ordinary, x), b.where(b.equal(x, 0), at_zero, np.nan))
-    return 1 / guarded if isinstance(node, ops.Rsqrt) else guarded
+def one_operand(
+    node: _Clamping | _Rounding | ops.Exp, *, original: Value, facts: Analysis, is_float: bool
+) -> Value | None:
+    result: Value = node
+    if is_float and isinstance(node, ops.Exp) and facts(node.x).high > _LARGEST_EXPONENT:
+        result = ops.Square(b.exp(node.x * 0.5))
+    if is_float and isinstance(node, ops.Logistic) and facts(node.x).magnitude > _LARGEST_LOGIT:
+        result = ops.Logistic(b.clip(node.x, -128, 128))
+    return _keeping_nan(node.x, result) if facts.shows_nan(original) and facts(node.x).may_be_nan else result
 
 
 @rule
-def large_angles(node: ops.Sin | ops.Cos) -> Value:
+def negated_zero(node: ops.Neg, *, original: Value, facts: Analysis, is_float: bool) -> Value | None:
+    """XNNPACK's NEG of 0 is +0. The builtin MUL, for its part, clamps infinity."""
+    if not is_float or not facts.shows_sign_of_zero(original):
+        return None
+    keeps_infinity = facts(node.x).may_be_infinite and facts.shows_infinity(original)
+    return b.where(b.equal(node.x, 0), node.x * -1, node) if keeps_infinity else node.x * -1
+
+
+@rule
+def ends_of_the_range(
+    node: ops.Log | ops.Sqrt | ops.Rsqrt, *, original: Value, facts: Analysis, is_float: bool
+) -> Value:
+    """XNNPACK's RSQRT of 0 is NaN, and on some CPUs its LOG of infinity or NaN is about 88."""
+    x, known, is_log = node.x, facts(node.x), isinstance(node, ops.Log)
+    is_huge, shows_nan = is_float and known.high > _HUGE, facts.shows_nan(original)
+    if not (is_huge or shows_nan or known.high == np.inf or (known.may_be_zero and isinstance(node, ops.Rsqrt))):
+        return node
+    result = _scaled_down(x, known, is_log) if is_huge else b.log(x) if is_log else b.sqrt(x)
+    if known.high == np.inf or (known.may_be_nan and shows_nan):
+        result = b.where(x < np.inf, result, x)
+    if known.low < 0 and shows_nan:
+        result = b.where(x < 0, np.nan, result)
+    if is_log and known.may_be_zero and facts.shows_infinity(original):
+        result = b.where(b.equal(x, 0), constant(-np.inf, F32), result)
+    return 1 / result if isinstance(node, ops.Rsqrt) else result
+
+
+def _scaled_down(x: Value, known: Facts, is_log: bool) -> Value:
+    """The logarithm or the root, by ops that XNNPACK takes."""
+    if known.low >= 4 * TINY and not is_log:
+        return b.sqrt(x * 0.25) * 2
+    scale = ops.Activated(x, constant(2.0**-124, F32), ops.Mul, ops.Relu6) + 1  # 1 up to 2^100, and at most 7
+    return b.log(x / scale) + b.log(scale) if is_log else b.sqrt(x / ops.Square(scale)) * scale
+
+
+@rule
+def angles(node: ops.Sin | ops.Cos, *, original: Value, facts: Analysis, program: Program) -> Value:
     """XNNPACK reduces only moderate angles well. A float modulus is exact, and the rest of 2 pi is taken off after."""
-    angle, turn = node.x, float(np.float32(2 * math.pi))
-    rest = abs(angle) % turn
-    reduced = (rest - (abs(angle) - rest) * (2 * math.pi / turn - 1) % turn) * b.sign(angle)
-    return b.where(abs(angle) < np.inf, node.replace(x=b.where(abs(angle) < 1024, angle, reduced)), np.nan)
+    angle, turn, result = node.x, float(np.float32(2 * math.pi)), node.on(node.inputs)
+    if not program.is_finite and facts(angle).magnitude >= 1024:
+        rest = abs(angle) % turn
+        reduced = (rest - (abs(angle) - rest) * (2 * math.pi / turn - 1) % turn) * b.sign(angle)
+        result = node.replace(x=b.where(abs(angle) < 1024, angle, reduced))
+    return b.where(abs(angle) < np.inf, result, np.nan) if facts.shows_nan(original) else result
 
 
 @rule
-def extremes(node: ops.Max | ops.Min | ops.MaxPool | ops.SegmentMax | ops.SegmentMin) -> Value | None:
+def extremes(
+    node: ops.Max | ops.Min | ops.MaxPool | ops.SegmentMax | ops.SegmentMin, *, original: Value, facts: Analysis
+) -> Value | None:
     """The same op, on each element's class, tells when the answer is not finite."""
-    if (x := node.x).dtype != F32:
+    loses_infinity = facts(original).may_be_infinite and facts.shows_infinity(original)
+    if (x := node.x).dtype != F32 or not (loses_infinity or facts.shows_nan(original)):
         return None
     nan_class = -2 if isinstance(node, ops.Min | ops.SegmentMin) else 2
     found = node.replace(x=b.where(b.is_nan(x), nan_class, b.where(abs(x) < np.inf, 0, b.where(x > 0, 1, -1))))
@@ -68,12 +117,31 @@ def extremes(node: ops.Max | ops.Min | ops.MaxPool | ops.SegmentMax | ops.Segmen
 
 
 @rule
-def first_nan(node: ops.Position) -> Value | None:
-    if node.x.dtype != F32:
+def undefined_rows(node: ops.AlongRows, *, original: Value, facts: Analysis) -> Value | None:
+    """A softmax is NaN throughout a row that holds NaN or infinity, or only -inf."""
+    if not facts.shows_nan(original):
+        return None
+    x, last = node.x, [node.rank - 1]
+    is_defined = b.reduce(ops.AllTrue, x < np.inf, last, True) & b.reduce(ops.AnyTrue, x > -np.inf, last, True)
+    return node + b.where(is_defined, 0, np.nan)
+
+
+@rule
+def first_nan(node: ops.Position, *, facts: Analysis) -> Value | None:
+    if node.x.dtype != F32 or not facts(node.x).may_be_nan:
         return None
     is_nan = b.is_nan(node.x)
     return b.where(b.reduce(ops.AnyTrue, is_nan, [node.axis]), ops.Argmax(b.cast(is_nan, I32), node.axis), node)
 
 
-_FAST = Rules(root_of_zero, once=True)
-_STRICT = Rules(either_nan, lost_nan, ends_of_the_range, large_angles, extremes, first_nan, once=True)
+@rule
+def nan_as_an_integer(node: ops.Cast, *, facts: Analysis) -> Value | None:
+    is_exposed = node.is_discrete and node.x.dtype == F32 and facts(node.x).may_be_nan
+    return node.replace(x=b.where(b.is_nan(node.x), 0, node.x)) if is_exposed else None
+
+
+_GUARDS = Rules(
+    *(either_nan, fused_activation, one_operand, negated_zero, ends_of_the_range, angles),
+    *(extremes, undefined_rows, first_nan, nan_as_an_integer),
+    once=True,
+)

@@ -97,7 +97,13 @@ class _Sizes:
 
 
 def _from_either_end(position: Dim, length: Dim) -> Dim:
-    """A position as STRIDED_SLICE takes it. The very end comes out as 0, and is marked by `end_mask`."""
-    if not dims.is_symbolic(position) or dims.is_symbolic(position - length):
+    """A position as STRIDED_SLICE takes it. The very end comes out as 0, and is marked by `end_mask`.
+
+    One that counts from the end stops at 0.
+    """
+    if not dims.is_symbolic(position):
         return position
-    return position - length
+    if not dims.is_symbolic(gap := position - length):
+        return gap
+    gap = dims.evaluate(gap, dict.fromkeys(dims.variables(gap), 1 << 20))
+    return gap if gap < 0 and dims.agree(position, dims.maximum(length + gap, 0)) else position

@@ -1,0 +1,168 @@
+"""The one analysis that a rule asks what a value can be, and whether the program would notice.
+
+It holds for every call that keeps to the program's premises. docs/numerics.md states those of `numerics=fast`.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from jax2tflite.emitter.ir import dims, ops
+from jax2tflite.emitter.ir.dims import Dim
+from jax2tflite.emitter.ir.dtypes import F32
+from jax2tflite.emitter.ir.facts import ANYTHING, INF, LARGEST, Facts, derived, hull, of_array
+from jax2tflite.emitter.ir.program import Program
+from jax2tflite.emitter.ir.value import Value, walk
+
+_Product = ops.Layer | ops.MatrixProduct
+_Unsigned = ops.Abs | ops.Square | ops.Exp | ops.Log | ops.Cos | ops.Logistic | ops.AlongRows | _Product
+
+
+class Analysis:
+    """Calling it gives the facts of a float value: of the program, or built on those. It works only when asked."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self.originals: dict[Value, Value] = {}
+        """For values that a rewrite has made, the program's value that each equals."""
+
+    def __call__(self, x: Value) -> Facts:
+        if x.dtype != F32:
+            return ANYTHING
+        if x.is_constant:
+            return _of_constant(x)
+        known = self._known
+        for node in walk([x], lambda each: each in known or each.dtype != F32 or each.is_constant):
+            known[node] = known.get(self.originals.get(node, node)) or self._derived(node, known)
+        return known[x]
+
+    def may_be_empty(self, *sizes: Dim) -> bool:
+        """Whether a tensor with axes of these sizes can be."""
+        return not all(dims.at_most(1, dims.shifted(size, self._program.least_sizes)) for size in sizes)
+
+    def shows_nan(self, x: Value) -> bool:
+        """Whether a kernel that lost a NaN in this value of the program could change a result."""
+        return x.dtype == F32 and self(x).may_be_nan and (not self._program.is_finite or x in self._observed)
+
+    def shows_infinity(self, x: Value) -> bool:
+        """Whether the program could tell infinity in this value of it from the largest float."""
+        return not self._program.is_finite or x in self._tested
+
+    def shows_sign_of_zero(self, x: Value) -> bool:
+        return x.dtype == F32 and self(x).may_be_zero and (not self._program.is_finite or x in self._signed)
+
+    def _derived(self, node: Value, known: dict[Value, Facts]) -> Facts:
+        def operand(x: Value) -> Facts:
+            return _of_constant(x) if x.is_constant and x.dtype == F32 else known.get(x, ANYTHING)
+
+        if isinstance(node, ops.Result):
+            return hull(*map(operand, self._sources(node)))
+        found = derived(node, operand, self.shows_infinity(node))
+        return found._replace(may_be_nan=False) if found.may_be_nan and node in self._fatal else found
+
+    @cached_property
+    def _known(self) -> dict[Value, Facts]:
+        """A loop's variable starts as its initial value, and widens until it holds the next one too."""
+        known, floats = dict[Value, Facts](), [x for x in self._program.values if x.dtype == F32 and not x.is_constant]
+
+        def now(x: Value) -> Facts:
+            return _of_constant(x) if x.is_constant else known[x]
+
+        while True:
+            for node in floats:
+                if node not in self._loops:
+                    known[node] = self._derived(node, known)
+                elif node not in known:
+                    known[node] = now(self._loops[node][0])
+            wider = {x: _widened(known[x], *map(now, ends)) for x, ends in self._loops.items() if x in known}
+            if all(known[x] == each for x, each in wider.items()):
+                return known
+            known |= wider
+
+    @cached_property
+    def _loops(self) -> dict[Value, Sequence[Value]]:
+        """For each variable, its initial and its next value."""
+        loops = (x for x in self._program.values if isinstance(x, ops.While))
+        return {x: ends for loop in loops for x, *ends in zip(loop.variables, *loop.alternatives)}
+
+    def _sources(self, node: Value) -> Sequence[Value]:
+        """The values whose elements flow into it."""
+        match node:
+            case ops.Result(ops.Control(alternatives=sides), index):
+                return [side[index] for side in sides]
+        return self._loops.get(node, node.inputs)
+
+    def _upstream(self, starts: Iterable[Value], step: Callable[[Value], Iterable[Value]]) -> set[Value]:
+        found, pending = set[Value](), list(starts)
+        while pending:
+            if (x := pending.pop()) not in found and x.dtype == F32:
+                found.add(x)
+                pending += step(x)
+        return found
+
+    def _operands(self, is_reader: Callable[[Value], object]) -> Iterable[Value]:
+        return (x for node in self._program.values if is_reader(node) for x in node.inputs)
+
+    @cached_property
+    def _observed(self) -> set[Value]:
+        """From anywhere else, a NaN either reaches an output or is dropped whatever it is."""
+        readers = self._operands(lambda x: x.is_discrete and not isinstance(x, ops.Control))
+        return self._upstream(readers, self._sources)
+
+    @cached_property
+    def _tested(self) -> set[Value]:
+        """What the program tests for NaN or infinity is expected to overflow, back to the last product or input."""
+        found = self._upstream(self._operands(_is_test), lambda x: () if isinstance(x, _Product) else self._sources(x))
+        return {x for x in found if not isinstance(x, _Product | ops.Input | ops.Cast | ops.Part)}
+
+    @cached_property
+    def _signed(self) -> set[Value]:
+        divisions = (x for x in self._program.values if getattr(x, "arithmetic", type(x)) is ops.Div)
+        others = self._operands(lambda x: isinstance(x, ops.Bitcast | ops.Atan2 | ops.Pow | ops.Rsqrt))
+        starts = [*(each.inputs[1] for each in divisions), *others]
+        return self._upstream(starts, lambda x: () if isinstance(x, _Unsigned) else self._sources(x))
+
+    @cached_property
+    def _fatal(self) -> set[Value]:
+        """A NaN in one of these would reach an output. So where results are finite, they have none."""
+        outputs = self._program.outputs.values() if self._program.is_finite else ()
+        return self._upstream(outputs, lambda x: () if self.may_be_empty(*x.shape) else _read_whole(x))
+
+
+def _of_constant(x: Value) -> Facts:
+    assert isinstance(x, ops.Constant)
+    if x.facts is None:
+        is_moved = isinstance(x.source, ops.Movement)
+        x.facts = hull(*map(_of_constant, x.source.sources)) if is_moved else of_array(x.data)
+    return x.facts
+
+
+def _widened(old: Facts, *new: Facts) -> Facts:
+    """Each end that moves goes to the next of a few stops."""
+    low, high, *flags = hull(old, *new)
+    stops = (0, 1, 1e18, LARGEST, INF)
+    low = low if low == old.low else -next(stop for stop in stops if stop >= -low)
+    high = high if high == old.high else next(stop for stop in stops if stop >= high)
+    return Facts(low, high, *map(bool, flags))
+
+
+def _is_test(node: Value) -> bool:
+    if not isinstance(node, ops.Comparison) or node.x.dtype != F32:
+        return False
+    return node.x is node.y or any(np.abs(x.scalar or 0) >= LARGEST for x in node.inputs)
+
+
+def _read_whole(node: Value) -> Sequence[Value]:
+    """The operands of which any NaN makes one in the result, if that has elements."""
+    match node:
+        case ops.Select() | ops.Pow() | ops.Bitcast():
+            return ()
+        case ops.UpdateSlice(_, update):
+            return [update]
+        case ops.Convolution(x, strides=(1, 1), dilations=(1, 1)) | ops.Dense(x) | ops.Pad(x):
+            return [x]
+        case ops.Reshape(x) | ops.Broadcast(x) | ops.Transpose(x) | ops.Reverse(x):
+            return [x]
+    reads_all = ops.Elementwise | ops.Reduction | ops.AlongRows | ops.Cumsum | ops.MatrixProduct | ops.Concatenate
+    return node.inputs if isinstance(node, reads_all) else ()

@@ -1,0 +1,81 @@
+"""Keeps a tensor that is empty at some sizes from the kernels that would fail on it, or crash.
+
+Such an axis is padded, and the result cut. A constraint on the export's sizes, as `t >= 16`, spares the model that.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from jax2tflite.emitter.ir import Analysis, Operand, Shape, Value, b, constant, dims, ops, rule
+
+
+def _empty_axes(x: Value, facts: Analysis) -> dict[int, int]:
+    return {axis: 1 for axis, size in enumerate(x.shape) if dims.is_symbolic(size) and facts.may_be_empty(size)}
+
+
+def _longer(x: Value, added: Mapping[int, int], fill: Operand = 0) -> Value:
+    return b.pad(x, (0,) * x.rank, [added.get(axis, 0) for axis in range(x.rank)], fill)
+
+
+def _cut(x: Value, shape: Shape) -> Value:
+    return b.slice_(x, (0,) * x.rank, shape)
+
+
+@rule
+def reversal(node: ops.Reverse, *, facts: Analysis) -> Value | None:
+    added = _empty_axes(node, facts)
+    first = added.pop(node.axis, 0)
+    longer = b.pad_axis(_longer(node.x, added), node.axis, first, 0)
+    return _cut(node.replace(x=longer), node.shape) if added or first else None
+
+
+@rule
+def look_up(node: ops.Gather, *, facts: Analysis) -> Value | None:
+    """In an empty axis no index is in range. What it finds there is masked, or is never used."""
+    added = {axis: 1 for axis in _empty_axes(node.x, facts) if axis >= node.axis}
+    if node.x.shape[node.axis] in node.index.shape:  # then there is no index either
+        added.pop(node.axis, None)
+    index = b.maximum(node.index, 0) if node.axis in added else node.index
+    return _cut(node.on([_longer(node.x, added), index]), node.shape) if added else None
+
+
+@rule
+def product(node: ops.Matmul, *, facts: Analysis) -> Value | None:
+    # Sizes that are equal may be written differently, so either operand's word counts for both.
+    x, y = node.inputs
+    of_x, of_y, last = _empty_axes(x, facts), _empty_axes(y, facts), node.rank - 1
+    if not of_x and not of_y:
+        return None
+    shared = [(axis, axis) for axis in range(last - 1) if 1 not in (x.shape[axis], y.shape[axis])]
+    for axis, other in [*shared, (last, last - 1)]:
+        if axis in of_x or other in of_y:
+            of_x[axis] = of_y[other] = 1
+    return _cut(node.on([_longer(x, of_x), _longer(y, of_y)]), node.shape)
+
+
+@rule
+def softmax(node: ops.AlongRows, *, facts: Analysis) -> Value | None:
+    last = node.rank - 1
+    return (
+        _cut(node.on([_longer(node.x, {last: 1}, -np.inf)]), node.shape) if last in _empty_axes(node, facts) else None
+    )
+
+
+@rule
+def images(node: ops.ResizeImage | ops.DepthToSpace, *, facts: Analysis) -> Value | None:
+    added = _empty_axes(node.x, facts)
+    return _cut(node.replace(x=_longer(node.x, added)), node.shape) if added else None
+
+
+@rule
+def windows(node: ops.Convolution | ops.Pool, *, facts: Analysis) -> Value | None:
+    """Whole strides are added, so that the windows stay in their places."""
+    added = _empty_axes(node, facts)
+    for axis in added.keys() & {1, 2}:
+        move = node.slide(axis)
+        added[axis] = move.stride * (1 if node.padding == "SAME" else dims.ceil_div(move.extent, move.stride))
+    x = _longer(node.x, added, -np.inf if isinstance(node, ops.MaxPool) and node.padding == "SAME" else 0)
+    if isinstance(x, ops.Pad) and x.fill.scalar == 0 and _empty_axes(x.x, facts):
+        x = x.replace(fill=constant(-0.0, x.dtype))  # XNNPACK would make a padding with +0 a part of the next kernel
+    return _cut(node.replace(x=x), node.shape)

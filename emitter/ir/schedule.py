@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Hashable
 
 from jax2tflite.emitter.ir import Value, walk
-from jax2tflite.emitter.ir.ops import Control, If, ShapeOf, While
+from jax2tflite.emitter.ir.ops import Control, If, Result, ShapeOf, While
 from jax2tflite.emitter.ir.value import Values
 
 
@@ -58,7 +58,8 @@ def _exclusive_sides(order: list[Value], results: Values) -> dict[Value, Hashabl
             if side is None and isinstance(node, If) and position:
                 side = (node, position > len(node.inputs) // 2)
             sides[x] = side if sides.get(x, side) == side else None
-    return sides
+    # A loop or a branch gives all its results at once.
+    return sides | {x: sides[x.control] for x in order if isinstance(x, Result)}
 
 
 def _free_of_data(order: list[Value]) -> set[Value]:

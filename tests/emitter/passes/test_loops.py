@@ -79,3 +79,11 @@ def test_a_scan_that_also_shares_large_weights_stays_a_loop():
     stack, shared = rand(12, 140, 140) / 12, rand(140, 140) / 12
     model = check(lambda x: lax.scan(lambda x, w: (jax.nn.tanh(x @ w @ shared), None), x, stack)[0], rand(3, 140))
     assert model.counts["WHILE"] == 1
+
+
+def test_one_result_of_a_branch_is_used_only_inside_another():
+    def function(x, y, first, second):
+        u, v = lax.cond(first, lambda: (jnp.sin(x), jnp.cos(y)), lambda: (x * y, x + y))
+        return u, lax.cond(second, lambda: v * 2, lambda: x)
+
+    check(function, rand(3), rand(3, seed=1), True, True, more=[(rand(3), rand(3), False, True)], backend="direct")

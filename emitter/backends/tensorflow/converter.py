@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from ai_edge_litert import schema_py_generated as schema
+from tensorflow.python.eager import context
 
 from jax2tflite.emitter.backends.tensorflow.graph import GraphBuilder, data_constants
 from jax2tflite.emitter.ir import Program, Value, dims
@@ -25,6 +26,7 @@ tf.get_logger().setLevel("ERROR")
 logging.getLogger("absl").setLevel("ERROR")  # it advises a way through SavedModel, which takes longer and adds nothing
 
 _SUBGRAPH_FIELDS = ("condSubgraphIndex", "bodySubgraphIndex", "thenSubgraphIndex", "elseSubgraphIndex")
+_FIXED_NAME = re.compile(r"(while|if)_[a-z]+_function(_\d+)?")
 
 
 def emit(program: Program, example: Mapping[str, int], model: ModelFile) -> int:
@@ -50,6 +52,7 @@ def emit(program: Program, example: Mapping[str, int], model: ModelFile) -> int:
 
 
 def _converted(function: Any) -> Any:
+    _forget_earlier_loops()
     converter = tf.lite.TFLiteConverter.from_concrete_functions([function])
     converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]
     converter.canonicalizing_inf_as_min_max_float = False
@@ -57,6 +60,14 @@ def _converted(function: Any) -> Any:
     for subgraph in converted.subgraphs:
         as_lists(subgraph)
     return converted
+
+
+def _forget_earlier_loops() -> None:
+    """It leaves parts of some loops registered under fixed names, and then fails on the next such loop."""
+    registry = context.context()
+    for name in filter(_FIXED_NAME.fullmatch, registry.list_function_names()):
+        while registry.has_function(name):
+            registry.remove_function(name)
 
 
 def _check_portable(model: Any) -> None:

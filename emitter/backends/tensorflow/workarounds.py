@@ -1,7 +1,7 @@
 """Passes that keep the TFLite converter's own optimizer from undoing ours."""
 
 from jax2tflite.emitter import targets
-from jax2tflite.emitter.ir import Analysis, Rules, Value, b, ops, rule
+from jax2tflite.emitter.ir import Analysis, Rules, Value, b, dims, ops, rule
 from jax2tflite.emitter.ir.dtypes import CARRIERS, F32
 from jax2tflite.emitter.passes import OPTIMIZED, Pass
 from jax2tflite.emitter.passes.devices import copies
@@ -92,6 +92,20 @@ def operand_with_added_axes(node: ops.Binary | ops.Select, *, options: Options) 
     return node.on(copies.copied(x) if is_exposed(x) else x for x in node.inputs)
 
 
+@rule
+def product_of_two_matrices(node: ops.MatmulTransposed) -> Value | None:
+    """It would make a FULLY_CONNECTED with computed weights, which runs outside XNNPACK, and clamps infinity."""
+    return b.reshape(node.on(b.expand_dims(x, 0) for x in node.inputs), node.shape) if node.rank == 2 else None
+
+
+@rule
+def operands_of_many_axes(node: ops.Binary) -> Value | None:
+    """It would move the op ahead of both reshapes, to a rank at which it takes only static shapes."""
+    match node.inputs:
+        case ops.Reshape(x), ops.Reshape(y) if min(x.rank, y.rank) > 4 and not dims.is_static(x.shape):
+            return node.replace(x=b.copy(node.x))
+
+
 def _is_used(options: Options) -> bool:
     return options.backend == "tf"
 
@@ -104,10 +118,12 @@ def _needs_layers(options: Options) -> bool:
 
 _EDGES = Rules(broadcast_before_the_edge, gather_behind_the_edge, division_by_a_root, negated_order, once=True)
 _FUSIONS = Rules(logarithm_of_a_sum, choice_of_equal_shapes, transposed_operand, once=True)
+_RANKS = Rules(product_of_two_matrices, operands_of_many_axes, once=True)
 
 BEFORE_THE_TARGET = [Pass("shield casts and roots from the converter", OPTIMIZED, _EDGES, when=_is_used)]
 AFTER_THE_TARGET = [
     Pass("keep the converter to the target's kernels", OPTIMIZED, _FUSIONS, when=_is_used),
+    Pass("keep the converter from changing ranks", OPTIMIZED, _RANKS, when=_is_used),
     Pass("flatten rows for the converter", OPTIMIZED, Rules(ranks.flat_rows, once=True), when=_needs_layers),
     Pass("keep ranks from the converter", OPTIMIZED, Rules(operand_with_added_axes, once=True), when=_is_used),
 ]

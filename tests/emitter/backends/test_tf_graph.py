@@ -35,3 +35,26 @@ def test_a_loop_on_a_symbolic_shape_whose_static_sizes_the_converter_loses():
 @pytest.mark.parametrize("shape", [(), (3, 2)])
 def test_a_complex_result_of_a_static_shape(shape):
     check(lax.complex, rand(*shape), rand(*shape, seed=1), backend="tf")
+
+
+def test_a_product_of_two_computed_matrices_keeps_infinity():
+    x = rand(4, 3)
+    x[1, 1] = -np.inf
+    model = check(lambda x, y: x @ y.T, x, rand(2, 3), backend="tf", numerics="strict")
+    assert "FULLY_CONNECTED" not in model.ops
+
+
+def test_a_comparison_on_five_axes_of_symbolic_size():
+    x = rand(1, 1, 3, 1, 1)
+    check(lambda x, y: x < y, x, -x, shapes=["1, 1, b, 1, 1"] * 2, backend="tf")
+
+
+def test_a_branch_in_a_loop_converts_twice_in_one_process():
+    def function(x, trips):
+        def body(_, u):
+            return lax.cond(u.sum() > -1.0, jnp.zeros_like, lambda v: lax.shift_right_logical(v, u), u)
+
+        return lax.fori_loop(0, trips, body, x)
+
+    for size in (3, 5):
+        check(function, np.arange(size, dtype=np.int32) - 4, TRIPS, backend="tf")

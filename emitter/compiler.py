@@ -15,6 +15,7 @@ from jax2tflite.emitter.passes.fuse import norms, patterns, pools, products, res
 from jax2tflite.emitter.passes.legalize import carriers, complex_pairs, empties, guards, integers, ranks, results, sizes
 from jax2tflite.emitter.passes.tune import loops, scans
 from jax2tflite.emitter.tflite import ModelFile
+from jax2tflite.emitter.tflite.aliases import protect_aliases
 from jax2tflite.emitter.tflite.outputs import fit_to_buffers
 from jax2tflite.schemas import Options
 
@@ -111,4 +112,5 @@ def emit(entries: Sequence[Entry], programs: Sequence[Program], options: Options
         subgraph = backend.emit(program, entry.example, model)
         fit_to_buffers(model, subgraph)
         model.add_signature(entry.name, subgraph, list(program.inputs), list(program.outputs))
+    protect_aliases(model)
     return model

@@ -1,0 +1,95 @@
+"""Keeps the runtime from overwriting a tensor that is still to be read.
+
+Its memory planner lets a RESHAPE share its operand's memory, and lets a few kernels write over an operand that has no
+other reader. It counts the readers of that operand, and of the first tensor in that memory, but of none in between.
+So after `x = a * a + b`, `x.reshape(-1) * c` may destroy `x`. This edits the file, since the TFLite converter moves
+reshapes about.
+"""
+
+import copy
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from ai_edge_litert import schema_py_generated as schema
+
+from jax2tflite.emitter.tflite.model_file import ModelFile
+from jax2tflite.emitter.tflite.tensors import is_resizable, shape_of, type_of
+from jax2tflite.emitter.tflite.uses import Operator, new_operator
+
+_VIEWS = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "BITCAST")
+_OVERWRITTEN = {"ADD": 2, "SUB": 2, "MUL": 2, "DIV": 2, "SOFTMAX": 1, "DYNAMIC_UPDATE_SLICE": 1}
+"""How many of each kernel's first operands it may write over."""
+
+
+def protect_aliases(model: ModelFile) -> None:
+    for subgraph, graph in enumerate(model.subgraphs):
+        flow = _Flow(model, subgraph)
+        hazards = [(op, at) for op in flow.operators for at in flow.overwritable(op) if flow.is_needed_later(op, at)]
+        for op, position in hazards:
+            copying = _copy_of(model, subgraph, op.raw.inputs[position])
+            graph.operators.insert(graph.operators.index(op.raw), copying)
+            op.raw.inputs[position] = copying.outputs[0]
+
+
+class _Flow:
+    """Who writes and who reads each tensor of a subgraph."""
+
+    def __init__(self, model: ModelFile, subgraph: int) -> None:
+        self.graph = model.subgraphs[subgraph]
+        self.operators = [Operator(model, subgraph, raw) for raw in self.graph.operators]
+        self.writers = {index: op for op in self.operators for index in op.raw.outputs}
+        self.readers: dict[int, list[Operator]] = defaultdict(list)
+        for op in self.operators:
+            for index in op.raw.inputs:
+                self.readers[index].append(op)
+
+    def overwritable(self, op: Operator) -> Iterator[int]:
+        """The positions of the operands in whose memory it may put its result."""
+        for position, index in enumerate(op.raw.inputs[: _OVERWRITTEN.get(op.name, 0)]):
+            is_spent = index in self.writers and len(self.readers[index]) == 1
+            if is_spent and _may_be_as_large(self.graph.tensors[index], op.outputs[0]):
+                yield position
+
+    def is_needed_later(self, op: Operator, position: int) -> bool:
+        """A delegate changes the order of operators, so only those that `op` depends on are sure to come first."""
+        index, is_shared = op.raw.inputs[position], False
+        while (writer := self.writers[index]).name in _VIEWS and writer.raw.inputs[0] in self.writers:
+            is_shared |= len(self.readers[index]) > 1
+            index = writer.raw.inputs[0]
+        if len(self.readers[index]) > 1:  # the planner sees these readers, unless it is in the memory of another
+            is_shared = any(True for _ in self.overwritable(writer))
+        return is_shared and not self._users(index) <= self._ancestors(op)
+
+    def _users(self, index: int) -> set[Operator]:
+        """Those that read the tensor, or a view of it."""
+        own = self.readers[index]
+        return set(own).union(*(self._users(op.raw.outputs[0]) for op in own if op.name in _VIEWS))
+
+    def _ancestors(self, op: Operator) -> set[Operator]:
+        found, pending = {op}, [op]
+        while pending:
+            new = {self.writers[index] for index in pending.pop().raw.inputs if index in self.writers} - found
+            found |= new
+            pending += new
+        return found
+
+
+def _may_be_as_large(x: Any, y: Any) -> bool:
+    """The planner leaves tensors of up to four bytes alone."""
+    size = math.prod(shape_of(y))
+    return is_resizable(y) or (size == math.prod(shape_of(x)) and (size > 1 or type_of(y) == "int64"))
+
+
+def _copy_of(model: ModelFile, subgraph: int, index: int) -> schema.OperatorT:
+    """Delegates take a MAXIMUM of floats, and no CAST."""
+    tensors = model.subgraphs[subgraph].tensors
+    source, result = tensors[index], len(tensors)
+    tensors.append(copy.copy(source))
+    if value := model.values.get((subgraph, index)):
+        model.values[subgraph, result] = value
+    name, inputs = ("MAXIMUM", [index, index]) if type_of(source) == "float32" else ("CAST", [index])
+    raw = new_operator(model, name, inputs, [result])
+    Operator(model, subgraph, raw).require_version()
+    return raw

@@ -27,8 +27,8 @@ class Outcome:
 def run(seeds: range, given: Mapping[str, object], runner: Runner, bundle: int = BLOCK) -> Iterator[Outcome]:
     """The seed decides the back end and the numerics, unless they are among the `given` options."""
     for (block, _), members in itertools.groupby(seeds, lambda seed: (seed // BLOCK, seed % BLOCK // bundle)):
-        # Two blocks in 16 go to the tf back end, which takes several times as long.
-        chosen = {"backend": "tf" if block % 16 in (2, 3) else "direct", "numerics": "strict" if block % 2 else "fast"}
+        # Two blocks in 20 go to the tf back end, which takes several times as long.
+        chosen = {"backend": "tf" if block % 20 in (2, 3) else "direct", "numerics": "strict" if block % 2 else "fast"}
         options, sizes = Options.model_validate({**chosen, **given}), _sizes(random.Random(block))
         programs = {seed: generate(seed, sizes, finite=options.numerics == "fast") for seed in members}
         yield from outcomes(programs, options, runner)

@@ -60,8 +60,18 @@ class Evaluation:
         result = primitives.apply(primitive, operands, parameters)
         if primitive.multiple_results:
             return result
-        if primitive.name in _ROUNDING and result.dtype.kind in "fc":
-            result = self._rounded(np.asarray(result), primitive, operands, parameters)
+        name, result = primitive.name, np.asarray(result)
+        if name in _ARITHMETIC and result.dtype.kind in "fc" and not np.isfinite(result).all():
+            self.is_defined &= name != "fft"
+            self.overflows |= _overflows(primitive, operands, parameters)
+        if self._ulps and name in _ROUNDING and result.dtype.kind in "fc":
+            result = self._rerounded(result, _error_scale(primitive, operands, parameters, result), name)
+        elif self._ulps and name in ("eq", "ne") and operands[0].dtype.kind == "f":
+            # Noise parts equal numbers, but hardly ever makes two equal.
+            is_near = (operands[0] != operands[1]) & np.isclose(operands[0], operands[1], rtol=64 * _EPSILON, atol=0)
+            result = result ^ (is_near & self._coins(result))
+        if self._ulps and result.dtype.kind == "f":  # `copysign` and `top_k` see the sign of a NaN
+            result = np.where(np.isnan(result) & self._coins(result), -result, result)
         return [result]
 
     def _while(
@@ -85,29 +95,35 @@ class Evaluation:
                 stack[step] = row
         return state + stacks
 
-    def _rounded(self, result: Array, op: Primitive, operands: list[Array], parameters: Mapping[str, Any]) -> Array:
-        name = op.name
-        if name in _ARITHMETIC and not np.isfinite(result).all():
-            self.is_defined &= name != "fft"
-            tame = [np.where(np.isfinite(x), x, np.zeros_like(x)) for x in operands]
-            is_reciprocal = name == "integer_pow" and parameters["y"] < 0
-            self.overflows |= not (is_reciprocal or np.isfinite(primitives.apply(op, tame, parameters)).all())
-        if not self._ulps:
-            return result
-        size = abs(result)
-        if name in ADDITIONS:
-            size = np.where(result == 0, 0, np.maximum(abs(operands[0]), abs(operands[1])))
-        elif name in _SUMS:
-            size = np.asarray(
-                primitives.apply(op, [abs(x) if x.dtype.kind == "f" else x for x in operands], parameters)
-            )
-        elif name in ("sin", "cos"):
-            size = np.minimum(abs(operands[0]), 1)
-        elif name == "fft":
-            size = size.max(-1, keepdims=True, initial=0)
-        noise = self._rng.uniform(-1, 1, (2, *result.shape))
-        error = (noise[0] + 1j * noise[1] if result.dtype.kind == "c" else noise[0]) * size * self._ulps * _EPSILON
+    def _coins(self, like: Array) -> Array:
+        return np.asarray(self._rng.random(like.shape) < 0.5)
+
+    def _rerounded(self, result: Array, scale: Array, name: str) -> Array:
+        noise, reach = self._rng.uniform(-1, 1, (2, *result.shape)), scale * np.float64(self._ulps * _EPSILON)
+        error = (noise[0] + 1j * noise[1] if result.dtype.kind == "c" else noise[0]) * reach
         moved = np.where(np.isfinite(error) & (error != 0), result + error, result)
-        if name in _SUMS and result.dtype.kind == "f":  # the sign of a sum of zeros depends on what it starts from
-            moved = np.where(moved == 0, np.copysign(0, noise[0]), moved)
-        return moved.astype(result.dtype)
+        if name == "pow":  # its kernel alone keeps denormals
+            moved = np.where((result == 0) & (noise[1] > 0.5), 1e-40, moved)
+        # Terms may cancel exactly. The sign of a sum that is zero depends on what it starts from.
+        cancels = (abs(result) <= reach) & np.isfinite(reach) & self._coins(result)
+        zero = np.copysign(0, noise[1]) if name in _SUMS or name == "fft" else np.where(result == 0, result, 0)
+        return np.where(cancels, zero, moved).astype(result.dtype)
+
+
+def _overflows(op: Primitive, operands: list[Array], parameters: Mapping[str, Any]) -> bool:
+    is_reciprocal = op.name == "integer_pow" and parameters["y"] < 0
+    tame = [np.where(np.isfinite(x), x, np.zeros_like(x)) for x in operands]
+    return not (is_reciprocal or np.isfinite(primitives.apply(op, tame, parameters)).all())
+
+
+def _error_scale(op: Primitive, operands: list[Array], parameters: Mapping[str, Any], result: Array) -> Array:
+    """What the op's rounding error is in proportion to."""
+    if op.name in ADDITIONS:
+        return np.where(result == 0, 0, np.maximum(abs(operands[0]), abs(operands[1])))
+    if op.name in _SUMS:
+        return np.asarray(primitives.apply(op, [abs(x) if x.dtype.kind == "f" else x for x in operands], parameters))
+    if op.name in ("sin", "cos"):
+        return np.minimum(abs(operands[0]), 1)
+    if op.name == "erfc":  # as part of a GELU, whose kernel computes 1 + erf
+        return np.ones_like(result)
+    return abs(result).max(-1, keepdims=True, initial=0) if op.name == "fft" else abs(result)

@@ -108,7 +108,7 @@ class _Writer:
             return
         result = self.scope[name]
         static_size = np.prod([size if isinstance(size, int) else 4 for size in result.shape])
-        if isinstance(result, jax.Array) and result.ndim <= 6 and 0 < static_size <= _MOST_ELEMENTS:
+        if result.dtype.kind in "fiub" and result.ndim <= 6 and 0 < static_size <= _MOST_ELEMENTS:
             block.lines += lines
             block.visible.append(name)
 

@@ -1,6 +1,7 @@
 """JAX's primitives on NumPy arrays. XLA takes longer to compile a program than all else takes to test it."""
 
 import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -74,6 +75,47 @@ def _padded(x: Array, filling: Array, padding_config: Sequence[tuple[int, int, i
     return x
 
 
+def _places(
+    x: Array, indices: Array, shape: Sequence[int], numbers: Any, sizes: Sequence[int] | None = None
+) -> tuple[tuple[Array, ...], Array]:
+    """For each element of a gather or of a scatter's update, its clamped place in `x`, and whether it was inside."""
+    window_axes, dropped, indexed, batched, index_batches = numbers
+    grid, kept = np.indices(shape), [axis for axis in range(x.ndim) if axis not in (*dropped, *batched)]
+    batch = [grid[axis] for axis in range(len(shape)) if axis not in window_axes]
+    own = {axis: grid[source] for axis, source in zip(kept, window_axes)}
+    own |= {axis: batch[source] for axis, source in zip(batched, index_batches)}
+    lengths = dict(enumerate(sizes)) if sizes else {axis: shape[source] for axis, source in zip(kept, window_axes)}
+    places, inside = [own.get(axis, np.zeros(shape, int)) for axis in range(x.ndim)], np.ones(shape, bool)
+    for position, axis in enumerate(indexed):
+        start = indices[(*batch, position)].astype(np.int64)
+        clamped = np.clip(start, 0, x.shape[axis] - lengths.get(axis, 1))
+        places[axis], inside = places[axis] + clamped, inside & (start == clamped)
+    return tuple(places), inside
+
+
+def _gather(x: Array, indices: Array, **parameters: Any) -> Array:
+    shape = jax.lax.gather_p.abstract_eval(jax.typeof(x), jax.typeof(indices), **parameters)[0].shape
+    if not x.size:
+        return np.asarray(jax.lax.gather_p.bind(x, indices, **parameters))
+    places, inside = _places(x, indices, shape, parameters["dimension_numbers"], parameters["slice_sizes"])
+    is_filled = parameters["mode"] == jax.lax.GatherScatterMode.FILL_OR_DROP
+    return np.where(inside, x[places], np.array(parameters["fill_value"], x.dtype)) if is_filled else x[places]
+
+
+def _scatter(combine: Callable[..., object]) -> Callable[..., Array]:
+    def scatter(x: Array, indices: Array, update: Array, dimension_numbers: Any, mode: Any, **_: Any) -> Array:
+        places, inside = _places(x, indices, update.shape, dimension_numbers)
+        written, result = (inside | (mode == jax.lax.GatherScatterMode.CLIP)) & (x.size > 0), x.copy()
+        combine(result, tuple(each[written] for each in places), update[written])
+        return result
+
+    return scatter
+
+
+def _fourier(x: Array, fft_type: Any, fft_lengths: Sequence[int]) -> Array:
+    return getattr(np.fft, f"{fft_type.name.lower()}n")(x, fft_lengths, range(-len(fft_lengths), 0))
+
+
 def _extreme(function: Any, sign: int) -> Callable[..., Array]:
     def reduced(x: Array, axes: Sequence[int], **_: Any) -> Array:
         limits = {"f": (-np.inf, np.inf), "b": (False, True)}.get(x.dtype.kind)
@@ -111,6 +153,13 @@ _IN_NUMPY: dict[str, Callable[..., Any]] = {
     ],
     "dynamic_slice": lambda x, *starts, slice_sizes: x[_window(x, starts, slice_sizes)],
     "dynamic_update_slice": _updated,
+    "gather": _gather,
+    "scatter": _scatter(operator.setitem),
+    "scatter-add": _scatter(np.add.at),
+    "scatter-mul": _scatter(np.multiply.at),
+    "scatter-max": _scatter(np.maximum.at),
+    "scatter-min": _scatter(np.minimum.at),
+    "fft": _fourier,
     "select_n": lambda which, *cases: np.choose(which, cases, mode="clip"),
     "eq": np.equal,
     "ne": np.not_equal,

@@ -11,7 +11,7 @@ from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.frontend.loading import load_entries
 from jax2tflite.emitter.ir import workspace
 from jax2tflite.emitter.reporting import unchecked
-from jax2tflite.emitter.runtimes import Interpreter, RunFailed, Runtime, Worker
+from jax2tflite.emitter.runtimes import Compiled, Interpreter, RunFailed, Runtime, Worker
 from jax2tflite.emitter.tflite import ModelFile, StoredModel
 from jax2tflite.schemas import Limits, Options, Unsupported
 from tools.fuzz.programs import Array
@@ -52,6 +52,7 @@ class Runner:
         target, stored = targets.named(options.target), StoredModel(path)
         yield Interpreter("xnnpack", self._current, stored, delegated=True)
         yield Interpreter("builtin", self._current, stored, delegated=False)
+        yield Compiled("compiled_model", self._current, model, path)
         if self._old and target.has_old_runtime:
             yield Interpreter("tflite_runtime", self._old, stored, delegated=True)
         yield from target.runtimes(model, path, self._limits, unchecked([entry], options, converted=True), stack)

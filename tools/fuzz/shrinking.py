@@ -79,14 +79,20 @@ def _parts(node: ast.expr) -> list[ast.expr]:
 
 
 def _shorter_axes(program: Program) -> Iterator[Program]:
-    """All axes of one length are halved together, so that they still agree."""
-    lengths = {size for shape in program.shapes.values() for size in shape if isinstance(size, int) and size > 1}
-    for length in sorted(lengths, reverse=True):
-        for kept in (slice(length // 2), slice(length // 2, None)):
-            shorter = len(range(length)[kept])
-            shapes = {name: tuple(shorter if x == length else x for x in each) for name, each in program.shapes.items()}
-            cuts = {name: [kept if x == length else slice(None) for x in each] for name, each in program.shapes.items()}
-            samples = [
-                {name: sample[name][(*cut, ...)].copy() for name, cut in cuts.items()} for sample in program.samples
-            ]
-            yield Program(program.body, shapes, samples)
+    """Axes are halved together, so that they still agree: those that broadcasting lines up, or all of one length."""
+    sizes = {(name, i - len(shape)): size for name, shape in program.shapes.items() for i, size in enumerate(shape)}
+    lengths = {place: size for place, size in sizes.items() if isinstance(size, int) and size > 1}
+    for (_, axis), length in sorted(lengths.items(), key=lambda each: -each[1]):
+        alike = [place for place in lengths if lengths[place] == length]
+        for places in (alike, [place for place in alike if place[1] == axis]):
+            for kept in (range(length // 2), range(length // 2, length)):
+                yield _cut(program, places, kept)
+
+
+def _cut(program: Program, places: list[tuple[str, int]], kept: range) -> Program:
+    shapes, samples = {name: list(x) for name, x in program.shapes.items()}, [dict(x) for x in program.samples]
+    for name, axis in places:
+        shapes[name][axis] = len(kept)
+        for sample in samples:
+            sample[name] = sample[name].take(kept, axis)
+    return Program(program.body, {name: tuple(x) for name, x in shapes.items()}, samples)

@@ -28,6 +28,7 @@ _LEGALIZE = [
 
 _AXES_BACK = Rules(layout.reshape_after_elementwise, attention.smaller_operand_last)
 _SPELLINGS = Rules(patterns, *resizing.SPELLINGS, norms.inverse_root_last, norms.scale_last)
+_WITHOUT_TRANSPOSES = Rules(layout, patterns, resizing.merged_resizes, attention.scale_queries)
 _ON_IMAGES = Rules(layout, pools, norms.groups_as_channels, norms.whole_axes_first, attention.rows_in_stored_order)
 _CHOOSE_KERNELS = [
     Pass("merge equal weights", CARRIED, sharing.merge_equal_weights, jointly=True),
@@ -40,7 +41,7 @@ _CHOOSE_KERNELS = [
     Pass("give reductions their axes back", CARRIED, _AXES_BACK),
     Pass("recognize activations", CARRIED, activations.recognize_activations, when=is_fast),
     Pass("recognize spellings", CARRIED, _SPELLINGS, when=is_fast),
-    Pass("cancel transposes", CARRIED, Rules(layout, resizing.merged_resizes, attention.scale_queries), when=is_fast),
+    Pass("cancel transposes", CARRIED, _WITHOUT_TRANSPOSES, when=is_fast),
     Pass("choose resizes", CARRIED, Rules(resizing.resize_by_kernel), when=is_fast),
     Pass("choose products", CARRIED, products.choose_products),
     # With transposes out of the way, each layer has its bias, norm and activation right behind it.

@@ -1,5 +1,7 @@
 """The gradient that JAX serialized with a function, as a program."""
 
+import dataclasses
+
 from jax2tflite.emitter import compiler
 from jax2tflite.emitter.formats.for_tensorflow import adapt
 from jax2tflite.emitter.frontend.entry import Entry, Port, load_gradient
@@ -17,7 +19,7 @@ def program_of(entry: Entry, options: Options, limits: Limits) -> Program:
     """From the entry's inputs and its differentiable outputs' cotangents, to its differentiable inputs' cotangents."""
     vjp = load_gradient(entry, limits)
     taken = [*vjp.inputs[: len(entry.inputs)], *filter(is_differentiable, vjp.inputs[len(entry.inputs) :])]
-    program = Program({port.name: vjp.program.inputs[port.name] for port in taken}, vjp.program.outputs)
+    program = dataclasses.replace(vjp.program, inputs={port.name: vjp.program.inputs[port.name] for port in taken})
     obstacles = list(vjp.obstacles)
     try:
         program = compiler.legalize(program, options)

@@ -133,8 +133,8 @@ class Analysis:
 def _of_constant(x: Value) -> Facts:
     assert isinstance(x, ops.Constant)
     if x.facts is None:
-        is_moved = isinstance(x.source, ops.Movement)
-        x.facts = hull(*map(_of_constant, x.source.sources)) if is_moved else of_array(x.data)
+        recipe = x.source
+        x.facts = hull(*map(_of_constant, recipe.sources)) if isinstance(recipe, ops.Movement) else of_array(x.data)
     return x.facts
 
 

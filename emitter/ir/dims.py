@@ -160,8 +160,8 @@ def _periodicity(node: ast.expr) -> tuple[int, float]:
             period, offset = _periodicity(x)
             return period * n, offset + n
         case ast.BinOp(x, ast.Add() | ast.Sub(), y) | ast.Call(ast.Name("max" | "min"), [x, y]):
-            periods, offsets = zip(_periodicity(x), _periodicity(y))
-            return math.lcm(*periods), sum(offsets)
+            (period, offset), (other_period, other_offset) = _periodicity(x), _periodicity(y)
+            return math.lcm(period, other_period), offset + other_offset
     return 1, math.inf
 
 

@@ -1,5 +1,6 @@
 """Copies that keep the GPU accelerator from mistakes with its operands. For programs of images."""
 
+import dataclasses
 from collections.abc import Mapping
 
 import numpy as np
@@ -37,7 +38,7 @@ def separate_operands(program: Program) -> Program:
         if made.inputs and max(program.uses[x], program.uses[made]) > 1:
             with on_behalf_of(x.origin):
                 outputs[name] = copied(x)
-    return Program(program.inputs, outputs, program.stands_for, program.own_weights)
+    return dataclasses.replace(program, outputs=outputs)
 
 
 @rule

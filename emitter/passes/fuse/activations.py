@@ -8,7 +8,7 @@ Before: 0.5 * x * erfc(-x / sqrt(2)), some 60 ops.   After: gelu(x).
 
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -91,7 +91,8 @@ class _Stretches:
         steps = walk([node], lambda each: each is x or each.is_constant)
         place = {each: i for i, each in enumerate([x, *steps])}
         spelling = tuple((type(y), *y.attributes.values(), *(place.get(z, z) for z in y.inputs)) for y in steps)
-        if (key := (spelling, function, special)) not in self.verdicts:
+        key: Any = spelling, function, special
+        if key not in self.verdicts:
             self.verdicts[key] = _agrees(steps, x, function, special)
         return self.verdicts[key]
 

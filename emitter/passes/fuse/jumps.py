@@ -19,14 +19,15 @@ def with_all_jumps(grid: Array, x: Value, steps: Sequence[Value]) -> Array | Non
     """The grid, and the floats on either side of each jump. None if those cannot be found for certain.
 
     Only a comparison may make the function jump, and only one of a constant with a chain of ops that each take one
-    operand. Once the points include where each link changes its sign, the chain is monotone between any two.
+    operand, or choose among chains. Once the points include where each link changes its sign or its choice, the chain
+    is monotone between any two.
     So a comparison whose operands lie in the same order at both does not change in between.
     """
     chains, watched = {x}, [x]
     for node in steps:
-        operands = {each for each in node.inputs if not each.is_constant}
-        is_link = len(operands) == 1 and operands <= chains
-        if is_link and isinstance(node, _Monotone):
+        operands = {each for each in node.inputs if not each.is_constant and each.dtype != BOOL}
+        is_link = (len(operands) == 1 or isinstance(node, ops.Select)) and operands <= chains
+        if is_link and isinstance(node, _Monotone | ops.Select):
             chains.add(node)
         elif isinstance(node, ops.Comparison) and node.x.dtype == F32:
             if not is_link:

@@ -31,7 +31,8 @@ ACTIVATIONS = {
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_activation_becomes_its_kernel(name, backend):
     function, ops = ACTIVATIONS[name]
-    assert check(function, 4 * rand(3, 40), shapes=("b, 40",), backend=backend).ops == ops
+    model = check(lambda x: function(jnp.sin(x).cumsum(1)), rand(3, 40), shapes=("b, 40",), backend=backend)
+    assert model.ops == ["SIN", "CUMSUM", *ops]
 
 
 @pytest.mark.parametrize("function", [jax.nn.softplus, jax.nn.selu, jax.nn.mish, jax.nn.hard_sigmoid])

@@ -37,7 +37,8 @@ def test_a_nan_that_is_compared_or_counted():
     def seen(a, b):
         x = a / b
         kept = jax.nn.relu(x)
-        return ~(x < 1), ~(x >= 1), jnp.where(~(x <= 0), 1, 2), kept < 0.5, kept.argmax(1), x.astype(int), x.astype("i1")
+        casts = x.astype(int), x.astype("i1")
+        return ~(x < 1), ~(x >= 1), jnp.where(~(x <= 0), 1, 2), kept < 0.5, kept.argmax(1), *casts
 
     check(seen, ABOVE, BELOW)
 
@@ -87,7 +88,8 @@ def test_an_overflow_that_the_program_tests_for():
 def test_functions_that_jax_builds_on_the_ends_of_the_range():
     check(lambda x: (jnp.abs(jnp.fft.rfft(x)), jnp.hypot(x, x[::-1])), rand(4, 16) * f32(5e-5))
     check(jax.nn.sigmoid, np.complex64([-200 + 1j, 200 - 2j, 1 + 1j, -100]))
-    check(jnp.exp2, jnp.array([96, 96.5, 97, 97.5], jnp.bfloat16), tol=5e-3)
+    powers = jnp.array([96, 96.5, 97, 97.5], jnp.bfloat16)  # exported, it is exp of a product that is rounded
+    check(jax.export.export(jax.jit(jnp.exp2))(powers).call, powers, tol=5e-3)
     check(lambda key, p: jax.random.multinomial(key, 20.0, p), np.uint32([1, 42]), f32([0.25, 0.25, 0.5]))
 
 

@@ -74,7 +74,7 @@ def derived(node: Value, known: Known, overflows: bool) -> Facts:
             return hull(*map(known, sources))
         case ops.Select(condition, yes, no):
             return hull(_chosen(yes, condition, True, known), _chosen(no, condition, False, known))
-        case ops.Sub(x, ops.Max(same)) if same is x:
+        case ops.Sub(x) if shifted_axes(node):
             return _sum(known(x), _negated(known(x)), overflows)._replace(high=0, skips_zero=False)
         case ops.Mul(x, y) if x is y:
             return _square(known(x), overflows)
@@ -93,6 +93,21 @@ def derived(node: Value, known: Known, overflows: bool) -> Facts:
     if type(node) in _ARITHMETIC:
         return _ARITHMETIC[type(node)](known(node.inputs[0]), known(node.inputs[1]), overflows)
     return _UNARY[type(node)](known(node.inputs[0])) if type(node) in _UNARY else ANYTHING
+
+
+def shifted_axes(node: Value) -> tuple[int, ...]:
+    """If it is a value less its own maximum, the axes of that."""
+    if not isinstance(node, ops.Sub):
+        return ()
+    top = node.y
+    while isinstance(top, ops.Reshape) or (isinstance(top, ops.Transpose) and _keeps_order(top)):
+        top = top.x
+    return top.axes if isinstance(top, ops.Max) and top.x is node.x and top.shape == node.y.shape else ()
+
+
+def _keeps_order(node: ops.Transpose) -> bool:
+    moved = [axis for axis in node.order if node.x.shape[axis] != 1]
+    return moved == sorted(moved)
 
 
 def _least(size: Dim) -> int:

@@ -1,7 +1,8 @@
 """Fuses the few ops that libraries write out into the kernels that do them at once."""
 
 from jax2tflite.emitter.ir import F32, Analysis, Value, b, dims, ops, rule
-from jax2tflite.emitter.ir.ops import AlongRows, Div, Exp, Log, Max, Mul, Reshape, Sub, Sum
+from jax2tflite.emitter.ir.facts import shifted_axes
+from jax2tflite.emitter.ir.ops import AlongRows, Div, Exp, Log, Mul, Reshape, Sub, Sum
 
 _SAFE_EXPONENT = 40
 """Within this, `exp` neither overflows nor vanishes, even in a long sum or a quotient."""
@@ -9,11 +10,10 @@ _SAFE_EXPONENT = 40
 
 def _along(op: type[AlongRows], exponent: Value, axis: int, facts: Analysis) -> Value | None:
     """The kernel subtracts the maximum, so the program must too, or have no need to."""
-    match exponent:
-        case Sub(x, Max(same, axes)) if same is x and axes == (axis,):
-            exponent = x
-        case _ if facts(exponent).magnitude > _SAFE_EXPONENT:
-            return None
+    if shifted_axes(exponent) == (axis,):
+        exponent = exponent.inputs[0]
+    elif facts(exponent).magnitude > _SAFE_EXPONENT:
+        return None
     return b.move_axis(op(b.move_axis(exponent, axis, -1)), -1, axis)
 
 

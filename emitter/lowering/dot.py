@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jax2tflite.emitter.ir import BOOL, I32, DType, Value, b, dims
+from jax2tflite.emitter.ir import BOOL, F32, I32, DType, Value, b, dims, dtypes
 from jax2tflite.emitter.lowering.registry import Types, lowers
 
 Axes = list[int]
@@ -23,6 +23,25 @@ def dot_general(x: Value, y: Value, *, dot_dimension_numbers: Any, types: Types)
     product = _product(y, x, (y_batch, x_batch), (y_summed, x_summed), dtype)
     batch, first_row = len(x_batch), y.rank - len(y_summed)
     return b.transpose(product, [*range(batch), *range(first_row, product.rank), *range(batch, first_row)])
+
+
+@lowers("xla.scaled_dot")
+def scaled_dot(x: Value, y: Value, x_scale: Value, y_scale: Value, *, dimension_numbers: Any, types: Types) -> Value:
+    """Its roundings to bfloat16 are part of its meaning, so they are spelt out. Each scale covers a run of elements."""
+
+    def rounded(each: Value) -> Value:
+        return b.cast(b.cast(each, dtypes.BF16), F32)
+
+    def scaled(each: Value, scale: Value) -> Value:
+        for axis, (size, runs) in enumerate(zip(each.shape, scale.shape)):
+            spread = b.broadcast_to(
+                b.expand_dims(scale, axis + 1), dims.replaced(scale.shape, axis, runs, size // runs)
+            )
+            scale = b.reshape(spread, dims.replaced(scale.shape, axis, size))
+        return rounded(rounded(each) * rounded(scale))
+
+    summed, batch = ((list(first), list(second)) for first, second in dimension_numbers)
+    return b.cast(_product(scaled(x, x_scale), scaled(y, y_scale), batch, summed, F32), types[0].dtype)
 
 
 def _is_backwards(x: Value, y: Value, x_summed: Axes, y_summed: Axes) -> bool:

@@ -278,3 +278,11 @@ def test_common_ops_need_no_loop_and_do_not_grow(name):
     small, large = (check(COMMON[name], rand(n, n), np.arange(n, dtype=np.int32)[::-1] // 2) for n in (160, 320))
     assert "WHILE" not in large.ops
     assert len(large.ops) <= len(small.ops)
+
+
+@pytest.mark.parametrize("result", [jnp.bfloat16, jnp.float32])
+def test_scaled_dot_rounds_where_jax_does(result):
+    def function(x, y, x_scale, y_scale):
+        return lax.scaled_dot(x, y, lhs_scale=x_scale, rhs_scale=y_scale, preferred_element_type=result).astype("f")
+
+    check(function, rand(2, 8, 64), rand(2, 64, 8), rand(2, 8, 2), rand(2, 2, 8), tol=1e-6)

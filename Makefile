@@ -10,7 +10,7 @@ WITH_OLD_RUNTIME = $(if $(wildcard .venv-old/installed),JAX2TFLITE_OLD_RUNTIME=$
 WITH_LAVAPIPE = $(if $(wildcard .tools/lavapipe/ready),JAX2TFLITE_LAVAPIPE=$(abspath .tools/lavapipe))
 WITH_ARM = $(if $(wildcard .tools/arm/ready),JAX2TFLITE_ARM=$(abspath .tools/arm))
 
-.PHONY: install serve test lint fuzz old-runtime lavapipe arm-runtime docs pins
+.PHONY: install serve test lint fuzz faults old-runtime lavapipe arm-runtime docs pins
 
 install: $(INSTALLED)
 
@@ -28,6 +28,9 @@ lint: $(INSTALLED)
 
 fuzz: $(INSTALLED)
 	$(WITH_OLD_RUNTIME) $(WITH_LAVAPIPE) $(BIN)/python -m tools.fuzz $(ARGS)
+
+faults: $(INSTALLED)
+	$(BIN)/python -m tools.faults $(ARGS)
 
 old-runtime: .venv-old/installed
 

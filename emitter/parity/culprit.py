@@ -13,11 +13,12 @@ from jax2tflite.emitter.frontend.artifact.one_device import NotRunnable
 from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.ir import Array, dtypes
 from jax2tflite.emitter.parity import wording
+from jax2tflite.emitter.parity.ambiguity import UP_TO_SIGN
 from jax2tflite.emitter.parity.cases import Case
 from jax2tflite.emitter.parity.comparison import FLOAT32_TOLERANCE, HUGE, Closeness, distance, typical_size
 from jax2tflite.emitter.parity.reference import SHAKES, Reference
 from jax2tflite.emitter.parity.steadiness import jumps
-from jax2tflite.emitter.parity.tracing import Tracer, sites_of
+from jax2tflite.emitter.parity.tracing import Tracer
 from jax2tflite.emitter.runtimes import RunFailed
 from jax2tflite.schemas import Cause, Comparison, Culprit, Options, Step
 
@@ -28,7 +29,6 @@ _TRIPS = (0, 2, 16)
 """Those of a loop that are looked into."""
 _FLIPPED = 0.5
 """A vector whose sign is the other one has at least this error."""
-_UP_TO_SIGN = re.compile(r"syev|heev|gesdd|gesvd|eigh|svd", re.IGNORECASE)
 _MOVING = re.compile(
     r"(real_)?(dynamic_)?(reshape|transpose|(update_)?slice|gather|pad|concatenate|broadcast_in_dim|reverse|select)"
 )
@@ -45,15 +45,6 @@ class Failure:
     got: Array
     is_unsteady: bool = False
     """Whether JAX moves as far, in every element that differs, when it rounds otherwise."""
-
-
-def ambiguity(entry: Entry) -> str | None:
-    """Why the function has several right results on degenerate inputs, such as zeros and ties."""
-    if any(map(_UP_TO_SIGN.search, entry.ops)):
-        return "a degenerate matrix has no one right set of eigenvectors or singular vectors"
-    values = {**sites_of(entry.program), **entry.inner}
-    picks = any(site.op.endswith("reduce_window") and number for (_, number), (site, _) in values.items())
-    return "StableHLO does not say which of a window's equal elements is picked" if picks else None
 
 
 def diagnose(failure: Failure, reference: Reference, tracer: Tracer | None, options: Options) -> Culprit:
@@ -94,7 +85,7 @@ class _Symptom:
     def judge_whole(self, culprit: Culprit, reference: Reference) -> None:
         """What the output alone says, where no op is to blame."""
         is_blamed = culprit.cause == "wrong_op" and culprit.exact
-        if not is_blamed and any(map(_UP_TO_SIGN.search, self.entry.ops)) and self._differs_in_sign_only():
+        if not is_blamed and any(map(UP_TO_SIGN.search, self.entry.ops)) and self._differs_in_sign_only():
             culprit.cause = "ambiguous"
         if culprit.cause not in ("unknown", "rounding"):
             return
@@ -213,7 +204,7 @@ class _Search:
         cause: Cause = "wrong_op" if step.error >= _JUMP * max(error_in, symptom.noise) else "rounding"
         if _MOVING.fullmatch(step.op) and position and _may_be_inherited(step.error, error_in, *values):
             cause = "rounding"
-        if _UP_TO_SIGN.search(step.op) and values[0].ndim > 1 and step.error > _FLIPPED:
+        if UP_TO_SIGN.search(step.op) and values[0].ndim > 1 and step.error > _FLIPPED:
             cause = "ambiguous"
         elif symptom.is_fast and _leaves_finite_numbers(*values):
             cause = "non_finite"
@@ -240,7 +231,7 @@ class _Search:
 def _may_be_inherited(error_out: float, error_in: float, result: Array, *operands: Array) -> bool:
     """Errors are relative, so they seem to grow where an op keeps the small elements of its operand."""
     sizes = (np.abs(x[np.abs(x) < HUGE]).max(initial=0) for x in operands if x.dtype.kind in "fc")
-    return bool(error_out * typical_size(result) <= 2 * error_in * max(sizes, default=0))
+    return bool(error_out * typical_size(result) < 2 * error_in * max(sizes, default=0))
 
 
 def _leaves_finite_numbers(result: Array, *operands: Array) -> bool:

@@ -1,14 +1,16 @@
 """The ways in which a model from elsewhere differs from its artifact without any op being wrong."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from jax2tflite.emitter.ir import Array, Program, Value, dtypes, ops
 from jax2tflite.emitter.tflite import ModelFile, StoredModel, is_quantized, type_of
 
-_HOPS, _SOUGHT, _MERGED = 3, 4096, 8
-"""How many ops may be fused into one; how many of a weight's numbers are sought; how many weights may be merged."""
+_Linear = ops.Add | ops.Sub | ops.Mul | ops.Div | ops.Movement
+_MERGED = 8
+"""How many weights may be merged into one."""
 
 
 def quantization_of(graphs: ModelFile) -> str | None:
@@ -26,34 +28,64 @@ def quantization_of(graphs: ModelFile) -> str | None:
     return next((mode for mode, holds in modes if holds), None)
 
 
-def lacks_weights(model: StoredModel, graphs: ModelFile, program: Program, first_wrong: Value) -> bool:
-    """Whether the layer that starts with that value reads numbers which the model does not hold, in any layout.
+def lacks_weights(
+    model: StoredModel, graphs: ModelFile, program: Program, first_wrong: Value, reads: Sequence[Value]
+) -> bool:
+    """Whether the layer of that value has numbers which the model does not hold, in any layout.
 
-    A scale may have been folded into them. Then that counts only if the model lacks the last layer's too.
+    `reads` are the operands of its op, which may be a loop. A scale may have been folded into the weights. Then that
+    counts only if the model lacks the last layer's too.
     """
-    layer = {first_wrong}
-    for _ in range(_HOPS):
-        layer |= {node for node in program.values if not layer.isdisjoint(node.inputs)}
-    if not _weights([first_wrong]) or all(_holds(model, graphs, x) for x in _weights(list(layer))):
+    own = _weights([*reads, *first_wrong.inputs])
+    around = list(_foldable(program, first_wrong))
+    if all(_holds(model, graphs, x) for x in own + _weights(x for node in around for x in node.inputs)):
         return False
-    is_scaled = any(
-        isinstance(x, ops.Mul | ops.Div) and any(y.is_fixed for y in x.inputs) for x in layer - {first_wrong}
-    )
-    return not is_scaled or not _holds(model, graphs, _weights(program.values)[-1])
+    if not any(isinstance(node, ops.Mul | ops.Div) for node in around):
+        return bool(own)
+    return not _holds(model, graphs, _weights(x for node in program.values for x in node.inputs)[-1])
 
 
-def _weights(readers: Sequence[Value]) -> list[Value]:
-    operands = (x.x if isinstance(x, ops.Broadcast) else x for node in readers for x in node.inputs)
-    return [x for x in operands if x.is_constant and x.size > 1 and dtypes.is_float(x.dtype)]
+def _foldable(program: Program, layer: Value) -> Iterator[Value]:
+    """The arithmetic with constants before and after the layer, as far as nothing else reads what lies between."""
+    readers = defaultdict[Value, list[Value]](list)
+    for node in program.values:
+        for x in node.inputs:
+            readers[x].append(node)
+
+    def sources(node: Value) -> list[Value]:
+        return [x for x in node.inputs if not x.is_fixed]
+
+    for beside in (sources, readers.__getitem__):
+        node = layer
+        while len(found := beside(node)) == 1 and isinstance(node := found[0], _Linear) and len(sources(node)) == 1:
+            yield node
+
+
+def _weights(operands: Iterable[Value]) -> list[Value]:
+    values = (x.x if isinstance(x, ops.Broadcast) else x for x in operands)
+    return [x for x in dict.fromkeys(values) if x.is_constant and x.size > 1 and dtypes.is_float(x.dtype)]
 
 
 def _holds(model: StoredModel, graphs: ModelFile, weight: Value) -> bool:
-    """Either sign will do, since a subtraction becomes a bias."""
-    numbers = weight.data.ravel()
-    sought = np.abs(numbers[:: -(-numbers.size // _SOUGHT)].astype(np.float32))
-    sought = sought[np.isfinite(sought)]
-    held = (x for x in _constants(model, graphs) if numbers.size <= x.size <= _MERGED * numbers.size)
-    return any(np.isin(sought, np.abs(x)).all() for x in held)
+    """Whole, or layer by layer, as an unrolled scan has it."""
+
+    def has(numbers: Array) -> bool:
+        held = (x for x in _constants(model, graphs) if numbers.size <= x.size <= _MERGED * numbers.size)
+        sought = _sizes(numbers)
+        return any(_includes(_sizes(x), sought) for x in held)
+
+    return has(weight.data) or (weight.rank > 1 and all(map(has, weight.data)))
+
+
+def _sizes(numbers: Array) -> Array:
+    """In order. Either sign will do, since a subtraction becomes a bias."""
+    return np.sort(np.abs(numbers[np.isfinite(numbers)].astype(np.float32)))
+
+
+def _includes(held: Array, sought: Array) -> bool:
+    """Each as often, since any large matrix that was trained in bfloat16 has nearly every number once."""
+    places = np.searchsorted(held, sought) + np.arange(sought.size) - np.searchsorted(sought, sought)
+    return bool((places < held.size).all()) and np.array_equal(held[places], sought)
 
 
 def _constants(model: StoredModel, graphs: ModelFile) -> Iterator[Array]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from jax2tflite.emitter.frontend.constraints import Constraints
 from jax2tflite.emitter.frontend.entry import Entry, Port
 from jax2tflite.emitter.ir import SMALL, Array, dtypes
 from jax2tflite.emitter.parity.roles import Role, roles_of
@@ -42,7 +43,17 @@ def planned_sizes(entry: Entry) -> list[Mapping[str, int]]:
         {name: entry.example[name] + step + i % 4 for i, name in enumerate(names)}
         for step in ((1, 2) if is_large or len(names) > 4 else (1, 4, 16))
     )
-    return [entry.constraints.near(wish) or entry.example for wish in wishes]
+    return [_apart(entry.constraints, entry.constraints.near(wish) or entry.example) for wish in wishes]
+
+
+def _apart(constraints: Constraints, sizes: Mapping[str, int]) -> Mapping[str, int]:
+    """The nearest sizes that meet `cache >= tokens` are equal, and at those no earlier row of the cache is read."""
+    for name in constraints.names:
+        others = {size for other, size in sizes.items() if other != name}
+        larger = ({**sizes, name: size} for size in (sizes[name] + 2, sizes[name] + 3, 2 * sizes[name]))
+        if sizes[name] in others:
+            sizes = next((x for x in larger if x[name] not in others and not constraints.violated(x)), sizes)
+    return sizes
 
 
 def draw(entry: Entry, sizes: Mapping[str, int], number: int, style: int = 0) -> Sample:

@@ -53,8 +53,9 @@ class Matcher:
         """There is no closer look."""
 
     def lacks_weights(self, place: Place) -> bool:
-        program = self.replay.entry.program
-        return foreign.lacks_weights(self.interpreter.model, self.graphs, program, self.replay.sites[place][1])
+        program, sites = self.replay.entry.program, self.replay.sites
+        reads = [sites[x][1] for x in self.replay.dataflow.operands[place] if x in sites]
+        return foreign.lacks_weights(self.interpreter.model, self.graphs, program, sites[place][1], reads)
 
     def inside(self, index: Index, number: int) -> contextlib.nullcontext[None]:
         return contextlib.nullcontext()

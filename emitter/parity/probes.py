@@ -85,6 +85,7 @@ def _variations(inputs: Mapping[str, _Input], strict: bool) -> Iterator[tuple[st
     yield "ties", _ties, 1
     yield from magnitudes(1e-6, 1e4, 1e-2, 10)
     yield "large negative values", _negative, 300
+    yield "negative indices", _from_the_end, 1
     yield "large integers", _large_integers, 1
     yield "indices far out of range", _far_out_of_range, 1
     yield "values just above the program's constants", partial(_thresholds, 1), 1
@@ -171,6 +172,10 @@ def _out_of_range(each: _Input) -> Array | None:
         return None
     least, greatest = dtypes.limits(each.port.leaf.dtype)
     return _sprinkled(each.x, np.array([min(max(n, least), greatest) for n in (limit, -1, -limit - 1)], each.x.dtype))
+
+
+def _from_the_end(each: _Input) -> Array | None:
+    return None if each.role.limit is None or each.x.dtype.kind != "i" else -1 - each.x
 
 
 def _far_out_of_range(each: _Input) -> Array | None:

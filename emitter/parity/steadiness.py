@@ -9,6 +9,7 @@ import numpy as np
 from jax2tflite.emitter.frontend.artifact.one_device import NotRunnable
 from jax2tflite.emitter.ir import Array
 from jax2tflite.emitter.parity import comparison
+from jax2tflite.emitter.parity.ambiguity import ambiguity
 from jax2tflite.emitter.parity.cases import Case, Cases
 from jax2tflite.emitter.parity.reference import SHAKES, CutShort
 from jax2tflite.emitter.parity.samples import Sample
@@ -78,6 +79,9 @@ class Steadiness:
         with contextlib.suppress(NotRunnable):
             return self._reference.excess(case.sample, strict)
         return None
+
+    def ambiguity(self, case: Case, outputs: Sequence[str]) -> str | None:
+        return ambiguity(Replay(self._cases.entry, case.sample, self._seconds), outputs)
 
     def ends_by_luck(self, case: Case) -> bool:
         """Whether a loop that ends in JAX goes on when it rounds otherwise."""

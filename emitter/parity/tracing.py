@@ -18,6 +18,7 @@ from jax2tflite.emitter.lowering.registry import RULES
 from jax2tflite.emitter.parity.comparison import distance
 from jax2tflite.emitter.parity.reference import Reference
 from jax2tflite.emitter.parity.samples import Sample
+from jax2tflite.emitter.passes.driver import BrokenGraph
 from jax2tflite.emitter.runtimes import Interpreter, RunFailed, bind
 from jax2tflite.emitter.tflite import StoredModel
 from jax2tflite.emitter.tflite.model_file import LARGEST_FLATBUFFER, ModelFile
@@ -181,7 +182,7 @@ class BuildTracer:
     def _built(self, entry: Entry) -> Iterator[tuple[Interpreter, Build] | None]:
         try:
             build = self.build.rebuild(entry)
-        except Unsupported:  # not every value may be an output
+        except (Unsupported, BrokenGraph):  # not every value may be an output, and the fault may be a pass's
             yield None
             return
         with tempfile.TemporaryDirectory() as folder:

@@ -11,7 +11,7 @@ from jax2tflite.emitter.ir import Array
 from jax2tflite.emitter.parity import wording
 from jax2tflite.emitter.parity.cases import Case, Cases
 from jax2tflite.emitter.parity.comparison import Judge
-from jax2tflite.emitter.parity.culprit import Failure, ambiguity
+from jax2tflite.emitter.parity.culprit import Failure
 from jax2tflite.emitter.parity.steadiness import Review, Steadiness
 from jax2tflite.emitter.runtimes import RunFailed, Runtime
 from jax2tflite.schemas import Check, Comparison, Culprit
@@ -136,7 +136,8 @@ class Trial:
             return "when the loop ends is a matter of rounding in JAX too"
         if check.status != "fail" or any(output.mismatch for output in check.outputs):
             return None
-        if case.sample.scale == 1 and (reason := ambiguity(self._cases.entry)):
+        wrong = [output.name for output in check.outputs if not output.passed]
+        if case.sample.scale == 1 and self._steadiness and (reason := self._steadiness.ambiguity(case, wrong)):
             return reason
         return self._beyond_the_promise(case, runtime) if runtime.keeps_infinity else None
 

@@ -96,9 +96,10 @@ def _cause_of_death(status: int | None, stage: str | None, log: str, order: Orde
     if status == NO_ROOM or os.strerror(errno.ENOSPC) in log:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     if status is None or status == -signal.SIGALRM:
+        # The check names a run that does not end, and knows whether the function has a loop, if it is given the time.
+        other = f", or lower {PREFIX}LIMIT_RUN_SECONDS to learn which run is slow" if stage == "check" else ""
         return LimitExceeded(
-            f"The job passed its limit of {order.seconds} s{during}. Look for a loop that never ends on the inputs "
-            f"tried, and send samples on which it does, or raise {PREFIX}JOB_SECONDS."
+            f"The job passed its limit of {order.seconds} s{during}. Raise {PREFIX}JOB_SECONDS{other}."
         )
     if status in (-signal.SIGKILL, -signal.SIGTERM):
         raise Killed(f"The job's process was killed{during}, most likely for want of memory. Use a larger machine.")

@@ -12,7 +12,7 @@ import numpy as np
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
-from jax2tflite.emitter.frontend.artifact import mlir, old_lapack, original, shaking, watching, xla
+from jax2tflite.emitter.frontend.artifact import mlir, old_lapack, original, shaking, unrolled, watching, xla
 from jax2tflite.emitter.frontend.artifact.container import Artifact
 from jax2tflite.emitter.frontend.artifact.flattened import Entered, Flattened, Index, Place
 from jax2tflite.emitter.frontend.artifact.one_device import NotRunnable
@@ -20,10 +20,6 @@ from jax2tflite.emitter.frontend.artifact.without_jax import new_context
 from jax2tflite.emitter.ir import Array
 
 Variant = Literal["plain", "shaken", "overflow"]
-
-_UPDATES = ("stablehlo.dynamic_update_slice", "stablehlo.scatter", "stablehlo.concatenate", "stablehlo.pad")
-_FUSED_UPDATES = 24
-"""XLA takes time that grows with the square of their number to fuse updates of one array, as an unrolled loop has."""
 
 
 class Outcome(NamedTuple):
@@ -56,8 +52,8 @@ class Runnable:
             words, self.sides = watching.watch_choices(flat.main, flat.choices if taps is None else [])
             mlir.return_instead(flat.block, [*mlir.terminator(flat.block).operands, *words.values()])
             self._keys: list[Any] = list(words)
+            self._is_worth_fusing = not unrolled.share_kernels(flat.main)
             self._weights = xla.on_device(original.hoist_weights(flat.main, _constant))
-            self._is_worth_fusing = _longest_chain(flat.main) <= _FUSED_UPDATES
             self._code = flat.bytecode()
 
     def compile(self, shapes: Sequence[tuple[int, ...]], quickly: bool, variant: Variant = "plain") -> Compiled:
@@ -106,14 +102,6 @@ def _refined(module: ir.Module, shapes: Sequence[tuple[int, ...]]) -> ir.Module:
         parameter.set_type(ir.RankedTensorType.get(shape, parameter.type.element_type))
     mlir.update_type(main)
     return xla.refine_polymorphic_shapes(module)
-
-
-def _longest_chain(main: Any) -> int:
-    """Of ops that each update, or extend, what the one before gave."""
-    lengths: dict[Any, int] = {}
-    for op in (op for op in mlir.within(main) if op.name in _UPDATES):
-        lengths[op.results[0]] = 1 + max(lengths.get(x, 0) for x in op.operands)
-    return max(lengths.values(), default=0)
 
 
 def _constant(code: bytes) -> Array:

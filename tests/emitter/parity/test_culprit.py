@@ -219,6 +219,13 @@ def test_rounding_that_builds_up_comes_with_a_tolerance_that_passes(bench, monke
     assert bench.convert(options={"rtol": passing}).verdict == "pass"
 
 
+def test_a_gross_error_where_jax_is_steady_is_not_called_rounding(bench):
+    bench.export(lambda x: jnp.nan_to_num(jax.nn.softmax(x)), rand(2, 3)).convert(options={"parity": "off"})
+    bench.export(lambda x: jnp.nan_to_num(jnp.exp(x) / jnp.exp(x).sum(-1, keepdims=True)), rand(2, 3))
+    report = bench.verify()
+    assert (report.verdict, "Rounding" in report.summary) == ("fail", False)
+
+
 def test_a_tolerance_below_rounding_blames_no_op(bench):
     report = bench.export(lambda x: jnp.tanh(x @ HIDDEN), rand(8, 16)).convert(options={"rtol": 0})
     assert (report.verdict, report.culprit.cause) == ("fail", "rounding")

@@ -61,6 +61,14 @@ def test_symbolic_sizes_differ_and_meet_the_constraints(cold_bench):
     assert all(b > 1 and t >= 40 and t % 4 == 0 for b, t in shapes)
 
 
+def test_a_cache_is_longer_than_what_is_written_to_it(cold_bench):
+    def write(cache, x):
+        return lax.dynamic_update_slice(cache, x, (1,))
+
+    samples = drawn(cold_bench, write, rand(5), rand(2), shapes=["c", "t"], constraints=["c >= t"])
+    assert all(sample.sizes["c"] > sample.sizes["t"] > 1 for sample in samples)
+
+
 def test_the_same_request_gets_the_same_checks(bench):
     bench.export(jnp.tanh, rand(9))
     assert bench.convert().checks == bench.convert().checks

@@ -50,6 +50,18 @@ def test_a_fully_masked_row(bench):
     assert "a fully masked row" in failed_probes(bench, *functions, X, X > 0)
 
 
+def test_an_index_that_counts_from_the_end(bench):
+    functions = (lambda x, i: x[i[1]]), (lambda x, i: x[jnp.maximum(i[1], 0)])
+    assert "negative indices" in failed_probes(bench, *functions, X, np.arange(9))
+
+
+def test_eigenvalues_have_one_right_value_though_their_vectors_do_not(bench):
+    def values(x, of_zeros):
+        return jnp.linalg.eigvalsh(x) + jnp.where(x.any(), 0, of_zeros)
+
+    assert "zeros" in failed_probes(bench, lambda x: values(x, 0), lambda x: values(x, 1), rand(3, 3))
+
+
 def test_the_size_at_which_something_is_empty(bench):
     functions = (lambda x: x[3:].max(initial=-9e9)), (lambda x: x[3:].max(initial=-8e9))
     bench.export(functions[1], rand(7), shapes=["n"]).convert(options={"parity": "off"})

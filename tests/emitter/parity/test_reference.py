@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +11,7 @@ import safetensors.numpy
 from jax import lax
 
 from jax2tflite.emitter.frontend import artifact, loading
-from jax2tflite.emitter.frontend.artifact import bytecode
+from jax2tflite.emitter.frontend.artifact import bytecode, xla
 from jax2tflite.emitter.frontend.artifact.runnable import NotRunnable, Runnable
 from jax2tflite.emitter.lowering.registry import RULES
 from tests.support import export, rand
@@ -99,6 +100,18 @@ def test_the_lapack_calls_of_an_old_release(bench):
 
 def runnable_of(path):
     return Runnable(artifact.read(path), RULES, None, {})
+
+
+def test_the_steps_of_an_unrolled_loop_share_their_kernels(bench, monkeypatch):
+    def updates(x, rows):
+        for i in range(40):
+            x = x.at[i].add(jnp.tanh(x[i - 1] + rows[i]))
+        return x
+
+    compiled, made = xla.compiled, []
+    monkeypatch.setattr(xla, "compiled", lambda *given: made.append(x := compiled(*given)) or x)
+    assert bench.export(updates, rand(40, 3), rand(40, 3)).convert().verdict == "pass"
+    assert len(set(re.findall(r"slice=\{.*?\}", made[0].hlo_modules()[0].to_string()))) < 5
 
 
 def test_large_constants_stay_out_of_what_xla_compiles(cold_bench):

@@ -3,6 +3,7 @@ import subprocess
 from pathlib import Path
 
 import flatbuffers
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -59,6 +60,30 @@ def test_one_corrupted_weight_fails(bench):
     assert (report.verdict, report.culprit.op, report.culprit.cause) == ("fail", "dot_general", "weights_differ")
     assert "maintainers" not in report.summary
     assert np.load(bench.failing)["x"].shape == X.shape
+
+
+def halved(*shape, seed):
+    return np.random.default_rng(seed).standard_normal(shape).astype(jnp.bfloat16).astype(np.float32) / 16
+
+
+NETWORKS = {
+    "before a gelu": lambda w: lambda x: jax.nn.gelu(x @ w[0]) @ halved(256, 256, seed=2),
+    "in a scan": lambda w: lambda x: lax.scan(lambda h, w: (jnp.tanh(h @ w), None), x, w)[0],
+}
+
+
+@pytest.mark.parametrize("network", NETWORKS.values(), ids=NETWORKS)
+def test_a_layer_that_was_trained_further_has_other_weights(bench, network):
+    weights, x = halved(2, 256, 256, seed=1), rand(2, 256)
+    bench.export(network(weights), x).convert(options={"parity": "off"})
+    weights = weights.copy()
+    weights[0, :9] = weights[0, 9:18]  # no number is new
+    assert bench.export(network(weights), x).verify().culprit.cause == "weights_differ"
+
+
+def test_weights_into_which_a_scale_was_folded_do_not_differ(bench):
+    bench.export(lambda x: jnp.sin((x[::-1] @ W1) * 3) @ W1.T, X).convert(options={"parity": "off"})
+    assert bench.export(lambda x: jnp.sin((x @ W1) * 3) @ W1.T, X).verify().culprit.cause == "wrong_op"
 
 
 @pytest.mark.parametrize("mode", ["int8_weights", "int8"])

@@ -95,10 +95,9 @@ def test_serving_beyond_loopback_takes_a_decision(tmp_path):
 
 def test_an_endless_loop_is_stopped(tmp_path):
     (tmp_path / "a").write_bytes(endless())
-    assert (
-        "limit_exceeded: The job passed its limit of 3 s"
-        in cli("convert", "a", "-o", "out", cwd=tmp_path, job_seconds=3).stderr
-    )
+    said = cli("convert", "a", "-o", "out", cwd=tmp_path, job_seconds=3).stderr
+    assert "limit_exceeded: The job passed its limit of 3 s" in said
+    assert "loop" not in said  # only the check knows whether there is one
 
 
 def test_memory_is_limited(tmp_path):

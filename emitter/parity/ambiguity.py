@@ -1,0 +1,35 @@
+"""The outputs that have several right values on degenerate inputs, such as zeros and ties."""
+
+import re
+from collections.abc import Iterable, Mapping
+
+from jax2tflite.emitter.frontend.artifact.flattened import Place
+from jax2tflite.emitter.frontend.importer import Site
+from jax2tflite.emitter.ir import Value
+from jax2tflite.emitter.parity.tracing import Replay
+
+UP_TO_SIGN = re.compile(r"syev|heev|gesdd|gesvd|eigh|svd", re.IGNORECASE)
+
+
+def ambiguity(replay: Replay, outputs: Iterable[str]) -> str | None:
+    """Why every one of these outputs has several. Eigenvalues have one, though they come with vectors."""
+    reasons, inner = _reasons(replay.sites), _reasons(replay.entry.inner)
+    if not reasons and not inner:
+        return None
+    for place, operands in replay.dataflow.operands.items():
+        own = (reason for (index, _), reason in inner.items() if index[: len(place[0])] == place[0])
+        if reason := next(own, None) or next((reasons[x] for x in operands if x in reasons), None):
+            reasons.setdefault(place, reason)
+    results = {port.name: replay.dataflow.results[port.position] for port in replay.entry.outputs}
+    found = [reasons.get(result) if (result := results[name]) else None for name in outputs]
+    return found[0] if all(found) else None
+
+
+def _reasons(values: Mapping[Place, tuple[Site, Value]]) -> dict[Place, str]:
+    reasons = {}
+    for (index, number), (site, x) in values.items():
+        if UP_TO_SIGN.search(site.op) and x.rank == max(y.rank for (i, _), (_, y) in values.items() if i == index) > 1:
+            reasons[index, number] = "a degenerate matrix has no one right set of eigenvectors or singular vectors"
+        elif site.op.endswith("reduce_window") and number:
+            reasons[index, number] = "StableHLO does not say which of a window's equal elements is picked"
+    return reasons

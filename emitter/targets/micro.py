@@ -1,22 +1,22 @@
-"""TFLite Micro: what it runs, and how the ops that it lacks are written in those.
+"""TFLite Micro: what it runs.
 
 The facts are those of its micro_mutable_op_resolver.h and its reference kernels.
 """
 
 import contextlib
-import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
 from jax2tflite.emitter.frontend.entry import Entry
-from jax2tflite.emitter.ir import BOOL, F32, I32, Rules, Value, b, ops, rule
 from jax2tflite.emitter.passes import OPTIMIZED, Pass
+from jax2tflite.emitter.passes.devices.microcontroller import COMPOUND, MOST_PARTS, ON_INTEGERS, SIMPLE
 from jax2tflite.emitter.passes.legalize import ranks
 from jax2tflite.emitter.runtimes import RunFailed, Runtime, RuntimeMissing
 from jax2tflite.emitter.runtimes.micro import MicroInterpreter
 from jax2tflite.emitter.targets import Misfits, Target, require_fixed_sizes
 from jax2tflite.emitter.tflite import ModelFile, Operator, is_quantized, is_resizable, operators, shape_of, type_of
+from jax2tflite.emitter.tflite.unsigned_bytes import dequantize_bytes
 from jax2tflite.schemas import InvalidOption, Limits, Microcontroller, Report
 
 _FLOAT = frozenset({"float32"})
@@ -34,7 +34,8 @@ TYPES: dict[str, frozenset[str]] = {
     **dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED", "BATCH_MATMUL"), _INT16),
     **dict.fromkeys(("ABS", "RSQRT", "RELU", "RELU6", "LEAKY_RELU", "LOGISTIC", "TANH", "SOFTMAX"), _INT16),
     **dict.fromkeys(("AVERAGE_POOL_2D", "MAX_POOL_2D", "MEAN", "SUM", "RESIZE_NEAREST_NEIGHBOR"), _INT16),
-    **dict.fromkeys(("SELECT_V2", "TRANSPOSE", "QUANTIZE", "DEQUANTIZE"), _INT16),
+    **dict.fromkeys(("SELECT_V2", "TRANSPOSE", "QUANTIZE"), _INT16),
+    "DEQUANTIZE": _INT16 | {"uint8"},
     **dict.fromkeys(("ADD", "SUB", "MUL", "SQUARED_DIFFERENCE", "PAD", "PADV2", "DYNAMIC_UPDATE_SLICE"), _INT32),
     **dict.fromkeys(("PACK", "UNPACK", "SPLIT", "SPLIT_V", "FILL"), _INT8 | {"int32"}),
     "DIV": _INT8 | {"int32"},
@@ -51,12 +52,9 @@ TYPES: dict[str, frozenset[str]] = {
 
 MOST_AXES = 4
 """Some kernels take five, but none that broadcasts."""
-MOST_PARTS = 10
-"""Of one concatenation."""
 
 _ANY_RANK = ("RESHAPE", "WHILE", "IF")
 _IRREGULAR_METHODS = {"BATCH_MATMUL": "BatchMatMul", "CUMSUM": "CumSum", "PADV2": "PadV2"}
-_NORMAL_LOGIT = [3.6230638e-9, -2.6820982e-7, 7.9723221e-6, -1.1082766e-4, -6.4721815e-5, 0.072665786, 1.59577]
 
 
 def _misfits(model: ModelFile) -> Misfits:
@@ -99,60 +97,18 @@ def _runtimes(model: ModelFile, path: Path, limits: Limits, report: Report, _: c
     return [interpreter]
 
 
-@rule
-def _any(node: ops.AnyTrue) -> Value:
-    return ~ops.AllTrue(~node.x, node.axes)
-
-
-@rule
-def _few_parts(node: ops.Concatenate) -> Value:
-    parts = list(node.parts)
-    while len(parts) > MOST_PARTS:
-        parts[:MOST_PARTS] = [b.concatenate(parts[:MOST_PARTS], node.axis)]
-    return node.replace(parts=tuple(parts))
-
-
-@rule
-def _gelu(node: ops.Gelu) -> Value:
-    """x * logistic(g(x)). For the exact one, g is a least-squares fit, and the error is under 1e-7 |x|."""
-    x, slope = node.x, math.sqrt(8 / math.pi)
-    near, coefficients = (x, [0.044715 * slope, slope]) if node.approximate else (b.clip(x, -6, 6), _NORMAL_LOGIT)
-    return x * ops.Logistic(near * b.polynomial(near * near, coefficients))
-
-
-@rule
-def _power(node: ops.Pow) -> Value | None:
-    """With a whole exponent the base could be negative, and those are products by now."""
-    x, y = node.inputs
-    is_plain = node.dtype == F32 and ((y.scalar is not None and y.scalar % 1) or (x.scalar or 0) > 0)
-    return b.exp(b.log(x) * y) if is_plain else None
-
-
-@rule
-def _choice(node: ops.Select) -> Value | None:
-    """It chooses only between floats."""
-    condition, yes, no = node.inputs
-    if node.dtype == BOOL:
-        return (condition & yes) | (~condition & no)
-    return no + b.cast(condition, I32) * (yes - no) if node.dtype == I32 else None
-
-
-@rule
-def _sign(node: ops.Sign) -> Value:
-    return b.cast(node.x > 0, node.dtype) - b.cast(node.x < 0, node.dtype)
-
-
 TARGET = Target(
     "TFLite Micro",
     fitting=[
-        Pass(
-            "write out what micro lacks", OPTIMIZED, Rules(_any, _few_parts, _gelu, _power, _choice, _sign, once=True)
-        ),
+        Pass("write out sorts and scatters", OPTIMIZED, COMPOUND),
         Pass("limit ranks", OPTIMIZED, partial(ranks.limit_all_ranks, most=MOST_AXES)),
+        Pass("write out integer ops", OPTIMIZED, ON_INTEGERS),
+        Pass("write out what micro lacks", OPTIMIZED, SIMPLE),
     ],
     kernels=TYPES,
     misfits=_misfits,
     way_out="Write that line another way, or move it out of the model.",
+    amend=dequantize_bytes,
     check_request=_check_request,
     mixes_types=False,
     runtimes=_runtimes,

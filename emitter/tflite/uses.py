@@ -48,9 +48,15 @@ class Operator:
 
     @property
     def source(self) -> Source:
-        """The user's line that asked for its result or, if the converter lost that, for an operand."""
+        """The user's line that asked for its result or, if the converter lost that, for an operand.
+
+        The cast of an input has neither, and takes that of its first reader.
+        """
         values = (self.model.values.get((self.subgraph, i)) for i in (*self.raw.outputs, *self.raw.inputs))
-        return next((value.origin.source for value in values if value and value.origin), Source())
+        if origin := next((value.origin for value in values if value and value.origin), None):
+            return origin.source
+        readers = (x for x in self.model.subgraphs[self.subgraph].operators if set(x.inputs) & set(self.raw.outputs))
+        return next((Operator(self.model, self.subgraph, raw).source for raw in readers), Source())
 
 
 def operators(model: ModelFile) -> list[Operator]:

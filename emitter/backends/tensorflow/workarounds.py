@@ -29,6 +29,13 @@ def gather_behind_the_edge(node: ops.Gather) -> Value | None:
 
 
 @rule
+def gather_in_the_targets_type(node: ops.Gather, *, options: Options) -> Value | None:
+    """And so it would where the cast is from a type that the target does not gather."""
+    is_exposed = isinstance(node.x, ops.Cast) and not targets.named(options.target).has("GATHER", node.x.x.dtype.name)
+    return node.replace(x=_apart(node.x)) if is_exposed else None
+
+
+@rule
 def division_by_a_root(node: ops.Div | ops.Activated, *, facts: Analysis) -> Value | None:
     """It would make an RSQRT, which `guards` avoids."""
     divides = isinstance(node, ops.Div) or node.arithmetic is ops.Div
@@ -117,7 +124,7 @@ def _needs_layers(options: Options) -> bool:
 
 
 _EDGES = Rules(broadcast_before_the_edge, gather_behind_the_edge, division_by_a_root, negated_order, once=True)
-_FUSIONS = Rules(logarithm_of_a_sum, choice_of_equal_shapes, transposed_operand, once=True)
+_FUSIONS = Rules(logarithm_of_a_sum, choice_of_equal_shapes, transposed_operand, gather_in_the_targets_type, once=True)
 _RANKS = Rules(product_of_two_matrices, operands_of_many_axes, once=True)
 
 BEFORE_THE_TARGET = [Pass("shield casts and roots from the converter", OPTIMIZED, _EDGES, when=_is_used)]

@@ -30,7 +30,7 @@ class Site:
     def frame(self) -> Frame | None:
         """The innermost line of the user's own, or failing that of a library."""
         frames = list(_frames(self.location))
-        own = (frame for frame in frames if not re.search(r"[/\\](site|dist)-packages[/\\]", frame[0]))
+        own = (frame for frame in frames if _is_own(frame[0]))
         return next(own, frames[0] if frames else None)
 
     @cached_property
@@ -41,11 +41,16 @@ class Site:
         if self.call is None:
             return Source(file=file, line=line, name=name)
         outer = self.call.source
-        if self.frame is None or (self.first_call and self.frame == self.first_call.frame):
+        is_borrowed = self.first_call and self.frame == self.first_call.frame
+        if file is None or is_borrowed or (_is_own(outer.file) and not _is_own(file)):
             file, line = outer.file, outer.line
         if not outer.name or name.split("/")[0] == outer.name.split("/")[0]:  # old releases give whole name stacks
             return Source(file=file, line=line, name=name or outer.name)
         return Source(file=file, line=line, name=f"{outer.name}/{name}".rstrip("/"))
+
+
+def _is_own(file: str | None) -> bool:
+    return file is not None and not re.search(r"[/\\](site|dist)-packages[/\\]", file)
 
 
 def _frames(location: Any) -> Iterator[Frame]:

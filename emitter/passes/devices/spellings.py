@@ -1,7 +1,5 @@
 """Ops written in simpler ones. No rule makes the op that it replaces, so they can be applied until none is left."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from jax2tflite.emitter.ir import BOOL, F32, I32, Dim, DType, Value, apply, b, constant, dims, ops, rule
@@ -96,9 +94,4 @@ def by_halves(node: ops.Reduction) -> Value | None:
 def as_numbers(node: ops.Movement, dtype: DType = F32) -> Value:
     """A movement of booleans."""
     assert node.dtype == BOOL
-    return moved(node, lambda x: b.cast(x, dtype)) > 0
-
-
-def moved(node: ops.Movement, part: Callable[[Value], Value]) -> Value:
-    """The same movement, of something that is computed from each element."""
-    return node.on([*map(part, node.sources), *node.inputs[len(node.sources) :]])
+    return node.on([*(b.cast(x, dtype) for x in node.sources), *node.inputs[len(node.sources) :]]) > 0

@@ -26,8 +26,28 @@ def many_axes(x):
     return jax.nn.softmax(jnp.cumsum(y[:, :, 1:, ::-1], 3)).reshape(4, -1)
 
 
-def for_micro(x, counts):
+def suppressed(overlaps, scores):
+    """Greedy non-maximum suppression."""
+
+    def step(alive, _):
+        best = jnp.argmax(jnp.where(alive, scores, -1e9))
+        return (alive & ~overlaps.T[best]).at[best].set(False), jnp.where(alive[best], best, -1)
+
+    return jax.lax.scan(step, scores > -1, length=5)[1]
+
+
+def on_integers(n):
+    reduced = n.sum(1), (n > 0).sum(), n.max(0), n.prod(1), n.argmax(1), n.cumsum(1)
+    return reduced, divmod(n, 7), divmod(n, n[::-1]), -n, n >> 3, n.T, n[n[0] % 2]
+
+
+def for_micro(x, counts, pixels):
     return {
+        "pixels": (pixels / 255, pixels.astype(jnp.int32).sum(0), pixels),
+        "integers": on_integers(counts),
+        "prod": x.prod(1),
+        "suppressed": suppressed(x[0].T @ x[1] > 1, x[0, 0]),
+        "sorted": (jnp.argsort(x[0] * np.float32([1e-30, 0, 1, -0.0, 1e30, 1])), jax.lax.top_k(x[1], 2)),
         "attention": attention(x),
         "many_axes": many_axes(x),
         "gelu": (jax.nn.gelu(x * 4), jax.nn.gelu(x * 4, approximate=False)),
@@ -63,9 +83,23 @@ def test_what_does_not_fit_is_refused_by_line(backend, tmp_path):
     assert inspected.obstacles == refusal.value.obstacles
 
 
+def test_a_refusal_names_the_users_line_however_deep_a_library_calls():
+    layers = "inner = lambda x, depth: inner(x, depth - 1) if depth else x ^ 5\nlayer = jit(lambda x: inner(x, 40))"
+    exec(compile(layers, "/site-packages/layers.py", "exec"), library := {"jit": jax.jit})
+
+    def function(x):
+        return library["layer"](x)
+
+    with pytest.raises(Unsupported) as refusal:
+        convert(export(function, np.int32([1, 2])), target="micro")
+    lines = {(each.op, each.source.file, each.source.line) for each in refusal.value.obstacles}
+    assert lines == {("BITWISE_XOR", __file__, function.__code__.co_firstlineno + 1)}
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_common_ops_are_rewritten_for_micro_and_run_there(backend, tflite_micro):
-    subject = Subject(for_micro, (rand(2, 4, 6), np.int32([0, 1, 2, 3])))
+    counts = np.int32([[2**31 - 1, -(2**31), 5, -1, 0], [2**24 + 1, -1, -65537, 2, 3]])
+    subject = Subject(for_micro, (rand(2, 4, 6), counts, np.uint8([[0, 127], [128, 255]])))
     _, report = subject.convert(target="micro", backend=backend, parity="report", rtol=1e-5)
     assert report.verdict == "pass", report.summary
     assert [check.status for check in report.checks if check.runtime == "tflite_micro"] == ["pass"]

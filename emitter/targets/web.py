@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from jax2tflite.emitter.frontend.entry import Entry
-from jax2tflite.emitter.targets import gpu, require_fixed_sizes
+from jax2tflite.emitter.targets import Target, gpu, require_fixed_sizes
 from jax2tflite.schemas import InvalidOption, listed
 
 _TYPES = ("float32", "int32", "uint8")
@@ -20,4 +20,6 @@ def _check_request(entries: Sequence[Entry]) -> None:
         )
 
 
-TARGET = dataclasses.replace(gpu.TARGET, title="LiteRT.js", check_request=_check_request, has_cpu=True)
+TARGET = dataclasses.replace(
+    gpu.TARGET, title="LiteRT.js", check_request=_check_request, has_cpu=True, has_old_runtime=False, amend=Target.amend
+)

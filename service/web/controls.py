@@ -25,13 +25,13 @@ class Control(NamedTuple):
 
 PURPOSES = (
     Purpose("Phone CPU", "A `.tflite` for Android, iOS or a computer.", {}),
-    Purpose("GPU", "Only ops that LiteRT's GPU delegate takes.", {"target": "gpu"}),
+    Purpose("GPU", "Only ops that LiteRT's GPU accelerator takes and gets right.", {"target": "gpu"}),
     Purpose(
         "Microcontroller",
         "A C header for TFLite Micro, all in int8. It needs samples and fixed sizes.",
         {"target": "micro", "quantize": "int8", "quantize_io": "integer", "format": "c_header"},
     ),
-    Purpose("Browser", "A graph model for TF.js.", {"format": "tfjs", "backend": "tf"}),
+    Purpose("Browser", "A `.tflite` for LiteRT.js, on WebGPU or WebAssembly. It needs fixed sizes.", {"target": "web"}),
     Purpose(
         "Chat",
         "A language model with int8 weights. Drop its prefill and decode together.",

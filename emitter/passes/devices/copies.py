@@ -63,7 +63,7 @@ def _alone(x: Value) -> Value:
     axes = [axis for axis, size in enumerate(x.shape) if not dims.is_symbolic(size)]
     if not axes or x.dtype.name not in _COPIED_TYPES:
         return x
-    return b.gather(x, b.vector(range(x.shape[axes[0]])), axes[0])
+    return b.gather(x, copied(b.vector(range(x.shape[axes[0]]))), axes[0])
 
 
 def _misreads(node: Value, position: int) -> bool:
@@ -81,6 +81,8 @@ def _misreads(node: Value, position: int) -> bool:
                 return x.dtype != F32 and (x.dtype != I32 or abs(x.scalar) > EXACT_IN_FLOAT32)
             is_swapped = x.dtype != F32 and not position and not node.is_commutative
             return is_swapped or (x.rank == AXES and x.shape[0] != 1 and other.shape[:1] != x.shape[:1])
+        case ops.Gather() if position:  # the build in LiteRT.js 2.5 fails on them
+            return node.index.size != 1
         case ops.Concatenate() | ops.Gather():
             return not position and all(x.is_constant for x in node.inputs)
     return not position

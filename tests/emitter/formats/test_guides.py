@@ -33,8 +33,9 @@ def blocks(page):
 def command(words):
     """In this process, where the libraries are loaded already."""
     match words:
-        case ["jax2tflite", "convert", artifact, "--format", format, "-o", output]:
-            emitter.convert(Path(artifact), Path(output), Options(format=format, parity="off"))
+        case ["jax2tflite", "convert", artifact, *flags, "-o", output]:
+            options = {flag.removeprefix("--"): value for flag, value in zip(flags[::2], flags[1::2])}
+            emitter.convert(Path(artifact), Path(output), Options(**options, parity="off"))
         case ["python", "-m", module, *arguments]:
             with mock.patch.object(sys, "argv", [module, *arguments]):
                 runpy.run_module(module, run_name="__main__")

@@ -9,12 +9,17 @@ _QUIET = ("--disable-background-networking", "--disable-component-update", "--di
 
 
 @pytest.fixture(scope="module")
-def browser():
+def gpu_flags():
+    return ["--disable-gpu"]
+
+
+@pytest.fixture(scope="module")
+def browser(gpu_flags):
     chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     needs(chromium, "Chromium on PATH")
     expect.set_options(timeout=PATIENCE * 1000)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu", *_QUIET])
+        yield playwright.chromium.launch(executable_path=chromium, args=[*gpu_flags, *_QUIET])
 
 
 @pytest.fixture

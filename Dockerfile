@@ -1,5 +1,11 @@
 # Python 3.12 on Debian 12, whose own Python 3.11 hosts tflite-runtime 2.14 for the parity check.
 ARG BASE=docker.io/library/python:3.12-slim-bookworm
+ARG MICROMAMBA=docker.io/mambaorg/micromamba:2
+
+# A Vulkan driver that needs no GPU, for the parity check of target=gpu and web. Debian 12's is too old for LiteRT.
+FROM ${MICROMAMBA} AS lavapipe
+USER root
+RUN micromamba create --yes --prefix /opt/lavapipe --channel conda-forge mesa-lavapipe libvulkan-loader
 
 FROM ${BASE} AS pythons
 RUN apt-get update \
@@ -24,9 +30,11 @@ RUN uv pip install --python /opt/jax2tflite --no-deps .
 FROM pythons
 RUN useradd --uid 10001 --no-create-home --home-dir /data jax2tflite \
  && install --directory --owner jax2tflite --group jax2tflite /data
+COPY --from=lavapipe /opt/lavapipe /opt/lavapipe
 COPY --from=build /opt /opt
 ENV PATH=/opt/jax2tflite/bin:$PATH \
     JAX2TFLITE_DATA_DIR=/data \
+    JAX2TFLITE_LAVAPIPE=/opt/lavapipe \
     JAX2TFLITE_OLD_RUNTIME=/opt/old-runtime/bin/python
 USER 10001
 WORKDIR /data

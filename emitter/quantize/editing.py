@@ -7,9 +7,9 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from jax2tflite.emitter.ir import Array
-from jax2tflite.emitter.ir.content import as_array
-from jax2tflite.emitter.tflite import ModelFile, Operator, new_operator, shape_of, text_of, type_code, type_of
+from jax2tflite.emitter.tflite import ModelFile, Operator, new_operator, text_of, type_code
 from jax2tflite.emitter.tflite.buffers import Buffers
+from jax2tflite.emitter.tflite.uses import elements as elements
 
 
 def copy_of(model: ModelFile) -> ModelFile:
@@ -29,14 +29,6 @@ def drop_unused_buffers(model: ModelFile) -> None:
     for graph in model.subgraphs:
         for tensor in graph.tensors:
             tensor.buffer = model.buffers.index(contents[tensor.buffer])
-
-
-def elements(model: ModelFile, tensor: Any) -> Array:
-    """Those of a constant, as they lie in memory, which may be transposed."""
-    array = as_array(model.buffers.contents[tensor.buffer])
-    if array.dtype != type_of(tensor):
-        array = np.ascontiguousarray(array).reshape(-1).view(type_of(tensor))
-    return array.reshape(shape_of(tensor))
 
 
 def store(model: ModelFile, tensor: Any, array: Array) -> None:

@@ -9,14 +9,13 @@ import math
 from typing import Any
 
 import numpy as np
-from ai_edge_litert import schema_py_generated as schema
 
 from jax2tflite.emitter.ir import Array
-from jax2tflite.emitter.ir.content import as_array
 from jax2tflite.emitter.tflite.kernels import kernel_named
 from jax2tflite.emitter.tflite.model_file import ModelFile
+from jax2tflite.emitter.tflite.slices import size_ahead
 from jax2tflite.emitter.tflite.tensors import is_resizable, shape_of, type_of
-from jax2tflite.emitter.tflite.uses import Operator, new_operator, operators
+from jax2tflite.emitter.tflite.uses import Operator, elements, new_constant, new_operator, operators
 
 
 def make_rows_odd(model: ModelFile) -> None:
@@ -54,29 +53,23 @@ def _may_crash(op: Operator) -> bool:
 
 
 def _with_a_row_of_zeros(model: ModelFile, tensor: Any) -> Array:
-    stored = np.ascontiguousarray(as_array(model.buffers.contents[tensor.buffer])).reshape(-1)
-    array = stored.view(type_of(tensor)).reshape(shape_of(tensor))
+    array = elements(model, tensor)
     return np.concatenate([array, np.zeros_like(array[:1])])
 
 
 def _drop_the_last_channel(op: Operator) -> None:
     model, graph, result = op.model, op.model.subgraphs[op.subgraph], op.outputs[0]
-
-    def added(tensor: Any) -> int:
-        graph.tensors.append(tensor)
-        return len(graph.tensors) - 1
-
-    def constant(array: Array, dtype: int) -> int:
-        return added(schema.TensorT(list(array.shape), dtype, model.buffers.index(array), f"#{len(graph.tensors)}"))
-
     if len(op.inputs) > 2:
-        op.raw.inputs[2] = constant(_with_a_row_of_zeros(model, op.inputs[2]), op.inputs[2].type)
+        op.raw.inputs[2] = new_constant(model, op.subgraph, _with_a_row_of_zeros(model, op.inputs[2]))
     wider, (*rows, channels) = copy.copy(result), shape_of(result)
     wider.name, wider.shape = f"#{len(graph.tensors)}", [*rows, channels + 1]
     sizes = np.array(result.shapeSignature if is_resizable(result) else result.shape, np.int32)
     wider.shapeSignature = [*sizes[:-1], channels + 1] if is_resizable(result) else None
-    box = [constant(each, schema.TensorType.INT32) for each in (np.zeros_like(sizes), sizes)]
-    cut = new_operator(model, "SLICE", [added(wider), *box], list(op.raw.outputs))
+    graph.tensors.append(wider)
+    whole = len(graph.tensors) - 1
+    box = [new_constant(model, op.subgraph, each) for each in (np.zeros_like(sizes), sizes)]
+    cut = new_operator(model, "SLICE", [whole, *box], list(op.raw.outputs))
     op.raw.outputs = cut.inputs[:1]
     graph.operators.insert(graph.operators.index(op.raw) + 1, cut)
-    Operator(model, op.subgraph, cut).require_version()
+    size_ahead(added := Operator(model, op.subgraph, cut))
+    added.require_version()

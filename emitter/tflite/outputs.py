@@ -10,8 +10,9 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from jax2tflite.emitter.tflite.model_file import ModelFile
+from jax2tflite.emitter.tflite.slices import is_sized_late
 from jax2tflite.emitter.tflite.tensors import is_resizable, shape_of, type_of
-from jax2tflite.emitter.tflite.uses import Operator, new_operator, operators
+from jax2tflite.emitter.tflite.uses import Operator, new_constant, new_operator, operators
 
 _TAKE_SIZES = ("RESHAPE", "BROADCAST_TO", "TILE", "SLICE", "STRIDED_SLICE", "PAD", "TOPK_V2")
 _SIZE_POSITIONS = {"SCATTER_ND": slice(2, 3), "TRANSPOSE_CONV": slice(1), "RANGE": slice(3), "PADV2": slice(1, 2)}
@@ -43,7 +44,8 @@ def has_computed_sizes(op: Operator) -> bool:
 
 def _allocates_late(op: Operator) -> bool:
     """Whether its kernel may find the size of its result only as it runs, and then takes memory of its own."""
-    return op.name in ("WHILE", "IF") or op.name.startswith("UNSORTED_SEGMENT") or has_computed_sizes(op)
+    is_always = op.name in ("WHILE", "IF") or op.name.startswith("UNSORTED_SEGMENT")
+    return is_always or has_computed_sizes(op) or is_sized_late(op)
 
 
 def _without_a_shape(reshape: schema.OperatorT) -> None:
@@ -69,10 +71,7 @@ def _copied(model: ModelFile, subgraph: int, index: int, is_from_data: bool) -> 
         Operator(model, subgraph, raw).require_version()
     else:
         sizes = np.array(shape_of(source), np.int32)
-        raw = new_operator(model, "RESHAPE", [index, result + 1], [result])
-        graph.tensors.append(
-            schema.TensorT([sizes.size], schema.TensorType.INT32, model.buffers.index(sizes), f"ints#{result + 1}")
-        )
+        raw = new_operator(model, "RESHAPE", [index, new_constant(model, subgraph, sizes)], [result])
         if not sizes.size:
             _without_a_shape(raw)
     graph.operators.append(raw)

@@ -3,10 +3,14 @@
 import dataclasses
 from typing import Any
 
+import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
+from jax2tflite.emitter.ir import Array
+from jax2tflite.emitter.ir.content import as_array
 from jax2tflite.emitter.tflite.kernels import BUILTIN_NAMES, Kernel, kernel_named
 from jax2tflite.emitter.tflite.model_file import ModelFile
+from jax2tflite.emitter.tflite.tensors import shape_of, type_code, type_of
 from jax2tflite.schemas import Source
 
 
@@ -71,6 +75,22 @@ def new_operator(model: ModelFile, name: str, inputs: list[int], outputs: list[i
         raw.builtinOptions = options
         raw.builtinOptionsType = getattr(schema.BuiltinOptions, type(options).__name__[:-1])
     return raw
+
+
+def new_constant(model: ModelFile, subgraph: int, array: Array) -> int:
+    """The index of a tensor that holds it."""
+    tensors = model.subgraphs[subgraph].tensors
+    name = f"constant#{len(tensors)}"
+    tensors.append(schema.TensorT(list(array.shape), type_code(array.dtype), model.buffers.index(array), name))
+    return len(tensors) - 1
+
+
+def elements(model: ModelFile, tensor: Any) -> Array:
+    """Those of a constant, as they lie in memory, which may be transposed."""
+    array = as_array(model.buffers.contents[tensor.buffer])
+    if array.dtype != type_of(tensor):
+        array = np.ascontiguousarray(array).reshape(-1).view(type_of(tensor))
+    return array.reshape(shape_of(tensor))
 
 
 def as_lists(subgraph: Any) -> None:

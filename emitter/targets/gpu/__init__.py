@@ -13,6 +13,7 @@ from jax2tflite.emitter.targets import Target
 from jax2tflite.emitter.targets.gpu import limits
 from jax2tflite.emitter.tflite import ModelFile
 from jax2tflite.emitter.tflite.dot_products import make_rows_odd
+from jax2tflite.emitter.tflite.slices import size_slices_ahead
 from jax2tflite.schemas import Limits, Report
 
 _MISSING = Rules(
@@ -20,6 +21,11 @@ _MISSING = Rules(
     *(spellings.stored_range, spellings.first_extreme, spellings.top_by_counting, spellings.segments_by_masks),
     *(spellings.flipped_low_bits, spellings.forward_cumsum, spellings.integer_cumsum),
 )
+
+
+def _amend(model: ModelFile) -> None:
+    make_rows_odd(model)
+    size_slices_ahead(model)
 
 
 def _runtimes(model: ModelFile, path: Path, given: Limits, _: Report, stack: ExitStack) -> list[Runtime]:
@@ -48,6 +54,6 @@ TARGET = Target(
     reads_any_rank=False,
     transposes_operands=False,
     widens_weights=False,
-    amend=make_rows_odd,
+    amend=_amend,
     runtimes=_runtimes,
 )

@@ -110,8 +110,11 @@ def test_the_cpu_may_take_what_does_not_fit(lavapipe):
 
 
 def test_a_symbolic_batch_fits_and_a_computed_shape_does_not(lavapipe):
-    subject = Subject(lambda x: jnp.tanh(x @ WEIGHTS).sum(-1), (rand(3, 6),), (rand(5, 6),), shapes=("b, 6",))
-    _, report = subject.convert(target="gpu", parity="report")
+    def function(x):
+        return jnp.tanh(x @ rand(64, 32))[:, 1:].sum(-1), x[0] * 2
+
+    subject = Subject(function, (rand(3, 64),), (rand(5, 64),), shapes=("b, 64",))
+    _, report = subject.convert(target="gpu", backend="tf", quantize="int8_weights", parity="report")
     assert (report.verdict, gpu_checks(report)["gpu_float32"]) == ("pass", "pass"), report.summary
     with pytest.raises(Unsupported, match="Pin symbolic dimensions"):
         Subject(lambda x: jnp.tile(x, len(x.T) * x.shape[0]), (rand(3, 6),), shapes=("b, 6",)).convert(

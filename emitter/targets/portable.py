@@ -19,6 +19,7 @@ def _is_fast_float(options: Options) -> bool:
     return _is_float(options) and is_fast(options)
 
 
+_BATCH_NORMS = Rules(swaps.centred_batch_norm, swaps.batch_norm_in_one_pass)
 _DELEGATED = Rules(delegation.broadcast_by_ones, delegation.pad_by_concatenation, once=True)
 
 TARGET = Target(
@@ -26,7 +27,11 @@ TARGET = Target(
     tuning=[
         Pass("transposed convolutions by phases", CHOSEN, Rules(subpixel)),
         Pass("read caches in place", CHOSEN, Rules(attention.single_row_in_place), when=_is_fast_float),
-        Pass("swap kernels", CHOSEN, swaps.tune_kernels, when=_is_fast_float),
+        Pass("batch norms in one pass", CHOSEN, _BATCH_NORMS, when=_is_fast_float),
+        Pass("patches as rows", CHOSEN, Rules(swaps.patches_as_rows), when=_is_fast_float),
+        Pass("depthwise filters in pieces", CHOSEN, Rules(swaps.depthwise_in_pieces), when=_is_fast_float),
+        Pass("enlarge by gathers", CHOSEN, Rules(swaps.nearest_by_gathers), when=_is_fast_float),
+        Pass("stream weights", CHOSEN, swaps.tune_kernels, when=_is_fast_float),
         Pass("add gates together", CHOSEN, Rules(scans.gates_together), when=_is_float),
         Pass("stack results in blocks", CHOSEN, scans.stack_in_blocks, when=_is_float),
     ],

@@ -17,8 +17,6 @@ _FEW_ROWS, _LARGE_LAYER, _LARGE_MODEL = 64, 1 << 16, 1 << 21
 
 
 def tune_kernels(program: Program) -> Program:
-    small = (centred_batch_norm, batch_norm_in_one_pass, patches_as_rows, depthwise_in_pieces, nearest_by_gathers)
-    program = Rules(*small)(program)
     weights = sum(x.size for x in {node.inputs[1] for node in program.values if is_pointwise(node)})
     return Rules(streamed_weights)(program) if dims.at_most(_LARGE_MODEL, weights) else program
 

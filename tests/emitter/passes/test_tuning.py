@@ -34,8 +34,8 @@ def test_tied_weights_in_half_precision_are_stored_once():
 
 @pytest.mark.parametrize("options", [{"numerics": "strict"}, {"target": "gpu"}])
 def test_other_settings_keep_the_plain_layer(options):
-    weights = rand(1024, 2100) / 32
-    assert check(lambda x: x @ weights, rand(2, 1024), **options).ops == ["FULLY_CONNECTED"]
+    x = rand(1, 9, 8, 4)
+    assert check(linen(nn.Conv(4, (7, 7), feature_group_count=4), x), x, **options).ops == ["DEPTHWISE_CONV_2D"]
 
 
 @both

@@ -10,7 +10,7 @@ from jax2tflite.emitter.tflite import Operator, shape_of, type_of
 
 _SIZED = "Its range depends on a symbolic size, so no sample bounds it. `dims` pins the size."
 _BOUNDED = ("TANH", "LOGISTIC", "SIN", "COS")
-_ARITHMETIC = ("ADD", "SUB", "MUL", "DIV", "SUM", "MEAN", "MAXIMUM", "MINIMUM", "REAL", "IMAG", "CAST", "RFFT2D")
+_ARITHMETIC = ("ADD", "SUB", "MUL", "DIV", "NEG", "SUM", "MEAN", "MINIMUM", "REAL", "IMAG", "CAST", "RFFT2D")
 _MAGNITUDES = ("SQUARE", "SQRT", "ABS")
 
 
@@ -67,34 +67,46 @@ def before_a_logarithm(graph: Graph) -> set[Place]:
 
     The logarithm magnifies the least of those numbers, which even steps round away.
     """
-    found = set[Place]()
+    found, squared = set[Place](), set[Place]()
     for place, op in reversed(graph.ops.items()):
-        is_wanted = any(each.name == "LOG" or place_of(each) in found for each in graph.readers[place])
-        if is_wanted and _is_real(graph, place) and _passes_on_small_numbers(graph, op):
+        readers = [each for each in graph.readers[place] if _is_real(graph, place_of(each))]
+        if readers and all(_squares(graph, each, place, squared) for each in readers):
+            squared.add(place)
+        is_wanted = any(each.name == "LOG" or place_of(each) in found for each in readers)
+        if is_wanted and _is_real(graph, place) and _passes_on_small_numbers(graph, op, place in squared):
             found.add(place)
     return found
 
 
-def _passes_on_small_numbers(graph: Graph, op: Operator) -> bool:
+def _passes_on_small_numbers(graph: Graph, op: Operator, is_squared: bool) -> bool:
     if getattr(op.options, "fusedActivationFunction", 0):
         return False
     if op.kernel.is_layer:
         # Sums of both signs are not small by design, unless they are squared, as a transform's are.
         is_positive = (weights := weights_of(op)) and np.all(graph.constant(_place(op, weights)) >= 0)
-        return bool(is_positive) or _is_squared(graph, place_of(op))
-    if op.name in ("MUL", "DIV") and len(set(graph.computed(op))) > 1:
+        return bool(is_positive) or is_squared
+    if op.name in ("MUL", "DIV") and len(_signals(graph, op)) > 1:
         return False
     return op.name in (*MOVES, *_ARITHMETIC, *_MAGNITUDES)
+
+
+def _signals(graph: Graph, op: Operator) -> set[Place]:
+    """Its computed operands, but for a choice between constants, such as the factor that keeps `hypot` in range."""
+    return {x for x in graph.computed(op) if not (each := graph.writers.get(x)) or not _is_a_choice(graph, each)}
+
+
+def _is_a_choice(graph: Graph, op: Operator) -> bool:
+    return op.name == "SELECT_V2" and not _signals(graph, op)
 
 
 def _place(op: Operator, tensor: object) -> Place:
     return op.subgraph, op.raw.inputs[op.inputs.index(tensor)]
 
 
-def _is_squared(graph: Graph, place: Place) -> bool:
-    def squares(op: Operator) -> bool:
-        is_linear = op.name in MOVES or (op.kernel.is_layer and data_of(op) == place) or op.name in ("ADD", "SUB")
-        is_square = op.name in _MAGNITUDES or (op.name == "MUL" and op.raw.inputs[0] == op.raw.inputs[1])
-        return is_square or (is_linear and _is_squared(graph, place_of(op)))
-
-    return all(map(squares, graph.readers[place]))
+def _squares(graph: Graph, op: Operator, operand: Place, squared: set[Place]) -> bool:
+    """Whether it takes the operand's magnitude, or is linear in it and has a result that is `squared`."""
+    if op.name in _MAGNITUDES or (op.name == "MUL" and op.raw.inputs[0] == op.raw.inputs[1]):
+        return True
+    is_scaled = op.name in ("MUL", "DIV") and len(_signals(graph, op)) == 1
+    is_linear = is_scaled or op.name in (*MOVES, "ADD", "SUB", "NEG") or (op.kernel.is_layer and data_of(op) == operand)
+    return is_linear and place_of(op) in squared

@@ -132,3 +132,16 @@ def test_a_spectrum_stays_in_float_up_to_its_logarithm(mode):
         ([48, 64], True),
         ([32, 48], True),
     ]
+
+
+@pytest.mark.parametrize("power", [jnp.abs, lambda z: jnp.abs(z) ** 2, lambda z: z.real**2 + z.imag**2])
+def test_a_loud_tone_does_not_drown_the_rest_of_a_fourier_transform(power):
+    bands, head, tone = np.eye(129, 32, dtype=np.float32), weight(32, 32), np.sin(np.arange(256) * 2, dtype=np.float32)
+
+    def spot(frames):
+        return jnp.log(power(jnp.fft.rfft(frames * jnp.hanning(256))) @ bands + 1e-9) @ head
+
+    subject = Subject(spot, (tone + rand(16, 256) / 1000,))
+    model, _ = subject.model(quantize="int8")
+    assert subject.snr(model) > 35
+    assert model.counts["QUANTIZE"] == 1

@@ -14,7 +14,7 @@ from jax2tflite.emitter.quantize.calibration import Inputs, Moments, Progress, S
 from jax2tflite.emitter.quantize.given import with_integer_weights
 from jax2tflite.emitter.quantize.graph import Graph, Place, weights_of
 from jax2tflite.emitter.quantize.plan import Method, Planner
-from jax2tflite.emitter.quantize.rounding import Rounder, own_steps_of
+from jax2tflite.emitter.quantize.rounding import Rounder, is_on_a_grid
 from jax2tflite.emitter.quantize.smoothing import smoothed
 from jax2tflite.emitter.tflite import ModelFile
 from jax2tflite.schemas import Candidate, LayerLoss, Options, Quantization
@@ -54,7 +54,7 @@ def quantize(original: ModelFile, options: Options, samples: Samples, progress: 
         layers = [op for place, op in graph.layers.items() if plan[place].method is not Method.FLOAT]
         moments = calibration.moments_of(graph, layers, samples, lambda text: tell(f"weights, {text}"))
         drowned = set(scales.drowned_layers(graph, moments))
-        on_a_grid = {weights_of(op).buffer for op in layers if own_steps_of(op) is not None}
+        on_a_grid = {weights_of(op).buffer for op in layers if is_on_a_grid(op)}
         model, moments = smoothed(graph, plan, moments, on_a_grid, options.quantize_io == "integer")
         planner = Planner(graph := Graph(model), options, streams.doubts, drowned)
 

@@ -21,15 +21,21 @@ _ELEMENTWISE = {
 }
 _ROUNDING = ("ROUND", "FLOOR")
 _LONGEST_CHAIN = 16
+_FEW = 1 << 14
+_CAST = (
+    "Some integer weights have no single scale for each channel, so they are cast on every call, which is slow. "
+    "quantize=int8_weights or int4_weights stores them in a form that the kernels read."
+)
 
 
 def with_integer_weights(model: ModelFile, options: Options) -> tuple[ModelFile, list[str]]:
     """For a float model: weights that were integers with scales are stored so again, and widened once, as it loads.
 
-    Also returns a note, if the target cannot do that.
+    Also returns notes on those that cannot be.
     """
+    notes = [_CAST] if any(map(_casts_weights, operators(model))) else []
     if not any(is_from_integers(x) and x.dtype == np.float32 for x in model.buffers.contents):
-        return model, []
+        return model, notes
     graph, target = Graph(model), targets.named(options.target)
     rounder, plan = Rounder(graph, {}, lambda _: None), dict.fromkeys(graph.ops, Choice(Method.FLOAT))
     for place, op in graph.layers.items():
@@ -41,7 +47,13 @@ def with_integer_weights(model: ModelFile, options: Options) -> tuple[ModelFile,
         data, steps = elements(model, weights_of(op)), own_steps_of(op)
         if steps is not None and (data / steps).max() < 127.5:
             plan[place] = Choice(Method.TABLE if op.name == "GATHER" else Method.STORED)
-    return build(model, plan, rounder, options, {}), []
+    return build(model, plan, rounder, options, {}), notes
+
+
+def _casts_weights(op: Operator) -> bool:
+    if op.name != "CAST" or not (integers := op.inputs[0]).buffer:
+        return False
+    return type_of(integers) in ("int8", "uint8") and size_of(integers) > _FEW
 
 
 def with_real_quantization(original: ModelFile) -> ModelFile:

@@ -80,6 +80,22 @@ def own_steps_of(op: Operator) -> Array | None:
     return own_steps(elements(op.model, weights_of(op)), shared_axes(op))
 
 
+def own_blocks(data: Array) -> Array | None:
+    """The scales, as [rows, blocks], of weights that have been rounded to int4 before."""
+    rows = data.reshape(len(data), -1)
+    if rows.shape[1] % INT4_BLOCK:
+        return None
+    blocks = rows.reshape(len(rows), -1, INT4_BLOCK)
+    for axes in ((1, 2), (2,)):
+        if (steps := own_steps(blocks, axes)) is not None and (np.abs(blocks / steps + 0.5) < 8).all():
+            return np.broadcast_to(steps[..., 0], blocks.shape[:2])
+    return None
+
+
+def is_on_a_grid(op: Operator) -> bool:
+    return own_steps_of(op) is not None or own_blocks(elements(op.model, weights_of(op))) is not None
+
+
 def _to_int8(data: Array, axes: tuple[int, ...], moments: Sequence[Moments], least: Array | None) -> Rounded:
     own = own_steps(data, axes)
     scales = np.maximum(data.max(axes, keepdims=True), -data.min(axes, keepdims=True)) / 127 if own is None else own
@@ -100,10 +116,9 @@ def _to_int8(data: Array, axes: tuple[int, ...], moments: Sequence[Moments], lea
 def _to_int4(data: Array, moments: Sequence[Moments]) -> Rounded:
     energy = _mean(moments, "energy") if moments else np.ones(data.shape[1], np.float32)
     importance = (energy / energy.mean() + _DAMPING).reshape(-1, INT4_BLOCK)
-    own, blocks = own_steps(data, (1,)), data.reshape(len(data), -1, INT4_BLOCK)
-    if own is not None and (np.abs(data / own + 0.5) < 8).all():
-        scales = np.broadcast_to(_storable(own), blocks.shape[:2])
-        return Rounded(np.rint(data / own).astype(np.int8), scales)
+    blocks = data.reshape(len(data), -1, INT4_BLOCK)
+    if (own := own_blocks(data)) is not None:
+        return Rounded(np.rint(blocks / own[..., None]).astype(np.int8).reshape(data.shape), _storable(own))
     found = [
         _block_scales(part, importance) for part in np.array_split(blocks, min(-(-data.size // _CHUNK), len(data)))
     ]

@@ -1,20 +1,21 @@
 """Lets the passes see weights that the user has quantized, `integers.astype(float) * scales`, as plain weights.
 
 Folding leaves those alone, to keep the file small. Here they become a float constant, but only where the quantizer can
-find the integers in it again, which it then stores.
+find the integers in it again, which it then stores, or is to round all weights anyway.
 """
 
 from jax2tflite.emitter.ir import F32, Value, b, dims, ops, rule
 from jax2tflite.emitter.ir.grids import is_from_integers, own_steps
 from jax2tflite.emitter.ir.value import walk
+from jax2tflite.schemas import Options
 
 
-def _as_constant(weights: Value, axes: tuple[int, ...]) -> Value | None:
-    """One scale must serve along `axes`."""
+def _as_constant(weights: Value, axes: tuple[int, ...], options: Options) -> Value | None:
+    """In a model that stays in float, one scale must serve along `axes`."""
     if weights.is_constant or not weights.is_fixed or weights.dtype != F32:
         return None
     values = walk([weights])
-    if not any(x.is_constant and x.is_discrete and x.size == weights.size for x in values):
+    if not any(x.is_constant and x.is_discrete and x.size * x.dtype.itemsize * 2 >= weights.size for x in values):
         return None
     made: dict[Value, Value] = {}
     for node in values:
@@ -24,23 +25,25 @@ def _as_constant(weights: Value, axes: tuple[int, ...]) -> Value | None:
             made[part] = rebuilt if rebuilt.is_constant else ops.Constant(rebuilt)
         made[node] = made[value]
     found = made[weights]
+    if options.quantize not in ("none", "float16"):
+        return found
     return found if is_from_integers(found) and own_steps(found.data, axes) is not None else None
 
 
 @rule
-def of_a_product(node: ops.Matmul) -> Value | None:
+def of_a_product(node: ops.Matmul, *, options: Options) -> Value | None:
     x, y = node.inputs
     is_matrix = not x.is_fixed and dims.product(y.shape[:-2]) == 1
-    return b.matmul(x, weights) if is_matrix and (weights := _as_constant(y, (y.rank - 2,))) else None
+    return b.matmul(x, weights) if is_matrix and (weights := _as_constant(y, (y.rank - 2,), options)) else None
 
 
 @rule
-def of_a_layer(node: ops.Layer) -> Value | None:
+def of_a_layer(node: ops.Layer, *, options: Options) -> Value | None:
     axes = tuple(axis for axis in range(node.weights.rank) if axis != node.output_axis)
-    return node.replace(weights=weights) if (weights := _as_constant(node.weights, axes)) else None
+    return node.replace(weights=weights) if (weights := _as_constant(node.weights, axes, options)) else None
 
 
 @rule
-def of_a_lookup(node: ops.Gather) -> Value | None:
+def of_a_lookup(node: ops.Gather, *, options: Options) -> Value | None:
     is_table = node.x.rank == 2 and node.axis == 0
-    return node.replace(x=table) if is_table and (table := _as_constant(node.x, (1,))) else None
+    return node.replace(x=table) if is_table and (table := _as_constant(node.x, (1,), options)) else None

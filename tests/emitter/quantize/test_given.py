@@ -40,7 +40,9 @@ def test_integer_weights_stay_so_in_a_float_model_and_are_not_cast_on_each_call(
     assert report.model.size < 1.2 * (filters.size + matrix.size + 300 * 80)
 
 
-@pytest.mark.parametrize("options", [{"quantize": "int8_weights"}, {"quantize": "int8", "target": "micro"}])
+@pytest.mark.parametrize(
+    "options", [{"quantize": "int8_weights", "target": "litert"}, {"quantize": "int8", "target": "micro"}]
+)
 def test_quantizing_them_keeps_each_integer(options):
     subject, filters, matrix = checkpoint()
     model, _ = subject.model(**options)
@@ -55,6 +57,39 @@ def test_integers_with_no_scale_for_each_channel_are_left_as_they_are():
     model, report = subject.model()
     assert subject.snr(model) > 100
     assert report.model.size < 1.2 * matrix.size
+
+
+def in_blocks(storage):
+    """4 bits, with a scale for each 64 inputs, as language models are published."""
+    matrix, scales = integers(4, 64, 160) >> 4, np.float32(2.0) ** (integers(4, 1, 160) % 5 - 9)
+
+    def unpacked():
+        if storage != "nibbles":
+            return jnp.asarray(matrix, storage)
+        packed = jnp.asarray((matrix[..., ::2] + 8).astype(np.uint8) | (matrix[..., 1::2] + 8).astype(np.uint8) << 4)
+        return jnp.stack([packed & 15, packed >> 4], -1).reshape(matrix.shape).astype(jnp.int8) - 8
+
+    subject = Subject(lambda x: x @ (unpacked().astype(jnp.float32) * scales).reshape(256, 160), (rand(8, 256),))
+    return subject, matrix.reshape(256, 160).T
+
+
+@pytest.mark.parametrize("storage", ["int8", "int4", "nibbles"])
+def test_blocks_of_four_bits_keep_each_integer(storage):
+    subject, matrix = in_blocks(storage)
+    model, _ = subject.model(quantize="int4_weights")
+    assert model.ops == ["FULLY_CONNECTED"]
+    pairs = matrix.reshape(-1, 2).view(np.uint8)
+    assert (pairs[:, 0] & 15 | pairs[:, 1] << 4).tobytes() in (bytes(x.data) for x in model.unpacked.buffers[1:])
+    assert subject.snr(model) > 40
+
+
+def test_integers_with_zero_points_are_cast_with_a_note_or_rounded_anew():
+    matrix, zeros = integers(256, 80).view(np.uint8), np.linspace(90, 160, 80).round().astype(np.float32)
+    subject = Subject(lambda x: x @ ((jnp.asarray(matrix).astype(jnp.float32) - zeros) / 999), (rand(8, 256),))
+    assert any("cast on every call" in note for note in subject.model()[1].notes)
+    model, report = subject.model(quantize="int8_weights")
+    assert ("CAST" in model.ops, report.quantization.weight_bytes["int8"]) == (False, matrix.size)
+    assert subject.snr(model) > 38
 
 
 def fake(x, step, zero=0):

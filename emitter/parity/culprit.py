@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import itertools
-import re
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -18,20 +17,17 @@ from jax2tflite.emitter.parity.cases import Case
 from jax2tflite.emitter.parity.comparison import FLOAT32_TOLERANCE, HUGE, Closeness, distance, typical_size
 from jax2tflite.emitter.parity.reference import SHAKES, Reference
 from jax2tflite.emitter.parity.steadiness import jumps
-from jax2tflite.emitter.parity.tracing import Tracer
+from jax2tflite.emitter.parity.tracing import MOVING, Tracer
 from jax2tflite.emitter.runtimes import RunFailed
 from jax2tflite.schemas import Cause, Comparison, Culprit, Options, Step
 
 _JUMP = 30
 """An op that multiplies the error by less than this only rounds."""
 _MOST_UNFUSED = 200
-_TRIPS = (0, 2, 16)
+_TRIPS = (0, 1, 2, 16)
 """Those of a loop that are looked into."""
 _FLIPPED = 0.5
 """A vector whose sign is the other one has at least this error."""
-_MOVING = re.compile(
-    r"(real_)?(dynamic_)?(reshape|transpose|(update_)?slice|gather|pad|concatenate|broadcast_in_dim|reverse|select)"
-)
 
 Errors = Mapping[Place, float]
 
@@ -202,7 +198,7 @@ class _Search:
         sensitivity = max(distance(reference.shaken(symptom.sample, draw)[0], values[0]) for draw in SHAKES)
 
         cause: Cause = "wrong_op" if step.error >= _JUMP * max(error_in, symptom.noise) else "rounding"
-        if _MOVING.fullmatch(step.op) and position and _may_be_inherited(step.error, error_in, *values):
+        if MOVING.fullmatch(step.op) and position and _may_be_inherited(step.error, error_in, *values):
             cause = "rounding"
         if UP_TO_SIGN.search(step.op) and values[0].ndim > 1 and step.error > _FLIPPED:
             cause = "ambiguous"
@@ -211,7 +207,7 @@ class _Search:
         elif symptom.is_explained(sensitivity, step.error):
             is_tie = jumps(step.op, self.sites[place][1].is_discrete) and error_in < symptom.tolerance
             cause = "tie" if is_tie else "ill_conditioned"
-        while cause in ("rounding", "ill_conditioned") and position and _MOVING.fullmatch(trace[position].op):
+        while cause in ("rounding", "ill_conditioned") and position and MOVING.fullmatch(trace[position].op):
             position -= 1  # it only brought to light what was computed before it
         return Culprit(
             cause=cause,

@@ -4,21 +4,30 @@ import contextlib
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+from ai_edge_litert import schema_py_generated as schema
 
 from jax2tflite.emitter.frontend.artifact.flattened import Index, Place
 from jax2tflite.emitter.ir import Array, Value
-from jax2tflite.emitter.ir.ops import Cast, Movement
 from jax2tflite.emitter.parity import foreign
 from jax2tflite.emitter.parity.comparison import FLOAT32_TOLERANCE, distance
-from jax2tflite.emitter.parity.tracing import Replay, batches, tensors_of
-from jax2tflite.emitter.runtimes import Interpreter, bind
+from jax2tflite.emitter.parity.tracing import MOVING, Replay, batches, tensors_of
+from jax2tflite.emitter.runtimes import Binding, Interpreter, bind
 from jax2tflite.emitter.tflite import ModelFile, shape_of, type_of
 
 _READABLE = ("float32", "int32", "int64", "bool")
 _QUANTILES = 1024
+_SAME = FLOAT32_TOLERANCE / 10
+
+
+class Call(NamedTuple):
+    """A run of one subgraph."""
+
+    binding: Binding
+    inputs: Mapping[str, Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,26 +37,28 @@ class Matcher:
     replay: Replay
     interpreter: Interpreter
     graphs: ModelFile
+    within: Sequence[Call] = ()
+    """The runs of the model's own loops and branches that may stand for those which were entered."""
 
     def errors(self, operands: Mapping[Place, Sequence[Place]]) -> dict[Place, float]:
-        """Of the values that the model holds, and of the first one beyond them that it does not."""
+        """Of the values that the model holds, and of the first and the last beyond them that it does not."""
         sites, computed = self.replay.sites, self._computed()
         places = [place for place in operands if place in sites and sites[place][1] in computed]
-        held: dict[int, list[Array]] = defaultdict(list)
-        for x in self._tensors():
-            held[x.size].append(_profile(x))
+        held = _by_size(self._tensors())
         errors = {}
         for batch in self.replay.batches(places):
             for place, want in zip(batch, self.replay.in_jax(batch)):
                 profile = _profile(want)
                 errors[place] = min((distance(got, profile) for got in held[want.size]), default=1.0)
 
-        found = {place: error for place, error in errors.items() if error < FLOAT32_TOLERANCE / 10}
-        lost = {list(operands)[-1]}
+        found = {place: error for place, error in errors.items() if error < _SAME}
+        read = {x for each in operands.values() for x in each}
+        ends = [x for x in places if x not in read and x not in found and not sites[x][1].is_discrete]
+        lost = set(ends if self.within else list(operands)[-1:])
         for place in reversed(list(operands)):
             lost.update(x for x in operands[place] if place in lost and x not in found)
-        first = next((x for x in places if x in lost and not isinstance(sites[x][1], Movement | Cast)), None)
-        return found | ({first: errors[first]} if first else {})
+        first = next((x for x in places if x in lost and _computes(sites[x][0].op)), None)
+        return found | {x: errors[x] for x in ([first, *ends] if first else [])}
 
     def closer(self, places: Sequence[Place]) -> None:
         """There is no closer look."""
@@ -57,8 +68,50 @@ class Matcher:
         reads = [sites[x][1] for x in self.replay.dataflow.operands[place] if x in sites]
         return foreign.lacks_weights(self.interpreter.model, self.graphs, program, sites[place][1], reads)
 
-    def inside(self, index: Index, number: int) -> contextlib.nullcontext[None]:
-        return contextlib.nullcontext()
+    def inside(self, index: Index, number: int) -> contextlib.nullcontext["Matcher | None"]:
+        """Any of the model's loops may be that one, if it has come to JAX's state by that trip."""
+        replay, variables = self.replay.inside(index, number)
+        is_loop = self.replay.sites[index, 0][0].op == "while"
+        state = replay.in_jax(list(variables.values())) if variables else []
+        inner = [
+            each
+            for call in self._calls
+            for op in self.graphs.subgraphs[call.binding.subgraph].operators
+            for each in (self._trip(call, op, number) if is_loop else self._sides(call, op))
+            if _has_state(each, state)
+        ]
+        matcher = dataclasses.replace(self, replay=replay, within=[*self._calls, *inner])
+        return contextlib.nullcontext(matcher if inner else None)
+
+    @property
+    def _calls(self) -> Sequence[Call]:
+        return self.within or [Call(bind(self.interpreter.model, self.replay.entry), self.replay.sample.inputs)]
+
+    def _trip(self, call: Call, op: Any, number: int) -> Iterator[Call]:
+        if isinstance(loop := op.builtinOptions, schema.WhileOptionsT):
+            state = tensors_of(self.interpreter, *call, op.inputs)
+            for _ in range(number):
+                if self._results(loop.condSubgraphIndex, state)[0].all():
+                    state = self._results(loop.bodySubgraphIndex, state)
+            yield self._call(loop.bodySubgraphIndex, state)
+
+    def _sides(self, call: Call, op: Any) -> Iterator[Call]:
+        """The one that is taken, and in that likewise, as a `switch` is one IF inside another."""
+        if isinstance(branch := op.builtinOptions, schema.IfOptionsT):
+            test, *operands = tensors_of(self.interpreter, *call, op.inputs)
+            yield (side := self._call(branch.thenSubgraphIndex if test.all() else branch.elseSubgraphIndex, operands))
+            for inner in self.graphs.subgraphs[side.binding.subgraph].operators:
+                yield from self._sides(side, inner)
+
+    def _call(self, subgraph: int, arrays: Sequence[Array]) -> Call:
+        graph = self.graphs.subgraphs[subgraph]
+        inputs, outputs = ({str(i): int(x) for i, x in enumerate(side)} for side in (graph.inputs, graph.outputs))
+        return Call(Binding(subgraph, inputs, outputs), dict(zip(inputs, arrays)))
+
+    def _results(self, subgraph: int, arrays: Sequence[Array]) -> list[Array]:
+        runner = self.interpreter
+        run = runner.worker.run(runner.model.path, *self._call(subgraph, arrays), runner.delegated)
+        return list(run.outputs.values())
 
     def _computed(self) -> set[Value]:
         """What depends on the inputs. A converter may have folded all else."""
@@ -70,10 +123,29 @@ class Matcher:
         return computed - set(program.inputs.values())
 
     def _tensors(self) -> Iterator[Array]:
-        graph = self.graphs.subgraphs[bind(self.interpreter.model, self.replay.entry).subgraph]
-        made = (i for op in graph.operators for i in op.outputs if type_of(graph.tensors[i]) in _READABLE)
-        for batch in batches({i: math.prod(shape_of(graph.tensors[i])) for i in made}):
-            yield from tensors_of(self.interpreter, self.replay.entry, self.replay.sample.inputs, batch)
+        for call in self._calls:
+            graph = self.graphs.subgraphs[call.binding.subgraph]
+            made = (i for op in graph.operators for i in op.outputs if type_of(graph.tensors[i]) in _READABLE)
+            for batch in batches({i: math.prod(shape_of(graph.tensors[i])) for i in made}):
+                yield from tensors_of(self.interpreter, *call, batch)
+
+
+def _computes(op: str) -> bool:
+    return op == "select" or not (op == "convert" or MOVING.fullmatch(op))
+
+
+def _has_state(call: Call, state: Iterable[Array]) -> bool:
+    """A converter may count the trips in another way, or carry less."""
+    held = _by_size(x for x in call.inputs.values() if x.dtype.kind == "f")
+    sought = (x for x in state if x.dtype.kind not in "biu" and x.size in held)
+    return all(any(distance(got, _profile(x)) < _SAME for got in held[x.size]) for x in sought)
+
+
+def _by_size(tensors: Iterable[Array]) -> dict[int, list[Array]]:
+    held = defaultdict(list)
+    for x in tensors:
+        held[x.size].append(_profile(x))
+    return held
 
 
 def _profile(x: Array) -> Array:

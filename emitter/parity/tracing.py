@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import re
 import tempfile
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -19,13 +20,16 @@ from jax2tflite.emitter.parity.comparison import distance
 from jax2tflite.emitter.parity.reference import Reference
 from jax2tflite.emitter.parity.samples import Sample
 from jax2tflite.emitter.passes.driver import BrokenGraph
-from jax2tflite.emitter.runtimes import Interpreter, RunFailed, bind
+from jax2tflite.emitter.runtimes import Binding, Interpreter, RunFailed, bind
 from jax2tflite.emitter.tflite import StoredModel
 from jax2tflite.emitter.tflite.model_file import LARGEST_FLATBUFFER, ModelFile
 from jax2tflite.schemas import Unsupported
 
 Key = TypeVar("Key")
 
+MOVING = re.compile(
+    r"(real_)?(dynamic_)?(reshape|transpose|(update_)?slice|gather|pad|concatenate|broadcast_in_dim|reverse|select)"
+)
 _ELEMENTS_AT_ONCE = 1 << 26
 
 
@@ -73,6 +77,29 @@ class Replay:
         sizes = {"unknown": 1, **self.sample.sizes}
         return batches({x: dims.evaluate(self.sites[x][1].size, sizes) for x in places})
 
+    def inside(self, index: Index, number: int) -> tuple["Replay", dict[str, Place]]:
+        """With that trip of a loop, or side of a branch, as its program; and the inputs that a loop's state adds."""
+        entry, entered = self.entry, {**self.entered, index: number}
+        region = (*index, 1 if self.sites[index, 0][0].op == "while" else number)
+        variables = {
+            x: place for place, (_, x) in entry.inner.items() if place[0] == region and isinstance(x, ops.Variable)
+        }
+        inputs = {f"state {place}": ops.Input(x.shape, dtypes.in_model(x.dtype)) for x, place in variables.items()}
+        given: dict[Value, Value] = {x: b.cast(new, x.dtype) for x, new in zip(variables, inputs.values())}
+        within = {place: pair for place, pair in entry.inner.items() if place[0][: len(region)] == region}
+        values = substitute([x for _, x in within.values()], given)
+        inner = {place: (site, x) for (place, (site, _)), x in zip(within.items(), values)}
+
+        flow = dataflow(entry.artifact, RULES, inner, entered)
+        seen = {place: pair for place, pair in inner.items() if place in flow.names and place[0] != region}
+        results = [seen[name][1] for place, name in flow.names.items() if place[0] == index and name in seen]
+        sites: dict[Hashable, Value] = {(site, number): x for (_, number), (site, x) in seen.items()}
+        program = Program(
+            {**entry.program.inputs, **inputs}, _as_outputs(results), {**entry.program.stands_for, **sites}
+        )
+        entry = dataclasses.replace(entry, program=program, inner=inner)
+        return dataclasses.replace(self, entry=entry, entered=entered), dict(zip(inputs, variables.values()))
+
 
 class Tracer(Protocol):
     @property
@@ -92,10 +119,10 @@ class Tracer(Protocol):
 
 
 def tensors_of(
-    interpreter: Interpreter, entry: Entry, inputs: Mapping[str, Array], tensors: Sequence[int]
+    interpreter: Interpreter, binding: Binding, inputs: Mapping[str, Array], tensors: Sequence[int]
 ) -> list[Array]:
-    """Runs the model for these tensors of its signature's subgraph."""
-    model, binding = interpreter.model, bind(interpreter.model, entry)
+    """Runs the binding's subgraph for these of its tensors."""
+    model = interpreter.model
     if model.facts.size > LARGEST_FLATBUFFER - 4 * len(tensors):
         raise RunFailed("inconclusive", "is too large to be given more outputs")
     with tempfile.TemporaryDirectory() as folder:
@@ -122,7 +149,7 @@ class BuildTracer:
 
     def errors(self, operands: Mapping[Place, Sequence[Place]]) -> dict[Place, float]:
         entry, model = _with_ports(self.replay.entry), self.build.file
-        subgraph = bind(self.interpreter.model, entry).subgraph
+        subgraph = (binding := bind(self.interpreter.model, entry)).subgraph
         computed = (int(i) for op in model.subgraphs[subgraph].operators for i in op.outputs)
         indices = {model.values.get((subgraph, i)): i for i in computed}
         held = sites_of(self.build.programs[entry.name])
@@ -130,7 +157,7 @@ class BuildTracer:
         errors: dict[Place, float] = {}
         for batch in self.replay.batches(list(tensors)):
             errors |= self._compared(
-                batch, tensors_of(self.interpreter, entry, self._inputs, [tensors[x] for x in batch])
+                batch, tensors_of(self.interpreter, binding, self._inputs, [tensors[x] for x in batch])
             )
         return errors
 
@@ -149,30 +176,12 @@ class BuildTracer:
     @contextlib.contextmanager
     def inside(self, index: Index, number: int) -> Iterator["BuildTracer | None"]:
         """Makes a model of the region alone. A loop's body starts from JAX's state, so only its own errors show."""
-        outer, entry = self.replay, self.replay.entry
-        region = (*index, 1 if outer.sites[index, 0][0].op == "while" else number)
-        replay = dataclasses.replace(outer, entered={**outer.entered, index: number})
-        variables = {
-            x: place for place, (_, x) in entry.inner.items() if place[0] == region and isinstance(x, ops.Variable)
-        }
-        inputs = {f"state {place}": ops.Input(x.shape, dtypes.in_model(x.dtype)) for x, place in variables.items()}
-        given: dict[Value, Value] = {x: b.cast(new, x.dtype) for x, new in zip(variables, inputs.values())}
-        within = {place: pair for place, pair in entry.inner.items() if place[0][: len(region)] == region}
-        values = substitute([x for _, x in within.values()], given)
-        inner = {place: (site, x) for (place, (site, _)), x in zip(within.items(), values)}
-
-        flow = dataflow(entry.artifact, RULES, inner, replay.entered)
-        seen = {place: pair for place, pair in inner.items() if place in flow.names and place[0] != region}
-        results = [seen[name][1] for place, name in flow.names.items() if place[0] == index and name in seen]
-        sites: dict[Hashable, Value] = {(site, number): x for (_, number), (site, x) in seen.items()}
-        program = Program(
-            {**entry.program.inputs, **inputs}, _as_outputs(results), {**entry.program.stands_for, **sites}
-        )
-        entry = dataclasses.replace(entry, program=program, inner=inner)
-        with self._built(_with_ports(entry)) if results else contextlib.nullcontext() as built:
-            arrays = replay.in_jax(list(variables.values())) if built and variables else []
-            state = {name: array.astype(x.dtype) for (name, x), array in zip(inputs.items(), arrays)}
-            yield built and BuildTracer(dataclasses.replace(replay, entry=entry), *built, {**self.state, **state})
+        replay, places = self.replay.inside(index, number)
+        program = replay.entry.program
+        with self._built(_with_ports(replay.entry)) if program.outputs else contextlib.nullcontext() as built:
+            arrays = replay.in_jax(list(places.values())) if built and places else []
+            state = {name: array.astype(program.inputs[name].dtype) for name, array in zip(places, arrays)}
+            yield built and BuildTracer(replay, *built, {**self.state, **state})
 
     @property
     def _inputs(self) -> dict[str, Array]:

@@ -15,6 +15,7 @@ _ROUNDING = {
     *("add", "subtract", "multiply", "divide", "power", "atan2", "sqrt", "rsqrt", "cbrt", "logistic", "tanh"),
     *("exponential", "exponential_minus_one", "log", "log_plus_one", "sine", "cosine", "tan"),
 }
+_EXACT = {f"stablehlo.{name}": getattr(stablehlo, name) for name in ("add", "subtract", "multiply")}
 _SUMMING = {"dot_general", "convolution", "fft", "cholesky", "triangular_solve"}
 _COMBINING = {"reduce": 0, "reduce_window": 0, "scatter": -1, "select_and_scatter": 1}
 """With the operand whose elements they combine."""
@@ -53,8 +54,9 @@ class Table(NamedTuple):
 def shake(main: Any) -> list[Table]:
     """Multiplies whatever is rounded by factors, which `main` takes as further arguments.
 
-    Zeros and inputs stay exact, as they do under any rounding. The operands of a sum are shaken too, so that
-    cancellation shows. With factors of 1, XLA can no longer merge ops, and gives what JAX gives without `jit`.
+    Zeros and inputs stay exact, as they do under any rounding, and so does arithmetic with a constant where it needs
+    no rounding: `2 * x == 75` has no tie. The operands of a sum are shaken too, so that cancellation shows. With
+    factors of 1, XLA can no longer merge ops, and gives what JAX gives without `jit`.
     """
     block = mlir.body(main)
     spots = [spot for op in _arithmetic(block) for spot in _spots(op) if _size(spot[1])]
@@ -68,14 +70,31 @@ def shake(main: Any) -> list[Table]:
     for number, (op, x, operand) in enumerate(spots):
         x = x if operand is None else op.operands[operand]
         start = number * 1021 % _OFFSETS
+        uses = [(use.owner, use.operand_number) for use in x.uses] if operand is None else [(op, operand)]
         with ir.InsertionPoint.after(op) if operand is None else ir.InsertionPoint(op):
             factors = stablehlo.slice(tables[x.type.element_type], [start], [start + _size(x)], [1])
             shaken = stablehlo.multiply(x, stablehlo.reshape(x.type, factors))
-        if operand is None:
-            x.replace_all_uses_except(shaken, shaken.owner.operation)
-        else:
-            op.operands[operand] = shaken
+            if operand is None and _may_be_exact(op):
+                shaken = stablehlo.select(_is_exact(op), x, shaken)
+        for reader, position in uses:
+            reader.operands[position] = shaken
     return [Table(str(kind), size) for kind, size in sizes.items()]
+
+
+def _may_be_exact(op: Any) -> bool:
+    """Not a division, which XLA itself makes a product with the reciprocal."""
+    is_simple = op.name in _EXACT and str(op.result.type.element_type) == "f32"
+    return is_simple and any(map(_is_constant, op.operands))
+
+
+def _is_constant(x: Any) -> bool:
+    name = None if isinstance(x.owner, ir.Block) else x.owner.operation.name.removeprefix("stablehlo.")
+    return _is_constant(x.owner.operands[0]) if name in ("broadcast_in_dim", "convert") else name == "constant"
+
+
+def _is_exact(op: Any) -> Any:
+    x, y, result = (mlir.converted(each, ir.F64Type.get()) for each in (*op.operands, op.result))
+    return mlir.compare(_EXACT[op.name](x, y), "EQ", result)
 
 
 def _arithmetic(block: Any) -> list[Any]:

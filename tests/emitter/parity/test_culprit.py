@@ -169,8 +169,8 @@ def test_a_tie_hides_no_fault(bench, monkeypatch):
 
 
 def test_a_tie_in_the_data_passes(bench, monkeypatch):
-    plant(monkeypatch, "multiply", lambda result, *_: result * (1 - 2e-7))
-    bench.export(lambda x: jnp.floor(x * 10).astype(int), rand(3))
+    plant(monkeypatch, "divide", lambda result, *_: result * (1 - 2e-7))
+    bench.export(lambda x: jnp.floor(x / 0.1).astype(int), rand(3))
     report = bench.convert(samples=[bench.npz(x=[0.5, 0.73, 2])])
     assert (report.verdict, report.checks[0].outputs[0].excused) == ("pass", 2)
     assert "rounding tie" in report.summary
@@ -183,6 +183,17 @@ def test_a_fault_in_a_model_from_elsewhere_is_found_by_its_numbers(bench, monkey
         bench.convert(options={"parity": "off"})
     culprit = bench.verify().culprit
     assert (culprit.op, culprit.source.line, culprit.exact) == ("tanh", line_of("tanh"), False)
+
+
+def test_a_fault_in_a_model_from_elsewhere_is_traced_into_its_loop(bench, monkeypatch):
+    def stepped(x, count):
+        return lax.fori_loop(0, count + 3, lambda _, h: squashed(h @ HIDDEN) + x, jnp.zeros_like(x))
+
+    plant(monkeypatch, "tanh", lambda _, x: apply(ops.Sin, x))  # which does not show on the first trip, at 0
+    bench.export(stepped, rand(2, 16), np.int32(2)).convert(options={"parity": "off"})
+    culprit = bench.verify().culprit
+    assert (culprit.op, culprit.source.line) == ("tanh", line_of("squashed"))
+    assert culprit.inside.startswith("trip 2 of the loop")
 
 
 def test_the_failing_inputs_fail_again_as_a_sample(bench, monkeypatch):

@@ -45,6 +45,11 @@ def test_a_probe_decides_the_verdict(bench, probe):
     assert probe in failed_probes(bench, *LOOKALIKES[probe], X)
 
 
+def test_arithmetic_that_needs_no_rounding_excuses_nothing(bench):
+    functions = (lambda x: jnp.where(2 * x - 1 == 74, 0, x)), (lambda x: x + 0)
+    assert "the program's constants" in failed_probes(bench, *functions, X)
+
+
 def test_a_fully_masked_row(bench):
     functions = (lambda x, mask: attend(x, mask, 0)), (lambda x, mask: attend(x, mask, 1))
     assert "a fully masked row" in failed_probes(bench, *functions, X, X > 0)

@@ -17,7 +17,7 @@ from jax2tflite.emitter.provenance import Provenance
 from jax2tflite.emitter.reporting import Progress, Stopwatch, unchecked
 from jax2tflite.emitter.tflite import ModelFile, StoredModel
 from jax2tflite.schemas import Inspection, InvalidOption, InvalidSamples, Limits, Obstacle, Options, Report, Unsupported
-from jax2tflite.schemas.folders import files_of
+from jax2tflite.schemas.folders import check_tokenizer, files_of
 
 StrPath = str | os.PathLike[str]
 
@@ -29,30 +29,39 @@ def convert(
     *,
     samples: Sequence[StrPath] = (),
     weights: StrPath | Sequence[StrPath] | None = None,
+    tokenizer: StrPath | Mapping[str, StrPath] | None = None,
     limits: Limits = Limits(),
     failing_inputs: StrPath | None = None,
     progress: Progress = lambda _: None,
 ) -> Report:
     """Write the model to `output`, whatever the parity verdict, and return its report.
 
-    A mapping gives a signature for each name. Raises a `Refusal` for what cannot be done.
+    A mapping gives a signature for each name, or a tokenizer's files by theirs.
+    Raises a `Refusal` for what cannot be done.
     """
     paths = {name: Path(x) for name, x in artifacts.items()} if isinstance(artifacts, Mapping) else Path(artifacts)
     output, shards, stage = Path(output), _files("weights", weights), Stopwatch(progress)
+    vocabulary = _tokenizer_files(tokenizer, options)
     with workspace(), Session(options, limits, _path(failing_inputs)) as parity:
         provenance = Provenance(by_signature(paths), shards)
         entries = load_entries(paths, options, shards, limits, stage)
         stage("optimize")
         programs = _legalized(entries, options)
-        parity.begin(entries, list(map(Path, samples)))
-        _check_samples(parity.samples, options)
-        targets.named(options.target).check_request(entries)
-        programs = compiler.optimize(programs, options)
-        stage("emit")
-        if options.is_plain_tensorflow:
-            report = _plain_tensorflow(entries, programs, output, parity, stage)
+        if options.format == "litertlm":
+            from jax2tflite.emitter.language import conversion  # few need its libraries
+
+            texts = list(map(Path, samples))
+            report = conversion.convert(entries, vocabulary, texts, output, options, limits, provenance, stage)
         else:
-            report = _tflite(entries, programs, output, parity, provenance, stage)
+            parity.begin(entries, list(map(Path, samples)))
+            _check_samples(parity.samples, options)
+            targets.named(options.target).check_request(entries)
+            programs = compiler.optimize(programs, options)
+            stage("emit")
+            if options.is_plain_tensorflow:
+                report = _plain_tensorflow(entries, programs, output, parity, stage)
+            else:
+                report = _tflite(entries, programs, output, parity, provenance, stage)
     report.name_files([path.name for path in by_signature(paths).values()], output.name)
     report.seconds = stage.seconds()
     return report
@@ -194,6 +203,12 @@ def _path(given: StrPath | None) -> Path | None:
 def _files(part: str, given: StrPath | Sequence[StrPath] | None) -> list[Path]:
     paths = [given] if isinstance(given, str | os.PathLike) else given or []
     return [file for path in paths for file in files_of(part, Path(path))]
+
+
+def _tokenizer_files(given: StrPath | Mapping[str, StrPath] | None, options: Options) -> dict[str, Path]:
+    named = given if isinstance(given, Mapping) else {file.name: file for file in _files("tokenizer", given)}
+    check_tokenizer(list(named), options.format)
+    return {name: Path(path) for name, path in named.items()}
 
 
 def _rebuilt(options: Options, entry: Entry) -> Build:

@@ -5,6 +5,7 @@ from importlib.metadata import version
 from jax2tflite.aliasing import alias
 from jax2tflite.schemas.devices import Candidate, FloatWeights, Gpu, LayerLoss, Microcontroller, Quantization
 from jax2tflite.schemas.inspection import Inspection, Tensor
+from jax2tflite.schemas.language import Language
 from jax2tflite.schemas.limits import Limits
 from jax2tflite.schemas.options import PROVENANCE_ENTRY, Options, Precision
 from jax2tflite.schemas.problem import (
@@ -12,6 +13,7 @@ from jax2tflite.schemas.problem import (
     InvalidModel,
     InvalidOption,
     InvalidSamples,
+    InvalidTokenizer,
     InvalidWeights,
     LimitExceeded,
     Obstacle,

@@ -5,11 +5,20 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePath
 from typing import TypeVar
 
-from jax2tflite.schemas.problem import InvalidOption, InvalidWeights, listed
+from jax2tflite.schemas.problem import InvalidOption, InvalidTokenizer, InvalidWeights, listed
 
 P = TypeVar("P", bound=PurePath)
 
 ORBAX_METADATA = "_METADATA"
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "generation_config.json",
+    "config.json",
+)
+WRITE_A_TOKENIZER = "`AutoTokenizer.from_pretrained(name).save_pretrained(folder)` writes one."
 _INDEX = ".index.json"
 _CHECKPOINTS = (".safetensors", ".msgpack", ".npz")
 
@@ -20,9 +29,28 @@ def files_of(part: str, path: Path) -> list[Path]:
         raise InvalidOption(f"{path} does not exist.")
     if part == "weights" and path.is_dir():
         return _checkpoint_in(path)
+    if part == "tokenizer" and path.is_dir():
+        if not (path / TOKENIZER_FILES[0]).is_file():
+            raise InvalidTokenizer(f"{path} holds no tokenizer.json. {WRITE_A_TOKENIZER}")
+        return [path / name for name in TOKENIZER_FILES if (path / name).is_file()]
     if not path.is_file():
         raise InvalidOption(f"{path} is not a regular file.")
     return _shards_of(path) if part == "weights" and path.name.endswith(_INDEX) else [path]
+
+
+def check_tokenizer(names: Sequence[str], format_name: str) -> None:
+    """Its files are told apart by their published names."""
+    if names and format_name != "litertlm":
+        raise InvalidOption("`tokenizer` has no effect without format=litertlm.")
+    if odd := [repr(name) for name in names if name not in TOKENIZER_FILES or names.count(name) > 1]:
+        raise InvalidTokenizer(
+            f"The tokenizer has the files {listed(odd)}. Send each once, by its name: {listed(TOKENIZER_FILES)}."
+        )
+    if format_name == "litertlm" and TOKENIZER_FILES[0] not in names:
+        raise InvalidTokenizer(
+            "format=litertlm needs `tokenizer`: the model's Hugging Face folder, or its tokenizer.json and the JSON "
+            f"files beside that. {WRITE_A_TOKENIZER}"
+        )
 
 
 def published_checkpoint(files: Iterable[P]) -> list[P]:

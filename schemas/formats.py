@@ -16,6 +16,7 @@ FORMATS = {
     "graph_def": Format("application/octet-stream", ".pb"),
     "tfjs": Format("application/zip", ".zip"),
     "c_header": Format("text/x-c", ".h"),
+    "litertlm": Format("application/octet-stream", ".litertlm"),
 }
 
 

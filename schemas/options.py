@@ -69,8 +69,10 @@ class Options(BaseModel):
     max_kl: float | None = Field(
         None, ge=0, description="The KL divergence from JAX's logits, in nats, that a quantized model may have."
     )
-    format: Literal["tflite", "saved_model", "graph_def", "tfjs", "c_header"] = Field(
-        "tflite", description="What to return. `saved_model` (a zip), `graph_def` and `tfjs` (a zip) are plain TF ops."
+    format: Literal["tflite", "saved_model", "graph_def", "tfjs", "c_header", "litertlm"] = Field(
+        "tflite",
+        description="What to return. `saved_model` (a zip), `graph_def` and `tfjs` (a zip) are plain TF ops. "
+        "`litertlm` is a chat model for LiteRT-LM, and needs `tokenizer`.",
     )
     c_name: str | None = Field(
         None,
@@ -118,6 +120,16 @@ class Options(BaseModel):
             raise ValueError(f"format={self.format} is plain TensorFlow, and {given} is for TFLite. Pass {remedy}.")
         return self
 
+    @model_validator(mode="after")
+    def _litert_lm_runs_it(self) -> Options:
+        if self.format == "litertlm" and self.target not in ("portable", "litert"):
+            raise ValueError(f"format=litertlm is made and checked for the CPU. Leave target={self.target} out.")
+        if self.format == "litertlm" and self.is_calibrated:
+            raise ValueError(
+                f"format=litertlm computes in float, and quantize={self.quantize} does not. Use int8_weights."
+            )
+        return self
+
     @property
     def idle(self) -> dict[str, str]:
         """The options that would have no effect beside these, each with what it needs. The page hides them."""
@@ -128,7 +140,8 @@ class Options(BaseModel):
             **dict.fromkeys(("quantize_skip", "quantize_recipe"), (is_quantized, "`quantize`")),
             **dict.fromkeys(("min_snr", "min_top1", "max_kl"), (is_quantized, "`quantize`")),
             **dict.fromkeys(("rtol", "atol"), (not is_quantized, "quantize=none; `min_snr` takes its place")),
-            **dict.fromkeys(("gradient", "metadata"), (not self.is_plain_tensorflow, "format=tflite or c_header")),
+            "gradient": (self.format in ("tflite", "c_header"), "format=tflite or c_header"),
+            "metadata": (not self.is_plain_tensorflow, "format=tflite, c_header or litertlm"),
             "c_name": (self.format == "c_header", "format=c_header"),
         }
         return {name: need for name, (is_met, need) in needs.items() if not is_met}

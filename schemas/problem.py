@@ -67,6 +67,10 @@ class InvalidWeights(Refusal):
     status, code = 400, "invalid_weights"
 
 
+class InvalidTokenizer(Refusal):
+    status, code = 400, "invalid_tokenizer"
+
+
 class InvalidModel(Refusal):
     status, code = 400, "invalid_model"
 

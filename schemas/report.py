@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field
 from jax2tflite.schemas import calls
 from jax2tflite.schemas.devices import Gpu, Microcontroller, Quantization
 from jax2tflite.schemas.formats import FORMATS, download_name
+from jax2tflite.schemas.language import Language
 from jax2tflite.schemas.problem import Source
 from jax2tflite.schemas.signature import Signature
 
@@ -178,6 +179,7 @@ class Report(BaseModel):
     quantization: Quantization | None = None
     micro: Microcontroller | None = Field(None, description="With `target=micro`.")
     gpu: Gpu | None = Field(None, description="With `target=gpu` or `web`, unless parity is off.")
+    language: Language | None = Field(None, description="With `format=litertlm`.")
     versions: dict[str, str] = Field({}, description="Of the packages that made and checked the model.")
     seconds: dict[str, float] = Field({}, description="By stage, in order. The stages' names may change.")
 

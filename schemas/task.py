@@ -8,7 +8,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from jax2tflite.schemas.folders import files_of
+from jax2tflite.schemas.folders import check_tokenizer, files_of
 from jax2tflite.schemas.options import Options
 from jax2tflite.schemas.problem import InvalidArtifact, InvalidOption, Problem, Refusal
 
@@ -23,7 +23,7 @@ RESULTS = (MODEL, REPORT, INSPECTION, FAILING_INPUTS)
 
 # The files that each kind of task takes, by the name of their part in a form.
 PARTS: dict[Kind, tuple[str, ...]] = {
-    "convert": ("artifact", "samples", "weights"),
+    "convert": ("artifact", "samples", "weights", "tokenizer"),
     "inspect": ("artifact",),
     "verify": ("artifact", "model", "samples", "weights"),
 }
@@ -65,6 +65,8 @@ class Task(BaseModel, frozen=True):
             raise InvalidArtifact(f"Each signature is named after its file, so these need distinct names: {names}.")
         if kind == "verify" and len(task.paths("model")) != 1:
             raise InvalidOption("Send the one .tflite to verify as the form's part `model`.")
+        if kind == "convert":
+            check_tokenizer([file.filename for file in inputs if file.part == "tokenizer"], options.format)
         return task
 
     def paths(self, part: str) -> list[Path]:
@@ -73,6 +75,10 @@ class Task(BaseModel, frozen=True):
     @property
     def signatures(self) -> Mapping[str, Path]:
         return {file.stem: file.path for file in self.inputs if file.part == "artifact"}
+
+    @property
+    def tokenizer(self) -> Mapping[str, Path]:
+        return {file.filename: file.path for file in self.inputs if file.part == "tokenizer"}
 
     @property
     def filenames(self) -> list[str]:

@@ -46,7 +46,7 @@ class Session:
         self._arm: list[Worker] = []
         self.samples: dict[str, list[Sample]] = {}
         """The user's, by signature."""
-        if self.is_on and not self.options.is_plain_tensorflow:
+        if self.is_on and self.options.format in ("tflite", "c_header"):
             self._current = Worker.current(self.limits.run_seconds)
             self.stack.callback(self._current.close)
             has_old_runtime = targets.named(self.options.target).has_old_runtime

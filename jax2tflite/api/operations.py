@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -29,6 +30,7 @@ def convert(
     constraints: Sequence[str] = (),
     samples: Any = None,
     weights: Any = None,
+    tokenizer: str | os.PathLike[str] | None = None,
     server: str | None = None,
     token: str | None = None,
     **options: Any,
@@ -42,6 +44,7 @@ def convert(
         shapes, constraints: Symbolic shapes for the examples, as `jax.export.symbolic_args_specs` takes them.
         samples: Inputs to check and calibrate on: a tuple of arguments, the only argument, or a list of such.
         weights: A pytree or a checkpoint's path. The arguments that it names become constants.
+        tokenizer: With `format="litertlm"`, the model's Hugging Face folder.
         server, token: Have that service do the work.
         options: Those of the service, such as `quantize="int8"` or `dims={"b": 1}`.
 
@@ -53,6 +56,8 @@ def convert(
     examples = Examples(example_args, example_kwargs or {}, shapes, constraints)
     artifacts = _add_artifacts(request, source, examples, weights_apart=weights is None)
     _add_data(request, list(artifacts.values()), samples, weights)
+    if tokenizer is not None:
+        request.add("tokenizer", tokenizer)
     report = _checked(request, "convert")
     return Model(request.storage, report, {name: artifact.trees for name, artifact in artifacts.items()})
 

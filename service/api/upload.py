@@ -13,6 +13,7 @@ from python_multipart import MultipartParser
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
 
+from jax2tflite.schemas.folders import TOKENIZER_FILES
 from jax2tflite.schemas.options import Options
 from jax2tflite.schemas.problem import InvalidArtifact, InvalidOption, TooLarge
 from jax2tflite.schemas.task import PARTS, Kind
@@ -29,9 +30,12 @@ _ABOUT_FORM = "Each option of the query may be a field of the form instead."
 _ABOUT_PARTS = {
     "artifact": "The bytes of `jax.export.Exported.serialize()`.",
     "model": "The .tflite to check.",
-    "samples": "An .npz with an array per input, or an .npy for the only one. Repeat the part for more samples.",
+    "samples": "An .npz with an array per input, or an .npy for the only one. Repeat the part for more samples. "
+    "With `format=litertlm`, text in UTF-8.",
     "weights": "The arguments to bind as constants: a .safetensors, .npz or Flax .msgpack, or a zip of an Orbax "
     "checkpoint. Repeat the part for each shard.",
+    "tokenizer": "With `format=litertlm`, a file of the model's Hugging Face folder, under its own name. Repeat the "
+    f"part for each of {', '.join(TOKENIZER_FILES)} that there is.",
 }
 
 Fields = list[tuple[str, str]]

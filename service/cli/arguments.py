@@ -25,6 +25,9 @@ def parser() -> argparse.ArgumentParser:
     convert.add_argument("artifact", nargs="+", type=Path, help=f"{_ARTIFACT}; several give a signature each")
     convert.add_argument("-o", "--output", required=True, type=Path, metavar="FILE", help="written only on success")
     convert.add_argument("--save-recipe", type=Path, metavar="FILE", help="write each layer's precision there")
+    convert.add_argument(
+        "--tokenizer", type=Path, metavar="DIR", action="append", help="for --format litertlm: a Hugging Face folder"
+    )
     _add_check_flags(convert)
     _add_task_flags(convert)
 
@@ -59,7 +62,11 @@ def _add_check_flags(command: argparse.ArgumentParser) -> None:
     def add(flag: str, summary: str, action: str = "store") -> None:
         command.add_argument(flag, type=Path, metavar="FILE", help=summary, action=action)
 
-    add("--samples", "an .npz with an array per input, or an .npy for the only one; repeat it for more", "append")
+    add(
+        "--samples",
+        "an .npz with an array per input, an .npy for the only one, or a .txt for litertlm; repeatable",
+        "append",
+    )
     add("--weights", "the arguments to bind as constants: a checkpoint's file, index or folder", "append")
     add("--report", "write the parity report there, whatever its verdict")
     add("--report-html", "write it there as a self-contained page")

@@ -58,7 +58,9 @@ def evidence(report: Report) -> str:
                 facts.append(f"{sum(each.count for each in deployment.outside_xnnpack):,} outside XNNPACK")
             facts += [f"{latency:g} ms on one thread" for latency in list(deployment.latency_ms.values())[:1]]
         lines.append(f"Model: {', '.join(facts)}.")
-    return _printable("".join(f"{line}\n" for line in (*lines, *_signatures(report), *_for_devices(report))))
+    return _printable(
+        "".join(f"{line}\n" for line in (*lines, *_signatures(report), *_for_devices(report), *_talk(report)))
+    )
 
 
 def _signatures(report: Report) -> Iterator[str]:
@@ -85,6 +87,12 @@ def _for_devices(report: Report) -> Iterator[str]:
     if micro := report.micro:
         arena = f"an arena of {micro.arena_bytes:,} bytes; " if micro.arena_bytes else ""
         yield f"TFLite Micro: {arena}{', '.join(micro.registrations)}."
+
+
+def _talk(report: Report) -> Iterator[str]:
+    if (language := report.language) and language.answers:
+        yield f"Asked {language.question!r}:"
+        yield from (f"  {name:9}  {answer!r}" for name, answer in language.answers.items())
 
 
 def _errors(output: Comparison) -> str:

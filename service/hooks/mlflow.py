@@ -10,7 +10,7 @@ import httpx
 import structlog
 from pydantic import ValidationError
 
-from jax2tflite.schemas.folders import published_checkpoint
+from jax2tflite.schemas.folders import TOKENIZER_FILES, published_checkpoint
 from jax2tflite.schemas.formats import FORMATS
 from jax2tflite.schemas.job import Job
 from jax2tflite.schemas.problem import Busy, InvalidEvent, NotFound, Problem, Refusal, Unauthorized, Unavailable
@@ -97,7 +97,7 @@ def _given_up(error: Exception) -> Refusal:
 
 
 def _submit(node: Node, mlflow: Mlflow, version: ModelVersion) -> None:
-    if not (files := list(_inputs_among(mlflow.files()))):
+    if not (files := list(_inputs_among(logged := mlflow.files()))):
         return
     given = {
         key.removeprefix(_OPTION_TAG): value
@@ -105,6 +105,7 @@ def _submit(node: Node, mlflow: Mlflow, version: ModelVersion) -> None:
         if key.startswith(_OPTION_TAG) and not key.startswith(_RESULT_TAG)
     }
     options = node.settings.options(given)
+    files += _language_inputs_among(logged) if options.format == "litertlm" else []
     mlflow.set_tag(f"{_RESULT_TAG}status", "queued")
     then = Errand(handler=PUBLISH, details={**version.model_dump(), "inputs": [path.name for _, path in files]})
     with node.scratch.folder() as folder, Intake(folder, node.settings.upload_bytes) as intake:
@@ -127,6 +128,16 @@ def _inputs_among(files: list[PurePosixPath]) -> Iterator[tuple[str, PurePosixPa
         elif file.suffix in _WEIGHTS and "weights" in file.stem.lower():
             named.append(file)
     yield from (("weights", x) for x in named or published_checkpoint(x for x in files if x.parent in folders))
+
+
+def _language_inputs_among(files: list[PurePosixPath]) -> Iterator[tuple[str, PurePosixPath]]:
+    """Text beside an artifact, and the tokenizer that is there or else in a folder `tokenizer` there."""
+    folders = sorted({file.parent for file in files if file.suffix == ".jaxexport"})
+    for file in files:
+        if file.parent in folders and file.suffix == ".txt" and "sample" in file.stem.lower():
+            yield "samples", file
+    homes = [x for x in (*folders, *(x / "tokenizer" for x in folders)) if x / TOKENIZER_FILES[0] in files]
+    yield from (("tokenizer", home / name) for home in homes[:1] for name in TOKENIZER_FILES if home / name in files)
 
 
 def publish(node: Node, errand: Errand) -> None:

@@ -61,10 +61,11 @@ class Submission:
 
     @property
     def key(self) -> str:
-        """The digest of all that decides the result. A file's name does only where it names a signature."""
+        """The digest of all that decides the result. Of the files' names, only signatures' and a tokenizer's do."""
         signatures = list(self.task.signatures)
         inputs = sorted(zip((file.part for file in self.task.inputs), self.digests), key=lambda pair: pair[0])
         facts = [VERSION, self.task.kind, self.task.options.model_dump(), inputs, len(signatures) > 1 and signatures]
+        facts += list(self.task.tokenizer)
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
 

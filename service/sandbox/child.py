@@ -102,7 +102,7 @@ def _convert_or_verify(order: Order) -> Outcome:
         report = emitter.verify(artifacts[0], task.paths("model")[0], task.options, **shared)
     else:
         source = task.signatures if len(artifacts) > 1 else artifacts[0]
-        report = emitter.convert(source, Path(MODEL).absolute(), task.options, **shared)
+        report = emitter.convert(source, Path(MODEL).absolute(), task.options, tokenizer=task.tokenizer, **shared)
     report.name_files(task.filenames)
     Path(REPORT).write_text(report.model_dump_json(indent=2))
 

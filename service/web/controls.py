@@ -34,8 +34,8 @@ PURPOSES = (
     Purpose("Browser", "A `.tflite` for LiteRT.js, on WebGPU or WebAssembly. It needs fixed sizes.", {"target": "web"}),
     Purpose(
         "Chat",
-        "A language model with int8 weights. Drop its prefill and decode together.",
-        {"target": "litert", "quantize": "int8_weights", "backend": "direct"},
+        "For LiteRT-LM, with int8 weights. Drop its step function and its tokenizer's files.",
+        {"format": "litertlm", "quantize": "int8_weights", "backend": "direct"},
     ),
 )
 

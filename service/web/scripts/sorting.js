@@ -11,7 +11,8 @@ export async function identify(file) {
   if (start.slice(4, 8) === "TFL3") return { part: "model" };
   if (start.slice(4, 9) === "\0\0\0\0{") return { part: "weights" }; // A .safetensors: 64 bits of length, then JSON.
   if (/\.(msgpack|index\.json)$/.test(file.name)) return { part: "weights" };
-  if (start.startsWith("\x93NUMPY")) return { part: "samples" };
+  if (/\.(json|jinja)$/.test(file.name)) return { part: "tokenizer" };
+  if (start.startsWith("\x93NUMPY") || file.name.endsWith(".txt")) return { part: "samples" };
   if (start.startsWith("PK\x03\x04")) return { part: "samples", arrays: await arraysIn(file) };
   return { part: "artifact" }; // If it is not one, the service says what it is.
 }

@@ -1,0 +1,152 @@
+"""A Hugging Face tokenizer, with what the files beside it say of stopping, length and chat."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+import tokenizers
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from jax2tflite.schemas import InvalidTokenizer
+
+_LENGTHS = ("max_position_embeddings", "n_positions", "model_max_length")
+_UNLIMITED = 1 << 24
+_PLAIN_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
+_TEXT_OF_PARTS = """\
+{%- set plain = namespace(messages=[]) -%}
+{%- for message in messages -%}
+{%- if message.content is string or not message.content -%}
+{%- set plain.messages = plain.messages + [message] -%}
+{%- else -%}
+{%- set text = message.content | selectattr("text") | map(attribute="text") | join -%}
+{%- set plain.messages = plain.messages + [dict(message, content=text)] -%}
+{%- endif -%}
+{%- endfor -%}
+{%- set messages = plain.messages -%}
+"""
+"""LiteRT-LM gives a message's content as a list of parts, and Hugging Face's templates expect text."""
+
+
+class Tokenizer:
+    def __init__(self, files: Mapping[str, Path]) -> None:
+        """By their published names."""
+        self._files = files
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_str(self._text("tokenizer.json"))
+        except Exception as error:  # the library raises nothing narrower
+            raise InvalidTokenizer(f"tokenizer.json is not a tokenizer: {error}. Download it again.") from None
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self._settings = self._json("special_tokens_map.json") | self._json("tokenizer_config.json")
+        self._configs = [self._json("generation_config.json"), self._json("config.json")]
+        self._special = {name: text for name in ("bos_token", "eos_token") if (text := self._special_token(name))}
+        self._template = self._chat_template()
+        self.size = 1 + max(self._tokenizer.get_vocab().values(), default=0)
+        self.start = self._start()
+        """The token that begins every sequence, if there is one."""
+
+    @property
+    def json(self) -> str:
+        """Without the padding and truncation that the file may ask for."""
+        return str(self._tokenizer.to_str())
+
+    @property
+    def chats(self) -> bool:
+        return self._template is not None
+
+    def encode(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+
+    def begun(self, tokens: list[int]) -> list[int]:
+        return tokens if self.start is None else [self.start, *tokens]
+
+    def decode(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens))
+
+    @property
+    def stops(self) -> list[int]:
+        found = [self._tokenizer.token_to_id(self._special.get("eos_token", ""))]
+        for given in (config.get("eos_token_id") for config in self._configs):
+            found += given if isinstance(given, list) else [given]
+        if not (stops := [x for x in dict.fromkeys(found) if type(x) is int and 0 <= x < self.size]):
+            raise InvalidTokenizer(
+                "Nothing says which token ends an answer. Add tokenizer_config.json with its `eos_token`, or "
+                "generation_config.json with its `eos_token_id`."
+            )
+        return stops
+
+    @property
+    def most_tokens(self) -> int | None:
+        given = (config.get(key) for config in (*self._configs, self._settings) for key in _LENGTHS)
+        return min((x for x in given if type(x) is int and 0 < x < _UNLIMITED), default=None)
+
+    @property
+    def runtime_template(self) -> str:
+        """The runtime puts the start token first by itself, so the template must not."""
+        special = self._special | ({} if self.start is None else {"bos_token": ""})
+        names = "".join(f"{{%- set {name} = {json.dumps(x, ensure_ascii=False)} -%}}" for name, x in special.items())
+        return f"{names}{_TEXT_OF_PARTS}{{{{- '' }}}}{self._template or _PLAIN_TEMPLATE}"
+
+    def prompt(self, question: str) -> list[int]:
+        """As Hugging Face would make it."""
+        tokens = self.encode(self._rendered(question))
+        return tokens if tokens[:1] == [self.start] else self.begun(tokens)
+
+    def _rendered(self, question: str) -> str:
+        def raise_exception(message: str) -> NoReturn:
+            raise jinja2.TemplateError(message)
+
+        jinja = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        given = {"messages": [{"role": "user", "content": question}], "raise_exception": raise_exception}
+        try:
+            template = jinja.from_string(self._template or _PLAIN_TEMPLATE)
+            return template.render(**given, **self._special, add_generation_prompt=True)
+        except Exception as error:  # a template is a program
+            raise InvalidTokenizer(
+                f"The chat template fails on one message of a user: {error}. Put one that works in chat_template.jinja."
+            ) from None
+
+    def _start(self) -> int | None:
+        """A chat model has one if its template writes `bos_token`, and any other if its tokenizer adds it."""
+        text = self._special.get("bos_token", "")
+        if self._template is not None:
+            is_written = text and "bos_token" in self._template and self._rendered("a").startswith(text)
+            return self._tokenizer.token_to_id(text) if is_written else None
+        first = self._tokenizer.encode("a").ids[:1]
+        return int(first[0]) if first != self.encode("a")[:1] else None
+
+    def _chat_template(self) -> str | None:
+        if "chat_template.jinja" in self._files:
+            return self._text("chat_template.jinja")
+        match self._settings.get("chat_template"):
+            case str(template):
+                return template
+            case list(named):
+                default = [x for x in named if isinstance(x, dict) and x.get("name") == "default"]
+                return str(default[0].get("template")) if default else None
+        return None
+
+    def _special_token(self, name: str) -> str | None:
+        match self._settings.get(name):
+            case str(text) | {"content": str(text)}:
+                return text
+        return None
+
+    def _text(self, name: str) -> str:
+        try:
+            return self._files[name].read_text("utf-8-sig")
+        except UnicodeError:
+            raise InvalidTokenizer(f"{name} is not UTF-8. Save it as that.") from None
+
+    def _json(self, name: str) -> dict[str, Any]:
+        try:
+            found = json.loads(self._text(name)) if name in self._files else {}
+        except (ValueError, RecursionError) as error:
+            raise InvalidTokenizer(f"{name} is not JSON: {error}.") from None
+        if not isinstance(found, dict):
+            raise InvalidTokenizer(f"{name} is not a JSON object.")
+        return found

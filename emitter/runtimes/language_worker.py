@@ -1,0 +1,97 @@
+"""Runs a language model, in a process that may crash or hang without harm. It speaks as `interpreter_worker` does.
+
+With `ai_edge_litert` it calls the signatures as LiteRT-LM would, and so can give whole rows of logits. With
+`litert_lm` it is that runtime itself, which takes and gives text.
+"""
+
+import contextlib
+import importlib
+import importlib.metadata
+import json
+import os
+import signal
+import sys
+from typing import Any
+
+import numpy as np
+
+_CACHE = "kv_cache_"
+
+
+class _Signatures:
+    def __init__(self, path: str) -> None:
+        api = importlib.import_module("ai_edge_litert.compiled_model")
+        options = api.Options(api.HardwareAccelerator.CPU)
+        options.cpu_options.num_threads = 1
+        self.model = api.CompiledModel.from_file(path, options=options)
+
+    def serve(self, request: dict[str, Any]) -> Any:
+        """Each call is a signature, its number of tokens, and the tokens, which may be fewer."""
+        model, rows, start, logits = self.model, request["rows"], 0, []
+        cache: dict[str, Any] = {}
+        for key, length, tokens in request["calls"]:
+            positions = np.zeros(length, np.int32)
+            positions[: len(tokens)] = range(start, start := start + len(tokens))
+            arrays = {
+                "tokens": np.pad(np.int32([tokens]), [(0, 0), (0, length - len(tokens))]),
+                "input_pos": positions,
+                "mask": (np.arange(rows) <= positions[:, None])[None, None],
+            }
+            for name, details in model.get_input_tensor_details(key).items():
+                old = list(details["shape"])
+                shape = list(arrays[name].shape) if name in arrays else [*old[:2], rows, old[3]]
+                if request["resize"]:
+                    model.resize_input_tensor_by_name(key, name, shape)
+                if name.startswith(_CACHE) and name not in cache:
+                    cache[name] = model.create_input_buffer_by_name(key, name)
+                    cache[name].write(np.zeros(shape, details["dtype"]))
+            given = {name: model.create_input_buffer_by_name(key, name) for name in arrays}
+            for name, buffer in given.items():
+                buffer.write(arrays[name])
+            taken = {"logits": model.create_output_buffer_by_name(key, "logits")} if key == "decode" else {}
+            model.run_by_name(key, given | cache, taken | cache)
+            logits += [buffer.read(request["vocabulary"], np.float32) for buffer in taken.values()]
+        np.savez(request["arrays"], np.stack(logits))
+        return {}
+
+
+class _Engine:
+    def __init__(self, path: str) -> None:
+        self.api = api = importlib.import_module("litert_lm")
+        self.engine = api.Engine(
+            path, backend=api.Backend.CPU(thread_count=1), cache_dir=":nocache", enable_benchmark=True
+        )
+
+    def serve(self, request: dict[str, Any]) -> Any:
+        greedy = self.api.SamplerConfig(top_k=1)
+        if "question" in request:
+            with self.engine.create_conversation(max_output_tokens=request["most"], sampler_config=greedy) as talk:
+                parts = talk.send_message(request["question"]).get("content", [])
+                counted = talk.get_benchmark_info().last_prefill_token_count
+            return {"answer": "".join(part.get("text", "") for part in parts), "prompt_tokens": counted}
+        with self.engine.create_session(apply_prompt_template=False, sampler_config=greedy) as session:
+            session.run_prefill(request["opening"])
+            return {"scores": session.run_text_scoring([request["rest"]]).token_scores[0]}
+
+
+def main(package: str) -> None:
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # the runtimes print
+    importlib.import_module(package)
+    kind, distribution = (_Engine, "litert-lm-api") if package == "litert_lm" else (_Signatures, package)
+    print(json.dumps({"version": importlib.metadata.version(distribution)}), file=answers)
+    model: Any = None
+    for request in map(json.loads, sys.stdin):
+        signal.setitimer(signal.ITIMER_REAL, request["seconds"])  # its signal ends the process, wherever that is
+        try:
+            model = model or kind(request["model"])
+            answer = model.serve(request)
+        except (RuntimeError, ValueError) as error:
+            model, answer = None, {"error": str(error)}
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        print(json.dumps(answer), file=answers)
+
+
+if __name__ == "__main__":
+    with contextlib.suppress(BrokenPipeError, KeyboardInterrupt):
+        main(sys.argv[1])

@@ -76,7 +76,7 @@ def _tflite(
     model.metadata |= source.entries(options, report.versions)
     if options.quantize != "none":
         stage("quantize")
-        model = _quantized(model, parity, report, stage)
+        model = _quantized(model, entries, parity, report, stage)
     else:
         model, notes = quantize.with_integer_weights(model, options)
         report.notes += notes
@@ -104,9 +104,11 @@ def _check_samples(samples: Mapping[str, Sequence[Sample]], options: Options) ->
         )
 
 
-def _quantized(original: ModelFile, parity: Session, report: Report, stage: Progress) -> ModelFile:
+def _quantized(
+    original: ModelFile, entries: list[Entry], parity: Session, report: Report, stage: Progress
+) -> ModelFile:
     samples = {name: [sample.inputs for sample in each] for name, each in parity.samples.items()}
-    done = quantize.quantize(original, parity.options, samples, stage)
+    done = quantize.quantize(original, parity.options, samples, stage, entries)
     report.quantization = done.facts
     report.notes += done.notes
     for name, unseen in done.held_out.items():

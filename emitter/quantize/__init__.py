@@ -1,14 +1,26 @@
 """Quantization of a finished float model, whichever back end made it.
 
-`calibration` runs the model on samples. `smoothing` rewrites it to an equal one that rounds better. `plan` chooses a
-method for each operator, with `scales` for those on integers and `search` for `auto`. `building` carries that out,
-with weights from `rounding`. `losses` measures what each layer lost.
+`calibration` runs the model on samples, or on `stand_ins`. `smoothing` rewrites it to an equal one that rounds better.
+`plan` chooses a method for each operator, with `scales` for those on integers and `search` for `auto`. `building`
+carries that out, with weights from `rounding`. `losses` measures what each layer lost.
 """
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from jax2tflite.emitter.quantize import calibration, given, integers, losses, names, scales, search, state, summary
+from jax2tflite.emitter.frontend.entry import Entry
+from jax2tflite.emitter.quantize import (
+    calibration,
+    given,
+    integers,
+    losses,
+    names,
+    scales,
+    search,
+    stand_ins,
+    state,
+    summary,
+)
 from jax2tflite.emitter.quantize.building import build
 from jax2tflite.emitter.quantize.calibration import Inputs, Moments, Progress, Samples
 from jax2tflite.emitter.quantize.given import with_integer_weights
@@ -38,7 +50,10 @@ class Quantized:
         return losses.rank_layers(self._float, self.model, samples, self._labels)
 
 
-def quantize(original: ModelFile, options: Options, samples: Samples, progress: Progress) -> Quantized:
+def quantize(
+    original: ModelFile, options: Options, samples: Samples, progress: Progress, entries: Sequence[Entry] = ()
+) -> Quantized:
+    """With no samples at all, inputs are generated for the `entries`."""
     tell = calibration.now_and_then(progress)
     model = given.with_real_quantization(original) if options.quantize == "int8" else original
     graph = Graph(model)
@@ -49,20 +64,23 @@ def quantize(original: ModelFile, options: Options, samples: Samples, progress: 
 
     planner = Planner(graph, options, streams.doubts)
     moments: Mapping[Place, Moments] = {}
-    if any(samples.values()):
-        plan = planner.plan({})
-        layers = [op for place, op in graph.layers.items() if plan[place].method is not Method.FLOAT]
+    plan, has_samples = planner.plan({}), any(samples.values())
+    layers = [op for place, op in graph.layers.items() if plan[place].method is not Method.FLOAT]
+    if has_samples:
         moments = calibration.moments_of(graph, layers, samples, lambda text: tell(f"weights, {text}"))
+    elif options.learns:
+        moments = stand_ins.moments_of(graph, layers, entries, lambda text: tell(f"weights, {text}"))
+    if moments:
         drowned = set(scales.drowned_layers(graph, moments))
         on_a_grid = {weights_of(op).buffer for op in layers if is_on_a_grid(op)}
         model, moments = smoothed(graph, plan, moments, on_a_grid, options.quantize_io == "integer")
         planner = Planner(graph := Graph(model), options, streams.doubts, drowned)
 
-    rounder = Rounder(graph, moments, lambda text: tell(f"rounding, {text}"))
+    rounder = Rounder(graph, moments if has_samples else {}, lambda text: tell(f"rounding, {text}"))
     plan, chosen, tried = planner.plan(wishes), dict[Place, scales.Scale](), list[Candidate]()
     if options.is_calibrated:
         places = scales.rounded_places(graph, plan, options.quantize_io == "integer")
-        spreads = calibration.spreads_of(model, places, samples, lambda text: tell(f"ranges, {text}"))
+        spreads = calibration.spreads_of(graph, places, samples, lambda text: tell(f"ranges, {text}"))
         plan, chosen = scales.Scaler(planner, spreads, streams.pairs).settle(wishes)
         rounder.least_scales = integers.least_scales(graph, plan, chosen)
     elif options.quantize == "auto":

@@ -15,6 +15,7 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from jax2tflite.emitter.ir import Array
 from jax2tflite.emitter.ir.windows import Slide
+from jax2tflite.emitter.quantize import saturation
 from jax2tflite.emitter.quantize.editing import copy_of
 from jax2tflite.emitter.quantize.graph import Graph, Place, data_of, keeps_channels, place_of
 from jax2tflite.emitter.tflite import ModelFile, Operator, shape_of, text_of
@@ -158,7 +159,9 @@ class Moments:
         return itertools.starmap(slice, itertools.pairwise(itertools.accumulate(map(len, self.products), initial=0)))
 
 
-def moments_of(graph: Graph, layers: Iterable[Operator], samples: Samples, tell: Progress) -> dict[Place, Moments]:
+def moments_of(
+    graph: Graph, layers: Iterable[Operator], samples: Samples, tell: Progress, with_products: bool = True
+) -> dict[Place, Moments]:
     """By layer. Dense layers on one input share theirs."""
     found: dict[Place, Moments] = {}
     readers: dict[Place, list[Operator]] = {}
@@ -171,8 +174,8 @@ def moments_of(graph: Graph, layers: Iterable[Operator], samples: Samples, tell:
             continue
         others.append(op)
         # A table's rows must each be near their own values, whatever the layer that shares them makes of it.
-        with_products = op.name != "DEPTHWISE_CONV_2D" and not graph.is_tied(weights)
-        found[place_of(op)] = Moments.empty(int(np.prod(shape_of(weights)[1:])), with_products)
+        has_products = with_products and op.name != "DEPTHWISE_CONV_2D" and not graph.is_tied(weights)
+        found[place_of(op)] = Moments.empty(int(np.prod(shape_of(weights)[1:])), has_products)
     samples = {name: each[:_MOST_FOR_MOMENTS] for name, each in samples.items()}
     if readers and any(samples.values()):
         random = np.random.default_rng(0)
@@ -234,10 +237,12 @@ class Spread:
         return np.concatenate([each[:, :width] for each in self._rows])
 
 
-def spreads_of(model: ModelFile, places: Sequence[Place], samples: Samples, tell: Progress) -> dict[Place, Spread]:
-    """Without the tensors that were always empty."""
+def spreads_of(graph: Graph, places: Sequence[Place], samples: Samples, tell: Progress) -> dict[Place, Spread]:
+    """Without the tensors that were always empty, and without the extremes that no reader can tell apart."""
     found: dict[Place, Spread] = {}
     random, count = np.random.default_rng(0), min(map(len, samples.values()))
-    for place, array in Observer(model, places).each(samples, places, tell):
-        found.setdefault(place, Spread()).add(array, count, random)
+    observer = Observer(graph.model, places)
+    for place, array in observer.each(samples, places, tell):
+        read = saturation.as_read(graph, place, array, lambda other: observer.read(*other) if other in places else None)
+        found.setdefault(place, Spread()).add(read, count, random)
     return found

@@ -71,6 +71,10 @@ class Graph:
         """Whether they are both a table and a layer's weights, and so must be rounded alike for both."""
         return {op.kernel.is_layer for op in self.uses[weights.buffer] if weights_of(op)} == {True, False}
 
+    def is_norm(self, op: Operator) -> bool:
+        """Whether it is the op that divides by a spread."""
+        return op.name == "MUL" and any(self.writers[x].name == "RSQRT" for x in self.floats(op) if x in self.writers)
+
     def raw(self) -> set[Place]:
         """The inputs, and what plain arithmetic makes of them before any layer."""
         found = set(self.inputs)

@@ -27,8 +27,7 @@ def unbounded(graph: Graph, inputs: Mapping[Place, str]) -> dict[Place, str]:
         is_sized = _sums_a_symbolic_axis(graph, op) or (op.name == "CAST" and operands[0] in sizes)
         if reason := _SIZED if is_sized else next((doubts[x] for x in operands if x in doubts), ""):
             found[place] = reason
-            is_norm = op.name == "MUL" and any(graph.writers[x].name == "RSQRT" for x in operands if x in graph.writers)
-            if not is_norm and op.name not in _BOUNDED:
+            if not graph.is_norm(op) and op.name not in _BOUNDED:
                 doubts.update(((op.subgraph, i), reason) for i in op.raw.outputs if _is_real(graph, (op.subgraph, i)))
     return found
 

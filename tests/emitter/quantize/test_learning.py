@@ -55,6 +55,24 @@ def test_a_tied_table_is_evened_out_and_still_stored_once():
     assert report.quantization.weight_bytes["int8"] == table.size
 
 
+@pytest.mark.parametrize("shapes", [None, ("t",)])
+def test_without_samples_the_channels_that_follow_a_lookup_are_evened_out(shapes):
+    table, head = rand(100, 64), weight(64, 64) / LOUD[:, None]
+    subject = Subject(
+        lambda ids: jnp.tanh(jnp.asarray(table)[ids]) * LOUD @ head, (np.int32([7, 3, 99]),), shapes=shapes
+    )
+    assert subject.snr(subject.model(samples=[], quantize="int8_weights")[0]) > 35
+
+
+def test_residual_sums_and_gates_spend_no_steps_on_what_they_flatten():
+    first, second, deep = weight(64, 64), weight(64, 64, seed=1), np.float32(np.arange(64) % 8 == 0) * -300
+    for activation in (lambda h, x: jax.nn.relu(h + x), lambda h, _: jax.nn.silu(h), lambda h, _: jnp.tanh(h)):
+        subject = Subject(lambda x, f=activation: f(x @ first + deep, x) @ second, *draws(64, 64))
+        model, report = subject.model(quantize="int8")
+        assert subject.snr(model) > 28
+        assert not report.quantization.float_ops
+
+
 @pytest.mark.parametrize("bits", [4, 8])
 def test_rounding_with_feedback_beats_rounding_to_nearest_on_new_rows(bits, monkeypatch):
     monkeypatch.setattr(calibration, "_WIDEST_BLOCK", 48)

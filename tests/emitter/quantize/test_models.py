@@ -127,7 +127,8 @@ def test_calibration_covers_every_sample_in_any_order():
     forwards, _ = subject.model(quantize="int8")
     assert forwards.content == subject.convert(subject.samples[::-1], quantize="int8")[0]
     assert forwards.content == subject.convert([(np.stack([x for (x,) in subject.samples]),)], quantize="int8")[0]
-    assert decibels(forwards(*subject.samples[0])[0], subject.samples[0][0] * 2 + 1) > 35
+    want = subject.samples[0][0] * 2 + 1
+    assert np.abs(forwards(*subject.samples[0])[0] - want).max() < 3 * np.ptp(want) / 255  # so nothing was clipped
 
 
 @pytest.mark.parametrize("mode", ["int8", "int16x8"])

@@ -31,7 +31,8 @@ def loaded(devices: Sequence[Runtime], report: Report) -> list[Runtime]:
     for gpu in (each for each in devices if isinstance(each, Accelerator)):
         left, count = gpu.load(), len(operators(gpu.model))
         report.gpu = Gpu(ops=count, adapter=gpu.adapter or None, delegated_ops=count - left if gpu.adapter else None)
-        report.notes.append(f"The GPU accelerator took {count - left} of {count} ops." if gpu.adapter else _NO_GPU)
+        why_not = f"No GPU ran the model, since its driver failed ({gpu.breakdown})." if gpu.breakdown else _NO_GPU
+        report.notes.append(f"The GPU accelerator took {count - left} of {count} ops." if gpu.adapter else why_not)
     return [each for each in devices if not isinstance(each, Accelerator) or each.adapter]
 
 

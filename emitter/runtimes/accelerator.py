@@ -1,6 +1,5 @@
 """LiteRT's GPU accelerator, as a runtime of the parity check: on a GPU, or on Mesa's lavapipe, which needs none."""
 
-import contextlib
 import dataclasses
 import os
 import re
@@ -26,6 +25,8 @@ class Accelerator(Compiled):
     """No GPU promises to."""
     adapter: str = ""
     """The device that it chose, once it has loaded the model."""
+    breakdown: str = ""
+    """If it died or hung as it loaded the model, how."""
 
     @classmethod
     def of(cls, model: ModelFile, path: Path, seconds: float, with_cpu: bool) -> Self:
@@ -45,9 +46,11 @@ class Accelerator(Compiled):
 
     def load(self) -> int:
         """Finds the adapter, if there is one. Returns how many ops it leaves to the CPU."""
-        with contextlib.suppress(RunFailed):  # a run will say why
+        try:
             self.worker.request(model=str(self.path), way=self.way)
             self.adapter = "this machine's GPU"  # only its WebGPU back end logs a name
+        except RunFailed as failure:  # if it got as far as an adapter, a run will say why
+            self.breakdown = "" if failure.status == "error" else f"{failure.status}: {self.worker.last_words()}"
         self.adapter = next(iter(re.findall(r"Selected adapter: (.*), arch=", log := self.worker.log)), self.adapter)
         return sum(map(int, re.findall(r"(\d+) operations will run on the CPU", log)))
 

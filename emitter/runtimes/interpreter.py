@@ -118,7 +118,7 @@ class Worker:
         if not self._greeted:
             if not (greeting := self._read_line()):
                 self._stop()
-                raise RuntimeMissing(f"{self.package} does not start under {self._command[0]} ({self._last_words()})")
+                raise RuntimeMissing(f"{self.package} does not start under {self._command[0]} ({self.last_words()})")
             self.version, self._greeted = json.loads(greeting)["version"], True
         assert self._process and self._process.stdin
         print(json.dumps(request), file=self._process.stdin, flush=True)
@@ -128,13 +128,13 @@ class Worker:
         self._stop()
         if status == -signal.SIGALRM:
             raise RunFailed("hang", f"had not finished after {self._seconds:g} s")
-        how = signal.strsignal(-status) if status < 0 else self._last_words()
+        how = signal.strsignal(-status) if status < 0 else self.last_words()
         raise RunFailed("crash", f"crashes the interpreter ({how})")
 
     def _read_line(self) -> str:
         return self._process.stdout.readline() if self._process and self._process.stdout else ""
 
-    def _last_words(self) -> str:
+    def last_words(self) -> str:
         return self.log.strip().rpartition("\n")[2][:200]
 
 

@@ -57,7 +57,7 @@ def _enter(folder: Path) -> Order:
     os.dup2(log, 2)
 
     os.environ.clear()
-    os.environ.update(environment, HOME=str(folder), TMPDIR=str(folder))
+    os.environ.update(environment, **dict.fromkeys(("HOME", "TMPDIR", "XDG_RUNTIME_DIR"), str(folder)))  # Mesa's too
     tempfile.tempdir = None
 
     order = Order.model_validate_json(Path(ORDER).read_bytes())

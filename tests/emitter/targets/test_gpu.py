@@ -1,3 +1,5 @@
+import os
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -7,10 +9,11 @@ from jax import lax
 
 from jax2tflite.emitter.parity import accelerated
 from jax2tflite.emitter.runtimes import LAVAPIPE
-from jax2tflite.schemas import Unsupported
+from jax2tflite.schemas import Report, Unsupported
 from tests.emitter.quantize.models import Subject
 from tests.emitter.targets.test_targets import WEIGHTS, attention
-from tests.support import BACKENDS, rand
+from tests.service.harness import cli
+from tests.support import BACKENDS, check, export, rand
 
 NHWC = ("NHWC", "HWIO", "NHWC")
 PIXELS = np.uint8(np.abs(rand(2, 4, 5, 4)) * 997 % 256)
@@ -62,6 +65,14 @@ def test_the_accelerator_takes_all_and_is_right(backend, lavapipe, monkeypatch):
     assert report.gpu.delegated_ops == report.gpu.ops == sum(report.model.ops.values())
 
 
+@pytest.mark.parametrize(("activation", "pools"), [(nn.silu, 2), (jnp.sin, 2), (nn.leaky_relu, 0)])
+def test_a_max_pool_stays_where_its_numbers_cannot_be_very_low(activation, pools):
+    def function(x):
+        return nn.max_pool(nn.max_pool(activation(x @ rand(4, 4)), (3, 3), padding="SAME"), (2, 2))
+
+    assert check(function, rand(1, 5, 5, 4), target="gpu", backend="direct").counts["MAX_POOL_2D"] == pools
+
+
 def test_without_the_target_the_report_says_what_would_go_wrong():
     subject = Subject(lambda x: (x + WEIGHTS[0], jax.nn.log_softmax(x)), (rand(6),))
     _, report = subject.convert(parity="report")
@@ -97,6 +108,33 @@ def test_without_a_driver_the_report_says_so(monkeypatch, tmp_path):
     assert (report.verdict, report.gpu.adapter, gpu_checks(report)) == ("pass", None, {})
     assert report.summary.endswith("No GPU ran it.")
     assert LAVAPIPE in report.notes[0]
+
+
+def test_the_command_reaches_the_driver_from_its_sandbox(lavapipe, tmp_path):
+    (tmp_path / "f.jaxexport").write_bytes(export(jnp.tanh, rand(3)))
+    arguments = (
+        "convert",
+        "f.jaxexport",
+        "--target",
+        "gpu",
+        "--backend",
+        "direct",
+        "-o",
+        "f.tflite",
+        "--report",
+        "f.json",
+    )
+    cli(*arguments, cwd=tmp_path, lavapipe=os.environ[LAVAPIPE])
+    report = Report.model_validate_json((tmp_path / "f.json").read_text())
+    assert gpu_checks(report) == {"gpu_float32": "pass", "gpu_float16": "pass"}, report.notes
+
+
+def test_a_driver_that_crashes_is_not_called_missing(lavapipe, monkeypatch, tmp_path):
+    """Mesa does so where it cannot make its files."""
+    monkeypatch.setenv("XDG_RUNTIME_DIR", os.devnull)
+    _, report = Subject(jnp.tanh, (rand(3),)).convert(target="gpu", parity="report")
+    assert report.summary.endswith("No GPU ran it.")
+    assert "its driver failed (crash: MESA" in report.notes[0]
 
 
 def test_the_cpu_may_take_what_does_not_fit(lavapipe):

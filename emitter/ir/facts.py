@@ -78,6 +78,8 @@ def derived(node: Value, known: Known, overflows: bool) -> Facts:
             return _sum(known(x), _negated(known(x)), overflows)._replace(high=0, skips_zero=False)
         case ops.Mul(x, y) if x is y:
             return _square(known(x), overflows)
+        case ops.Mul(x, ops.Logistic(y)) | ops.Mul(ops.Logistic(y), x) if x is y:
+            return _gated(known(x))
         case ops.Activated(x, y, arithmetic, activation):
             return _UNARY[activation](_ARITHMETIC[arithmetic](known(x), known(y), overflows))
         case ops.Layer() | ops.MatrixProduct():

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jax2tflite.emitter.ir import BOOL, F32, I32, Value, b, constant, dims, ops, rule
+from jax2tflite.emitter.ir import BOOL, F32, I32, Analysis, Value, b, constant, dims, ops, rule
 from jax2tflite.emitter.ir.dtypes import CARRIERS
 from jax2tflite.emitter.passes.devices import images, spellings
 from jax2tflite.emitter.passes.fuse.products import dense, is_weights
@@ -10,7 +10,7 @@ from jax2tflite.emitter.passes.fuse.products import dense, is_weights
 LANES = 4
 """It computes on this many channels at a time."""
 
-_NEVER_FAR_BELOW_ZERO = ops.Relu | ops.Relu6 | ops.Gelu | ops.Elu | ops.HardSwish | ops.Tanh | ops.Logistic | ops.Abs
+_LOWEST_POOLED = -10_000
 
 
 @rule
@@ -115,10 +115,10 @@ def _filled_pad(node: ops.Pad) -> Value | None:
 
 
 @rule
-def _max_pool_of_anything(node: ops.MaxPool) -> Value | None:
-    """Its own never gives less than -10000."""
+def _max_pool_of_anything(node: ops.MaxPool, *, facts: Analysis) -> Value | None:
+    """Its own starts each window at a number that is not the lowest."""
     x, moves = node.x, {axis: node.slide(axis) for axis in (1, 2)}
-    if _is_never_far_below_zero(x) or (node.padding == "SAME" and not dims.is_static(x.shape[1:3])):
+    if facts(x).low >= _LOWEST_POOLED or (node.padding == "SAME" and not dims.is_static(x.shape[1:3])):
         return None
     for axis, move in moves.items():
         length, reach = x.shape[axis], (node.shape[axis] - 1) * move.stride + 1
@@ -132,15 +132,6 @@ def _max_pool_of_anything(node: ops.MaxPool) -> Value | None:
             for tap in taps[1:]:
                 x = b.maximum(x, tap)
     return x
-
-
-def _is_never_far_below_zero(x: Value) -> bool:
-    match x:
-        case ops.Movement(sources=sources):
-            return all(map(_is_never_far_below_zero, sources))
-        case ops.Pool():
-            return _is_never_far_below_zero(x.x)
-    return isinstance(x, _NEVER_FAR_BELOW_ZERO) or bool(getattr(x, "activation", None)) or x.scalar == 0
 
 
 @rule

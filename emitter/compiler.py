@@ -23,6 +23,7 @@ BACKENDS = {"direct": "jax2tflite.emitter.backends.direct", "tf": "jax2tflite.em
 
 _LEGALIZE = [
     Pass("split complex numbers", IMPORTED, complex_pairs.split_complex),
+    Pass("mask as XLA does", IMPORTED, Rules(masks.mask_by_choice, once=True)),
     Pass("carry types", IMPORTED, carriers.to_carriers, leaves=CARRIED),
 ]
 
@@ -49,7 +50,7 @@ _CHOOSE_KERNELS = [
     Pass("skip tables and copies", CARRIED, Rules(demand)),
     Pass("compute only what is used", CARRIED, demand.compute_only_demanded),
     # Only now is it plain which NaNs would reach an output.
-    Pass("mask by arithmetic", CARRIED, Rules(masks, once=True), when=is_fast),
+    Pass("mask by arithmetic", CARRIED, Rules(masks.mask_by_arithmetic, once=True), when=is_fast),
     # This mixes tokens with heads, after which no slice would pass.
     Pass("share heads", CARRIED, Rules(attention.shared_heads_as_rows), leaves=CHOSEN),
 ]

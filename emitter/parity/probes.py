@@ -15,6 +15,7 @@ from jax2tflite.emitter.parity.samples import Sample, as_port, spelled_sizes
 from jax2tflite.emitter.parity.thresholds import thresholds_of
 
 _MOST_APART, _LARGEST_TRIED = 4, 64
+_FEW_INTEGERS, _REDRAWS = 64, 6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,6 +98,8 @@ def _variations(inputs: Mapping[str, _Input], strict: bool) -> Iterator[tuple[st
             for number in each.thresholds if len(each.thresholds) > 1 else ():
                 where = ["", "values just above ", "values just below "][step]
                 yield f"{where}{number:.9g} in {name}", only(name, partial(_near, [number], step)), 1
+    for number in range(1, _REDRAWS + 1):
+        yield f"other integers, draw {number}", partial(_other_integers, number), 1
 
 
 def _zeros(each: _Input) -> Array:
@@ -135,6 +138,15 @@ def _large_integers(each: _Input) -> Array | None:
     least, greatest = dtypes.limits(each.port.leaf.dtype)
     drawn = np.asarray(each.random.integers(least, greatest, each.x.shape, each.x.dtype, endpoint=True))
     return _sprinkled(drawn, np.array([least, greatest], drawn.dtype)[: drawn.size // 2])
+
+
+def _other_integers(number: int, each: _Input) -> Array | None:
+    """Of either sign. A few integers meet few of a program's cases in one draw."""
+    if each.is_float or each.is_mask or each.x.size > _FEW_INTEGERS:
+        return None
+    least, greatest = dtypes.limits(each.port.leaf.dtype)
+    reach = 2**number if each.role.limit is None else each.role.limit + number
+    return each.random.integers(max(least, -reach), min(greatest, reach), each.x.shape, each.x.dtype, endpoint=True)
 
 
 def _ties(each: _Input) -> Array | None:

@@ -86,6 +86,7 @@ class _CompiledModel:
         if "gpu" in way:
             options.gpu_options.enforce_f32 = "float32" in way
         self.model = api.CompiledModel.from_file(path, options=options)
+        self.late: dict[tuple[str, str], Any] = {}
 
     def run(self, inputs: dict[str, Any], request: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         model, key = self.model, request["signature"]
@@ -102,10 +103,12 @@ class _CompiledModel:
 
     def output(self, key: str, name: str, shape: list[int], dtype: str) -> Any:
         """The model learns too late the size of an output behind a computed shape, so the caller brings a buffer."""
-        buffer = self.model.create_output_buffer_by_name(key, name)
-        if math.prod(buffer.get_tensor_details()["shape"]) == math.prod(shape):
-            return buffer
-        return type(buffer).create_from_host_memory(np.zeros(shape, dtype))
+        if (key, name) not in self.late:  # on the next call it knows the shape, and still offers the first one's bytes
+            buffer = self.model.create_output_buffer_by_name(key, name)
+            if math.prod(buffer.get_tensor_details()["shape"]) == math.prod(shape):
+                return buffer
+            self.late[key, name] = type(buffer)
+        return self.late[key, name].create_from_host_memory(np.zeros(shape, dtype))
 
 
 def _serve(model: Any, request: dict[str, Any]) -> Any:

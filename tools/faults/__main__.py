@@ -1,6 +1,7 @@
 """Plants faults in the compiler's rules and lowerings, and prints those that the parity check misses."""
 
 import argparse
+import contextlib
 import gc
 import os
 import re
@@ -27,7 +28,7 @@ def main() -> int:
     warnings.simplefilter("ignore")
 
     outcomes = []
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, contextlib.suppress(KeyboardInterrupt):
         targets = [each for each in mutation.targets() if re.search(given.match, each.name)]
         for outcome in campaign.run(targets, PROGRAMS, Path(folder), given.seed, given.each):
             outcomes.append(outcome)

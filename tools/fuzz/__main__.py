@@ -3,8 +3,11 @@
 import argparse
 import contextlib
 import gc
+import itertools
+import math
 import os
 import sys
+import time
 import warnings
 from collections import Counter
 
@@ -22,6 +25,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m tools.fuzz", description=__doc__)
     parser.add_argument("--seed", type=int, default=0, help="of the first program")
     parser.add_argument("--count", type=int, default=1000, help="how many programs")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="start no bundle after this long")
     parser.add_argument("--bundle", type=int, default=campaign.BLOCK, help="the most programs in one model")
     parser.add_argument("--no-shrink", action="store_true", help="print what fails as it was drawn, without inputs")
     for option in ("--target", "--backend", "--numerics", "--cpu-fallback"):
@@ -32,6 +36,8 @@ def _parser() -> argparse.ArgumentParser:
 def main() -> int:
     given = vars(_parser().parse_args())
     seed, count, bundle, no_shrink = map(given.pop, ("seed", "count", "bundle", "no_shrink"))
+    deadline = time.monotonic() + given.pop("seconds")
+    seeds = itertools.takewhile(lambda _: time.monotonic() < deadline, range(seed, seed + count))
     os.environ.setdefault("XLA_FLAGS", _XLA_FLAGS)
     jax.config.update("jax_traceback_in_locations_limit", 0)
     jax.config.update("jax_cpu_enable_async_dispatch", False)
@@ -41,7 +47,7 @@ def main() -> int:
     print(PRELUDE)
     tally, has_faults = Counter[tuple[str, str]](), False
     with contextlib.closing(Runner()) as runner, contextlib.suppress(KeyboardInterrupt):
-        for outcome in campaign.run(range(seed, seed + count), given, runner, bundle):
+        for outcome in campaign.run(seeds, given, runner, bundle):
             tally[_setting(outcome), outcome.verdict.kind] += len(outcome.programs)
             has_faults |= outcome.verdict.is_fault
             if outcome.verdict.detail:

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from jax2tflite.schemas import Options
 from tools.fuzz.generation import generate
@@ -24,7 +24,7 @@ class Outcome:
     verdict: Verdict
 
 
-def run(seeds: range, given: Mapping[str, object], runner: Runner, bundle: int = BLOCK) -> Iterator[Outcome]:
+def run(seeds: Iterable[int], given: Mapping[str, object], runner: Runner, bundle: int = BLOCK) -> Iterator[Outcome]:
     """The seed decides the back end and the numerics, unless they are among the `given` options."""
     for (block, _), members in itertools.groupby(seeds, lambda seed: (seed // BLOCK, seed % BLOCK // bundle)):
         # Two blocks in 20 go to the tf back end, which takes several times as long.

@@ -73,16 +73,23 @@ def choice_of_equal_shapes(node: ops.Select, *, options: Options) -> Value | Non
     return b.reshape(_ChoiceInARow(*flat), node.shape)
 
 
+def _is_flipped(x: Value) -> bool:
+    x = x.x if isinstance(x, ops.Reshape) else x
+    return isinstance(x, ops.Transpose) and x.order[-1] != x.rank - 1
+
+
 @rule
 def transposed_operand(node: ops.Matmul, *, options: Options) -> Value | None:
     """It would merge the transpose into the product."""
-
-    def is_flipped(x: Value) -> bool:
-        x = x.x if isinstance(x, ops.Reshape) else x
-        return isinstance(x, ops.Transpose) and x.order[-1] != x.rank - 1
-
     reads_either_way = targets.named(options.target).transposes_operands
-    return None if reads_either_way else node.on(_apart(x) if is_flipped(x) else x for x in node.inputs)
+    return None if reads_either_way else node.on(_apart(x) if _is_flipped(x) else x for x in node.inputs)
+
+
+@rule
+def transposed_batch(node: ops.MatrixProduct) -> Value | None:
+    """Likewise, and tflite-runtime 2.14 gets such a product wrong if it broadcasts."""
+    x, y = node.inputs
+    return node.on([_apart(x), y]) if _is_flipped(x) and x.shape[:-2] != y.shape[:-2] else None
 
 
 @rule
@@ -125,11 +132,13 @@ def _needs_layers(options: Options) -> bool:
 
 _EDGES = Rules(broadcast_before_the_edge, gather_behind_the_edge, division_by_a_root, negated_order, once=True)
 _FUSIONS = Rules(logarithm_of_a_sum, choice_of_equal_shapes, transposed_operand, gather_in_the_targets_type, once=True)
+_BATCHES = Rules(transposed_batch, once=True)
 _RANKS = Rules(product_of_two_matrices, operands_of_many_axes, once=True)
 
 BEFORE_THE_TARGET = [Pass("shield casts and roots from the converter", OPTIMIZED, _EDGES, when=_is_used)]
 AFTER_THE_TARGET = [
     Pass("keep the converter to the target's kernels", OPTIMIZED, _FUSIONS, when=_is_used),
+    Pass("keep transposes out of products that broadcast", OPTIMIZED, _BATCHES, when=_is_used),
     Pass("keep the converter from changing ranks", OPTIMIZED, _RANKS, when=_is_used),
     Pass("flatten rows for the converter", OPTIMIZED, Rules(ranks.flat_rows, once=True), when=_needs_layers),
     Pass("keep ranks from the converter", OPTIMIZED, Rules(operand_with_added_axes, once=True), when=_is_used),

@@ -2,8 +2,18 @@
 
 import math
 
-from jax2tflite.emitter.ir import F32, Analysis, Value, b, ops, rule
+from jax2tflite.emitter.ir import BOOL, F32, Analysis, Value, b, ops, rule
 from jax2tflite.emitter.ir.facts import LARGEST
+
+
+@rule
+def mask_by_choice(node: ops.Mul, *, facts: Analysis) -> Value | None:
+    """XLA makes a select of a product with booleans of the same shape, so `log(x) * (x > 0)` is never NaN in JAX."""
+    for x, mask in (node.inputs, node.inputs[::-1]):
+        is_mask = isinstance(mask, ops.Cast) and mask.x.dtype == BOOL and mask.shape == node.shape
+        if is_mask and node.dtype == F32 and not facts(x).is_finite:
+            return b.where(mask.inputs[0], x, 0)
+    return None
 
 
 @rule

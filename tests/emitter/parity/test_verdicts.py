@@ -205,6 +205,13 @@ def test_the_old_runtime(old_runtime, bench, monkeypatch):
     assert "tflite_runtime" not in bench.convert(options={"target": "litert"}).runtimes
 
 
+def test_a_transposed_batch_times_one_matrix_on_the_old_runtime(old_runtime, bench, monkeypatch):
+    monkeypatch.setenv(OLD_RUNTIME, old_runtime)
+    bench.export(lambda x, y, z: (x.mT @ y, (x + 1).mT @ z.T), rand(4, 3, 8), rand(3, 2), rand(2, 3))
+    report = bench.convert(options={"backend": "tf"})
+    assert (report.verdict, "tflite_runtime" in report.runtimes) == ("pass", True)
+
+
 def test_an_old_runtime_that_does_not_start_is_not_a_pass(bench, monkeypatch):
     monkeypatch.setenv(OLD_RUNTIME, str(bench.folder / "no-python"))
     report = bench.export(mlp, X).convert()

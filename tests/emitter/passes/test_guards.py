@@ -52,6 +52,14 @@ def test_a_mask_hides_rows_that_are_nan(fill):
     check(project, f32([[0, 0, 0, 0], [1, 2, 3, 4]]))
 
 
+@pytest.mark.parametrize("numerics", ["fast", "strict"])
+def test_a_product_with_booleans_hides_nan_as_in_jitted_jax(numerics):
+    def masked(x, labels):
+        return jnp.log(x) * (x > 0), (jax.nn.one_hot(labels, 4) * jnp.log(abs(x))).sum(1)
+
+    check(masked, ABOVE, np.int32([2, 0]), numerics=numerics, backend="direct")
+
+
 def test_rows_of_a_softmax_that_are_all_masked():
     def attend(scores, mask):
         weights = jax.nn.softmax(jnp.where(mask, scores @ WEIGHTS, -jnp.inf))

@@ -13,7 +13,7 @@ from jax2tflite.emitter.passes import CARRIED, CHOSEN, FITTED, IMPORTED, OPTIMIZ
 from jax2tflite.emitter.passes.fuse import activations, attention, demand, integer_weights, layers, layout, masks
 from jax2tflite.emitter.passes.fuse import norms, patterns, pools, products, resizing, sharing
 from jax2tflite.emitter.passes.legalize import carriers, complex_pairs, empties, guards, integers, ranks, results, sizes
-from jax2tflite.emitter.passes.tune import loops, scans
+from jax2tflite.emitter.passes.loops import counting, trimming, writes
 from jax2tflite.emitter.tflite import ModelFile
 from jax2tflite.emitter.tflite.aliases import protect_aliases
 from jax2tflite.emitter.tflite.outputs import fit_to_buffers
@@ -31,11 +31,13 @@ _AXES_BACK = Rules(layout.reshape_after_elementwise, attention.smaller_operand_l
 _SPELLINGS = Rules(patterns, *resizing.SPELLINGS, norms.inverse_root_last, norms.scale_last)
 _WITHOUT_TRANSPOSES = Rules(layout, patterns, resizing.merged_resizes, attention.scale_queries)
 _ON_IMAGES = Rules(layout, pools, norms.groups_as_channels, norms.whole_axes_first, attention.rows_in_stored_order)
+_TIDY_LOOPS = [
+    Pass("drop unused loop state", CARRIED, trimming.drop_unused_state),
+    Pass("count trips", CARRIED, counting.count_trips),
+]
 _CHOOSE_KERNELS = [
     Pass("merge equal weights", CARRIED, sharing.merge_equal_weights, jointly=True),
     Pass("see through integer weights", CARRIED, Rules(integer_weights), when=lambda x: not x.is_plain_tensorflow),
-    Pass("drop unused loop state", CARRIED, loops.drop_unused_state),
-    Pass("drop idle guards in loops", CARRIED, scans.drop_idle_guards),
     # Integer products may become float ones, which the passes below should see.
     Pass("expand integer ops", CARRIED, integers.expand_integers),
     # Patterns are easier to see once reductions have their axes back.
@@ -80,10 +82,14 @@ def legalize(program: Program, options: Options) -> Program:
 def optimize(programs: Sequence[Program], options: Options) -> list[Program]:
     """The programs of one model."""
     passes = [
+        *_TIDY_LOOPS,
+        *targets.named(options.target).looping,
+        Pass("expand scatters", CARRIED, Rules(writes.expand_scatter)),
+        *_TIDY_LOOPS,
         *_CHOOSE_KERNELS,
         Pass("find weights that may change", CHOSEN, partial(sharing.with_own_weights, _FOLD_LAYERS), jointly=True),
         *_FOLD_LAYERS,
-        Pass("project inputs before loops", CHOSEN, Rules(loops.project_inputs_first)),
+        Pass("project inputs before loops", CHOSEN, Rules(trimming.project_inputs_first)),
         *targets.named(options.target).tuning,
         Pass("keep kernels from empty tensors", CHOSEN, Rules(empties, once=True)),
         Pass("read operands transposed", CHOSEN, Rules(attention.transposed_operand)),

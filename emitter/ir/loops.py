@@ -38,7 +38,7 @@ def fori_loop(count: Dim | Value, body: Callable[..., Values], initial: Values) 
 
 def _unrolled(loop: While) -> Values | None:
     state: Values = loop.initial
-    body = walk([loop.condition, *loop.following], lambda x: x.free.isdisjoint(loop.variables))
+    body = _body(loop)
     trips, most = (_UNROLLED_LAYERS, _UNROLLED_LAYER_OPS) if _scans_layers(body) else (_UNROLLED_TRIPS, _UNROLLED_OPS)
     for _ in range(1 + min(trips, most // (1 + len(body)))):
         now = dict(zip(loop.variables, state))
@@ -47,6 +47,12 @@ def _unrolled(loop: While) -> Values | None:
             return None if going is None else state
         state = substitute(loop.following, now)
     return None
+
+
+def _body(loop: While) -> list[Value]:
+    """With the bodies of the loops inside it, of which each copy of this one would hold its own."""
+    own = walk([loop.condition, *loop.following], lambda x: x.free.isdisjoint(loop.variables))
+    return list(dict.fromkeys([*own, *(x for inner in own if isinstance(inner, While) for x in _body(inner))]))
 
 
 def _scans_layers(body: Values) -> bool:

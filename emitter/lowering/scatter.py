@@ -5,7 +5,7 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jax2tflite.emitter.ir import I32, Shape, Value, Values, apply, b, constant, dims, dtypes, ops
+from jax2tflite.emitter.ir import BOOL, F32, I32, Shape, Value, Values, apply, b, constant, dims, dtypes, ops
 from jax2tflite.emitter.ir.loops import fori_loop
 from jax2tflite.emitter.lowering.combiners import REPLACE, Combiner, simple_ops
 from jax2tflite.emitter.lowering.gather import window_starts
@@ -31,11 +31,29 @@ def scatter(*operands: Value, scatter_dimension_numbers: Any, regions: Regions, 
     window = updates[0].shape[len(grid) :]
 
     checks = ((start >= 0) & (start <= shape[axis] - window[axis]) for axis, start in starts.items())
-    fits = functools.reduce(operator.and_, checks, b.full(grid, True, dtypes.BOOL))
-    if dims.product(grid) == 1:
-        corner = [b.reshape(starts[axis], ()) if axis in starts else 0 for axis in range(len(shape))]
-        return _one_window(regions[0], xs, [b.reshape(x, window) for x in updates], corner, b.reshape(fits, ()))
-    return _many_windows(regions[0], xs, updates, starts, fits, unique_indices)
+    fits = functools.reduce(operator.and_, checks, b.full(grid, True, BOOL))
+    match simple_ops(regions[0], xs), xs:
+        case [op], [x] if x.free and x.dtype in (F32, I32, BOOL) and (op is REPLACE or _accumulates(op, x)):
+            moving = [axis for axis, size in enumerate(shape) if window[axis] != size]
+            corners = tuple(b.broadcast_to(starts.get(axis) or constant(0, I32), grid) for axis in moving)
+            return [ops.Scatter(x, updates[0], fits, corners, tuple(moving), op)]
+    return _scattered(regions[0], xs, updates, starts, fits, unique_indices)
+
+
+def expanded(node: ops.Scatter) -> Value:
+    def body(old: Value, new: Value) -> list[Value]:
+        return [new if node.combine is REPLACE else apply(node.combine, old, new)]
+
+    return _scattered(body, [node.x], [node.updates], dict(zip(node.axes, node.starts)), node.fits, unique=False)[0]
+
+
+def _scattered(
+    body: Combiner, xs: Values, updates: Values, starts: Mapping[int, Value], fits: Value, unique: bool
+) -> list[Value]:
+    if fits.size != 1:
+        return _many_windows(body, xs, updates, starts, fits, unique)
+    corner = [b.reshape(starts[axis], ()) if axis in starts else 0 for axis in range(xs[0].rank)]
+    return _one_window(body, xs, [b.reshape(x, x.shape[fits.rank :]) for x in updates], corner, b.reshape(fits, ()))
 
 
 def _one_window(body: Combiner, xs: Values, updates: Values, corner: Sequence[Any], fits: Value) -> list[Value]:
@@ -88,7 +106,7 @@ def scatter_rows(body: Combiner, tables: Values, row: Value, updates: Values, un
         return b.expand_dims(segments(ops.Add, b.full(row.shape, 1, I32)) > 0, 1)
 
     def accumulated(op: type[Value], table: Value, x: Value) -> Value:
-        if table.dtype == dtypes.BOOL:
+        if table.dtype == BOOL:
             return b.not_equal(accumulated(_ON_BOOLEANS[op], b.cast(table, I32), b.cast(x, I32)), 0)
         combined = apply(op, table, segments(op, x))
         return combined if op in (ops.Add, ops.Mul) else b.where(touched(), combined, table)
@@ -98,6 +116,9 @@ def scatter_rows(body: Combiner, tables: Values, row: Value, updates: Values, un
     if unique or simple == [REPLACE] * len(tables):
         # The last update of a row wins.
         writer = b.clip(segments(ops.Maximum, b.iota(row.size)), 0, row.size - 1)
+        if simple == [REPLACE] * len(tables) and tables[0].shape[1] != 1:  # a gather moves whole rows, unlike a select
+            source = b.where(b.squeeze(touched(), 1), writer + count, b.iota(count))
+            return [b.gather(b.concatenate(pair, 0), source) for pair in zip(tables, updates)]
         new = body(*tables, *(b.gather(x, writer) for x in updates))
         return [b.where(touched(), after, before) for after, before in zip(new, tables)]
 
@@ -110,6 +131,6 @@ def scatter_rows(body: Combiner, tables: Values, row: Value, updates: Values, un
 
 def _accumulates(op: type[Value], x: Value) -> bool:
     """Whether a segment kernel combines this type by this op."""
-    if x.dtype == dtypes.BOOL:
+    if x.dtype == BOOL:
         return op in _ON_BOOLEANS
     return op is ops.Add or (op in ops.SEGMENTS_OF and dtypes.bits(x.dtype) <= 32)

@@ -29,6 +29,8 @@ class Target:
     """For optimized programs. They must leave each op within its kernel's ranks."""
     tuning: Sequence[Pass] = ()
     """For programs whose kernels are chosen."""
+    looping: Sequence[Pass] = ()
+    """For carried programs, whose loops count their trips and still hold their scatters whole."""
 
     kernels: Mapping[str, Container[str] | None] | None = None
     """If it has only some builtins: those, each with the types that it takes if it has not all of them."""

@@ -1,10 +1,11 @@
 """A CPU, with XNNPACK or without, under tflite-runtime 2.14 or any later release."""
 
 from jax2tflite.emitter.ir import Rules
-from jax2tflite.emitter.passes import CHOSEN, OPTIMIZED, Pass, is_fast
+from jax2tflite.emitter.passes import CARRIED, CHOSEN, OPTIMIZED, Pass, is_fast
 from jax2tflite.emitter.passes.fuse import attention
 from jax2tflite.emitter.passes.legalize import ranks
-from jax2tflite.emitter.passes.tune import delegation, scans, subpixel, swaps
+from jax2tflite.emitter.passes.loops import journals, recurrences, stacks, trimming, writes
+from jax2tflite.emitter.passes.tune import delegation, subpixel, swaps
 from jax2tflite.emitter.targets import Target
 from jax2tflite.emitter.tflite.dot_products import make_rows_odd
 from jax2tflite.schemas import Options
@@ -19,11 +20,27 @@ def _is_fast_float(options: Options) -> bool:
     return _is_float(options) and is_fast(options)
 
 
+def _has_float_loops(options: Options) -> bool:
+    """Calibration measures a loop as it was written, and TensorFlow updates its state in place."""
+    return not options.is_calibrated and not options.is_plain_tensorflow
+
+
+def _has_fast_loops(options: Options) -> bool:
+    return _has_float_loops(options) and is_fast(options)
+
+
 _BATCH_NORMS = Rules(swaps.centred_batch_norm, swaps.batch_norm_in_one_pass)
 _DELEGATED = Rules(delegation.broadcast_by_ones, delegation.pad_by_concatenation, once=True)
 
 TARGET = Target(
     "The CPU",
+    looping=[
+        Pass("carry windows", CARRIED, journals.carry_windows, when=_has_float_loops),
+        Pass("defer writes", CARRIED, writes.defer_writes, when=_has_float_loops),
+        Pass("stack at once", CARRIED, stacks.stack_at_once, when=_has_float_loops),
+        Pass("solve recurrences", CARRIED, recurrences.solve_recurrences, when=_has_fast_loops),
+        Pass("carry journals", CARRIED, journals.carry_journals, when=_has_float_loops),
+    ],
     tuning=[
         Pass("transposed convolutions by phases", CHOSEN, Rules(subpixel)),
         Pass("read caches in place", CHOSEN, Rules(attention.single_row_in_place), when=_is_fast_float),
@@ -32,8 +49,8 @@ TARGET = Target(
         Pass("depthwise filters in pieces", CHOSEN, Rules(swaps.depthwise_in_pieces), when=_is_fast_float),
         Pass("enlarge by gathers", CHOSEN, Rules(swaps.nearest_by_gathers), when=_is_fast_float),
         Pass("stream weights", CHOSEN, swaps.tune_kernels, when=_is_fast_float),
-        Pass("add gates together", CHOSEN, Rules(scans.gates_together), when=_is_float),
-        Pass("stack results in blocks", CHOSEN, scans.stack_in_blocks, when=_is_float),
+        Pass("add gates together", CHOSEN, Rules(trimming.gates_together), when=_is_float),
+        Pass("stack results in blocks", CHOSEN, stacks.stack_in_blocks, when=_has_float_loops),
     ],
     fitting=[
         Pass("stay in xnnpack", OPTIMIZED, _DELEGATED, when=is_fast),

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, cast
 import numpy as np
 
 from jax2tflite.emitter.ir import dims
-from jax2tflite.emitter.ir.dims import Dim
+from jax2tflite.emitter.ir.dims import Dim, Shape
 from jax2tflite.emitter.ir.dtypes import I32
 from jax2tflite.emitter.ir.evaluation import computable
 from jax2tflite.emitter.ir.ops.elementwise import Add, And, Binary, Maximum, Minimum, Mul, Or
@@ -51,6 +51,29 @@ class Segments(Sized):
             result[segments] = rows
         combine.at(result, segments, rows)
         return result
+
+
+class Scatter(Value):
+    """Combines windows into `x`, in order. Only a loop's writes take this form, until the passes on loops are done.
+
+    `fits` says which windows count, and each of `starts` where they lie along one of `axes`. `updates` has their shape,
+    and then a window's.
+    """
+
+    x: Value
+    updates: Value
+    fits: Value
+    starts: tuple[Value, ...]
+    axes: tuple[int, ...]
+    combine: type[Value]
+
+    def infer(self) -> Type:
+        self.require(self.updates.rank == self.fits.rank + self.x.rank, "a window for each place")
+        return self.x.shape, self.x.dtype
+
+    @property
+    def window(self) -> Shape:
+        return self.updates.shape[self.fits.rank :]
 
 
 class Position(Value):

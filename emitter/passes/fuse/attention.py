@@ -64,7 +64,9 @@ def scale_queries(node: Mul | Div) -> Value | None:
     match node.inputs:
         case Matmul(x, y), scale if not scale.rank and scale.scalar and not x.is_fixed and not y.is_fixed:
             shrinks = (abs(scale.scalar) < 1) == isinstance(node, Mul)
-            return Matmul(node.replace(x=x), y) if shrinks else None
+            is_cache = dims.roughly(x.size) > _VECTOR * dims.roughly(y.size)
+            if shrinks:
+                return Matmul(x, node.replace(x=y)) if is_cache else Matmul(node.replace(x=x), y)
 
 
 @rule

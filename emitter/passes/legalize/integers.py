@@ -3,11 +3,16 @@
 There is no AND, OR or left shift, no integer matrix product, and int64 has only +, -, *, modulus and comparisons.
 """
 
+import itertools
+
 import numpy as np
 
-from jax2tflite.emitter.ir import BOOL, F32, I32, I64, Program, Value, b, dims, dtypes, ops, ranges, translate
+from jax2tflite.emitter.ir import BOOL, F32, I32, I64, DType, Program, Value, b, dims, dtypes, ops, ranges, translate
+from jax2tflite.emitter.ir.loops import branch
 
 _EXACT_IN_FLOAT32 = 2**24
+_DIGIT_RUN = _EXACT_IN_FLOAT32 // 128**2
+_MOST_RUNS, _FEW_TERMS = 64, 1 << 16
 
 
 def expand_integers(program: Program) -> Program:
@@ -86,7 +91,8 @@ def _bitwise(node: Value, x: Value, y: Value) -> Value:
 
 def _shift_right(x: Value, by: Value, fill_with_sign: bool) -> Value:
     if x.dtype == I32:
-        return x >> by if fill_with_sign else (x >> by) - (x >> 31) * _power_of_two(32 - by)
+        # Adding the least integer turns unsigned numbers into signed ones of the same order.
+        return x >> by if fill_with_sign else ((x + -(2**31)) >> by) + _power_of_two(31 - by)
     (low, high), by = _halves(x), b.cast(by, I32)
 
     def widened(half: Value, amount: Value, signed: bool) -> Value:
@@ -114,17 +120,49 @@ def _long_division(x: Value, y: Value, op: type[ops.Binary]) -> Value:
 
 def _magnitude(x: Value) -> int:
     low, high = ranges.bounds(x)
-    return max(-low, high, 1) if dims.is_static((low, high)) else _EXACT_IN_FLOAT32
+    return max(-low, high, 1) if dims.is_static((low, high)) else 2**31
 
 
 def _product(x: Value, y: Value, x_most: int, y_most: int) -> Value:
-    """Small integers multiply exactly as floats, in runs short enough for the sums to stay exact."""
+    """Floats multiply integers exactly while the sums stay small. Large integers are multiplied digit by digit."""
     length, run = x.shape[-1], _EXACT_IN_FLOAT32 // (x_most * y_most)
-    if dims.is_symbolic(length) or length > 64 * run:
-        return b.reduce(ops.Sum, b.expand_dims(x, -1) * b.expand_dims(y, -3), [-2])
+    if run >= _DIGIT_RUN or dims.at_most(length, _MOST_RUNS * run):
+        return _in_runs(x, y, run, x.dtype)
+    terms = b.expand_dims(x, -1) * b.expand_dims(y, -3)
+    if dims.roughly(terms.size) <= max(_FEW_TERMS, 8 * dims.roughly(x.size + y.size)):
+        return b.reduce(ops.Sum, terms, [-2])
+    by_digits = b.full((), 0, x.dtype)
+    for (i, first), (j, second) in itertools.product(enumerate(_digits(x, x_most)), enumerate(_digits(y, y_most))):
+        if i + j < x.dtype.itemsize:
+            by_digits += _in_runs(first, second, _DIGIT_RUN, x.dtype) * 256 ** (i + j)
+    # Most integers are far smaller than their type allows.
+    x_size, y_size = (b.reduce(ops.Max, abs(b.cast(each, F32)), range(each.rank)) for each in (x, y))
+    is_exact = x_size * y_size * dims.minimum(length, _DIGIT_RUN) < _EXACT_IN_FLOAT32
+    return branch(is_exact, [_in_runs(x, y, _DIGIT_RUN, x.dtype)], [by_digits])[0]
 
-    def cut(each: Value, axis: int, start: int) -> Value:
-        return b.slice_axis(b.cast(each, F32), axis, start, min(start + run, length))
 
-    parts = [b.cast(b.matmul(cut(x, -1, start), cut(y, -2, start)), x.dtype) for start in range(0, length, run)]
-    return sum(parts[1:], parts[0])
+def _digits(x: Value, most: int) -> list[Value]:
+    """In base 256, the lowest first, and each between -128 and 128."""
+    digits = []
+    for _ in range(min(x.dtype.itemsize - 1, (most - 1).bit_length() // 8)):
+        rest = _shift_right(x + 128, b.constant(8, x.dtype), fill_with_sign=True)
+        digits.append(x - rest * 256)
+        x = rest
+    return [*digits, x]
+
+
+def _in_runs(x: Value, y: Value, run: int, dtype: DType) -> Value:
+    """The product, where a float holds the sum of any `run` terms."""
+    x, y, length = b.cast(x, F32), b.cast(y, F32), x.shape[-1]
+    if dims.is_static([length]) and length <= _MOST_RUNS * run:
+        cuts = ((start, min(start + run, length)) for start in range(0, length, run))
+        parts = [b.cast(b.matmul(b.slice_axis(x, -1, *cut), b.slice_axis(y, -2, *cut)), dtype) for cut in cuts]
+        return sum(parts[1:], parts[0])
+    count, run = dims.maximum(dims.ceil_div(length, run), 1), dims.minimum(length, run)
+
+    def runs(each: Value, axis: int) -> Value:
+        padded = b.pad_axis(each, axis, 0, count * run - length)
+        return b.reshape(padded, dims.replaced(each.shape, axis, count, run))
+
+    stacked = b.matmul(b.move_axis(runs(x, x.rank - 1), -2, -3), runs(y, y.rank - 2))
+    return b.reduce(ops.Sum, b.cast(stacked, dtype), [-3])

@@ -286,3 +286,13 @@ def test_scaled_dot_rounds_where_jax_does(result):
         return lax.scaled_dot(x, y, lhs_scale=x_scale, rhs_scale=y_scale, preferred_element_type=result).astype("f")
 
     check(function, rand(2, 8, 64), rand(2, 64, 8), rand(2, 8, 2), rand(2, 2, 8), tol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [np.int16, np.int32, np.uint32, np.int64])
+def test_a_large_integer_product_is_exact_without_its_outer_product(x64, dtype):
+    info, random = np.iinfo(dtype), np.random.default_rng(0)
+    x, y = (random.integers(info.min, info.max, shape, dtype, endpoint=True) for shape in ((20, 1100), (1100, 20)))
+    extremes = np.full_like(x, info.max), np.full_like(y, info.min or info.max)
+    shapes = ("_, k", "k, _") if dtype == np.int32 else None
+    model = check(jnp.dot, x, y, more=[extremes, (x % 127, y % 127), (x % 200, y % 200)], shapes=shapes)
+    assert "BATCH_MATMUL" in model.ops

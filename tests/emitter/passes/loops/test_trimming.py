@@ -1,4 +1,4 @@
-"""Scans: what leaves the loop, what is unrolled, and how results are stacked."""
+"""Scans: what leaves the loop, and what is unrolled."""
 
 import flax.linen as nn
 import jax
@@ -30,35 +30,11 @@ def test_a_counter_that_passes_the_end_is_still_clamped():
     check(lambda x: lax.fori_loop(0, 20, lambda i, total: total + x[i] + x[i - 30], 0.0), rand(12))
 
 
-def running(xs, reverse=False):
-    def step(state, x):
-        state = jnp.tanh(state + x)
-        return state, (state * 2, state.argmax())
+def test_nested_scans_are_unrolled_only_so_far():
+    def nested(depth, x):
+        return lax.scan(lambda x, _: (nested(depth - 1, x), None), x, length=4)[0] if depth else jnp.sin(x) + 0.5
 
-    return lax.scan(step, jnp.zeros(xs.shape[1:]), xs, reverse=reverse)
-
-
-@both
-@pytest.mark.parametrize(("trips", "reverse"), [(60, False), (67, False), (60, True), (67, True)])
-def test_a_long_scan_stacks_its_results_in_blocks(trips, reverse, backend):
-    model = check(lambda xs: running(xs, reverse), rand(trips, 200), backend=backend)
-    assert model.counts["WHILE"] == 2
-    assert min(shape[0] for shape in result_shapes(model, "DYNAMIC_UPDATE_SLICE")) < 10
-
-
-@both
-@pytest.mark.parametrize(("shapes", "reverse"), [("t, 200", False), ("t, 200", True), ("40, n", False)])
-def test_blocks_work_for_any_size(shapes, reverse, backend):
-    more = [(rand(t, 200),) for t in (1, 10, 23)] if "t" in shapes else [(rand(40, 3),)]
-    model = check(lambda xs: running(xs, reverse), rand(40, 200), shapes=(shapes,), more=more, backend=backend)
-    assert model.counts["WHILE"] == (2 if "t" in shapes else 1)
-
-
-def test_a_buffer_that_the_loop_reads_is_not_cut_into_blocks():
-    def function(x):
-        return lax.fori_loop(0, 64, lambda i, rows: lax.dynamic_update_index_in_dim(rows, rows.mean(0), i, 0), x)
-
-    assert check(function, rand(64, 200)).counts["WHILE"] == 1
+    assert len(check(lambda x: nested(8, x), rand(3), backend="direct").ops) < 1500
 
 
 @both

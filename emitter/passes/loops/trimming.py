@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
-from jax2tflite.emitter.ir import I32, Program, Rules, Value, b, rule, walk
-from jax2tflite.emitter.ir.ops import Dense, Gather, Reshape, Result, While
+from jax2tflite.emitter.ir import I32, Program, Rules, Value, b, dims, ops, rule, walk
+from jax2tflite.emitter.ir.ops import Activated, Add, Dense, Gather, Reshape, Result, Slice, While
 
 
 @rule
@@ -45,3 +45,13 @@ def _needed(loop: While, used: set[int]) -> list[int]:
         if not more:
             return sorted(used)
         used = used | more
+
+
+@rule
+def gates_together(node: Add | Activated) -> Value | None:
+    """A recurrent cell adds two projections gate by gate. Added whole, they take fewer ops, each of which is a call."""
+    match node:
+        case Add(Slice(x) as gate, Slice(y) as other) | Activated(Slice(x) as gate, Slice(y) as other, ops.Add):
+            is_alike = node.free and gate.attributes == other.attributes and x.shape == y.shape
+            is_gate = is_alike and gate.shape[:-1] == x.shape[:-1] and dims.at_most(x.shape[-1], 4 * gate.shape[-1])
+            return gate.replace(x=node.on([x, y])) if is_gate else None

@@ -1,0 +1,135 @@
+"""Stacks: the variables of which each trip writes one row and reads none, as a scan's outputs are."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from jax2tflite.emitter.ir import I32, Dim, Program, Value, Values, b, constant, dims, substitute, walk
+from jax2tflite.emitter.ir.batching import batched
+from jax2tflite.emitter.ir.ops import Gather, UpdateSlice, Variable
+from jax2tflite.emitter.passes.loops.counting import Counted, State, last_of, state_of, with_each_counted
+
+_LEAST_TRIPS, _LEAST_STACKED = 32, 1 << 13
+_START = 1 << 16
+"""Starting a loop takes about as long as copying this many elements."""
+_CACHED = 1 << 14
+"""Larger blocks are slower to copy, so fewer of them make the next."""
+_LONG = 1 << 16
+"""The count of trips that a loop of symbolic length is laid out for."""
+_FEW = 64
+
+
+class Stack(NamedTuple):
+    row: Value
+    """With a first axis of size 1."""
+    backwards: bool
+
+    def ordered(self, rows: Value) -> Value:
+        """The whole stack, from its rows in the order of the trips."""
+        return b.reverse(rows, 0) if self.backwards else rows
+
+
+def stacks_of(counted: Counted) -> dict[Value, Stack]:
+    loop, _, trips = counted
+    found = {}
+    for at, (variable, following) in enumerate(zip(loop.variables, loop.following)):
+        if not isinstance(following, UpdateSlice) or following.x is not variable or variable.shape[0] != trips:
+            continue
+        _, row, start = following.inputs
+        others = (loop.condition, row, *loop.following[:at], *loop.following[at + 1 :])
+        line = counted.line(b.slice_axis(start, 0, 0, 1))
+        is_row = row.shape == dims.replaced(variable.shape, 0, 1) and line in ((1, 0), (-1, trips - 1))
+        if is_row and not any(variable in x.free for x in others):
+            found[variable] = Stack(row, line != (1, 0))
+    return found
+
+
+def stacking(counted: Counted, x: Value) -> State:
+    """The state that collects what `x` is on each trip."""
+    stack = Variable((counted.trips, *x.shape), x.dtype)
+    written = b.update_slice(stack, b.expand_dims(x, 0), [counted.counter, *[0] * x.rank])
+    return {stack: (b.full(stack.shape, 0, x.dtype), written)}
+
+
+def for_all_trips(counted: Counted, values: Values, states: Mapping[Value, Value] = {}) -> list[Value] | None:
+    """What the values are on each trip, given that of the variables in `states`, with no loop.
+
+    None if that would take far more memory than what the loop reads and writes: `lax.map` is often there to save it.
+    """
+    given = {counted.counter: b.iota(counted.trips), **states}
+    if any(not x.free.intersection(counted.loop.variables) <= given.keys() for x in values):
+        return None
+    steps = walk(values, lambda x: x.free.isdisjoint(given))
+    read = [x for x in steps if isinstance(x, Gather) and x.x.shape[x.axis] == counted.trips and x.index.size == 1]
+    most = max(_FEW, *(2 * dims.roughly(x.size) for x in (*read, *values, *states)))
+    return batched(values, given) if all(dims.roughly(x.size) <= most for x in steps) else None
+
+
+def stack_at_once(program: Program) -> Program:
+    """A row that no earlier trip decides needs no loop."""
+
+    def improved(counted: Counted) -> Values | None:
+        state, last = state_of(counted.loop), dict[Value, Value]()
+        for x, stack in stacks_of(counted).items():
+            if rows := for_all_trips(counted, [b.squeeze(stack.row, 0)]):
+                last[x] = stack.ordered(rows[0])
+                del state[x]
+        if not last:
+            return None
+        last |= last_of(state, counted.loop.condition)
+        return [last[x] for x in counted.loop.variables]
+
+    return with_each_counted(program, improved)
+
+
+def stack_in_blocks(program: Program) -> Program:
+    """An inner loop fills a short block of each stack, the next one a block of those, and so on.
+
+    A row is then copied a few times at each level, and not on every later trip.
+    """
+    return with_each_counted(program, _in_blocks)
+
+
+def _block_lengths(trips: Dim, row_size: int) -> list[int]:
+    """For all levels but the outermost, from the inside. A divisor of the trips needs no padding."""
+    lengths, left = list[int](), _LONG if dims.is_symbolic(trips) else trips
+    while True:
+        span = math.prod(lengths)
+        best = max(8 if span * row_size < _CACHED else 4, math.isqrt(_START // row_size) // span)
+        if left < 2 * best:
+            return lengths
+        near = sorted(range(best * 3 // 4, best * 3 // 2), key=lambda length: abs(length - best))
+        lengths.append(next((length for length in near if left % length == 0), best))
+        left = dims.ceil_div(left, lengths[-1])
+
+
+def _in_blocks(counted: Counted) -> Values | None:
+    (loop, counter, trips), stacks = counted, stacks_of(counted)
+    row_size = sum(dims.roughly(stack.row.size) for stack in stacks.values())
+    if not row_size or (dims.is_static([trips]) and (trips < _LEAST_TRIPS or trips * row_size < _LEAST_STACKED)):
+        return None
+    if not (lengths := _block_lengths(trips, row_size)):
+        return None
+
+    def block(level: int, state: Mapping[Value, Value]) -> dict[Value, Value]:
+        """The state after the trips of one block, with the block's rows in the place of each stack."""
+        if level < 0:
+            step = [stacks[x].row if x in stacks else after for x, after in zip(loop.variables, loop.following)]
+            return dict(zip(loop.variables, substitute(step, state)))
+        span, now = math.prod(lengths[:level]), {x: Variable(x.shape, x.dtype) for x in state}
+        count = dims.ceil_div(trips, span)
+        count = dims.minimum(count, lengths[level]) if level < len(lengths) else count
+        done, after = Variable((), I32), block(level - 1, now)
+        is_whole = level == len(lengths) or trips % (span * lengths[level]) == 0
+        going = done < (count if is_whole else b.minimum((-state[counter] + (trips + span - 1)) // span, count))
+        carried: State = {done: (constant(0, I32), done + 1), **{now[x]: (state[x], after[x]) for x in state}}
+        for x in stacks:
+            rows, rest = after[x].shape[0], x.shape[1:]
+            now[x] = Variable((rows * count, *rest), x.dtype)
+            written = b.update_slice(now[x], after[x], [done * rows, *[0] * len(rest)])
+            carried[now[x]] = b.full(now[x].shape, 0, x.dtype), written
+        last = last_of(carried, going)
+        return {x: last[now[x]] for x in loop.variables}
+
+    last = block(len(lengths), {x: first for x, first in zip(loop.variables, loop.initial) if x not in stacks})
+    return [stacks[x].ordered(b.slice_axis(last[x], 0, 0, trips)) if x in stacks else last[x] for x in loop.variables]

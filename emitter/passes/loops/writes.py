@@ -1,0 +1,80 @@
+"""Moves a loop's writes to a buffer out of the loop, where they are one scatter."""
+
+from jax2tflite.emitter.ir import BOOL, Program, Value, Values, b, constant, dims, rule
+from jax2tflite.emitter.ir.ops import Scatter, UpdateSlice
+from jax2tflite.emitter.lowering.combiners import REPLACE
+from jax2tflite.emitter.lowering.scatter import expanded
+from jax2tflite.emitter.passes.loops.counting import Counted, last_of, state_of, with_each_counted
+from jax2tflite.emitter.passes.loops.stacks import for_all_trips, stacking, stacks_of
+
+_LEAST_BUFFER, _LEAST_SHARE, _MOST_STACKED = 1 << 12, 16, 1 << 24
+
+
+@rule
+def expand_scatter(node: Scatter) -> Value:
+    return expanded(node)
+
+
+def as_scatter(node: Value) -> Scatter | None:
+    if not isinstance(node, UpdateSlice):
+        return node if isinstance(node, Scatter) and node.axes else None
+    x, update, start = node.inputs
+    room = {axis: size - own for axis, (size, own) in enumerate(zip(x.shape, update.shape)) if size != own}
+    starts = tuple(b.clip(b.unstack(start, 0)[axis], 0, most) for axis, most in room.items())
+    return Scatter(x, update, constant(True, BOOL), starts, tuple(room), REPLACE)
+
+
+def defer_writes(program: Program) -> Program:
+    """For a buffer that the loop never reads."""
+    return with_each_counted(program, _deferred)
+
+
+def _only_writes(counted: Counted, buffer: Value) -> list[Scatter]:
+    """All that a trip does with the buffer, if that is one write, or several whose order does not matter."""
+    state, writes = state_of(counted.loop), list[Scatter]()
+    version = state.pop(buffer)[1]
+    while write := as_scatter(version):
+        writes, version = [write, *writes], write.x
+    rest = [*(after for _, after in state.values()), *(x for write in writes for x in write.inputs[1:])]
+    combines = {write.combine for write in writes}
+    commute = len(writes) == 1 or (len(combines) == 1 and REPLACE not in combines)
+    return writes if version is buffer and commute and not any(buffer in x.free for x in rest) else []
+
+
+def _deferred(counted: Counted) -> Values | None:
+    loop, stacks, state = counted.loop, stacks_of(counted), state_of(counted.loop)
+    buffers = {x: writes for x in loop.variables if x not in stacks and (writes := _only_writes(counted, x))}
+    buffers = {x: writes for x, writes in buffers.items() if all(_is_worth_it(counted, each) for each in writes)}
+    if not buffers:
+        return None
+    operands = {x: stacking(counted, x) for writes in buffers.values() for write in writes for x in write.inputs[1:]}
+    carried = {x: ends for x, ends in state.items() if x not in buffers}
+    last = last_of(carried | {x: ends for stack in operands.values() for x, ends in stack.items()}, loop.condition)
+    for x, writes in buffers.items():
+        last[x] = state[x][0]
+        for write in writes:
+            every = write.on([last[x], *(last[next(iter(operands[each]))] for each in write.inputs[1:])])
+            last[x] = _side_by_side(counted, write, every) or every
+    return [last[x] for x in loop.variables]
+
+
+def _is_worth_it(counted: Counted, write: Scatter) -> bool:
+    buffer, update = dims.roughly(write.size), dims.roughly(write.updates.size)
+    is_large = dims.is_symbolic(write.size) or buffer >= max(_LEAST_BUFFER, _LEAST_SHARE * update)
+    fits_memory = dims.roughly(counted.trips) * update <= max(_MOST_STACKED, 2 * buffer)
+    return fits_memory and (is_large or for_all_trips(counted, write.inputs[1:]) is not None)
+
+
+def _side_by_side(counted: Counted, write: Scatter, every: Value) -> Value | None:
+    """Windows that follow each other along an axis are one window."""
+    if write.combine is not REPLACE or write.fits.size != 1 or not write.fits.scalar or len(write.axes) != 1:
+        return None
+    (axis,), (x, updates), trips = write.axes, every.inputs[:2], counted.trips
+    length, (slope, offset) = write.window[axis], counted.line(write.starts[0]) or (None, None)
+    if slope not in (length, -length):
+        return None
+    windows = b.reshape(updates, (trips, *write.window))
+    windows = b.move_axis(windows if slope == length else b.reverse(windows, 0), 0, axis)
+    first = offset if slope == length else offset + slope * (trips - 1)
+    joined = b.reshape(windows, dims.replaced(write.window, axis, trips * length))
+    return b.update_slice(x, joined, dims.replaced((0,) * x.rank, axis, first))

@@ -1,0 +1,165 @@
+"""No trip of a loop copies a large buffer of which it touches a few rows."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from tests.emitter.passes.support import both
+from tests.support import BUILTINS, check, rand
+
+
+def ints(low, high, *shape):
+    return np.random.default_rng(shape).integers(low, high, shape).astype(np.int32)
+
+
+def largest_in_a_step(model):
+    """The most elements that an op gives in an innermost loop."""
+    codes, graphs = model.unpacked.operatorCodes, model.unpacked.subgraphs
+    loops = [[op for op in x.operators if BUILTINS[codes[op.opcodeIndex].builtinCode] == "WHILE"] for x in graphs]
+    bodies = {op.builtinOptions.bodySubgraphIndex for ops in loops for op in ops}
+    tensors = (graphs[i].tensors[op.outputs[0]] for i in bodies if not loops[i] for op in graphs[i].operators)
+    return max((np.prod(x.shape) for x in tensors if x.shape is not None), default=0)
+
+
+def running(xs, reverse=False):
+    def step(state, x):
+        state = jnp.tanh(state + x)
+        return state, (state * 2, state.argmax())
+
+    return lax.scan(step, jnp.zeros(xs.shape[1:]), xs, reverse=reverse)
+
+
+@pytest.mark.parametrize(("trips", "reverse"), [(60, False), (67, True), (1031, False), (1024, True)])
+def test_a_long_scan_stacks_its_results_in_blocks(trips, reverse):
+    assert largest_in_a_step(check(lambda xs: running(xs, reverse), rand(trips, 200))) < 30 * 200
+
+
+@both
+@pytest.mark.parametrize(("shapes", "reverse"), [("t, 200", False), ("t, 200", True), ("40, n", False)])
+def test_blocks_work_for_any_size(shapes, reverse, backend):
+    more = [(rand(t, 200),) for t in (1, 10, 23, 144, 1200)] if "t" in shapes else [(rand(40, 3),)]
+    check(lambda xs: running(xs, reverse), rand(40, 200), shapes=(shapes,), more=more, backend=backend)
+
+
+def test_a_buffer_that_the_loop_reads_whole_stays_as_it_is():
+    def function(x):
+        return lax.fori_loop(0, 64, lambda i, rows: rows.at[i].set(rows.mean(0)), x)
+
+    assert check(function, rand(256, 200), backend="direct").counts["WHILE"] == 1
+
+
+def test_a_map_needs_no_loop_unless_it_saves_memory():
+    def cheap(xs, table, picks):
+        def one(pair):
+            x, pick = pair
+            square = jnp.pad(x.reshape(2, 3).T, 1)[::-1]
+            return square @ square.T, jnp.cumsum(x)[pick], table[:, pick], x.reshape(2, 3)[:, pick % 3], x.argmax()
+
+        return lax.map(one, (xs, picks))
+
+    assert "WHILE" not in check(cheap, rand(20, 6), rand(4, 6), ints(0, 6, 20, 2)).ops
+    costly = check(lambda xs: lax.map(lambda x: jnp.sin(jnp.outer(x, x)).sum(0), xs), rand(20, 50), backend="direct")
+    assert "WHILE" in costly.ops
+
+
+WRITES = {
+    "add": lambda table, at, rows: table.at[at].add(rows),
+    "set": lambda table, at, rows: table.at[at[0]].set(rows[0]),
+    "max": lambda table, at, rows: table.at[at].max(rows),
+    "twice": lambda table, at, rows: table.at[at[0]].add(rows[0]).at[at[1:], 3].add(rows[1:, 0]),
+    "elements": lambda table, at, rows: table.at[at[0], at[1] % 16].set(rows[0, 0]),
+    "window": lambda table, at, rows: lax.dynamic_update_slice(table, rows[:, :5], (at[0], at[1])),
+}
+READS = {
+    "rows": lambda table, at: table[at],
+    "elements": lambda table, at: table[at, at % 16][:, None],
+    "window": lambda table, at: lax.dynamic_slice(table, (at[1], 0), (3, 16)),
+    "fixed": lambda table, at: table[2:8:2] + table[-1],
+}
+
+
+def places(trips):
+    """They repeat within a trip and between trips, and some are out of range."""
+    at = ints(-6, 9, trips, 3)
+    return np.where(ints(0, 20, trips, 3) == 0, 5000, at)
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_writes_that_are_never_read_leave_the_loop(write):
+    def function(table, ats, rows):
+        def step(carry, x):
+            state = jnp.tanh(carry[1] + x[1])
+            return (WRITES[write](carry[0], x[0], state), state), None
+
+        return lax.scan(step, (table, rows[0]), (ats, rows))[0]
+
+    backend = {} if write == "add" else {"backend": "direct"}
+    assert largest_in_a_step(check(function, rand(3000, 16), places(50), rand(50, 3, 16), **backend)) < 3000
+
+
+@pytest.mark.parametrize(("write", "read"), list(zip(WRITES, [*READS, *READS])))
+def test_rows_that_data_decide_go_through_a_journal(write, read):
+    def function(table, ats, rows):
+        def step(table, x):
+            table = WRITES[write](table, x[0], jnp.tanh(READS[read](table, x[0][::-1]) + x[1]))
+            return table, READS[read](table, x[0])
+
+        return lax.scan(step, table, (ats, rows))
+
+    backend = {} if write == "add" else {"backend": "direct"}
+    assert largest_in_a_step(check(function, rand(3000, 16), places(101), rand(101, 3, 16), **backend)) < 6000
+
+
+def test_two_buffers_that_read_each_other():
+    def function(first, second, ats):
+        def step(tables, at):
+            first = tables[0].at[at[0]].set(jnp.tanh(tables[0][at[1]] + tables[1][at[2]]))
+            return (first, tables[1].at[at[1]].add(first[at[2]])), None
+
+        return lax.scan(step, (first, second), ats)[0]
+
+    model = check(function, rand(3000, 16), rand(4000, 16), places(130), backend="direct")
+    assert largest_in_a_step(model) < 3000
+
+
+def test_a_journal_serves_a_loop_that_data_end():
+    def function(links, first):
+        def step(state):
+            at, links = state
+            return links[at], links.at[at].set(-1)
+
+        return lax.while_loop(lambda state: state[1][state[0]] >= 0, step, (first, links))
+
+    links = ints(0, 40000, 40000)
+    model = check(function, links, np.int32(5), more=[(links * 0 - 1, np.int32(1)), (links, np.int32(77))])
+    assert largest_in_a_step(model) < 1000
+
+
+WINDOWS = {
+    "last row": (0, 300, lambda i, rows, x: rows.at[i].set(jnp.tanh(rows[i - 1] + x[i]))),
+    "both sides": (3, 290, lambda i, rows, x: rows.at[i].add(jnp.tanh(rows[i - 3] - rows[i - 1] * rows[i + 2]))),
+    "backwards": (1, 300, lambda i, rows, x: rows.at[299 - i].set(jnp.tanh(rows[300 - i] + x[i]))),
+    "columns": (1, 200, lambda i, rows, x: rows.at[:, i].set(jnp.tanh(rows[:, i - 1] + x[:, i]))),
+    "pairs": (1, 150, lambda i, rows, x: lax.dynamic_update_slice(rows, jnp.tanh(x[:2] + rows[2 * i - 1]), (2 * i, 0))),
+    "far back": (0, 300, lambda i, rows, x: rows.at[i].set(jnp.tanh(rows[i // 2] + x[i]))),
+    "round and round": (0, 700, lambda i, rows, x: rows.at[i % 300].set(jnp.tanh(rows[i % 300] + rows[i % 300 - 1]))),
+}
+
+
+@pytest.mark.parametrize("name", WINDOWS)
+def test_rows_that_the_counter_decides(name):
+    first, end, step = WINDOWS[name]
+
+    def function(rows, x):
+        return lax.fori_loop(first, end, lambda i, rows: step(i, rows, x), rows)
+
+    backend = {} if name == "last row" else {"backend": "direct"}
+    assert largest_in_a_step(check(function, rand(300, 200), rand(300, 200, seed=1), **backend)) < 8000
+
+
+def test_a_buffer_of_any_length():
+    def function(x):
+        return lax.fori_loop(0, x.shape[0], lambda i, rows: rows.at[i].set(jnp.tanh(rows[i - 1] + x[i])), x * 2)
+
+    check(function, rand(150, 20), shapes=("t, _",), more=[(rand(1, 20),), (rand(64, 20),)])

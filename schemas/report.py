@@ -146,8 +146,21 @@ class Finding(BaseModel):
     reason: str = ""
 
 
+class LineCost(BaseModel):
+    source: Source = Field(description="With the name stack of the line's slowest op.")
+    ms: float = Field(description="Its part of the latency.")
+    peak_bytes: int = Field(description="The most that its results hold at once.")
+    ops: dict[str, int]
+
+
+class Costs(BaseModel):
+    peak_bytes: int = Field(description="The most that inputs and computed tensors hold at once, without weights.")
+    lines: list[LineCost] = Field(description="The ten slowest, in order, and any others of the five largest.")
+
+
 class Deployment(BaseModel):
     latency_ms: dict[str, float] = Field({}, description="By signature: its first sample, on one thread with XNNPACK.")
+    costs: dict[str, Costs] = Field({}, description="By signature, if it was converted here and takes 0.1 ms or more.")
     xnnpack_partitions: int | None = Field(None, description="Of the first signature's main graph.")
     outside_xnnpack: list[Finding] = []
     gpu_obstacles: list[Finding] = []

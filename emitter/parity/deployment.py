@@ -5,12 +5,15 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from jax2tflite.emitter import targets
+from jax2tflite.emitter.parity import costs
 from jax2tflite.emitter.parity.cases import Cases
+from jax2tflite.emitter.parity.tracing import Call
 from jax2tflite.emitter.runtimes import Interpreter, RunFailed, RuntimeMissing, bind
 from jax2tflite.emitter.tflite import ModelFile, Operator, operators
 from jax2tflite.schemas import Deployment, Finding, Source
 
 _TIMING_SECONDS = 0.02
+_WORTH_A_BREAKDOWN = 1e-4
 
 
 def survey(model: ModelFile, interpreter: Interpreter, signatures: Sequence[Cases]) -> Deployment:
@@ -20,9 +23,13 @@ def survey(model: ModelFile, interpreter: Interpreter, signatures: Sequence[Case
         for cases in signatures:
             run = interpreter.timed(cases.entry, cases.ordinary[0].sample.inputs, _TIMING_SECONDS)
             facts.latency_ms[cases.entry.name] = float(f"{1000 * run.seconds:.3g}")
-            if bind(interpreter.model, cases.entry).subgraph == 0:
+            if (binding := bind(interpreter.model, cases.entry)).subgraph == 0:
                 facts.xnnpack_partitions = len(run.partitions)
                 facts.outside_xnnpack = _counted((op, "") for op in _left_out(model, run.partitions))
+            if model.values and run.seconds >= _WORTH_A_BREAKDOWN:
+                with contextlib.suppress(RunFailed):
+                    call = Call(binding, cases.ordinary[0].sample.inputs)
+                    facts.costs[cases.entry.name] = costs.measure(model, interpreter, call, run.seconds)
     facts.gpu_obstacles = _counted([*(gpu := targets.named("gpu")).faults(model), *gpu.misfits(model)])
     facts.micro_obstacles = _counted(targets.named("micro").misfits(model))
     return facts

@@ -5,7 +5,7 @@ import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
@@ -14,20 +14,13 @@ from jax2tflite.emitter.frontend.artifact.flattened import Index, Place
 from jax2tflite.emitter.ir import Array, Value
 from jax2tflite.emitter.parity import foreign
 from jax2tflite.emitter.parity.comparison import FLOAT32_TOLERANCE, distance
-from jax2tflite.emitter.parity.tracing import MOVING, Replay, batches, tensors_of
-from jax2tflite.emitter.runtimes import Binding, Interpreter, bind
+from jax2tflite.emitter.parity.tracing import MOVING, Call, Replay, batches, tensors_of
+from jax2tflite.emitter.runtimes import Interpreter, bind
 from jax2tflite.emitter.tflite import ModelFile, shape_of, type_of
 
 _READABLE = ("float32", "int32", "int64", "bool")
 _QUANTILES = 1024
 _SAME = FLOAT32_TOLERANCE / 10
-
-
-class Call(NamedTuple):
-    """A run of one subgraph."""
-
-    binding: Binding
-    inputs: Mapping[str, Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,27 +84,16 @@ class Matcher:
         if isinstance(loop := op.builtinOptions, schema.WhileOptionsT):
             state = tensors_of(self.interpreter, *call, op.inputs)
             for _ in range(number):
-                if self._results(loop.condSubgraphIndex, state)[0].all():
-                    state = self._results(loop.bodySubgraphIndex, state)
-            yield self._call(loop.bodySubgraphIndex, state)
+                if Call.of(self.graphs, loop.condSubgraphIndex, state).results(self.interpreter)[0].all():
+                    state = Call.of(self.graphs, loop.bodySubgraphIndex, state).results(self.interpreter)
+            yield Call.of(self.graphs, loop.bodySubgraphIndex, state)
 
     def _sides(self, call: Call, op: Any) -> Iterator[Call]:
         """The one that is taken, and in that likewise, as a `switch` is one IF inside another."""
         if isinstance(branch := op.builtinOptions, schema.IfOptionsT):
-            test, *operands = tensors_of(self.interpreter, *call, op.inputs)
-            yield (side := self._call(branch.thenSubgraphIndex if test.all() else branch.elseSubgraphIndex, operands))
+            yield (side := Call.of_branch(self.graphs, branch, tensors_of(self.interpreter, *call, op.inputs)))
             for inner in self.graphs.subgraphs[side.binding.subgraph].operators:
                 yield from self._sides(side, inner)
-
-    def _call(self, subgraph: int, arrays: Sequence[Array]) -> Call:
-        graph = self.graphs.subgraphs[subgraph]
-        inputs, outputs = ({str(i): int(x) for i, x in enumerate(side)} for side in (graph.inputs, graph.outputs))
-        return Call(Binding(subgraph, inputs, outputs), dict(zip(inputs, arrays)))
-
-    def _results(self, subgraph: int, arrays: Sequence[Array]) -> list[Array]:
-        runner = self.interpreter
-        run = runner.worker.run(runner.model.path, *self._call(subgraph, arrays), runner.delegated)
-        return list(run.outputs.values())
 
     def _computed(self) -> set[Value]:
         """What depends on the inputs. A converter may have folded all else."""

@@ -44,7 +44,7 @@ class Reference:
         self, entry: Entry, seconds: float, taps: Sequence[Place] | None = None, entered: Entered | None = None
     ) -> None:
         self._entry, self._seconds, self._taps, self._entered = entry, seconds, taps, entered or {}
-        self._sizes = Counter(x.size for x in entry.program.values)
+        self._sizes = Counter((x.size, _TRIPS if x.free else 1) for x in entry.program.values)
         self.has_loop = "while" in entry.ops or any(isinstance(x, While) for x in entry.program.values)
         self.sides: Mapping[Index, int] = {}
         """How many each choice has that is watched."""
@@ -59,8 +59,7 @@ class Reference:
     def work(self, sizes: Mapping[str, int]) -> int:
         """Roughly how many elements one run reads and makes."""
         known = {"unknown": 1, **sizes}
-        elements = sum(count * max(0, int(dims.evaluate(size, known))) for size, count in self._sizes.items())
-        return elements * (_TRIPS if self.has_loop else 1)
+        return sum(n * trips * max(0, int(dims.evaluate(size, known))) for (size, trips), n in self._sizes.items())
 
     def named(self, results: Sequence[Array]) -> dict[str, Array]:
         """The outputs by name, and in the model's types."""

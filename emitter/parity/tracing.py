@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Protocol, TypeVar, cast
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 from jax2tflite.emitter.frontend.artifact import Leaf
 from jax2tflite.emitter.frontend.artifact.flattened import Dataflow, Entered, Index, Place, dataflow
@@ -116,6 +116,28 @@ class Tracer(Protocol):
 
     def inside(self, index: Index, number: int) -> contextlib.AbstractContextManager["Tracer | None"]:
         """For that trip of a loop, or that side of a branch, if it can be looked into."""
+
+
+class Call(NamedTuple):
+    """A run of one subgraph."""
+
+    binding: Binding
+    inputs: Mapping[str, Array]
+
+    @classmethod
+    def of(cls, model: ModelFile, subgraph: int, arrays: Sequence[Array]) -> "Call":
+        graph = model.subgraphs[subgraph]
+        inputs, outputs = ({str(i): int(x) for i, x in enumerate(side)} for side in (graph.inputs, graph.outputs))
+        return cls(Binding(subgraph, inputs, outputs), dict(zip(inputs, arrays)))
+
+    @classmethod
+    def of_branch(cls, model: ModelFile, options: Any, operands: Sequence[Array]) -> "Call":
+        """The side that an IF takes."""
+        test, *given = operands
+        return cls.of(model, options.thenSubgraphIndex if test.all() else options.elseSubgraphIndex, given)
+
+    def results(self, interpreter: Interpreter) -> list[Array]:
+        return list(interpreter.worker.run(interpreter.model.path, *self, interpreter.delegated).outputs.values())
 
 
 def tensors_of(

@@ -30,6 +30,7 @@ class Run:
     seconds: float
     partitions: list[tuple[list[int], list[int]]]
     """The input and output tensors of each part of the first subgraph that XNNPACK took."""
+    shapes: list[list[int]]
 
 
 class Worker:
@@ -70,8 +71,17 @@ class Worker:
         self._folder.cleanup()
 
     def run(
-        self, model: Path, binding: Binding, inputs: Mapping[str, Array], delegated: bool, timing_seconds: float = 0
+        self,
+        model: Path,
+        binding: Binding,
+        inputs: Mapping[str, Array],
+        delegated: bool,
+        timing_seconds: float = 0,
+        *,
+        ones: Sequence[int] = (),
+        shapes: int = 0,
     ) -> Run:
+        """The tensors in `ones` are filled with 1, and so many of the first have their `shapes` told."""
         outputs, answer = self.exchange(
             [inputs[name] for name in binding.inputs],
             model=str(model),
@@ -80,8 +90,10 @@ class Worker:
             inputs=list(binding.inputs.values()),
             outputs=list(binding.outputs.values()),
             timing_seconds=timing_seconds,
+            ones=list(ones),
+            shapes=shapes,
         )
-        return Run(dict(zip(binding.outputs, outputs)), answer["seconds"], answer["partitions"])
+        return Run(dict(zip(binding.outputs, outputs)), answer["seconds"], answer["partitions"], answer["shapes"])
 
     def exchange(self, arrays: Sequence[Array], **request: Any) -> tuple[list[Array], Any]:
         """`request`, with arrays each way."""

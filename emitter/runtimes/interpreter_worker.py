@@ -67,12 +67,15 @@ class _Model:
 
     def run(self, inputs: dict[int, Any], request: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         subgraph = request["subgraph"]
+        for index in request["ones"]:
+            inputs[index] = np.ones(self.wrapper.TensorSize(index, subgraph), self.wrapper.TensorType(index, subgraph))
         times: list[float] = []
         while not times or (sum(times) < request["timing_seconds"] and len(times) < _MOST_REPEATS):
             self.feed(subgraph, inputs)  # a run may overwrite its inputs
             times.append(self.invoke(subgraph))
         outputs = [self.read(subgraph, index) for index in request["outputs"]]
-        return outputs, {"seconds": min(times), "partitions": self.partitions()}
+        shapes = [self.wrapper.TensorSize(index, subgraph).tolist() for index in range(request["shapes"])]
+        return outputs, {"seconds": min(times), "partitions": self.partitions(), "shapes": shapes}
 
 
 class _CompiledModel:

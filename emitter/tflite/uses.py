@@ -68,6 +68,11 @@ def operators(model: ModelFile) -> list[Operator]:
     return [Operator(model, index, raw) for index, graph in enumerate(model.subgraphs) for raw in graph.operators]
 
 
+def called_fields(options: Any) -> list[str]:
+    """Those of an operator's options that name a subgraph."""
+    return [name for name in getattr(options, "__dict__", ()) if name.endswith("SubgraphIndex")]
+
+
 def new_operator(model: ModelFile, name: str, inputs: list[int], outputs: list[int], options: Any = None) -> Any:
     """An `OperatorT`, for the caller to put in a subgraph."""
     raw = schema.OperatorT(opcodeIndex=model.operator_code(kernel_named(name).code, 1), inputs=inputs, outputs=outputs)

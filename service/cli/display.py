@@ -58,6 +58,9 @@ def evidence(report: Report) -> str:
                 facts.append(f"{sum(each.count for each in deployment.outside_xnnpack):,} outside XNNPACK")
             facts += [f"{latency:g} ms on one thread" for latency in list(deployment.latency_ms.values())[:1]]
         lines.append(f"Model: {', '.join(facts)}.")
+        for costs in list(deployment.costs.values())[:1] if deployment else ():
+            lines.append(f"Its tensors hold up to {costs.peak_bytes / 1e6:.3g} MB. The slowest lines:")
+            lines += [f"  {x.ms:8g} ms  {x.peak_bytes / 1e6:8.3g} MB  {x.source}" for x in costs.lines[:3]]
     return _printable(
         "".join(f"{line}\n" for line in (*lines, *_signatures(report), *_for_devices(report), *_talk(report)))
     )

@@ -22,6 +22,7 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0, help="for the choice of faults")
     parser.add_argument("--each", type=int, default=1, help="how many faults that change a result, in each function")
     parser.add_argument("--match", default="", help="a pattern for the functions, such as fuse.norms")
+    parser.add_argument("--helpers", action="store_true", help="the other functions, and not the rules and lowerings")
     given = parser.parse_args()
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")  # compiling is nearly all of XLA's time
     gc.set_threshold(200_000)
@@ -29,7 +30,7 @@ def main() -> int:
 
     outcomes = []
     with tempfile.TemporaryDirectory() as folder, contextlib.suppress(KeyboardInterrupt):
-        targets = [each for each in mutation.targets() if re.search(given.match, each.name)]
+        targets = [x for x in mutation.targets() if x.is_rule != given.helpers and re.search(given.match, x.name)]
         for outcome in campaign.run(targets, PROGRAMS, Path(folder), given.seed, given.each):
             outcomes.append(outcome)
             if outcome.kind == "missed":
@@ -37,10 +38,10 @@ def main() -> int:
 
     counts, changing = Counter(each.kind for each in outcomes), [each for each in outcomes if each.program]
     caught = [each for each in outcomes if each.kind == "caught"]
-    rules = Counter(target.is_rule for target in {each.fault.target for each in changing})
+    functions = len({each.fault.target for each in changing})
     share = len(caught) / max(len(changing), 1)
     print(f"{len(outcomes)} faults: {counts['no model']} gave no model, and {counts['no change']} changed no result.")
-    print(f"{len(changing)} did, in {rules[True]} rules and lowerings and {rules[False]} other functions.")
+    print(f"{len(changing)} did, in {functions} {'helpers' if given.helpers else 'rules and lowerings'}.")
     print(f"Parity caught {len(caught)} ({share:.1%}), {sum(x.by_a_probe for x in caught)} of them only by a probe.")
     print(f"{sum(x.is_gross for x in caught)} of those models do not run, or give other shapes.")
     return int(share < _NEEDED)

@@ -20,12 +20,11 @@ from jax2tflite.emitter.ir.schedule import schedule
 from jax2tflite.emitter.tflite import ModelFile, type_code
 from jax2tflite.emitter.tflite.kernels import BUILTIN_NAMES, kernel_named, oldest_runtime, release_of
 from jax2tflite.emitter.tflite.tensors import shape_of
-from jax2tflite.emitter.tflite.uses import as_lists
+from jax2tflite.emitter.tflite.uses import as_lists, called_fields
 
 tf.get_logger().setLevel("ERROR")
 logging.getLogger("absl").setLevel("ERROR")  # it advises a way through SavedModel, which takes longer and adds nothing
 
-_SUBGRAPH_FIELDS = ("condSubgraphIndex", "bodySubgraphIndex", "thenSubgraphIndex", "elseSubgraphIndex")
 _FIXED_NAME = re.compile(r"(while|if)_[a-z]+_function(_\d+)?")
 
 
@@ -91,13 +90,9 @@ def _adopt(converted: Any, model: ModelFile) -> None:
         for operator in subgraph.operators:
             code = converted.operatorCodes[operator.opcodeIndex]
             operator.opcodeIndex = model.operator_code(code.builtinCode, code.version)
-            for field in _called(operator):
+            for field in called_fields(operator.builtinOptions):
                 setattr(operator.builtinOptions, field, first + getattr(operator.builtinOptions, field))
         model.subgraphs.append(subgraph)
-
-
-def _called(operator: Any) -> list[str]:
-    return [field for field in _SUBGRAPH_FIELDS if hasattr(operator.builtinOptions, field)]
 
 
 def _value_of(tensor: Any, named: list[Value]) -> Value | None:
@@ -116,7 +111,7 @@ def _attach(model: ModelFile, index: int, constants: Mapping[int, Value]) -> Non
     subgraph = model.subgraphs[index]
     constants = dict(constants)
     for operator in subgraph.operators:
-        if called := [getattr(operator.builtinOptions, field) for field in _called(operator)]:
+        if called := [getattr(operator.builtinOptions, field) for field in called_fields(operator.builtinOptions)]:
             constants |= _attach_inside(model, operator, called, constants)
     for position, value in constants.items():
         subgraph.tensors[position].buffer = model.buffers.index(value)

@@ -112,6 +112,27 @@ def test_with_parity_off_nothing_runs(cold_bench, monkeypatch):
     assert report.model.ops["TANH"] == 1
 
 
+@pytest.mark.parametrize("shapes", [None, ["b, 256", ""]], ids=["static", "symbolic"])
+def test_time_and_memory_by_line(bench, shapes):
+    square = rand(256, 256) / 16
+
+    def function(x, count):
+        def step(_, h):
+            wide = jnp.sin(h[:, :, None] * h[:, None, :])
+            return wide.max(1)
+
+        return lax.fori_loop(0, count % 2 + 2, step, jnp.tanh(x @ square))
+
+    bench.export(function, rand(8, 256), np.int32(1), shapes=shapes)
+    deployment = bench.convert(samples=[bench.npz(x=rand(8, 256), count=1)]).deployment
+    costs = deployment.costs["serving_default"]
+    lines = {each.source.line - function.__code__.co_firstlineno: each for each in costs.lines}
+    assert (lines[2].ops["SIN"], lines[5].ops["FULLY_CONNECTED"], lines[5].ops["WHILE"]) == (1, 1, 1)
+    product = 8 * 256 * 256 * 4
+    assert 2 * product <= lines[2].peak_bytes <= costs.peak_bytes < 2.1 * product and lines[3].peak_bytes < product / 10
+    assert sum(each.ms for each in costs.lines) == pytest.approx(deployment.latency_ms["serving_default"], rel=0.02)
+
+
 def test_what_a_deployer_needs(bench):
     def function(x):
         hidden = jnp.tanh(x @ W1)

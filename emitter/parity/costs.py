@@ -1,0 +1,152 @@
+"""Which lines of the function a model's time and memory go to.
+
+XNNPACK does not tell the time of the operators that it took, so one of each kind and shape is timed by itself.
+"""
+
+import dataclasses
+import itertools
+import math
+import tempfile
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from jax2tflite.emitter.ir import Array
+from jax2tflite.emitter.parity.tracing import Call
+from jax2tflite.emitter.runtimes import Binding, Interpreter
+from jax2tflite.emitter.tflite import ModelFile, Operator, is_resizable, shape_of, type_of
+from jax2tflite.emitter.tflite.excerpts import Excerpts
+from jax2tflite.emitter.tflite.uses import called_fields
+from jax2tflite.schemas import Costs, LineCost, Source
+
+_SECONDS_PER_OP, _MOST_LINES = 0.002, 10
+_FEW_ELEMENTS = 1 << 20
+"""Up to this many integers or booleans keep their values when an operator is timed. Other operands are ones."""
+_WORTH_ENTERING = 0.05
+"""The share of the time from which a loop or a branch is broken down."""
+
+Shapes = Sequence[Sequence[int]]
+
+
+@dataclasses.dataclass
+class _Line:
+    source: Source
+    seconds: float = 0
+    peak_bytes: int = 0
+    ops: Counter[str] = dataclasses.field(default_factory=Counter)
+
+
+def measure(model: ModelFile, interpreter: Interpreter, call: Call, seconds: float) -> Costs:
+    """`seconds` is the time of the whole call, which is shared out."""
+    survey = _Survey(model, interpreter, seconds)
+    peak, lines = survey.share_out(call, seconds), list(survey.lines.values())
+    slowest = sorted(lines, key=lambda x: -x.seconds)
+    largest = sorted(lines, key=lambda x: -x.peak_bytes)[: _MOST_LINES // 2]
+    listed = [x for i, x in enumerate(slowest) if i < _MOST_LINES or x in largest]
+    return Costs(
+        peak_bytes=peak,
+        lines=[
+            LineCost(source=x.source, ms=float(f"{1000 * x.seconds:.3g}"), peak_bytes=x.peak_bytes, ops=dict(x.ops))
+            for x in listed
+        ],
+    )
+
+
+class _Survey:
+    def __init__(self, model: ModelFile, interpreter: Interpreter, seconds: float) -> None:
+        self._model, self._interpreter, self._seconds = model, interpreter, seconds
+        self.lines: dict[Hashable, _Line] = {}
+
+    def share_out(self, call: Call, seconds: float) -> int:
+        """Returns the most bytes that the subgraph's tensors hold at once."""
+        index = call.binding.subgraph
+        every = [Operator(self._model, index, raw) for raw in self._model.subgraphs[index].operators]
+        # XNNPACK widens weights once, when it loads the model.
+        weights = {op.raw.outputs[0]: op for op in every if op.name == "DEQUANTIZE" and op.inputs[0].buffer}
+        ops = [op for op in every if op not in weights.values()]
+        shapes, values = self._observed(call, ops)
+        times, inner = self._times(ops, weights, shapes, values), {}
+        scale = seconds / (sum(times) or 1)
+        for op, time in sorted(zip(ops, times), key=lambda pair: -pair[1]):  # a line is named after its slowest op
+            self._line(op).ops[op.name] += 1
+            if time * scale > _WORTH_ENTERING * self._seconds and (region := self._region(op, values)):
+                inner[op] = self.share_out(region, time * scale)
+            else:
+                self._line(op).seconds += time * scale
+        return self._peak(call, ops, shapes, inner)
+
+    def _line(self, op: Operator) -> _Line:
+        source = op.source
+        return self.lines.setdefault((source.file, source.line) if source.file else source.name, _Line(source))
+
+    def _observed(self, call: Call, ops: Sequence[Operator]) -> tuple[Shapes, dict[int, Array]]:
+        """The shape of each tensor, and the values of those that may decide how much work an operator does."""
+        model, binding = self._interpreter.model, call.binding
+        tensors = self._model.subgraphs[binding.subgraph].tensors
+
+        def steers(op: Operator, i: int) -> bool:
+            is_few = type_of(tensors[i]).startswith(("int", "bool")) and math.prod(shape_of(tensors[i])) < _FEW_ELEMENTS
+            return is_few or bool(called_fields(op.options))
+
+        wanted = sorted({int(i) for op in ops for i in op.raw.inputs if i >= 0 and steers(op, i)})
+        if not wanted and not any(map(is_resizable, tensors)):
+            return list(map(shape_of, tensors)), {}
+        with tempfile.TemporaryDirectory() as folder:
+            model.copy_with_outputs(binding.subgraph, wanted, path := Path(folder, "model"))
+            binding = dataclasses.replace(binding, outputs={str(i): i for i in wanted})
+            run = self._interpreter.worker.run(path, binding, call.inputs, delegated=False, shapes=len(tensors))
+        return run.shapes, dict(zip(wanted, run.outputs.values()))
+
+    def _times(
+        self, ops: Sequence[Operator], weights: Mapping[int, Operator], shapes: Shapes, values: Mapping[int, Array]
+    ) -> list[float]:
+        def kind(op: Operator) -> Hashable:
+            sizes = tuple(tuple(shapes[i]) for i in (*op.raw.inputs, *op.raw.outputs) if i >= 0)
+            return op if called_fields(op.options) else (op.name, sizes, *((x.type, not x.buffer) for x in op.inputs))
+
+        kinds, excerpts, times = list(map(kind, ops)), Excerpts(self._interpreter.model, self._model), {}
+        added = {
+            key: excerpts.add([*(weights[i] for i in op.raw.inputs if i in weights), op], shapes)
+            for key, op in dict(zip(kinds, ops)).items()
+        }
+        with tempfile.TemporaryDirectory() as folder:
+            excerpts.file.write(path := Path(folder, "model"))
+            for key, (subgraph, inputs) in added.items():
+                given = {str(old): values[old] for old in inputs if old in values}
+                binding = Binding(subgraph, {name: inputs[int(name)] for name in given}, {})
+                ones = [new for old, new in inputs.items() if old not in values]
+                run = self._interpreter.worker.run(path, binding, given, True, _SECONDS_PER_OP, ones=ones)
+                times[key] = run.seconds
+        return [times[key] for key in kinds]
+
+    def _region(self, op: Operator, values: Mapping[int, Array]) -> Call | None:
+        """A loop's first trip, or the side of a branch that is taken."""
+        operands = [values[i] for i in op.raw.inputs] if called_fields(op.options) else []
+        if isinstance(op.options, schema.WhileOptionsT):
+            test = Call.of(self._model, op.options.condSubgraphIndex, operands)
+            body = Call.of(self._model, op.options.bodySubgraphIndex, operands)
+            return body if test.results(self._interpreter)[0].all() else None
+        return Call.of_branch(self._model, op.options, operands) if isinstance(op.options, schema.IfOptionsT) else None
+
+    def _peak(self, call: Call, ops: Sequence[Operator], shapes: Shapes, inner: Mapping[Operator, int]) -> int:
+        """A tensor is held from the operator that writes it to the last that reads it."""
+        graph = self._model.subgraphs[call.binding.subgraph]
+
+        def size(i: int) -> int:
+            return math.prod(shapes[i]) * np.dtype(type_of(graph.tensors[i])).itemsize
+
+        last = {i: n for n, op in enumerate(ops) for i in (*op.raw.outputs, *op.raw.inputs)}
+        last |= dict.fromkeys(graph.outputs, len(ops))
+        changes: dict[int, list[int]] = {}
+        for n, op in enumerate(ops):
+            for i in op.raw.outputs:
+                own = changes.setdefault(id(self._line(op)), [0] * (len(ops) + 2))
+                own[n] += size(i)
+                own[last[i] + 1] -= size(i)
+        for line in self.lines.values():
+            line.peak_bytes = max(line.peak_bytes, *itertools.accumulate(changes.get(id(line), [0])))
+        held = zip(itertools.accumulate(map(sum, zip(*changes.values()))), ops)
+        return sum(map(size, graph.inputs)) + max((total + inner.get(op, 0) for total, op in held), default=0)

@@ -1,0 +1,44 @@
+"""A model in which single operators of another can be run by themselves."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+from ai_edge_litert import schema_py_generated as schema
+
+from jax2tflite.emitter.tflite.model_file import ModelFile
+from jax2tflite.emitter.tflite.stored_model import StoredModel
+from jax2tflite.emitter.tflite.uses import Operator, called_fields
+
+
+class Excerpts:
+    def __init__(self, stored: StoredModel, graphs: ModelFile) -> None:
+        self._stored, self._graphs, self.file = stored, graphs, ModelFile()
+        self.file.operator_codes = graphs.operator_codes
+
+    def add(self, ops: Sequence[Operator], shapes: Sequence[Sequence[int]]) -> tuple[int, dict[int, int]]:
+        """A subgraph that gives the last one's results, with its inputs: for each tensor of the original, its own."""
+        made, read = [i for op in ops for i in op.raw.outputs], [i for op in ops for i in op.raw.inputs if i >= 0]
+        places = {old: new for new, old in enumerate(dict.fromkeys(read + made))}
+        tensors = [copy.copy(self._graphs.subgraphs[ops[0].subgraph].tensors[old]) for old in places]
+        for old, tensor in zip(places, tensors):
+            tensor.shape = list(shapes[old])
+        raws = [copy.copy(op.raw) for op in ops]
+        for raw in raws:
+            raw.inputs, raw.outputs = ([places.get(i, -1) for i in side] for side in (raw.inputs, raw.outputs))
+        inputs = {old: new for old, new in places.items() if old not in made and not tensors[new].buffer}
+        return self._adopted(schema.SubGraphT(tensors, list(inputs.values()), raws[-1].outputs, raws)), inputs
+
+    def _adopted(self, graph: Any) -> int:
+        """With copies of the weights that it reads, and of the subgraphs that it calls."""
+        index, graph = len(self.file.subgraphs), copy.copy(graph)
+        self.file.subgraphs.append(graph)
+        graph.tensors, graph.operators = list(map(copy.copy, graph.tensors)), list(map(copy.copy, graph.operators))
+        for tensor in graph.tensors:
+            tensor.buffer = tensor.buffer and self.file.buffers.index(self._stored.buffer(tensor.buffer))
+        for raw in graph.operators:
+            raw.builtinOptions, raw.builtinOptions2 = copy.copy(raw.builtinOptions), copy.copy(raw.builtinOptions2)
+            for options in (raw.builtinOptions, raw.builtinOptions2):
+                for name in called_fields(options):
+                    setattr(options, name, self._adopted(self._graphs.subgraphs[getattr(options, name)]))
+        return index

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from jax2tflite.emitter import runtimes
-from jax2tflite.emitter.frontend.artifact.one_device import NotRunnable
+from jax2tflite.emitter.frontend.artifact.mlir import NotRunnable
 from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.ir import Array, dims
 from jax2tflite.emitter.language.contract import Steps

@@ -10,9 +10,9 @@ REASONS = {
     r"tpu_custom_call|mosaic|triton|pallas": (
         "A Pallas kernel is code for one accelerator. Export with `interpret=True`, or with the kernel in `jax.numpy`."
     ),
-    r"^all_|^collective_|^reduce_scatter|^(partition|replica)_id|SPMD|(Global|Local)To": (
-        "Collectives and per-device code need several devices, and a model runs on one. "
-        "Export the function on a mesh of one device, or with plain shardings and no `shard_map` or `pmap`."
+    r"^(ragged_)?all_|^collective_|^reduce_scatter|^(partition|replica)_id|SPMD|(Global|Local)To": (
+        "A model runs on one device, and this form of per-device code has no counterpart there. Export the "
+        "`shard_map` or `pmap` with a current JAX, with no ragged exchange or unreduced result, or on one device."
     ),
     r"geev|gees|^Eig$": (
         "The eigenvalues and Schur form of a general matrix are not implemented. "

@@ -2,8 +2,7 @@
 
 A rule takes an op's operands as values, and as keyword-only parameters whichever of these it wants: the op's
 attributes (for a custom call or a composite, the entries of its configuration), `regions`, `types` (of the results),
-`name`, and the artifact's `meshes` and count of `devices`. It returns the results. The rule of a composite may return
-None, which stands for its decomposition.
+`name` and `mesh`. It returns the results. The rule of a composite may return None, which stands for its decomposition.
 """
 
 import dataclasses
@@ -24,6 +23,14 @@ class Unlowerable(Exception):
 class ResultType(NamedTuple):
     shape: tuple[int | None, ...]
     dtype: DType
+
+
+class Mesh(NamedTuple):
+    devices: int
+    named: Mapping[str, Any]
+    """The module's meshes."""
+    is_per_device: bool
+    """Whether the op is inside a `shard_map`."""
 
 
 class Region(Protocol):

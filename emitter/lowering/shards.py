@@ -1,16 +1,19 @@
-"""`shard_map`, with collectives only on a mesh of one device. The model runs the body on each shard in turn."""
+"""`shard_map`, `pmap` and their collectives. The model does each device's work in turn."""
 
-import itertools
-from collections.abc import Mapping, Sequence
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import sdy
+from jaxlib.mlir.dialects import sdy, stablehlo
 
-from jax2tflite.emitter.ir import Array, Value, b, constant
+from jax2tflite.emitter.ir import Array, Value, Values, b, constant, ops
 from jax2tflite.emitter.ir.dtypes import U32
+from jax2tflite.emitter.ir.meshes import on_first_device
 from jax2tflite.emitter.lowering.refusals import why_not
-from jax2tflite.emitter.lowering.registry import Regions, Unlowerable, lowers
+from jax2tflite.emitter.lowering.registry import Mesh, Region, Regions, Unlowerable, lowers
 
 Cut = tuple[int, str]
 """An axis of an array, and a mesh axis that divides it. Of several for one axis, the major one comes first."""
@@ -22,7 +25,7 @@ def manual_computation(
     in_shardings: Any,
     out_shardings: Any,
     manual_axes: Any,
-    meshes: Mapping[str, Any],
+    mesh: Mesh,
     regions: Regions,
 ) -> list[Value]:
     inputs, outputs = (
@@ -32,23 +35,29 @@ def manual_computation(
     if not inputs and not outputs:
         return regions[0]()
     manual = set(sdy.ManualAxesAttr(manual_axes))
-    sizes = _axis_sizes((inputs + outputs)[0].mesh_or_ref, meshes)
-    in_cuts, out_cuts = ([_cuts(each, manual) for each in side] for side in (inputs, outputs))
-    used = sorted({name for cuts in in_cuts + out_cuts for _, name in cuts})
+    sizes, inside = _axis_sizes((inputs + outputs)[0].mesh_or_ref, mesh.named), mesh._replace(is_per_device=True)
+    strides = {name: math.prod(list(sizes.values())[i + 1 :]) for i, name in enumerate(sizes)}
 
-    results = {}
-    for device in itertools.product(*(range(sizes[name]) for name in used)):
-        shards = (_shard(x, cuts, sizes, dict(zip(used, device))) for x, cuts in zip(operands, in_cuts))
-        results[device] = regions[0](*shards)
+    def shard(cuts: Sequence[Cut], xs: Values, device: int) -> Value:
+        x = xs[device]
+        for axis, name in cuts:
+            x = _part(x, axis, device // strides[name] % sizes[name], sizes[name])
+        return x
 
-    def joined(number: int, cuts: Sequence[Cut], device: Mapping[str, int]) -> Value:
+    def joined(cuts: Sequence[Cut], xs: Values, device: int) -> Value:
         """Along a mesh axis that does not divide a result, the devices agree on it."""
         if not cuts:
-            return results[tuple(device.get(name, 0) for name in used)][number]
+            return xs[device]
         (axis, name), *rest = cuts
-        return b.concatenate([joined(number, rest, {**device, name: i}) for i in range(sizes[name])], axis)
+        first = device - device // strides[name] % sizes[name] * strides[name]
+        return b.concatenate([joined(rest, xs, first + i * strides[name]) for i in range(sizes[name])], axis)
 
-    return [joined(number, cuts, {}) for number, cuts in enumerate(out_cuts)]
+    def moved(rule: Callable[..., Value], values: Values, shardings: Sequence[Any]) -> list[Value]:
+        pairs = zip(values, (_cuts(each, manual) for each in shardings))
+        return [_exchanged(x, inside, functools.partial(rule, cuts)) if cuts else x for x, cuts in pairs]
+
+    results = moved(joined, regions[0](*moved(shard, operands, inputs)), outputs)
+    return results if mesh.is_per_device else on_first_device(results, operands, mesh.devices)
 
 
 def _axis_sizes(mesh: Any, meshes: Mapping[str, Any]) -> dict[str, int]:
@@ -64,33 +73,95 @@ def _cuts(sharding: Any, manual: set[str]) -> list[Cut]:
     return [(axis, name) for axis, refs in axes for ref in refs if (name := sdy.AxisRefAttr(ref).name) in manual]
 
 
-def _shard(x: Value, cuts: Sequence[Cut], sizes: Mapping[str, int], device: Mapping[str, int]) -> Value:
-    for axis, name in cuts:
-        length = x.shape[axis] // sizes[name]
-        x = b.slice_axis(x, axis, device[name] * length, (device[name] + 1) * length)
-    return x
+def _part(x: Value, axis: int, place: int, count: int) -> Value:
+    length = x.shape[axis] // count
+    return b.slice_axis(x, axis, place * length, (place + 1) * length)
 
 
-def _require_one(devices: int, name: str) -> None:
-    if devices != 1:
-        raise Unlowerable(why_not(name))
+def _exchanged(x: Value, mesh: Mesh, rule: Callable[[Values, int], Value]) -> Value:
+    if mesh.devices == 1:
+        return rule([x], 0)
+    if not mesh.is_per_device:
+        raise Unlowerable(why_not("all_reduce"))
+    return ops.Exchange(x, rule([x] * mesh.devices, 0).shape, rule)
 
 
-@lowers("all_reduce", "all_gather", "all_to_all", "reduce_scatter")
-@lowers("SPMDFullToShardShape", "SPMDShardToFullShape", "xla.sdy.GlobalToLocalShape", "xla.sdy.LocalToGlobalShape")
-def exchange(*operands: Value, devices: int, name: str) -> Sequence[Value]:
-    """The custom calls stand around the body of a `shard_map` in exports from before `sdy.manual_computation`."""
-    _require_one(devices, name)
-    return operands
+def _rows(groups: Any, mesh: Mesh) -> Array:
+    """A row of devices for each group. JAX lists them, or names the mesh axes that a group spans."""
+    if isinstance(groups, np.ndarray):
+        return groups
+    named = stablehlo.ReplicaGroupMeshAxesAttr(groups)
+    sizes = _axis_sizes(ir.FlatSymbolRefAttr(named.mesh), mesh.named)
+    names = [stablehlo.AxisRefAttr(ref).name for ref in named.axes]
+    grid = np.arange(mesh.devices).reshape(*sizes.values())
+    grid = np.moveaxis(grid, [list(sizes).index(name) for name in names], range(-len(names), 0))
+    return grid.reshape(-1, math.prod(sizes[name] for name in names))
+
+
+def _in_groups(operands: Values, mesh: Mesh, groups: Any, rule: Callable[[Values, int], Value]) -> list[Value]:
+    """`rule` takes the operands of a device's group, and its place in that."""
+    places = {int(device): (group, place) for group in _rows(groups, mesh) for place, device in enumerate(group)}
+
+    def of_device(xs: Values, device: int) -> Value:
+        group, place = places[device]
+        return rule(tuple(xs[member] for member in group), place)
+
+    return [_exchanged(x, mesh, of_device) for x in operands]
+
+
+def _total(body: Region) -> Callable[[Values], Value]:
+    return functools.cache(lambda xs: functools.reduce(lambda x, y: body(x, y)[0], xs))
+
+
+@lowers("all_reduce")
+def all_reduce(*operands: Value, replica_groups: Any, regions: Regions, mesh: Mesh) -> Values:
+    total = _total(regions[0])
+    return _in_groups(operands, mesh, replica_groups, lambda xs, _: total(xs))
+
+
+@lowers("reduce_scatter")
+def reduce_scatter(x: Value, *, scatter_dimension: int, replica_groups: Any, regions: Regions, mesh: Mesh) -> Values:
+    total = _total(regions[0])
+    return _in_groups([x], mesh, replica_groups, lambda xs, place: _part(total(xs), scatter_dimension, place, len(xs)))
+
+
+@lowers("all_gather")
+def all_gather(*operands: Value, all_gather_dim: int, replica_groups: Any, mesh: Mesh) -> Values:
+    return _in_groups(operands, mesh, replica_groups, lambda xs, _: b.concatenate(xs, all_gather_dim))
+
+
+@lowers("all_to_all")
+def all_to_all(
+    *operands: Value, split_dimension: int, concat_dimension: int, replica_groups: Any, mesh: Mesh
+) -> Values:
+    def received(xs: Values, place: int) -> Value:
+        return b.concatenate([_part(x, split_dimension, place, len(xs)) for x in xs], concat_dimension)
+
+    return _in_groups(operands, mesh, replica_groups, received)
+
+
+@lowers("collective_broadcast")
+def collective_broadcast(x: Value, *, replica_groups: Any, mesh: Mesh) -> Value:
+    pairs = [(group[0], device) for group in _rows(replica_groups, mesh) for device in group]
+    return collective_permute(x, source_target_pairs=np.array(pairs), mesh=mesh)
 
 
 @lowers("collective_permute")
-def collective_permute(x: Value, *, source_target_pairs: Array, devices: int, name: str) -> Value:
-    _require_one(devices, name)
-    return x if source_target_pairs.size else b.full(x.shape, 0, x.dtype)
+def collective_permute(x: Value, *, source_target_pairs: Array, mesh: Mesh) -> Value:
+    sources = {int(target): int(source) for source, target in source_target_pairs.reshape(-1, 2)}
+    return _exchanged(
+        x, mesh, lambda xs, device: xs[sources[device]] if device in sources else b.full(x.shape, 0, x.dtype)
+    )
 
 
 @lowers("partition_id")
-def partition_id(*, devices: int, name: str) -> Value:
-    _require_one(devices, name)
-    return constant(0, U32)
+def partition_id(*, mesh: Mesh) -> Value:
+    return _exchanged(constant(0, U32), mesh, lambda _, device: constant(device, U32))
+
+
+@lowers("SPMDFullToShardShape", "SPMDShardToFullShape", "xla.sdy.GlobalToLocalShape", "xla.sdy.LocalToGlobalShape")
+def old_shard_map(*operands: Value, mesh: Mesh, name: str) -> Values:
+    """These stand around the body of a `shard_map` in exports from before `sdy.manual_computation`."""
+    if mesh.devices != 1:
+        raise Unlowerable(why_not(name))
+    return operands

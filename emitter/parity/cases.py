@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from jax2tflite.emitter.frontend.artifact.flattened import Index
-from jax2tflite.emitter.frontend.artifact.one_device import NotRunnable
+from jax2tflite.emitter.frontend.artifact.mlir import NotRunnable
 from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.ir import Array
 from jax2tflite.emitter.parity import generation, probes

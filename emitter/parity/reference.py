@@ -12,7 +12,7 @@ import numpy as np
 from jax2tflite.emitter.frontend import checkpoints
 from jax2tflite.emitter.frontend.artifact import shaking
 from jax2tflite.emitter.frontend.artifact.flattened import Entered, Index, Place
-from jax2tflite.emitter.frontend.artifact.one_device import NotRunnable
+from jax2tflite.emitter.frontend.artifact.mlir import NotRunnable
 from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.ir import Array, dims
 from jax2tflite.emitter.ir.ops import While

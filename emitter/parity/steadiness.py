@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from jax2tflite.emitter.frontend.artifact.one_device import NotRunnable
+from jax2tflite.emitter.frontend.artifact.mlir import NotRunnable
 from jax2tflite.emitter.ir import Array
 from jax2tflite.emitter.parity import comparison
 from jax2tflite.emitter.parity.ambiguity import ambiguity

@@ -9,6 +9,10 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 
+class NotRunnable(Exception):
+    """XLA cannot, or may not, run the artifact here. The message is a clause that says why."""
+
+
 def within(op: Any) -> list[Any]:
     """The op, and all that are nested in it."""
     found: list[Any] = []

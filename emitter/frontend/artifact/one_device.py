@@ -8,20 +8,16 @@ from typing import Any
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import sdy, stablehlo
 
-from jax2tflite.emitter.frontend.artifact import mlir
+from jax2tflite.emitter.frontend.artifact import collectives, mlir
+from jax2tflite.emitter.frontend.artifact.mlir import NotRunnable
 
 MANUAL = "sdy.manual_computation"
 
 _SHARDINGS = ("Sharding", "xla.sdy.FuncResultSharding", "sdy.sharding_constraint", "sdy.reshard")
 _PLACEMENTS = ("annotate_device_placement", "LayoutConstraint")
-_COLLECTIVES = ("all_", "collective_", "reduce_scatter", "partition_id", "replica_id")
 
 Cuts = Sequence[Sequence[str]]
 """For each axis of an array, the mesh axes that divide it, the major one first."""
-
-
-class NotRunnable(Exception):
-    """XLA cannot, or may not, run the artifact here. The message is a clause that says why."""
 
 
 def is_idle(op: Any) -> bool:
@@ -44,8 +40,9 @@ def adapt(op: Any) -> None:
 
 def shard_by_shard(op: Any, meshes: Mapping[str, Any], devices: int) -> list[Any]:
     """The results of a `shard_map`, from a copy of its body for each device."""
-    if devices > 1 and any(x.name.removeprefix("stablehlo.").startswith(_COLLECTIVES) for x in mlir.within(op)):
-        raise NotRunnable("it holds a `shard_map` with collectives, which needs several devices")
+    exchanges = collectives.are_within(op)
+    if exchanges and any(x.name == MANUAL for x in _ancestors(op)):
+        raise NotRunnable("it holds collectives in a `shard_map` that is inside another")
     if devices > 1 and not all(x.type.has_static_shape for x in (*op.operands, *op.results)):
         raise NotRunnable("it holds a `shard_map` of symbolic shapes; pin them when you export it")
     manual = set(sdy.ManualAxesAttr(op.attributes["manual_axes"]))
@@ -57,26 +54,31 @@ def shard_by_shard(op: Any, meshes: Mapping[str, Any], devices: int) -> list[Any
     for sharding in inputs + outputs:
         mesh = sharding.mesh_or_ref
         axes = sdy.MeshAttr(meshes[mesh.value] if isinstance(mesh, ir.FlatSymbolRefAttr) else mesh).axes
-        sizes |= {axis.name: axis.size for axis in map(sdy.MeshAxisAttr, axes) if axis.name in manual and axis.size > 1}
+        sizes |= {axis.name: axis.size for axis in map(sdy.MeshAxisAttr, axes) if exchanges or axis.name in manual}
 
     def cuts(sharding: Any) -> Cuts:
         refs = (sdy.DimensionShardingAttr(each).axes for each in sharding.dimension_shardings)
-        return [[name for ref in each if (name := sdy.AxisRefAttr(ref).name) in sizes] for each in refs]
+        return [[name for ref in each if (name := sdy.AxisRefAttr(ref).name) in manual] for each in refs]
 
+    places = [dict(zip(sizes, coordinates)) for coordinates in itertools.product(*map(range, sizes.values()))]
     with ir.InsertionPoint(op):
-        wholes = [None] * len(outputs)
-        for coordinates in itertools.product(*map(range, sizes.values())):
-            device = dict(zip(sizes, coordinates))
-            shards = [
-                _shard(x, part.type.shape, _corner(part.type.shape, cuts(sharding), sizes, device))
-                for x, part, sharding in zip(op.operands, mlir.body(op).arguments, inputs)
-            ]
-            parts = mlir.splice(op.clone(ir.InsertionPoint(op)), 0, shards, op)
+        copies, wholes = [op.clone(ir.InsertionPoint(op)) for _ in places], [None] * len(outputs)
+        for copy, device in zip(copies, places):
+            for x, part, sharding in zip(op.operands, mlir.body(copy).arguments, inputs):
+                corner = _corner(part.type.shape, cuts(sharding), sizes, device)
+                part.replace_all_uses_with(_shard(x, part.type.shape, corner))
+        for parts, device in zip(collectives.in_step([mlir.body(copy) for copy in copies], op, places), places):
             wholes = [
                 _placed(part, whole, result.type, _corner(part.type.shape, cuts(sharding), sizes, device))
                 for part, whole, result, sharding in zip(parts, wholes, op.results, outputs)
             ]
+    for copy in copies:
+        copy.erase()
     return wholes
+
+
+def _ancestors(op: Any) -> list[Any]:
+    return [] if op.parent is None else [op.parent, *_ancestors(op.parent)]
 
 
 def _corner(shard: Sequence[int], cuts: Cuts, sizes: Mapping[str, int], device: Mapping[str, int]) -> list[int]:

@@ -15,7 +15,7 @@ from jaxlib.mlir.dialects import stablehlo
 from jax2tflite.emitter.frontend.artifact import mlir, old_lapack, original, shaking, unrolled, watching, xla
 from jax2tflite.emitter.frontend.artifact.container import Artifact
 from jax2tflite.emitter.frontend.artifact.flattened import Entered, Flattened, Index, Place
-from jax2tflite.emitter.frontend.artifact.one_device import NotRunnable
+from jax2tflite.emitter.frontend.artifact.mlir import NotRunnable
 from jax2tflite.emitter.frontend.artifact.without_jax import new_context
 from jax2tflite.emitter.ir import Array
 

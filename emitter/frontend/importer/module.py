@@ -15,7 +15,7 @@ from jax2tflite.emitter.frontend.importer import attributes
 from jax2tflite.emitter.frontend.importer.sites import Site
 from jax2tflite.emitter.ir import BOOL, I32, Value, b, constant, dims, on_behalf_of
 from jax2tflite.emitter.ir.ops import Unknown
-from jax2tflite.emitter.lowering.registry import FUNCTIONS, RULES, ResultType, Rule, Unlowerable
+from jax2tflite.emitter.lowering.registry import FUNCTIONS, RULES, Mesh, ResultType, Rule, Unlowerable
 from jax2tflite.schemas import InvalidArtifact, LimitExceeded, Limits, Obstacle
 
 Scope = MutableMapping[Any, Value]
@@ -62,6 +62,8 @@ class _Place:
     """Whether all regions around it are those of loops and branches, whose ops are built once."""
     on_arrays: bool = False
     """Whether ops that are written for scalars run on arrays, element by element."""
+    is_per_device: bool = False
+    """Whether it is inside a `shard_map`, whose body is built for each device."""
 
 
 @dataclasses.dataclass
@@ -106,7 +108,7 @@ class _Importer:
             raise LimitExceeded(f"Calls and regions nest deeper than the limit of {self.limits.nesting}. Flatten them.")
         scope.update(zip(block.arguments, arguments))
         *steps, terminator = (view.operation for view in block.operations)
-        self.visits += len(steps)
+        self.visits += len(steps) * (self.artifact.devices if place.is_per_device else 1)
         if self.visits > self.limits.ops:
             raise LimitExceeded(f"The program has over {self.limits.ops} ops, the limit. Roll repeats into `lax.scan`.")
         for position, op in enumerate(steps):
@@ -164,11 +166,14 @@ class _Importer:
             raise Unlowerable(lowering.why_not(site.op))
         is_traced = place.is_traced and site.op in ("while", "case")
         inside = dataclasses.replace(place, depth=place.depth + 1, in_region=True, is_traced=is_traced)
+        inside = dataclasses.replace(inside, is_per_device=place.is_per_device or site.op == "sdy.manual_computation")
         regions = [
             _Region(self, region.blocks[0], scope, dataclasses.replace(inside, index=(*site.index, i)), site)
             for i, region in enumerate(op.regions)
         ]
-        results = rule(operands, _Options(self, op, rule, site, inside, regions=regions, types=types)) if rule else None
+        mesh = Mesh(self.artifact.devices, self.meshes, place.is_per_device)
+        given = {"regions": regions, "types": types, "mesh": mesh}
+        results = rule(operands, _Options(self, op, rule, site, inside, **given)) if rule else None
         if results is None:
             return self._call(op.attributes["decomposition"].value, site, operands, place)
         return results
@@ -197,7 +202,7 @@ class _Options(dict[str, Any]):
             called = attributes.to_python(present["called_computations"]) if "called_computations" in present else ()
             blocks = (importer.functions[name].regions[0].blocks[0] for name in called)
             given["regions"] += [_Region(importer, block, {}, inside) for block in blocks]
-        given |= {"name": site.op, "devices": importer.artifact.devices, "meshes": importer.meshes}
+        given |= {"name": site.op}
         for keyword in rule.keywords:
             if keyword in given:
                 self[keyword] = given[keyword]

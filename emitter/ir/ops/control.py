@@ -1,8 +1,9 @@
 """Loops and branches. Their parts are ordinary inputs, and may use any outer value."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from jax2tflite.emitter.ir import dims
+from jax2tflite.emitter.ir.dims import Shape
 from jax2tflite.emitter.ir.dtypes import BOOL
 from jax2tflite.emitter.ir.value import Type, Value
 
@@ -60,3 +61,11 @@ class Result(Value):
         assert isinstance(self.control, Control)
         like = self.control.alternatives[0][self.index]
         return like.shape, like.dtype
+
+
+class Exchange(Value):
+    """What a device of a mesh makes of every device's `x`. None is left once `meshes.on_first_device` has run."""
+
+    x: Value
+    shape: Shape
+    rule: Callable[[Sequence[Value], int], Value]

@@ -129,7 +129,7 @@ def _product(x: Value, y: Value, x_most: int, y_most: int) -> Value:
     if run >= _DIGIT_RUN or dims.at_most(length, _MOST_RUNS * run):
         return _in_runs(x, y, run, x.dtype)
     terms = b.expand_dims(x, -1) * b.expand_dims(y, -3)
-    if dims.roughly(terms.size) <= max(_FEW_TERMS, 8 * dims.roughly(x.size + y.size)):
+    if dims.at_most(terms.size, _FEW_TERMS) or dims.at_most(terms.size, 8 * (x.size + y.size)):
         return b.reduce(ops.Sum, terms, [-2])
     by_digits = b.full((), 0, x.dtype)
     for (i, first), (j, second) in itertools.product(enumerate(_digits(x, x_most)), enumerate(_digits(y, y_most))):

@@ -1,0 +1,61 @@
+"""Turns what each device of a mesh computes into what one device computes for them all."""
+
+import functools
+import operator
+
+from jax2tflite.emitter.ir import Value, Values, b, on_behalf_of, walk
+from jax2tflite.emitter.ir.ops import Exchange, Result, Variable, While
+
+
+def on_first_device(results: Values, shared: Values, devices: int) -> list[Value]:
+    """Each value that differs between devices is built for each. `shared` are values that are known not to."""
+    order = walk(results, set(shared).__contains__)
+    varying, copies = _varying(order), dict[Value, Values]()
+    ends: dict[Value, list[Values]] = {}
+
+    def each(x: Value) -> Values:
+        return copies.get(x) or [x] * devices
+
+    for node in filter(varying.__contains__, order):
+        with on_behalf_of(node.origin):
+            match node:
+                case Exchange(x, _, rule):
+                    copies[node] = [rule(each(x), device) for device in range(devices)]
+                case Variable(shape, dtype):
+                    copies[node] = [Variable(shape, dtype) for _ in range(devices)]
+                case While():
+                    ends[node] = _in_step(*([each(x) for x in part] for part in _parts(node)))
+                case Result(While() as loop, index):
+                    copies[node] = ends[loop][index]
+                case _:
+                    copies[node] = [node.on(inputs) for inputs in zip(*map(each, node.inputs))]
+    return [each(x)[0] for x in results]
+
+
+def _parts(loop: While) -> tuple[Values, Values, Values, Values]:
+    return loop.initial, loop.variables, [loop.condition], loop.following
+
+
+def _varying(order: Values) -> set[Value]:
+    found, count = set[Value](), -1
+    while count < (count := len(found)):
+        for node in order:
+            if isinstance(node, Exchange) or not found.isdisjoint(node.inputs):
+                found.add(node)
+            if isinstance(node, While):
+                ends = zip(node.variables, node.initial, node.following)
+                found.update(x for x, *others in ends if not found.isdisjoint([node.condition, *others]))
+    return found
+
+
+def _in_step(
+    initial: list[Values], variables: list[Values], conditions: list[Values], following: list[Values]
+) -> list[Values]:
+    """One loop for all devices, in which those that have finished wait. Each value is given for each device."""
+    (going,), state = conditions, dict[Value, tuple[Value, Value]]()
+    for values in zip(variables, initial, following):
+        for x, first, after, goes in zip(*values, going):
+            state[x] = first, after if len(set(going)) == 1 else b.where(goes, after, x)
+    firsts, afters = zip(*state.values())
+    last = dict(zip(state, While(firsts, tuple(state), functools.reduce(operator.or_, going), afters).results()))
+    return [[last[x] for x in own] for own in variables]

@@ -4,12 +4,13 @@ Inside, data is [batch, *space, channel] and filters are [out, *space, in].
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from jax2tflite.emitter.ir import Value, b, constant, dims, dtypes, ops
+from jax2tflite.emitter.ir import I32, Value, b, constant, dims, dtypes, ops
 from jax2tflite.emitter.ir.windows import Slide
 from jax2tflite.emitter.lowering.dot import accumulator
 from jax2tflite.emitter.lowering.registry import Types, lowers, sizes_of
@@ -52,6 +53,9 @@ def _convolved(x: Value, filters: Value, moves: Sequence[Slide], groups: int) ->
     shape = (x.shape[0], *(move.count(length) for move, length in zip(moves, x.shape[1:])), filters.shape[0])
     if 0 in (*shape, *x.shape, *filters.shape):
         return b.full(shape, 0, x.dtype)
+    for axis in range(1, x.rank - 1) if not _suits_transposed(x, moves, groups) else ():
+        if phased := _by_phases(x, filters, moves, groups, axis):
+            return phased
     if not dtypes.is_float(x.dtype) or not dims.is_static(filters.shape):
         return b.reshape(_as_product(x, filters, moves, groups), shape)
     if len(moves) < 2:
@@ -59,7 +63,37 @@ def _convolved(x: Value, filters: Value, moves: Sequence[Slide], groups: int) ->
         return b.squeeze(taller, 1)
     if len(moves) > 2:
         return b.reshape(_without_first_axis(x, filters, moves, groups), shape)
-    return _transposed(x, filters, moves, groups, shape[1:3]) or _by_kernel(x, filters, moves, groups)
+    if _suits_transposed(x, moves, groups):
+        return _transposed(x, filters, moves, shape[1:3])
+    return _by_kernel(x, filters, moves, groups)
+
+
+def _by_phases(x: Value, filters: Value, moves: Sequence[Slide], groups: int, axis: int) -> Value | None:
+    """Resampling: on a dilated input, each output meets only some of the taps, and which ones comes round in a cycle.
+
+    So the outputs of one cycle are the channels of an ordinary convolution, which never sees the zeros.
+    """
+    move, up = moves[axis - 1], moves[axis - 1].base_dilation
+    if up == 1 or not dims.is_static((up, move.size, move.stride, move.low, move.dilation)):
+        return None
+    phases, stride = (each // math.gcd(up, move.stride) for each in (up, move.stride))
+    first, last = -(move.low // up), ((phases - 1) * move.stride - move.low + move.extent - 1) // up
+    width = last - first + 1
+    if not 0 < width * (1.5 if groups == 1 else 8) <= move.size:
+        return None
+    offsets = np.arange(first, last + 1) * up + move.low - np.arange(phases)[:, None] * move.stride
+    meets = (offsets % move.dilation == 0) & (offsets >= 0) & (offsets < move.extent)
+    taps = b.gather(
+        b.pad_axis(filters, axis, 0, 1), constant(np.where(meets, offsets // move.dilation, move.size), I32), axis
+    )
+    taps = b.regroup(taps, [0, axis], *([each] for each in b.other_axes(taps.rank, [0, axis])))
+    count = move.count(x.shape[axis])
+    cycles = dims.maximum(dims.ceil_div(count, phases), 1)
+    x = b.pad_axis(x, axis, -first, first + (cycles - 1) * stride + width - x.shape[axis])
+    y = _convolved(x, taps, dims.replaced(tuple(moves), axis - 1, Slide(width, stride)), groups)
+    y = b.reshape(y, (*dims.replaced(y.shape, axis, cycles)[:-1], filters.shape[0], phases))
+    y = b.regroup(y, *([each, y.rank - 1] if each == axis else [each] for each in range(x.rank)))
+    return b.slice_axis(y, axis, 0, count)
 
 
 def _as_product(x: Value, filters: Value, moves: Sequence[Slide], groups: int) -> Value:
@@ -92,12 +126,15 @@ def _by_kernel(x: Value, filters: Value, moves: Sequence[Slide], groups: int) ->
     return ops.Conv(x, filters, bias, strides=strides, dilations=dilations, padding=padding)
 
 
-def _transposed(x: Value, filters: Value, moves: Sequence[Slide], groups: int, size: dims.Shape) -> Value | None:
+def _suits_transposed(x: Value, moves: Sequence[Slide], groups: int) -> bool:
+    plain = all(move.stride == move.dilation == 1 and dims.at_most(move.base_dilation, move.size) for move in moves)
+    is_dilated = any(move.base_dilation != 1 for move in moves)
+    return groups == 1 and is_dilated and plain and len(moves) <= 2 and dims.is_static(x.shape)
+
+
+def _transposed(x: Value, filters: Value, moves: Sequence[Slide], size: dims.Shape) -> Value:
     """A dilated input is mostly zeros, which TRANSPOSE_CONV skips."""
     strides = tuple(move.base_dilation for move in moves)
-    plain = all(move.stride == move.dilation == 1 and move.size >= move.base_dilation for move in moves)
-    if groups > 1 or strides == (1, 1) or not plain or not dims.is_static(x.shape):
-        return None
     # The kernel's VALID gives the result for a padding of size - 1 on both sides. Its SAME cuts that evenly.
     before = [move.size - 1 - move.low for move in moves]
     after = [move.size - 1 - move.high for move in moves]

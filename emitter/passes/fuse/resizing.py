@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from jax2tflite.emitter.ir import F32, Array, Value, b, dims, evaluate, ops, rule
+from jax2tflite.emitter.ir import F32, I32, Analysis, Array, Value, b, constant, dims, evaluate, ops, rule
 from jax2tflite.emitter.ir.ops import Reshape, Resize, Transpose
 
-_LARGEST_MATRIX = 1 << 24
+_LARGEST_MATRIX, _BLOCK = 1 << 24, 16
 
 
 def _resized(x: Value, axis: int, size: int, method: type[ops.ResizeImage]) -> Value:
@@ -31,6 +31,38 @@ def _linear_resize(node: ops.Matmul) -> Value | None:
     if y.is_fixed and _interpolates(y):
         return _resized(x, -1, y.shape[-1], ops.ResizeBilinear)
     return _resized(y, -2, x.shape[-2], ops.ResizeBilinear) if x.is_fixed and _interpolates(b.swap_last(x)) else None
+
+
+@rule
+def _banded_product(node: ops.Matmul, *, facts: Analysis) -> Value | None:
+    """Any other filter's matrix is too large to store, so each call would compute it. Yet it is zero off a band."""
+    x, y = node.inputs
+    if x.is_fixed:
+        return _by_band(x, y, facts)
+    turned = _by_band(b.swap_last(y), b.swap_last(x), facts) if y.is_fixed else None
+    return turned and b.swap_last(turned)
+
+
+def _by_band(matrix: Value, x: Value, facts: Analysis) -> Value | None:
+    """Each block of the matrix's rows takes only the rows of `x` that it weighs."""
+    after, before = matrix.shape[-2:]
+    if matrix.is_constant or x.is_fixed or not matrix.size == after * before <= _LARGEST_MATRIX:
+        return None
+    if x.dtype != F32 or not facts(x).is_finite:
+        return None
+    weights = np.pad(evaluate([matrix], {})[0].reshape(after, before), ((0, -after % _BLOCK), (0, 0)))
+    blocks = weights.reshape(-1, _BLOCK, before)
+    used = (blocks != 0).any(1)
+    firsts = used.argmax(1)
+    width = int(np.max(before - used[:, ::-1].argmax(1) - firsts, initial=1, where=used.any(1)))
+    if 2 * width > before:
+        return None
+    rows = np.minimum(firsts, before - width)[:, None] + np.arange(width)
+    rest = b.other_axes(x.rank, [x.rank - 2])
+    windows = b.gather(b.regroup(x, [x.rank - 2], rest), constant(rows, I32))
+    product = b.matmul(constant(np.take_along_axis(blocks, rows[:, None], 2)), windows)
+    product = b.reshape(product, (len(weights), *(x.shape[axis] for axis in rest)))
+    return b.move_axis(b.slice_axis(product, 0, 0, after), 0, -2)
 
 
 @rule
@@ -75,4 +107,4 @@ def _depth_to_space(node: Transpose) -> Value | None:
                 return b.reshape(ops.DepthToSpace(x, block), node.shape)
 
 
-SPELLINGS = (_linear_resize, _nearest_resize, _depth_to_space)
+SPELLINGS = (_linear_resize, _banded_product, _nearest_resize, _depth_to_space)

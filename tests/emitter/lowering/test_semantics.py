@@ -7,6 +7,7 @@ import pytest
 from jax import lax
 
 from jax2tflite.schemas.problem import Unsupported
+from tests.emitter.passes.support import result_shapes
 from tests.support import BACKENDS, check, convert, export, rand
 
 both = pytest.mark.parametrize("backend", BACKENDS)
@@ -296,3 +297,18 @@ def test_a_large_integer_product_is_exact_without_its_outer_product(x64, dtype):
     shapes = ("_, k", "k, _") if dtype == np.int32 else None
     model = check(jnp.dot, x, y, more=[extremes, (x % 127, y % 127), (x % 200, y % 200)], shapes=shapes)
     assert "BATCH_MATMUL" in model.ops
+
+
+@pytest.mark.parametrize(
+    ("up", "down", "taps", "spacing", "padding", "groups"),
+    [(3, 2, 31, 1, (15, 15), 1), (16, 44, 160, 1, (70, -9), 1), (6, 4, 20, 2, (-7, 50), 1), (12, 1, 48, 1, (30, 5), 2)],
+)
+def test_resampling_never_fills_in_the_zeros(up, down, taps, spacing, padding, groups):
+    def function(x):
+        filters = rand(4, 2 // groups, taps)
+        return lax.conv_general_dilated(x, filters, [down], [padding], [up], [spacing], feature_group_count=groups)
+
+    more = [(rand(2, 2, length),) for length in (12, 13, 57)]
+    check(function, rand(2, 2, 40), shapes=("_, _, t",), constraints=["t >= 12"], more=more, backend="direct")
+    model = check(function, x := rand(2, 2, 400), backend="direct")
+    assert all(np.prod(shape) < 2 * x.size for shape in result_shapes(model, "PAD"))

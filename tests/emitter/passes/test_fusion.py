@@ -176,3 +176,10 @@ def test_computed_and_packed_constants_stay_small(backend):
 def test_guards_go_where_indices_are_known_to_be_in_range():
     table = jnp.asarray(rand(8, 3))
     assert check(lambda x: table[x.argmax(1)], rand(4, 8)).ops == ["ARG_MAX", "GATHER"]
+
+
+@pytest.mark.parametrize(("method", "size"), [("linear", (90, 70)), ("lanczos3", (100, 333)), ("cubic", (410, 300))])
+def test_a_filtered_resize_stores_its_band_and_computes_no_weights(method, size):
+    model = check(lambda x: jax.image.resize(x, (*size, 3), method), rand(300, 280, 3), tol=3e-4, backend="direct")
+    assert set(model.ops) <= {"GATHER", "BATCH_MATMUL", "RESHAPE", "TRANSPOSE", "SLICE"}
+    assert len(model.content) < 4 * 300 * size[0]

@@ -81,10 +81,13 @@ class Analysis:
             known |= wider
 
     @cached_property
-    def _loops(self) -> dict[Value, Sequence[Value]]:
-        """For each variable, its initial and its next value."""
-        loops = (x for x in self._program.values if isinstance(x, ops.While))
-        return {x: ends for loop in loops for x, *ends in zip(loop.variables, *loop.alternatives)}
+    def _loops(self) -> dict[Value, list[Value]]:
+        """For each variable, its initial and its next value. Copies of a loop share their variables."""
+        found = dict[Value, list[Value]]()
+        for loop in (x for x in self._program.values if isinstance(x, ops.While)):
+            for x, *ends in zip(loop.variables, *loop.alternatives):
+                found.setdefault(x, []).extend(ends)
+        return found
 
     def _sources(self, node: Value) -> Sequence[Value]:
         """The values whose elements flow into it."""

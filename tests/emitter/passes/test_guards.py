@@ -133,3 +133,14 @@ def test_what_cannot_arise_or_show_costs_nothing():
     counts = convert(export(network, rand(3, 4), np.ones(3, bool))).counts
     assert (counts["SOFTMAX"], counts["RSQRT"], counts["SELECT_V2"]) == (1, 1, 1)  # that of the mask alone
     assert not {"NOT_EQUAL", "LESS", "RELU", "MAXIMUM"} & set(counts)
+
+
+def test_each_copy_of_an_unrolled_inner_loop_counts():
+    def function(x):
+        def outer(y, _):
+            z = lax.fori_loop(0, 20, lambda _, z: jnp.maximum(z, 0.25), y)
+            return jnp.ones_like(y), jnp.nan_to_num(z, nan=7)
+
+        return lax.scan(outer, jnp.log(x), length=2)[1]
+
+    check(function, np.float32([-1, 2, 3]), backend="direct")

@@ -14,9 +14,9 @@ REASONS = {
         "A model runs on one device, and this form of per-device code has no counterpart there. Export the "
         "`shard_map` or `pmap` with a current JAX, with no ragged exchange or unreduced result, or on one device."
     ),
-    r"geev|gees|^Eig$": (
-        "The eigenvalues and Schur form of a general matrix are not implemented. "
-        "Use `jnp.linalg.eigh` if the matrix is symmetric, or compute them outside the model."
+    r"geev|gees": (
+        "This call for the eigenvalues of a general matrix is cuSOLVER's, or an old JAX's. "
+        "Export it for the CPU, with a current JAX."
     ),
     r"^rng$": "Its numbers are unspecified, so no model can match them. Use `jax.random` with a key.",
 }

@@ -8,7 +8,7 @@ from jax2tflite.emitter.frontend.importer import Site
 from jax2tflite.emitter.ir import Value
 from jax2tflite.emitter.parity.tracing import Replay
 
-UP_TO_SIGN = re.compile(r"syev|heev|gesdd|gesvd|eigh|svd", re.IGNORECASE)
+UP_TO_SIGN = re.compile(r"syev|heev|geev|gees|gesdd|gesvd|eigh|svd", re.IGNORECASE)
 
 
 def ambiguity(replay: Replay, outputs: Iterable[str]) -> str | None:

@@ -1,4 +1,4 @@
-"""Linear algebra. `elimination`, `householder` and `jacobi` hold the algorithms, and the rest the calling conventions.
+"""Linear algebra. `lapack`, `gpu` and `xla` hold the calling conventions, and the other files the algorithms.
 
 Each algorithm is a loop whose trips work on whole matrices, under masks. So the op count does not depend on the size,
 and any size may be symbolic.

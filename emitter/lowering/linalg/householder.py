@@ -6,16 +6,16 @@ from jax2tflite.emitter.ir import Value, b, dims, ops
 from jax2tflite.emitter.lowering.linalg import matrices as m
 
 
-class _Reflector(NamedTuple):
+class Reflector(NamedTuple):
     v: Value
     tau: Value
     packed: Value
     """The reflected column, with the tail of `v` in the place of its zeros."""
 
 
-def _reflector(column: Value, i: Value) -> _Reflector:
-    """The one whose adjoint clears `column` below row `i`, and makes it real in that row."""
-    rows, alpha = m.row_numbers(column), m.row(column, i)
+def reflector(column: Value, i: Value) -> Reflector:
+    """The one whose adjoint clears `column` below row `i`, and makes it real there. `i` may differ by matrix."""
+    rows, alpha = m.row_numbers(column), b.take_along_axis(column, i, 1) if i.rank else m.row(column, i)
     active = b.where(rows >= i, column, 0)
     scale = m.largest(active)
     length = b.sqrt(m.squared_norm(m.over(active, scale), 1)) * scale
@@ -26,18 +26,18 @@ def _reflector(column: Value, i: Value) -> _Reflector:
     gap = b.cast(beta, column.dtype) - alpha
     v = b.where(b.equal(rows, i), 1, tail / m.or_one(-gap))
     packed = b.where(rows > i, v, b.where(b.equal(rows, i) & needed, b.cast(beta, column.dtype), column))
-    return _Reflector(v, b.where(needed, m.over(gap, beta), 0), packed)
+    return Reflector(v, b.where(needed, m.over(gap, beta), 0), packed)
 
 
-def _cleared(a: Value, j: Value, reflector: _Reflector) -> Value:
+def _cleared(a: Value, j: Value, found: Reflector) -> Value:
     """`a` with the reflector of column `j` applied to the columns after it."""
-    v, tau, packed = reflector
+    v, tau, packed = found
     weights = b.where(m.column_numbers(a) > j, m.conjugate(tau) * b.matmul(m.adjoint(v), a), 0)
     return m.with_column(a - v * weights, j, packed)
 
 
-def _with_tau(taus: Value, j: Value, reflector: _Reflector) -> Value:
-    return b.update_slice(taus, b.squeeze(reflector.tau, 2), (0, j))
+def _with_tau(taus: Value, j: Value, found: Reflector) -> Value:
+    return b.update_slice(taus, b.squeeze(found.tau, 2), (0, j))
 
 
 @m.over_batch
@@ -45,8 +45,8 @@ def qr(a: Value) -> list[Value]:
     """R with the reflectors below its diagonal, and their taus."""
 
     def step(j: Value, a: Value, taus: Value) -> list[Value]:
-        reflector = _reflector(m.column(a, j), j)
-        return [_cleared(a, j, reflector), _with_tau(taus, j, reflector)]
+        found = reflector(m.column(a, j), j)
+        return [_cleared(a, j, found), _with_tau(taus, j, found)]
 
     count = dims.minimum(*a.shape[1:])
     return m.steps(count, step, [a, b.full((a.shape[0], count), 0, a.dtype)])
@@ -71,9 +71,9 @@ def hessenberg(a: Value) -> list[Value]:
     """The Hessenberg form with the reflectors below its subdiagonal, and their taus."""
 
     def step(j: Value, a: Value, taus: Value) -> list[Value]:
-        v, tau, _ = reflector = _reflector(m.column(a, j), j + 1)
-        a = _cleared(a, j, reflector)
-        return [a - tau * b.matmul(a, v) * m.adjoint(v), _with_tau(taus, j, reflector)]
+        v, tau, _ = found = reflector(m.column(a, j), j + 1)
+        a = _cleared(a, j, found)
+        return [a - tau * b.matmul(a, v) * m.adjoint(v), _with_tau(taus, j, found)]
 
     count = dims.maximum(a.shape[1] - 1, 0)
     return m.steps(count, step, [a, b.full((a.shape[0], count), 0, a.dtype)])

@@ -3,21 +3,27 @@
 The QR iteration is a long chain of scalar steps, each of which would cost the interpreter a dispatch. Jacobi's method
 rotates all rows at once, in pairs, and needs no special case for zero or repeated values. Like any method it chooses
 the vectors' signs for itself, so they may differ from LAPACK's.
+
+A large matrix starts from the vectors that `bisection` finds. Mostly a few products then finish them, with no sweep.
 """
 
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
-
 from jax2tflite.emitter.ir import I32, Dim, Value, Values, b, constant, dims, ops
 from jax2tflite.emitter.ir.loops import while_loop
 from jax2tflite.emitter.lowering.elementwise import absolute, total_order
-from jax2tflite.emitter.lowering.linalg import householder, matrices as m
+from jax2tflite.emitter.lowering.linalg import bisection, householder, matrices as m
 
 _MOST_SWEEPS = 30  # about ten do for a matrix of 200 rows
 _TOLERANCE = 3e-7
 _NEGLIGIBLE = 1e-18  # in a matrix scaled to 1; its square is still a normal float32
+_LARGE, _MOST_NUDGES = 48, 3
+_NUDGED, _SWEPT = 1e-7, 1e-6
+"""In a large matrix, a coupling of this share of the norm is not worth a nudge, or a sweep."""
+
+Slack = Callable[[Value], Value]
+"""From the diagonal, the norm's part in what counts as 0."""
 
 
 class _Rotation(NamedTuple):
@@ -54,11 +60,23 @@ def _rotation(partners: Value, own: Value, coupling: Value) -> _Rotation:
     return _Rotation(partners, m.over(tangent, secant), square / (secant * (secant + 1)))
 
 
-def _is_coupled(a: Value) -> Value:
-    """Whether any of these Hermitian matrices is not yet diagonal."""
+def _coupled(a: Value, slack: Slack | None, share: float) -> Value:
+    """The elements that keep these Hermitian matrices from being diagonal."""
     own = b.expand_dims(b.real(m.diagonal(a)), 2)
-    coupled = (absolute(a) > _bound(own, b.swap_last(own))) & b.not_equal(m.row_numbers(a), m.column_numbers(a))
-    return b.reduce(ops.AnyTrue, coupled, [0, 1, 2])
+    bound = _bound(own, b.swap_last(own)) + (slack(own) * share if slack else 0)
+    return (absolute(a) > bound) & b.not_equal(m.row_numbers(a), m.column_numbers(a))
+
+
+def _nudge(a: Value, slack: Slack) -> Callable[[Value], Value]:
+    """The rotation of rows that clears, to first order, all couplings that are small beside their pair's gap."""
+    own = b.expand_dims(b.real(m.diagonal(a)), 2)
+    a, gap = m.times(a + m.adjoint(a), 0.5), own - b.swap_last(own)
+    angles = b.where(_coupled(a, slack, _NUDGED / 4) & (absolute(a) * 16 < abs(gap)), m.over(a, m.or_one(gap)), 0)
+    norm = b.reduce(ops.Max, b.reduce(ops.Sum, absolute(angles), [2], keepdims=True), [1], keepdims=True)
+    change = angles = m.over(angles, b.maximum(norm * 8, 1))
+    for term in (4, 3, 2):  # of exp(angles) - 1
+        change = angles + m.times(b.matmul(angles, change), 1 / term)
+    return lambda x: x + b.matmul(change, x)
 
 
 def _sweep(step: Callable[..., Values], state: Values) -> list[Value]:
@@ -67,21 +85,32 @@ def _sweep(step: Callable[..., Values], state: Values) -> list[Value]:
     return m.steps(count, lambda turn, *state: step((turn - b.iota(count)) % count, *state), state)
 
 
-def _until_diagonal(gram: Callable[[Value], Value], sweep: Callable[..., Values], initial: Values) -> list[Value]:
-    def unfinished(count: Value, first: Value, *_: Value) -> Value:
-        return (count < _MOST_SWEEPS) & _is_coupled(gram(first))
+def _until_diagonal(
+    gram: Callable[[Value], Value],
+    rotated: Callable[..., Values],
+    sweep: Callable[..., Values],
+    state: Values,
+    slack: Slack | None,
+) -> Values:
+    """`rotated` takes a rotation and the state. With `slack`, the first of the state is nearly there already."""
 
-    return while_loop(unfinished, lambda count, *state: [count + 1, *sweep(*state)], [constant(0, I32), *initial])[1:]
+    def repeated(step: Callable[..., Values], state: Values, most: int, share: float) -> Values:
+        def unfinished(count: Value, first: Value, *_: Value) -> Value:
+            return (count < most) & b.reduce(ops.AnyTrue, _coupled(gram(first), slack, share), [0, 1, 2])
+
+        return while_loop(unfinished, lambda count, *state: [count + 1, *step(*state)], [constant(0, I32), *state])[1:]
+
+    if slack:
+        state = repeated(lambda *each: rotated(_nudge(gram(each[0]), slack), *each), state, _MOST_NUDGES, _NUDGED)
+    return repeated(sweep, state, _MOST_SWEEPS, _SWEPT)
+
+
+def _norm(own: Value) -> Value:
+    return b.reduce(ops.Max, abs(own), [1], keepdims=True)
 
 
 def _descending(values: Value) -> Value:
     return ops.TopK(total_order(values), k=values.shape[1])
-
-
-def _nan_unless_finite(a: Value, results: Values) -> list[Value]:
-    """NaN compares as converged, and so would leave results that look right."""
-    finite = b.reduce(ops.AllTrue, absolute(a) < np.inf, [1, 2])
-    return [b.where(b.place_axes(finite, [0], x.rank), x, np.nan) for x in results]
 
 
 @m.over_batch
@@ -92,22 +121,29 @@ def eigh(a: Value, *, lower: bool, ascending: bool = True) -> list[Value]:
         return [a, b.real(m.diagonal(a))]
     a = m.hermitian(a, lower)
 
-    def step(partners: Value, a: Value, vectors: Value) -> list[Value]:
-        coupling = b.gather_points(a, {1: b.iota(size), 2: partners})
-        rotate = _rotation(partners, b.expand_dims(b.real(m.diagonal(a)), 2), b.expand_dims(coupling, 2))
+    def rotated(rotate: Callable[[Value], Value], a: Value, vectors: Value) -> list[Value]:
         return [rotate(m.adjoint(rotate(a))), rotate(vectors)]
+
+    def step(partners: Value, a: Value, vectors: Value) -> list[Value]:
+        coupling = b.expand_dims(b.gather_points(a, {1: b.iota(size), 2: partners}), 2)
+        return rotated(_rotation(partners, b.expand_dims(b.real(m.diagonal(a)), 2), coupling), a, vectors)
 
     def sweep(*state: Value) -> list[Value]:
         a, vectors = _sweep(step, state)
         return [m.times(a + m.adjoint(a), 0.5), vectors]  # no rotation removes what rounding made asymmetric
 
-    scale = m.largest(a)
-    reduced, vectors = _until_diagonal(lambda a: a, sweep, [m.over(a, scale), m.identity(batch, size, size, a.dtype)])
-    values = b.real(m.diagonal(reduced)) * b.squeeze(scale, 2)
+    scale, is_large = m.largest(a), ascending and dims.at_most(_LARGE, size)
+    start = [m.over(a, scale), m.identity(batch, size, size, a.dtype)]
+    if is_large:
+        near, found = bisection.eigh(start[0])
+        turned = b.matmul(b.matmul(m.adjoint(near), start[0]), near)
+        start = [m.times(turned + m.adjoint(turned), 0.5), m.adjoint(near)]
+    reduced, vectors = _until_diagonal(lambda a: a, rotated, sweep, start, _norm if is_large else None)
+    values = b.real(m.diagonal(reduced))
     if ascending:
         order = _descending(-values)
-        vectors, values = m.rows_in_order(vectors, order), b.take_along_axis(values, order, 1)
-    return _nan_unless_finite(a, [m.adjoint(vectors), values])
+        vectors, values = m.rows_in_order(vectors, order), found if is_large else b.take_along_axis(values, order, 1)
+    return m.nan_unless_finite(a, [m.adjoint(vectors), values * b.squeeze(scale, 2)])
 
 
 @m.over_batch
@@ -119,17 +155,21 @@ def svd(a: Value, *, vectors: bool, full: bool) -> list[Value]:
         return [values, *map(m.adjoint, reversed(factors))]
     count, scale = dims.minimum(height, width), m.largest(a)
     scaled = m.over(a, scale)
-    start = [m.identity(batch, width, width, a.dtype)] if vectors else []
-    rows, *rotations = _orthogonalized(m.adjoint(_shortened(scaled)), *start)
+    rows, start = m.adjoint(_shortened(scaled)), m.identity(batch, width, width, a.dtype)
+    if is_large := dims.at_most(_LARGE, width):
+        gram = b.matmul(rows, m.adjoint(rows))
+        start = m.adjoint(bisection.eigh(m.over(gram, m.largest(gram)))[0])
+        rows = b.matmul(start, rows)
+    rows, *rotations = _orthogonalized([rows, start] if vectors else [rows], is_large)
     values = b.squeeze(b.sqrt(m.squared_norm(rows, 2)) * scale, 2)
     order = _descending(values)
     values = b.slice_axis(b.take_along_axis(values, order, 1), 1, 0, count)
     if not vectors:
-        return _nan_unless_finite(a, [values])
+        return m.nan_unless_finite(a, [values])
     right = m.rows_in_order(rotations[0], order)
     thin = b.slice_axis(right, 1, 0, count)
     left = _directions(b.matmul(scaled, m.adjoint(thin)), height if full else count)
-    return _nan_unless_finite(a, [values, left, right if full else thin])
+    return m.nan_unless_finite(a, [values, left, right if full else thin])
 
 
 def _shortened(a: Value) -> Value:
@@ -141,15 +181,24 @@ def _shortened(a: Value) -> Value:
     return b.where(m.row_numbers(r) <= m.column_numbers(r), r, 0)
 
 
-def _orthogonalized(rows: Value, *followers: Value) -> list[Value]:
-    """Hestenes' one-sided method: rotate the rows until they are orthogonal, and the followers with them."""
+def _orthogonalized(state: Values, is_near: bool) -> Values:
+    """Hestenes' one-sided method: rotate the rows of the first until they are orthogonal, and the others with them."""
+
+    def rotated(rotate: Callable[[Value], Value], *state: Value) -> list[Value]:
+        return [rotate(x) for x in state]
 
     def step(partners: Value, rows: Value, *followers: Value) -> list[Value]:
         coupling = b.reduce(ops.Sum, rows * m.conjugate(b.gather(rows, partners, 1)), [2], keepdims=True)
-        rotate = _rotation(partners, m.squared_norm(rows, 2), coupling)
-        return [rotate(x) for x in (rows, *followers)]
+        return rotated(_rotation(partners, m.squared_norm(rows, 2), coupling), rows, *followers)
 
-    return _until_diagonal(lambda x: b.matmul(x, m.adjoint(x)), lambda *state: _sweep(step, state), [rows, *followers])
+    def gram(rows: Value) -> Value:
+        return b.matmul(rows, m.adjoint(rows))
+
+    def slack(own: Value) -> Value:
+        """The shorter row of a pair may be off by a rounding of the longest of all."""
+        return b.sqrt(b.maximum(own, b.swap_last(own)) * _norm(own)) * 0.25
+
+    return _until_diagonal(gram, rotated, lambda *each: _sweep(step, each), state, slack if is_near else None)
 
 
 def _directions(columns: Value, count: Dim) -> Value:

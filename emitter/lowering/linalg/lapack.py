@@ -7,7 +7,7 @@ and sizes as leading operands, and return their scratch space. Both end with the
 from collections.abc import Sequence
 
 from jax2tflite.emitter.ir import I32, Value, b, dtypes
-from jax2tflite.emitter.lowering.linalg import elimination, householder, jacobi
+from jax2tflite.emitter.lowering.linalg import elimination, francis, householder, jacobi
 from jax2tflite.emitter.lowering.registry import Types, lowers, sizes_of
 
 
@@ -118,6 +118,23 @@ def syevd(a: Value, *_: Value, uplo: int, types: Types) -> list[Value]:
 def old_syevd(lower: Value, *operands: Value, types: Types) -> list[Value]:
     (a,) = _arrays(operands)
     return completed([*jacobi.eigh(a, lower=bool(_flag(lower))), success(a)], types)
+
+
+def _reported(values: Value, a: Value) -> list[Value]:
+    """The routines for real matrices give the two parts of each eigenvalue apart."""
+    return [values] if dtypes.is_complex(a.dtype) else [b.real(values), b.imag(values)]
+
+
+@lowers(*_ffi("geev"), *(f"{vendor}hybrid_eig_{kind}" for vendor in ("cu", "hip") for kind in ("real", "comp")))
+def geev(a: Value, *_: Value) -> list[Value]:
+    values, *rest = francis.eig(a)
+    return [*_reported(values, a), *rest]
+
+
+@lowers(*_ffi("gees"))
+def gees(a: Value, *_: Value) -> list[Value]:
+    form, vectors, info = francis.schur(a)
+    return [form, vectors, *_reported(francis.values_of(form)[0], a), success(a), info]
 
 
 def svd_results(a: Value, vectors: bool, full: bool) -> list[Value | None]:

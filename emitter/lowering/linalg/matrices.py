@@ -4,7 +4,9 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jax2tflite.emitter.ir import F32, I32, Dim, DType, Operand, Value, b, dims, dtypes, ops
+import numpy as np
+
+from jax2tflite.emitter.ir import F32, I32, Dim, DType, Operand, Value, Values, b, dims, dtypes, ops
 from jax2tflite.emitter.ir.loops import fori_loop
 from jax2tflite.emitter.lowering.elementwise import absolute
 
@@ -116,3 +118,9 @@ def first_failure(failed: Value) -> Value:
     count = failed.shape[-1]
     first = b.reduce(ops.Min, b.where(failed, b.iota(count) + 1, count + 1), [-1])
     return b.where(first > count, 0, first, I32)
+
+
+def nan_unless_finite(a: Value, results: Values) -> list[Value]:
+    """For an iteration. NaN compares as converged, and so would leave results that look right."""
+    finite = b.reduce(ops.AllTrue, absolute(a) < np.inf, [1, 2])
+    return [b.where(b.place_axes(finite, [0], x.rank), x, np.nan) for x in results]

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jax2tflite.schemas.problem import Unsupported
 from tests.emitter.lowering.linalg.old_calls import programs
 from tests.emitter.lowering.linalg.samples import matrix, positive
 from tests.support import assert_matches, check, convert, export, rand
@@ -55,9 +54,3 @@ def test_eigh_and_svd_for_a_tpu():
         return abs(vectors), values, jnp.linalg.pinv(a[:, :9])
 
     check(uses, positive(10, 10), platforms=["tpu"])
-
-
-@pytest.mark.parametrize("solver", [jnp.linalg.eigvals, lax.linalg.schur])
-def test_general_eigenvalues_are_refused(solver):
-    with pytest.raises(Unsupported, match="eigh"):
-        convert(export(solver, rand(3, 3)))

@@ -88,3 +88,13 @@ def test_lu_of_any_shape():
 def test_the_op_count_does_not_grow_with_the_size():
     small, large = (convert(export(jnp.linalg.inv, rand(n, n))) for n in (20, 60))
     assert small.counts == large.counts
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_large_matrices_go_by_panels(dtype):
+    def function(a, rhs):
+        factor = jnp.linalg.cholesky(a)
+        upper = lax.linalg.triangular_solve(a, rhs, left_side=True, lower=False)
+        return factor, upper, jnp.linalg.solve(a[::-1], rhs), lax.linalg.lu(a[:, ::-1, :97]), lax.linalg.lu(a[:, 2:])[1]
+
+    check(function, positive(2, 100, 100, dtype=dtype), matrix(2, 100, 20, dtype=dtype), tol=1e-3, backend="direct")

@@ -48,7 +48,7 @@ def assert_svd(model, a):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("size", [1, 11, 32])
+@pytest.mark.parametrize("size", [1, 11, 32, 70])
 def test_eigh(size, dtype):
     a = hard_matrices(size, size, dtype)
     a += a.conj().mT
@@ -74,11 +74,21 @@ def test_eigh_reads_one_triangle(lower):
         (9, 13, False, np.complex64),
         (9, 70, True, np.float32),
         (70, 9, False, np.float32),
+        (60, 60, True, np.float32),
+        (50, 120, False, np.complex64),
     ],
 )
 def test_svd(rows, columns, full, dtype):
     a = hard_matrices(rows, columns, dtype)
     assert_svd(convert(export(lambda a: lax.linalg.svd(a, full_matrices=full), a)), a)
+
+
+def test_large_matrices_with_structure():
+    ones, steps = np.ones(63), np.arange(64)
+    beside = np.diag(ones, 1) + np.diag(ones, -1)
+    pairs = np.diag(abs(steps - 31.5)) + beside  # Wilkinson's, whose values come in close pairs
+    a = np.stack([np.eye(64), np.diag(steps % 5), beside, pairs, np.kron(np.eye(8), positive(8, 8))]).astype("f")
+    assert_eigh(convert(export(lax.linalg.eigh, a)), a)
 
 
 def test_values_alone():

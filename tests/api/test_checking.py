@@ -22,8 +22,8 @@ def double(x):
     return 2 * x
 
 
-def eigenvalues(x):
-    return jnp.linalg.eigvals(x[:, :2])
+def unspecified(x):
+    return x + jax.lax.rng_uniform(0.0, 1.0, x.shape)
 
 
 def test_a_failing_model_raises_unless_parity_only_reports():
@@ -46,17 +46,17 @@ def test_verify_takes_a_models_path_or_its_bytes(tmp_path):
 def test_inspect_gives_the_inputs_and_the_obstacles():
     found = jax2tflite.inspect(Net().layers[0], X, shapes="b, _", constraints=["b >= 2"])
     assert [(x.name, x.shape) for x in found.inputs] == [("inputs", ["b", 4])]
-    [obstacle] = jax2tflite.inspect(eigenvalues, X).obstacles
+    [obstacle] = jax2tflite.inspect(unspecified, X).obstacles
     assert obstacle.source.file == __file__
     with pytest.raises(Unsupported) as raised:
-        jax2tflite.convert(eigenvalues, X)
+        jax2tflite.convert(unspecified, X)
     assert raised.value.obstacles == [obstacle]
 
 
 def test_assert_converts():
     assert_same(assert_converts(double, X)(X), 2 * X)
     for function, options, words in (
-        (eigenvalues, {}, "test_checking.py"),
+        (unspecified, {}, "test_checking.py"),
         (double, {"samples": WRONG}, "FAIL"),
         (double, {"parity": "off"}, "Parity was not checked"),
     ):

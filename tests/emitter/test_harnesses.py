@@ -14,7 +14,7 @@ from tests.support import as_array, assert_matches, convert, export
 
 # A pattern for the harness's name, and why it fails.
 EXCEPTIONS = {
-    r"^eig_": "general eigenvalues are refused",
+    r"^eig_": "their order and their vectors are not unique",
 }
 # These have several right answers, so other tests check them by their defining properties.
 NOT_UNIQUE = re.compile(

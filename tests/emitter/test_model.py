@@ -210,15 +210,15 @@ def test_exports_for_other_platforms(platforms):
 
 def test_every_obstacle_is_listed_with_its_line(saved):
     def function(x):
-        values = jnp.linalg.eigvals(x).real
+        values = jax.lax.rng_uniform(0.0, 1.0, x.shape)
         return jax.ffi.ffi_call("my_callback", x)(x) + values
 
     disabled = [jax.export.DisabledSafetyCheck.custom_call("my_callback")]
     artifact = jax.export.export(jax.jit(function), disabled_checks=disabled)(rand(2, 2)).serialize()
     first = function.__code__.co_firstlineno
     obstacles = emitter.inspect(saved(artifact)).obstacles
-    assert [(each.op, each.source.line - first) for each in obstacles] == [("lapack_sgeev_ffi", 1), ("my_callback", 2)]
-    with pytest.raises(Unsupported, match=r"(?s)eigh.*host callback"):
+    assert [(each.op, each.source.line - first) for each in obstacles] == [("rng", 1), ("my_callback", 2)]
+    with pytest.raises(Unsupported, match=r"(?s)jax.random.*host callback"):
         convert(artifact)
 
 

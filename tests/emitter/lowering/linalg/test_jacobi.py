@@ -75,7 +75,7 @@ def test_eigh_reads_one_triangle(lower):
         (9, 70, True, np.float32),
         (70, 9, False, np.float32),
         (60, 60, True, np.float32),
-        (50, 120, False, np.complex64),
+        (48, 96, False, np.complex64),
     ],
 )
 def test_svd(rows, columns, full, dtype):

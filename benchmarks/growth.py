@@ -22,16 +22,20 @@ from jax import lax
 from jax2tflite import emitter
 from jax2tflite.schemas import Options
 
-SLACK, LEAST_BYTES = 0.2, 1 << 20
+SLACK = 0.2
+LEAST_MEMORY, LEAST_FILE = 1 << 20, 1 << 17
+"""Less counts as this much. Small index tables are stored, and larger ones computed, so a small file may well grow."""
 RUN = """
 import sys, time, numpy as np
 from ai_edge_litert.interpreter import Interpreter
 def peak(): return int(next(x for x in open("/proc/self/status") if "VmHWM" in x).split()[1]) * 1024
 arrays, model = list(np.load(sys.argv[2]).values()), Interpreter(sys.argv[1], num_threads=1)
+other = np.ones(1 << 24)
 before, times = peak(), []
 model.allocate_tensors()
 for detail, array in zip(model.get_input_details(), arrays): model.set_tensor(detail["index"], array)
-while len(times) < 2 or sum(times) < 0.1:
+while len(times) < 2 or (sum(times) < 0.1 and len(times) < 6):
+    other += 1  # empties the caches, which would hold the small case and not the large one
     start = time.process_time(); model.invoke(); times.append(time.process_time() - start)
 print(min(times), peak() - before)
 """
@@ -130,7 +134,7 @@ def measured(program: Program, size: int, folder: Path) -> list[float]:
     emitter.convert(artifact, model, Options(backend="direct", parity="off"))
     printed = subprocess.run([sys.executable, "-c", RUN, model, samples], capture_output=True, check=True).stdout
     seconds, memory = map(float, printed.split())
-    return [seconds, max(memory, LEAST_BYTES), model.stat().st_size]
+    return [seconds, max(memory, LEAST_MEMORY), max(model.stat().st_size, LEAST_FILE)]
 
 
 def main(pattern: str = "") -> int:

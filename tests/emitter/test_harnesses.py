@@ -12,13 +12,9 @@ from jax._src.internal_test_util import test_harnesses
 
 from tests.support import as_array, assert_matches, convert, export
 
-# A pattern for the harness's name, and why it fails.
-EXCEPTIONS = {
-    r"^eig_": "their order and their vectors are not unique",
-}
 # These have several right answers, so other tests check them by their defining properties.
 NOT_UNIQUE = re.compile(
-    r"^(eigh|svd|approx_top_k)_|sort_multiple_arrays.*(2_.*False_num_keys_1|3_.*False_num_keys_[12])$"
+    r"^(eig|eigh|svd|approx_top_k)_|sort_multiple_arrays.*(2_.*False_num_keys_1|3_.*False_num_keys_[12])$"
 )
 
 
@@ -30,10 +26,9 @@ def sample():
         is_core = np.dtype(harness.dtype).name in ("float32", "int32", "bool")
         taken[harness.group_name, is_core] += 1
         first = taken[harness.group_name, is_core] == 1
-        marks = [pytest.mark.xfail(reason=why) for name, why in EXCEPTIONS.items() if re.search(name, harness.fullname)]
         for backend, wanted in (("direct", first), ("tf", first and is_core)):
             if wanted or os.environ.get("ALL_HARNESSES"):
-                yield pytest.param(harness, backend, id=f"{backend}-{harness.fullname}", marks=marks)
+                yield pytest.param(harness, backend, id=f"{backend}-{harness.fullname}")
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -92,7 +92,7 @@ def _rows(groups: Any, mesh: Mesh) -> Array:
         return groups
     named = stablehlo.ReplicaGroupMeshAxesAttr(groups)
     sizes = _axis_sizes(ir.FlatSymbolRefAttr(named.mesh), mesh.named)
-    names = [stablehlo.AxisRefAttr(ref).name for ref in named.axes]
+    names = [stablehlo.AxisRefAttr(ref).name for ref in ir.ArrayAttr(named.axes)]
     grid = np.arange(mesh.devices).reshape(*sizes.values())
     grid = np.moveaxis(grid, [list(sizes).index(name) for name in names], range(-len(names), 0))
     return grid.reshape(-1, math.prod(sizes[name] for name in names))

@@ -101,7 +101,7 @@ def _group(groups: Any, device: int, places: Places) -> list[int]:
     """The groups are listed, or else are the lines of the mesh along some axes."""
     if not stablehlo.ReplicaGroupMeshAxesAttr.isinstance(groups):
         return next(list(each) for each in np.array(groups) if device in each)
-    axes = [stablehlo.AxisRefAttr(ref).name for ref in stablehlo.ReplicaGroupMeshAxesAttr(groups).axes]
+    axes = [stablehlo.AxisRefAttr(ref).name for ref in ir.ArrayAttr(stablehlo.ReplicaGroupMeshAxesAttr(groups).axes)]
     others = places[device].keys() - axes
     members = (i for i, place in enumerate(places) if all(place[name] == places[device][name] for name in others))
     return sorted(members, key=lambda i: [places[i][name] for name in axes])

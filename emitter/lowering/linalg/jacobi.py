@@ -8,7 +8,6 @@ A large matrix starts from the vectors that `bisection` finds. Mostly a few prod
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 from jax2tflite.emitter.ir import I32, Dim, Value, Values, b, constant, dims, ops
 from jax2tflite.emitter.ir.loops import while_loop
@@ -24,20 +23,8 @@ _NUDGED, _SWEPT = 1e-7, 1e-6
 
 Slack = Callable[[Value], Value]
 """From the diagonal, the norm's part in what counts as 0."""
-
-
-class _Rotation(NamedTuple):
-    """Row i gains `sine[i]` times the row `partners[i]`, and loses `versine[i]` times itself.
-
-    The versine, 1 - cosine, keeps its digits at small angles. Cosines rounded to 1 would make the rows grow.
-    """
-
-    partners: Value
-    sine: Value
-    versine: Value
-
-    def __call__(self, a: Value) -> Value:
-        return a + (self.sine * b.gather(a, self.partners, 1) - m.times(a, self.versine))
+Rotation = Callable[[Value], Value]
+"""Of a matrix's rows."""
 
 
 def _bound(own: Value, other: Value) -> Value:
@@ -45,7 +32,7 @@ def _bound(own: Value, other: Value) -> Value:
     return b.sqrt(abs(own * other)) * _TOLERANCE + _NEGLIGIBLE
 
 
-def _rotation(partners: Value, own: Value, coupling: Value) -> _Rotation:
+def _rotation(partners: Value, own: Value, coupling: Value) -> Rotation:
     """The one that clears `coupling`: in a Hermitian matrix with the diagonal `own`, what joins each pair."""
     other = b.gather(own, partners, 1)
     # Rounding must not give the two rows of a pair different angles.
@@ -57,7 +44,9 @@ def _rotation(partners: Value, own: Value, coupling: Value) -> _Rotation:
     tangent = b.where(turns, m.over(coupling, half_gap + reach), 0)
     square = m.squared_norm(tangent, 2)
     secant = b.sqrt(square + 1)
-    return _Rotation(partners, m.over(tangent, secant), square / (secant * (secant + 1)))
+    # The versine, 1 - cosine, keeps its digits at small angles. Cosines rounded to 1 would make the rows grow.
+    sine, versine = m.over(tangent, secant), square / (secant * (secant + 1))
+    return lambda a: a + (sine * b.gather(a, partners, 1) - m.times(a, versine))
 
 
 def _coupled(a: Value, slack: Slack | None, share: float) -> Value:
@@ -67,7 +56,7 @@ def _coupled(a: Value, slack: Slack | None, share: float) -> Value:
     return (absolute(a) > bound) & b.not_equal(m.row_numbers(a), m.column_numbers(a))
 
 
-def _nudge(a: Value, slack: Slack) -> Callable[[Value], Value]:
+def _nudge(a: Value, slack: Slack) -> Rotation:
     """The rotation of rows that clears, to first order, all couplings that are small beside their pair's gap."""
     own = b.expand_dims(b.real(m.diagonal(a)), 2)
     a, gap = m.times(a + m.adjoint(a), 0.5), own - b.swap_last(own)
@@ -121,7 +110,7 @@ def eigh(a: Value, *, lower: bool, ascending: bool = True) -> list[Value]:
         return [a, b.real(m.diagonal(a))]
     a = m.hermitian(a, lower)
 
-    def rotated(rotate: Callable[[Value], Value], a: Value, vectors: Value) -> list[Value]:
+    def rotated(rotate: Rotation, a: Value, vectors: Value) -> list[Value]:
         return [rotate(m.adjoint(rotate(a))), rotate(vectors)]
 
     def step(partners: Value, a: Value, vectors: Value) -> list[Value]:
@@ -184,7 +173,7 @@ def _shortened(a: Value) -> Value:
 def _orthogonalized(state: Values, is_near: bool) -> Values:
     """Hestenes' one-sided method: rotate the rows of the first until they are orthogonal, and the others with them."""
 
-    def rotated(rotate: Callable[[Value], Value], *state: Value) -> list[Value]:
+    def rotated(rotate: Rotation, *state: Value) -> list[Value]:
         return [rotate(x) for x in state]
 
     def step(partners: Value, rows: Value, *followers: Value) -> list[Value]:

@@ -1,0 +1,89 @@
+"""Seeded loops that read and write a small buffer in many ways, with the passes set to treat it as large."""
+
+import os
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from jax2tflite.emitter.passes.loops import journals, recurrences, stacks, writes
+from tests.support import check, rand
+
+ROWS, WIDTH = 40, 3
+PLACES = [
+    lambda i, at: i,
+    lambda i, at: i - 1,
+    lambda i, at: i + 2,
+    lambda i, at: ROWS - 1 - i,
+    lambda i, at: 2 * i,
+    lambda i, at: i % 7,
+    lambda i, at: at[0],
+    lambda i, at: at[1] + i // 9,
+]
+READS = [
+    lambda x, p, at: x[p],
+    lambda x, p, at: x[p, ::-1] + x[0],
+    lambda x, p, at: x[p, at[1] % WIDTH] * jnp.ones(WIDTH, x.dtype),
+    lambda x, p, at: x[at].sum(0),
+    lambda x, p, at: lax.dynamic_slice_in_dim(x, p, 2).max(0),
+    lambda x, p, at: x.at[p].get(mode="fill", fill_value=1),
+    lambda x, p, at: lax.fori_loop(0, 9, lambda k, row: jnp.maximum(row, x[p - k]), x[p]),
+    lambda x, p, at: lax.cond(at[0] > 2, lambda: x[p], lambda: x[p + 1]),
+]
+WRITES = [
+    lambda x, p, at, row: x.at[p].set(row),
+    lambda x, p, at, row: x.at[p].add(row),
+    lambda x, p, at, row: x.at[p, 1].set(row[0]),
+    lambda x, p, at, row: x.at[p, 1:].min(row[:2]),
+    lambda x, p, at, row: x.at[at + p].add(row),
+    lambda x, p, at, row: x.at[at, at % WIDTH].max(row[:2]),
+    lambda x, p, at, row: lax.dynamic_update_slice(x, jnp.stack([row, -row]), (p, 0)),
+    lambda x, p, at, row: lax.dynamic_update_slice(x, row[None, :2], (p, at[0])),
+]
+
+
+@pytest.fixture(autouse=True)
+def small_is_large(monkeypatch):
+    settings = {
+        journals: {"_LEAST_BUFFER": 0, "_LEAST_SHARE": 1, "_LEAST_BLOCK": 2},
+        writes: {"_LEAST_BUFFER": 0, "_LEAST_SHARE": 1},
+        stacks: {"_LEAST_TRIPS": 0, "_LEAST_STACKED": 0, "_START": 1, "_CACHED": 0, "_LONG": 32},
+        recurrences: {"_LEAST_TRIPS": 0},
+    }
+    for module, values in settings.items():
+        for name, value in values.items():
+            monkeypatch.setattr(module, name, value)
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("EXAMPLES", 15))))
+def test_a_random_loop(seed):
+    random = np.random.default_rng(seed)
+
+    def some(choices, *counts):
+        return [
+            (random.choice(choices), random.choice(PLACES[: random.choice([4, 8])]))
+            for _ in range(random.choice(counts))
+        ]
+
+    before, written, after = some(READS, 0, 1, 2), some(WRITES, 1, 1, 2), some(READS, 0, 0, 1)
+    first, reverse, dtype = random.integers(3), random.random() < 0.3, random.choice([np.float32, np.int32])
+
+    def function(buffer, ats, rows):
+        def step(state, inputs):
+            (i, x), (at, row) = state, inputs
+            row = row + sum(read(x, place(i, at), at) for read, place in before)
+            row = jnp.tanh(row) if dtype == np.float32 else row % 100
+            for write, place in written:
+                x = write(x, place(i, at), at, row)
+            return (i + 1, x), row + sum(read(x, place(i, at), at) for read, place in after)
+
+        return lax.scan(step, (first, buffer), (ats, rows), reverse=reverse)
+
+    def sample(trips):
+        floats = (rand(n, WIDTH, seed=seed) * 3 for n in (ROWS, trips))
+        buffer, rows = (x.astype(dtype) for x in floats)
+        return buffer, random.choice(np.int32([-3, 0, 1, 2, 3, 4, 5, 99]), (trips, 2)), rows
+
+    symbolic = {"shapes": (None, "t, _", "t, _"), "more": [sample(1), sample(50)]} if seed % 4 == 0 else {}
+    check(function, *sample(random.choice([19, 37, ROWS])), backend="tf" if seed % 7 == 6 else "direct", **symbolic)

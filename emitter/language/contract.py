@@ -1,17 +1,15 @@
 """Finds the parts of a step function, from tokens, positions and a cache to logits and the cache."""
 
 import dataclasses
-import re
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 from jax2tflite.emitter.frontend.entry import Entry, Port, load_bound
 from jax2tflite.emitter.ir import BOOL, Dim, Shape, b, dims, dtypes, walk
 from jax2tflite.emitter.ir.ops import UpdateSlice
-from jax2tflite.emitter.parity.state import State, paired
+from jax2tflite.emitter.parity.state import POSITIONS, State, paired
 from jax2tflite.schemas import InvalidArtifact, InvalidOption, Limits, listed
 
-_POSITIONS = re.compile(r"pos|start|offset|index|step|length", re.IGNORECASE)
 _FORM = (
     "format=litertlm takes a function from tokens int32[1, t], their positions int32[t] and a cache, "
     "to logits [1, t, vocabulary] and the cache."
@@ -96,7 +94,7 @@ def _parts(entry: Entry) -> Step:
     if len(integers) != 2:
         fault = f"has the integer inputs {_spelled(integers)}" if integers else "has no integer input"
         _refuse(entry, fault, "It needs two, the tokens and their positions. Compute all else from those.")
-    tokens, positions = sorted(integers, key=lambda x: (bool(_POSITIONS.search(x.name)), -len(x.shape)))
+    tokens, positions = sorted(integers, key=lambda x: (bool(POSITIONS.search(x.name)), -len(x.shape)))
     caches = paired(rest, entry.outputs)
     if loose := [x for x in rest if x not in [each.given for each in caches]]:
         remedy = "Return each part of the cache in the shape and type that it came in, and give weights as `weights`."

@@ -11,7 +11,7 @@ from jax2tflite.emitter.frontend.artifact.flattened import Index
 from jax2tflite.emitter.frontend.artifact.mlir import NotRunnable
 from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.ir import Array
-from jax2tflite.emitter.parity import generation, probes
+from jax2tflite.emitter.parity import generation, probes, state
 from jax2tflite.emitter.parity.reference import LIGHT, Endless, Reference
 from jax2tflite.emitter.parity.samples import EXPECTED, Sample
 
@@ -31,6 +31,8 @@ class Case:
     """How a generated sample was drawn."""
     taken: Mapping[Index, int] = dataclasses.field(default_factory=dict)
     """For each condition that is watched, a bit for each way that it went in JAX."""
+    steps: Sequence[Sample] = ()
+    """Of a stream that ends in this sample. A model goes through them on its own state."""
 
     @property
     def is_finite(self) -> bool:
@@ -58,6 +60,7 @@ class Cases:
     def __init__(self, entry: Entry, samples: Sequence[Sample], strict: bool, seconds: float) -> None:
         self.entry, self._samples, self._strict = entry, samples, strict
         self.reference = Reference(entry, seconds)
+        self.states = state.states_of(entry)
         self.ordinary: list[Case] = []
         self.probes: list[Case] = []
         self.notes: list[str] = []
@@ -76,6 +79,7 @@ class Cases:
             return
         if all(case.is_void for case in self.ordinary):
             self.unverified = f"JAX itself gives only NaN on the inputs tried, which proves nothing. {_SEND_SAMPLES}"
+        self._add_streams(probing)
         for sample in self._probes() if probing else ():
             with contextlib.suppress(NotRunnable):
                 self.probes.append(self._run(sample))
@@ -83,6 +87,17 @@ class Cases:
             self.notes.append("Each of JAX's outputs is constant on the inputs tried, so they prove little.")
         if self.reference.work(self.ordinary[0].sample.sizes) > LIGHT:
             self.reference.release()
+
+    def _add_streams(self, is_float: bool) -> None:
+        """A quantized model is made for the states that arise, so there streams take the place of drawn state."""
+        replacing, streams = not is_float and not self._samples, []
+        for number in range(1, 2 + replacing) if self.states else ():
+            steps = state.inputs_of_a_stream(self.entry, self.states, self._samples, number)
+            with contextlib.suppress(NotRunnable):
+                case = self._run(state.fed_back(self.states, steps, lambda sample: self._run(sample).want))
+                if case.is_finite and not case.is_constant:
+                    streams.append(dataclasses.replace(case, steps=steps))
+        self.ordinary = streams if replacing and streams else self.ordinary + streams
 
     def _probes(self) -> Iterator[Sample]:
         first = self.ordinary[0].sample

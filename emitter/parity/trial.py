@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from jax2tflite.emitter.ir import Array
-from jax2tflite.emitter.parity import wording
+from jax2tflite.emitter.parity import state, wording
 from jax2tflite.emitter.parity.cases import Case, Cases
 from jax2tflite.emitter.parity.comparison import Judge
 from jax2tflite.emitter.parity.culprit import Failure
@@ -115,6 +115,8 @@ class Trial:
         )
         try:
             failure = self._compare(check, case, runtime, runtime.run(self._cases.entry, sample.inputs))
+            if case.steps and check.status == "pass":
+                failure = self._on_its_own_state(check, case, runtime)
         except RunFailed as reason:
             check.status, check.detail = reason.status, f"the model {reason}"
         if (
@@ -129,6 +131,21 @@ class Trial:
         if check.failed and check.decisive:
             self._failures.append((check, case, runtime, failure))
         return check
+
+    def _on_its_own_state(self, check: Check, case: Case, runtime: Runtime) -> Failure | None:
+        """For a step that is right on JAX's state. In a float model it is rounding that builds up: a note."""
+        entry = self._cases.entry
+        last = state.fed_back(self._cases.states, case.steps, lambda sample: runtime.run(entry, sample.inputs))
+        got = runtime.run(entry, last.inputs)
+        if not self._steadiness:
+            return self._compare(check, case, runtime, got)
+        outputs = [self._judge(x.name, got[x.name], case.want[x.name], finite_only=True) for x in check.outputs]
+        if wrong := [output for output in outputs if not output.passed]:
+            note = f"Rounding builds up in the state: at {case.sample.name}, {wording.difference(wrong)}."
+            self.notes += [note] if runtime.name == self.checks[0].runtime else []
+        else:
+            check.outputs = outputs
+        return None
 
     def _doubt(self, check: Check, case: Case, runtime: Runtime) -> str | None:
         """Why a probe that failed does not show the model to be wrong."""

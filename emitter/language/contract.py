@@ -161,7 +161,7 @@ def _context(decode: Step) -> Dim:
     positions = program.inputs[decode.positions.name]
     lengths = {
         size
-        for node in program.values
+        for node in walk(program.outputs[cache.returned.name] for cache in decode.caches)
         if isinstance(node, UpdateSlice)
         for size, written, start in zip(node.shape, node.update.shape, b.unstack(node.start, 0))
         if size != written and positions in walk([start], lambda x: not x.is_discrete)

@@ -109,10 +109,11 @@ def _quantized(
     model: ModelFile, extra: Sequence[Entry], text: Text, options: Options, report: Report, stage: Progress
 ) -> ModelFile:
     """The signature that it learns through is the last, and does not stay in the model."""
-    samples = {
-        entry.name: [{"tokens": np.array([row], np.int32)} for row in text.to_learn_from(entry.inputs[0].shape[1])]
-        for entry in extra
-    }
+    samples = {}
+    for entry in extra:
+        positions = np.arange(entry.inputs[0].shape[1], dtype=np.int32)
+        rows = np.array(text.to_learn_from(len(positions)), np.int32)
+        samples[entry.name] = [{"tokens": row[None], "input_pos": positions} for row in rows]
     done = quantize.quantize(model, with_a_budget(options), samples, stage)
     report.quantization = done.facts
     report.notes += done.notes

@@ -35,9 +35,10 @@ def calibrating(steps: Steps, length: int, options: Options, limits: Limits) -> 
     step = max(steps.prefills, key=lambda x: (bool(x.logits), dims.roughly(x.length)))
     step = step.pinned({step.length: length, step.free_context: length}, limits)
     program = _adapted(step, length if dims.is_symbolic(steps.context) else steps.context, bool(step.logits))
-    given = {x: b.full(x.shape, 0, x.dtype) for name, x in program.inputs.items() if name != "tokens"}
+    inputs = {name: program.inputs[name] for name in ("tokens", "input_pos")}
+    given = {x: b.full(x.shape, 0, x.dtype) for name, x in program.inputs.items() if name not in inputs}
     program = dataclasses.replace(program, outputs=dict([list(program.outputs.items())[-1]]))
-    program = storage.with_inputs(program, given, {"tokens": program.inputs["tokens"]})
+    program = storage.with_inputs(program, given, inputs)
     return _entry(CALIBRATION, step, compiler.legalize(program, options))
 
 

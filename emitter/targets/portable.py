@@ -5,7 +5,7 @@ from jax2tflite.emitter.passes import CARRIED, CHOSEN, OPTIMIZED, Pass, is_fast
 from jax2tflite.emitter.passes.fuse import attention
 from jax2tflite.emitter.passes.legalize import ranks
 from jax2tflite.emitter.passes.loops import journals, recurrences, stacks, trimming, writes
-from jax2tflite.emitter.passes.tune import delegation, subpixel, swaps
+from jax2tflite.emitter.passes.tune import delegation, queries, scores, subpixel, swaps
 from jax2tflite.emitter.targets import Target
 from jax2tflite.emitter.tflite.dot_products import make_rows_odd
 from jax2tflite.schemas import Options
@@ -22,6 +22,11 @@ def _is_fast_float(options: Options) -> bool:
 
 def _has_float_loops(options: Options) -> bool:
     """Calibration measures a loop as it was written, and TensorFlow updates its state in place."""
+    return not options.is_calibrated and not options.is_plain_tensorflow
+
+
+def _has_float_data(options: Options) -> bool:
+    """Whether XNNPACK multiplies computed tensors in float32, whatever the weights are."""
     return not options.is_calibrated and not options.is_plain_tensorflow
 
 
@@ -44,6 +49,8 @@ TARGET = Target(
     tuning=[
         Pass("transposed convolutions by phases", CHOSEN, Rules(subpixel)),
         Pass("read caches in place", CHOSEN, Rules(attention.single_row_in_place), when=_is_fast_float),
+        Pass("put keys on the left", CHOSEN, Rules(queries), when=_has_float_data),
+        Pass("keep scores in shape", CHOSEN, Rules(scores), when=_has_float_data),
         Pass("batch norms in one pass", CHOSEN, _BATCH_NORMS, when=_is_fast_float),
         Pass("patches as rows", CHOSEN, Rules(swaps.patches_as_rows), when=_is_fast_float),
         Pass("depthwise filters in pieces", CHOSEN, Rules(swaps.depthwise_in_pieces), when=_is_fast_float),

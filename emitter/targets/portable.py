@@ -55,7 +55,6 @@ TARGET = Target(
         Pass("patches as rows", CHOSEN, Rules(swaps.patches_as_rows), when=_is_fast_float),
         Pass("depthwise filters in pieces", CHOSEN, Rules(swaps.depthwise_in_pieces), when=_is_fast_float),
         Pass("enlarge by gathers", CHOSEN, Rules(swaps.nearest_by_gathers), when=_is_fast_float),
-        Pass("stream weights", CHOSEN, swaps.tune_kernels, when=_is_fast_float),
         Pass("add gates together", CHOSEN, Rules(trimming.gates_together), when=_is_float),
         Pass("stack results in blocks", CHOSEN, stacks.stack_in_blocks, when=_has_float_loops),
     ],

@@ -1,40 +1,18 @@
-"""Swaps float kernels for equal ones that measured faster on a CPU. docs/performance.md has the ratios."""
+"""Swaps float kernels for equal ones that do less work, on x86-64 and on ARM64. benchmarks/kernels.py measures each."""
 
 import itertools
 from collections.abc import Sequence
 
 import numpy as np
 
-from jax2tflite.emitter.ir import F32, Dim, Program, Rules, Value, b, constant, dims, fusion, ops, rule
+from jax2tflite.emitter.ir import F32, Dim, Value, b, constant, dims, fusion, ops, rule
 from jax2tflite.emitter.ir.ops import Activated, Add, Mul, Sub
-from jax2tflite.emitter.passes.fuse.layers import is_pointwise, per_channel
+from jax2tflite.emitter.passes.fuse.layers import per_channel
 from jax2tflite.emitter.passes.fuse.resizing import nearest_pixels
 
 _LARGE_PATCH, _COLOURS = 64, 4
 _DEPTHWISE_TAPS = 25
 _FEW_CHANNELS = 32
-_FEW_ROWS, _LARGE_LAYER, _LARGE_MODEL = 64, 1 << 16, 1 << 21
-
-
-def tune_kernels(program: Program) -> Program:
-    weights = sum(x.size for x in {node.inputs[1] for node in program.values if is_pointwise(node)})
-    return Rules(streamed_weights)(program) if dims.at_most(_LARGE_MODEL, weights) else program
-
-
-@rule
-def streamed_weights(node: ops.Layer) -> Value | None:
-    """With few rows, a layer waits for its weights to come from memory, and a convolution's kernel waits less.
-
-    XNNPACK would take a window of one pixel for a FULLY_CONNECTED again, so each row is folded into two pixels.
-    """
-    (x, weights, bias), rows = node.inputs, dims.product(node.shape[:-1])
-    if not is_pointwise(node) or not weights.is_constant or weights.size < _LARGE_LAYER:
-        return None
-    if not dims.at_most(rows, _FEW_ROWS) or x.shape[-1] % 2 or x.shape[-1] != weights.shape[-1]:
-        return None
-    half = x.shape[-1] // 2
-    pixels, filters = b.reshape(x, (1, rows, 2, half)), b.reshape(weights, (node.shape[-1], 1, 2, half))
-    return b.reshape(ops.Conv(pixels, filters, bias, node.activation), node.shape)
 
 
 @rule

@@ -14,16 +14,15 @@ from tests.support import check, export, rand
 
 
 @both
-@pytest.mark.parametrize(("rows", "op"), [(1, "CONV_2D"), (5, "CONV_2D"), (65, "FULLY_CONNECTED")])
-def test_large_weights_are_streamed_past_few_rows_and_still_stored_once(rows, op, backend):
+def test_a_large_layer_on_few_rows_is_plain_and_shares_its_table(backend):
     table = jnp.asarray(rand(2100, 1024) / 32, jnp.float16)
 
     def function(ids):
         weights = table.astype(np.float32)
         return nn.relu(weights[ids] @ weights.T + rand(2100))
 
-    model = check(function, np.arange(rows, dtype=np.int32)[None], backend=backend)
-    assert model.counts[op] == 1
+    model = check(function, np.arange(5, dtype=np.int32)[None], backend=backend)
+    assert model.counts["FULLY_CONNECTED"] == 1
     assert len(model.content) < 1.01 * 4 * table.size
 
 
@@ -125,13 +124,13 @@ def test_padding_by_reflection_copies_once_for_each_axis():
     assert check(lambda x: jnp.pad(x, 1, "reflect"), rand(5, 6)).counts["CONCATENATION"] == 2
 
 
-def test_signatures_share_weights_that_only_one_of_them_streams(tmp_path):
+def test_signatures_of_many_and_few_rows_share_weights(tmp_path):
     layer = linen(nn.Sequential([nn.LayerNorm(), nn.Dense(2100)]), rand(1, 1024))
     artifacts = {name: tmp_path / name for name in ("prefill", "decode")}
     for path, rows in zip(artifacts.values(), (100, 1)):
         path.write_bytes(export(layer, rand(rows, 1024)))
     report = emitter.convert(artifacts, tmp_path / "model.tflite", Options(backend="direct"))
-    assert (report.verdict, report.model.ops["CONV_2D"], report.model.ops["FULLY_CONNECTED"]) == ("pass", 1, 1)
+    assert (report.verdict, report.model.ops["FULLY_CONNECTED"]) == ("pass", 2)
     assert report.model.size < 1.01 * 4 * 2100 * 1024
 
 

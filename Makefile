@@ -12,12 +12,14 @@ WITH_ARM = $(if $(wildcard .tools/arm/ready),JAX2TFLITE_ARM=$(abspath .tools/arm
 
 .PHONY: install serve test lint fuzz faults old-runtime lavapipe arm-runtime docs pins
 
+# The sandbox may not write bytecode, and without it each command compiles the package again.
 install: $(INSTALLED)
+	$(BIN)/python -m compileall -q emitter jax2tflite schemas service
 
-serve: $(INSTALLED)
+serve: install
 	$(WITH_OLD_RUNTIME) $(WITH_LAVAPIPE) $(WITH_ARM) $(BIN)/jax2tflite serve
 
-test: $(INSTALLED)
+test: install
 	$(WITH_OLD_RUNTIME) $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: $(INSTALLED)

@@ -35,7 +35,9 @@ def _has_fast_loops(options: Options) -> bool:
 
 
 _BATCH_NORMS = Rules(swaps.centred_batch_norm, swaps.batch_norm_in_one_pass)
-_DELEGATED = Rules(delegation.broadcast_by_ones, delegation.pad_by_concatenation, once=True)
+_DELEGATED = Rules(
+    delegation.broadcast_by_ones, delegation.pad_by_concatenation, delegation.padding_off_by_gather, once=True
+)
 
 TARGET = Target(
     "The CPU",

@@ -10,11 +10,11 @@ from jax2tflite.emitter.ir.ops import Gather, UpdateSlice, Variable
 from jax2tflite.emitter.passes.loops.counting import Counted, State, last_of, state_of, with_each_counted
 
 _LEAST_TRIPS, _LEAST_STACKED = 32, 1 << 13
-_START = 1 << 16
+_START = 1 << 14
 """Starting a loop takes about as long as copying this many elements."""
 _CACHED = 1 << 14
 """Larger blocks are slower to copy, so fewer of them make the next."""
-_LONG = 1 << 16
+_LONG = 1 << 14
 """The count of trips that a loop of symbolic length is laid out for."""
 _FEW = 64
 

@@ -6,7 +6,9 @@ import numpy as np
 
 from jax2tflite.emitter.ir import SMALL, Program, Rules, Shape, Value, b, constant, dims, fusion, on_behalf_of, rule
 from jax2tflite.emitter.ir.dtypes import CARRIERS, F32
-from jax2tflite.emitter.ir.ops import Broadcast, Elementwise, Mean, Pad, Reshape, Sum, Tile
+from jax2tflite.emitter.ir.ops import Broadcast, Elementwise, Mean, Pad, Reshape, Slice, Sum, Tile
+
+_LONG_ROW = 16
 
 
 def _is_small(shape: Shape) -> bool:
@@ -32,6 +34,16 @@ def pad_by_concatenation(node: Pad) -> Value | None:
         low, high = ([constant(np.full(shape, fill.data))] if shape[axis] != 0 else [] for shape in shapes)
         x = b.concatenate([*low, x, *high], axis) if low or high else x
     return x
+
+
+@rule
+def padding_off_by_gather(node: Slice) -> Value | None:
+    """With an end that is computed, STRIDED_SLICE moves one element at a time. GATHER moves rows."""
+    x, count = node.x, node.shape[0]
+    if x.is_fixed or node.shape[1:] != x.shape[1:] or (node.start[0], node.step[0]) != (0, 1):
+        return None
+    is_computed = dims.is_symbolic(count) and dims.is_symbolic(x.shape[0] - count) and dims.at_most(1, count)
+    return b.gather(x, b.iota(count)) if is_computed and dims.at_most(_LONG_ROW, dims.product(x.shape[1:])) else None
 
 
 def tile_broadcasts(program: Program) -> Program:

@@ -42,6 +42,8 @@ _DELEGATED = Rules(
 TARGET = Target(
     "The CPU",
     looping=[
+        Pass("write under conditions", CARRIED, Rules(writes.conditional_write), when=_has_float_loops),
+        Pass("drop unused results", CARRIED, trimming.drop_unused_state, when=_has_float_loops),
         Pass("carry windows", CARRIED, journals.carry_windows, when=_has_float_loops),
         Pass("defer writes", CARRIED, writes.defer_writes, when=_has_float_loops),
         Pass("stack at once", CARRIED, stacks.stack_at_once, when=_has_float_loops),

@@ -26,29 +26,37 @@ def _interpolates(matrix: Value) -> bool:
 
 
 @rule
-def _linear_resize(node: ops.Matmul) -> Value | None:
+def _linear_resize(node: ops.Matmul, *, facts: Analysis) -> Value | None:
     x, y = node.inputs
-    if y.is_fixed and _interpolates(y):
+    if y.is_fixed and _interpolates(y) and not _spreads_nan(node, facts):
         return _resized(x, -1, y.shape[-1], ops.ResizeBilinear)
-    return _resized(y, -2, x.shape[-2], ops.ResizeBilinear) if x.is_fixed and _interpolates(b.swap_last(x)) else None
+    if x.is_fixed and _interpolates(b.swap_last(x)) and not _spreads_nan(node, facts):
+        return _resized(y, -2, x.shape[-2], ops.ResizeBilinear)
+    return None
+
+
+def _spreads_nan(node: ops.Matmul, facts: Analysis) -> bool:
+    """In a product, one NaN or infinity spoils its whole row, however many of the weights are 0."""
+    is_exposed = any(not x.is_fixed and not facts(x).is_finite for x in node.inputs)
+    return is_exposed and facts.shows_nan(facts.originals.get(node, node))
 
 
 @rule
 def _banded_product(node: ops.Matmul, *, facts: Analysis) -> Value | None:
     """Any other filter's matrix is too large to store, so each call would compute it. Yet it is zero off a band."""
     x, y = node.inputs
+    if x.is_fixed == y.is_fixed or x.is_constant or y.is_constant or node.dtype != F32 or _spreads_nan(node, facts):
+        return None
     if x.is_fixed:
-        return _by_band(x, y, facts)
-    turned = _by_band(b.swap_last(y), b.swap_last(x), facts) if y.is_fixed else None
+        return _by_band(x, y)
+    turned = _by_band(b.swap_last(y), b.swap_last(x))
     return turned and b.swap_last(turned)
 
 
-def _by_band(matrix: Value, x: Value, facts: Analysis) -> Value | None:
+def _by_band(matrix: Value, x: Value) -> Value | None:
     """Each block of the matrix's rows takes only the rows of `x` that it weighs."""
     after, before = matrix.shape[-2:]
-    if matrix.is_constant or x.is_fixed or not matrix.size == after * before <= _LARGEST_MATRIX:
-        return None
-    if x.dtype != F32 or not facts(x).is_finite:
+    if not matrix.size == after * before <= _LARGEST_MATRIX:
         return None
     weights = np.pad(evaluate([matrix], {})[0].reshape(after, before), ((0, -after % _BLOCK), (0, 0)))
     blocks = weights.reshape(-1, _BLOCK, before)

@@ -3,8 +3,10 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
-from jax2tflite.emitter.ir import I32, Program, Rules, Value, b, dims, ops, rule, walk
+from jax2tflite.emitter.ir import I32, Analysis, Program, Rules, Value, b, dims, ops, rule, walk
 from jax2tflite.emitter.ir.ops import Activated, Add, Dense, Gather, Reshape, Result, Slice, While
+
+_Kept = Mapping[Value, list[int]]
 
 
 @rule
@@ -20,22 +22,22 @@ def project_inputs_first(node: Dense) -> Value | None:
 
 
 def drop_unused_state(program: Program) -> Program:
-    """A scan's stacked outputs, for one, are often thrown away."""
-    used: dict[While, set[int]] = defaultdict(set)
+    """A scan's stacked outputs, for one, are often thrown away. A branch's results go likewise."""
+    used: dict[Value, set[int]] = defaultdict(set)
     for node in program.values:
-        if isinstance(node, Result) and isinstance(node.control, While):
+        if isinstance(node, Result):
             used[node.control].add(node.index)
-    kept = {loop: _needed(loop, indices) for loop, indices in used.items()}
-    return Rules(_of_a_smaller_loop, once=True)(program, kept=kept) if kept else program
+    kept = {x: _needed(x, indices) if isinstance(x, While) else sorted(indices) for x, indices in used.items()}
+    return Rules(_of_fewer_results, once=True)(program, kept=kept) if kept else program
 
 
 @rule
-def _of_a_smaller_loop(node: Result, *, original: Result, kept: Mapping[Value, list[int]]) -> Value | None:
-    if not isinstance(loop := node.control, While):
+def _of_fewer_results(node: Result, *, original: Result, facts: Analysis, kept: _Kept) -> Value | None:
+    if facts.originals.get(node.control) is not original.control:  # simplified to a result of something else
         return None
-    state = kept[original.control]
-    initial, variables, following = (tuple(x[i] for i in state) for x in (loop.initial, loop.variables, loop.following))
-    return Result(While(initial, variables, loop.condition, following), state.index(node.index))
+    state, fields = kept[original.control], node.control.fields
+    fewer = {name: tuple(each[i] for i in state) for name, each in fields.items() if isinstance(each, tuple)}
+    return Result(node.control.replace(**fewer), state.index(node.index))
 
 
 def _needed(loop: While, used: set[int]) -> list[int]:

@@ -1,7 +1,8 @@
 """Moves a loop's writes to a buffer out of the loop, where they are one scatter."""
 
 from jax2tflite.emitter.ir import BOOL, Program, Value, Values, b, constant, dims, rule
-from jax2tflite.emitter.ir.ops import Scatter, UpdateSlice
+from jax2tflite.emitter.ir.loops import branch
+from jax2tflite.emitter.ir.ops import If, Result, Scatter, Select, UpdateSlice
 from jax2tflite.emitter.lowering.combiners import REPLACE
 from jax2tflite.emitter.lowering.scatter import expanded
 from jax2tflite.emitter.passes.loops.counting import Counted, last_of, state_of, with_each_counted
@@ -22,6 +23,23 @@ def as_scatter(node: Value) -> Scatter | None:
     room = {axis: size - own for axis, (size, own) in enumerate(zip(x.shape, update.shape)) if size != own}
     starts = tuple(b.clip(b.unstack(start, 0)[axis], 0, most) for axis, most in room.items())
     return Scatter(x, update, constant(True, BOOL), starts, tuple(room), REPLACE)
+
+
+@rule
+def conditional_write(node: Select | Result) -> Value | None:
+    """A choice between a buffer and the same with a write is a write that may not count."""
+    match node:
+        case Select(condition, yes, no) if condition.size == 1:
+            pass
+        case Result(If(condition, if_true, if_false), index):
+            yes, no = if_true[index], if_false[index]
+        case _:
+            return None
+    for changed, same, when in ((yes, no, condition), (no, yes, ~condition)):
+        if same.free and not same.is_small and (write := as_scatter(changed)) and write.x is same:
+            nothing = [b.full(x.shape, 0, x.dtype) for x in write.inputs[1:]]
+            return write.on([same, *branch(b.reshape(when, ()), write.inputs[1:], nothing)])
+    return None
 
 
 def defer_writes(program: Program) -> Program:

@@ -144,3 +144,13 @@ def test_each_copy_of_an_unrolled_inner_loop_counts():
         return lax.scan(outer, jnp.log(x), length=2)[1]
 
     check(function, np.float32([-1, 2, 3]), backend="direct")
+
+
+@pytest.mark.parametrize("method", ["linear", "cubic"])
+def test_a_hole_spoils_a_resized_image_as_it_does_in_jax(method):
+    def function(x):
+        return jnp.nan_to_num(jax.image.resize(jnp.where(x > -3, x, jnp.nan), (2, 300), method), nan=7)
+
+    x = np.abs(rand(2, 150))
+    x[0, 9] = -4
+    check(function, x, backend="direct")

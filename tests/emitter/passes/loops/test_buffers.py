@@ -69,6 +69,8 @@ WRITES = {
     "max": lambda table, at, rows: table.at[at].max(rows),
     "twice": lambda table, at, rows: table.at[at[0]].add(rows[0]).at[at[1:], 3].add(rows[1:, 0]),
     "elements": lambda table, at, rows: table.at[at[0], at[1] % 16].set(rows[0, 0]),
+    "where": lambda table, at, rows: jnp.where(at[1] > 0, table.at[at[0]].set(rows[0]), table),
+    "cond": lambda table, at, rows: lax.cond(at[1] > 0, lambda: table, lambda: table.at[at].add(rows * rows)),
     "window": lambda table, at, rows: lax.dynamic_update_slice(table, rows[:, :5], (at[0], at[1])),
 }
 READS = {

@@ -38,6 +38,9 @@ def _steps(rows: Array) -> Array | None:
 
 def is_from_integers(x: object) -> bool:
     """Whether it is a constant that is derived, when it is needed, from as many integers."""
-    while isinstance(x, Constant) and isinstance(x.source, Value):
-        x = max(x.source.inputs, key=lambda each: (each.size, is_from_integers(each)))
-    return isinstance(x, Constant) and x.is_discrete
+    level = {x} if isinstance(x, Constant) else set()
+    while level and not any(each.is_discrete and not isinstance(each.source, Value) for each in level):
+        operands = [each.source.inputs for each in level if isinstance(each.source, Value)]
+        largest = (y for ys in operands for y in ys if y.size == max(other.size for other in ys))
+        level = {y for y in largest if isinstance(y, Constant)}
+    return bool(level)

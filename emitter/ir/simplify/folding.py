@@ -41,7 +41,8 @@ def folded(node: Value) -> Value | None:
             # Views go first. There two transposes cancel, and a slice of a stack does not compute the whole stack.
             recipe = cast(Value, node.x.source)
             moved = type(recipe)(*(node.replace(x=x) if x.rank else x for x in recipe.inputs), **recipe.attributes)
-            return Constant(moved) if isinstance(moved, ops.Cast) and moved.x.is_constant else moved
+            is_recipe = isinstance(moved, ops.Elementwise) and all(x.is_constant for x in moved.inputs)
+            return Constant(moved) if is_recipe else moved
     if node.is_small or _is_view(node):
         return constant(compute(node, *(x.data for x in node.inputs)))
     copies = isinstance(node, _View | ops.Reverse | Concatenate | ops.Gather)

@@ -4,7 +4,7 @@ Folding leaves those alone, to keep the file small. Here they become a float con
 find the integers in it again, which it then stores, or is to round all weights anyway.
 """
 
-from jax2tflite.emitter.ir import F32, Value, b, dims, ops, rule
+from jax2tflite.emitter.ir import F32, Value, b, dims, evaluate, ops, rule
 from jax2tflite.emitter.ir.grids import is_from_integers, own_steps
 from jax2tflite.emitter.ir.value import walk
 from jax2tflite.schemas import Options
@@ -14,8 +14,9 @@ def _as_constant(weights: Value, axes: tuple[int, ...], options: Options) -> Val
     """In a model that stays in float, one scale must serve along `axes`."""
     if weights.is_constant or not weights.is_fixed or weights.dtype != F32:
         return None
-    values = walk([weights])
-    if not any(x.is_constant and x.is_discrete and x.size * x.dtype.itemsize * 2 >= weights.size for x in values):
+    values, is_rounded = walk([weights]), options.quantize not in ("none", "float16")
+    stored = max((x.size * x.dtype.itemsize for x in values if x.is_constant and x.is_discrete), default=0)
+    if stored * (2 if is_rounded else 1) < weights.size:  # as int8, what is packed would take twice the room
         return None
     made: dict[Value, Value] = {}
     for node in values:
@@ -25,9 +26,9 @@ def _as_constant(weights: Value, axes: tuple[int, ...], options: Options) -> Val
             made[part] = rebuilt if rebuilt.is_constant else ops.Constant(rebuilt)
         made[node] = made[value]
     found = made[weights]
-    if options.quantize not in ("none", "float16"):
+    if is_rounded:
         return found
-    return found if is_from_integers(found) and own_steps(found.data, axes) is not None else None
+    return found if is_from_integers(found) and own_steps(evaluate([weights], {})[0], axes) is not None else None
 
 
 @rule

@@ -16,6 +16,7 @@ from jax2tflite.emitter.parity.thresholds import thresholds_of
 
 _MOST_APART, _LARGEST_TRIED = 4, 64
 _FEW_INTEGERS, _REDRAWS = 64, 6
+_NON_FINITE = "NaN and infinity"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +63,7 @@ def of_values(entry: Entry, ordinary: Sample, strict: bool) -> Iterator[Sample]:
     for name, vary, scale in _variations(inputs, strict):
         changed = {key: as_port(x, each.port) for key, each in inputs.items() if (x := vary(each)) is not None}
         whole = {**ordinary.inputs, **changed}
-        is_finite = vary is _non_finite or all(np.isfinite(x).all() for x in changed.values())
+        is_finite = name.startswith(_NON_FINITE) or all(np.isfinite(x).all() for x in changed.values())
         if is_finite and not any(all(np.array_equal(whole[key], other[key]) for key in inputs) for other in made):
             made.append(whole)
             yield Sample(name, "probe", whole, ordinary.sizes, scale=scale)
@@ -82,7 +83,7 @@ def _variations(inputs: Mapping[str, _Input], strict: bool) -> Iterator[tuple[st
     yield from magnitudes(1e-4)
     yield "zeros", _zeros, 1
     yield from magnitudes(100)
-    yield from [("NaN and infinity", _non_finite, 1)] if strict else []
+    yield from [(_NON_FINITE, _non_finite, 1)] if strict else []
     yield "ties", _ties, 1
     yield from magnitudes(1e-6, 1e4, 1e-2, 10)
     yield "large negative values", _negative, 300
@@ -93,6 +94,7 @@ def _variations(inputs: Mapping[str, _Input], strict: bool) -> Iterator[tuple[st
     yield "values just below the program's constants", partial(_thresholds, -1), 1
     for name in inputs if len(inputs) <= _MOST_APART else ():
         yield f"a zero row in {name}", only(name, _zero_row), 1
+        yield from [(f"{_NON_FINITE} in {name}", only(name, _non_finite), 1)] if strict else []
     for step in (0, 1, -1):  # one at a time, as a NaN that one of them makes may hide what the others do
         for name, each in inputs.items():
             for number in each.thresholds if len(each.thresholds) > 1 else ():

@@ -32,9 +32,9 @@ LOOKALIKES = {
 }
 
 
-def failed_probes(bench, function, lookalike, *args, **how):
+def failed_probes(bench, function, lookalike, *args, options=None, **how):
     bench.export(lookalike, *args, **how).convert(options={"parity": "off"})
-    report = bench.export(function, *args, **how).verify()
+    report = bench.export(function, *args, **how).verify(options=options)
     failed = [check for check in report.checks if check.failed and check.decisive]
     assert (report.verdict, {check.origin for check in failed}) == ("fail", {"probe"})
     return [check.sample for check in failed]
@@ -48,6 +48,11 @@ def test_a_probe_decides_the_verdict(bench, probe):
 def test_arithmetic_that_needs_no_rounding_excuses_nothing(bench):
     functions = (lambda x: jnp.where(2 * x - 1 == 74, 0, x)), (lambda x: x + 0)
     assert "the program's constants" in failed_probes(bench, *functions, X)
+
+
+def test_nan_in_one_input_alone(bench):
+    functions = jnp.add, lambda x, y: jnp.where(x == x, x + y, y)
+    assert failed_probes(bench, *functions, X, X, options={"numerics": "strict"})[0].startswith("NaN and infinity in")
 
 
 def test_a_fully_masked_row(bench):

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import math
 import sys
 from collections.abc import Iterator, Sequence
@@ -49,6 +50,7 @@ class Examiner:
         """Fills in the verdict and its grounds. The three take turns, so that no two hold the weights at once."""
         try:
             want = self._in_jax()
+            gc.collect()  # XLA's copy of the weights
             got = self._through_signatures(model, want)
             if got is not None:
                 self._in_the_engine(bundle, want, got)

@@ -1,55 +1,71 @@
-"""A language model as one file: one signature reads the prompt, and one adds a token. Run it in an empty folder."""
+"""GPT-2 with its published weights, in a loop of our own. Run it in an empty folder.
 
+python language_model.py [NAME]
+"""
+
+import json
 import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from ai_edge_litert.interpreter import Interpreter
+from huggingface_hub import snapshot_download
+from safetensors.numpy import load_file
+from stepping import Stepper
+from tokenizers import Tokenizer
 
-WORDS, WIDTH, CONTEXT = 500, 64, 32
-rng = np.random.default_rng(0)
-embedding, places = (jnp.asarray(rng.normal(0, 0.3, (n, WIDTH)), jnp.float32) for n in (WORDS, CONTEXT))
-query, key, value, mix = jnp.asarray(rng.normal(0, 0.5, (4, WIDTH, WIDTH)), jnp.float32)
-
-
-def decode(tokens, start, cache):
-    """Writes the tokens into the cache from `start` on, and predicts the one after them."""
-    positions = start + jnp.arange(tokens.shape[0])
-    x = embedding[tokens] + places[positions]
-    cache = jax.lax.dynamic_update_slice(cache, jnp.stack([x @ key, x @ value]), (0, start, 0))
-    scores = jnp.where(jnp.arange(CONTEXT) <= positions[:, None], x @ query @ cache[0].T / WIDTH**0.5, -jnp.inf)
-    x = x + jax.nn.gelu(jax.nn.softmax(scores) @ cache[1] @ mix)
-    return {"logits": (x @ embedding.T)[-1], "cache": cache}
+CONTEXT = 128
+name = sys.argv[1] if sys.argv[1:] else "distilbert/distilgpt2"
+files = ["*config.json", "tokenizer.json", "model.safetensors"]
+folder = Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns=files))
+config, params = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
 
 
-def prefill(tokens):
-    return decode(tokens, 0, jnp.zeros((2, CONTEXT, WIDTH)))
+def step(params, tokens, positions, cache):
+    """Writes the tokens into the cache at their positions, and predicts the one after them."""
+    params = {key.removeprefix("transformer."): each for key, each in params.items()}
+
+    def dense(name, x):
+        return x @ params[f"{name}.weight"] + params[f"{name}.bias"]
+
+    def normed(name, x):
+        return jax.nn.standardize(x, epsilon=1e-5) * params[f"{name}.weight"] + params[f"{name}.bias"]
+
+    x, cache = params["wte.weight"][tokens] + params["wpe.weight"][positions], dict(cache)
+    visible = jnp.arange(CONTEXT) <= positions[:, None]
+    for i in range(config["n_layer"]):
+        mixed = dense(f"h.{i}.attn.c_attn", normed(f"h.{i}.ln_1", x))[0]
+        q, k, v = (
+            each.reshape(tokens.shape[1], config["n_head"], -1).swapaxes(0, 1) for each in jnp.split(mixed, 3, -1)
+        )
+        for part, rows in ((f"k{i}", k), (f"v{i}", v)):
+            cache[part] = jax.lax.dynamic_update_slice(cache[part], rows, (0, positions[0], 0))
+        scores = jnp.where(visible, q @ cache[f"k{i}"].mT / q.shape[-1] ** 0.5, -1e30)
+        x += dense(f"h.{i}.attn.c_proj", (jax.nn.softmax(scores) @ cache[f"v{i}"]).swapaxes(0, 1).reshape(x.shape))
+        x += dense(f"h.{i}.mlp.c_proj", jax.nn.gelu(dense(f"h.{i}.mlp.c_fc", normed(f"h.{i}.ln_2", x))))
+    return {"logits": normed("ln_f", x[:, -1]) @ params["wte.weight"].T, "cache": cache}
 
 
-# 1. Export each entry point. The prompt may have any length that fits the cache.
-prompt_spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("t", constraints=[f"t <= {CONTEXT}"]), np.int32)
-step_specs = np.zeros(1, np.int32), np.int32(0), np.zeros((2, CONTEXT, WIDTH), np.float32)
-for function, specs in ((prefill, [prompt_spec]), (decode, step_specs)):
-    with open(f"{function.__name__}.jaxexport", "wb") as file:
-        file.write(jax.export.export(jax.jit(function))(*specs).serialize())
+# 1. Export one step for any number of tokens. The cache has its heads first, as the products read it.
+shape = config["n_head"], CONTEXT, config["n_embd"] // config["n_head"]
+cache = {f"{part}{i}": np.zeros(shape, np.float32) for part in "kv" for i in range(config["n_layer"])}
+(t,), spec = jax.export.symbolic_shape("t", constraints=[f"t <= {CONTEXT}"]), jax.ShapeDtypeStruct
+exported = jax.export.export(jax.jit(step))(params, spec((1, t), np.int32), spec((t,), np.int32), cache)
+Path("step.jaxexport").write_bytes(exported.serialize())
 
-# 2. Convert them together. Each file gives a signature its name, and the weights are stored once.
-command = "jax2tflite convert prefill.jaxexport decode.jaxexport --backend direct -o lm.tflite"
-subprocess.run(command.split(), check=True)
+# 2. Convert it.
+command = ["jax2tflite", "convert", "step.jaxexport", "--weights", folder, "--backend", "direct", "-o", "lm.tflite"]
+subprocess.run(command, check=True)
 
+# 3. Generate, and then go on from there.
+tokenizer, model, tokens = Tokenizer.from_file(str(folder / "tokenizer.json")), Stepper("lm.tflite"), []
+for prompt in ("The capital of France is", " And then"):
+    tokens += (given := tokenizer.encode(prompt).ids)
+    tokens += model.generate(given, most=10)
+print("text:", tokenizer.decode(tokens))
 
-# 3. Generate.
-def generate(prefill, decode, prompt, count):
-    tokens, state = list(prompt), prefill(tokens=np.int32(prompt))
-    for position in range(len(prompt), len(prompt) + count):
-        tokens.append(int(state["logits"].argmax()))
-        state = decode(tokens=np.int32(tokens[-1:]), start=np.array(position, np.int32), cache=state["cache"])
-    return tokens
-
-
-interpreter = Interpreter("lm.tflite")
-on_device = generate(*map(interpreter.get_signature_runner, ("prefill", "decode")), prompt=[5, 81, 300], count=20)
-
-assert on_device == generate(jax.jit(prefill), jax.jit(decode), prompt=[5, 81, 300], count=20)
-print("tokens:", on_device)
+# The last token is the one that JAX predicts from all the others.
+logits = jax.jit(step)(params, np.int32([tokens[:-1]]), np.arange(len(tokens) - 1), cache)["logits"]
+assert logits.argmax() == tokens[-1]

@@ -17,6 +17,7 @@ from jax2tflite.service.hooks.signing import sign
 from jax2tflite.service.jobs.errands import Errand, attempt
 from jax2tflite.service.node import Node
 from jax2tflite.service.settings import Settings
+from tests.emitter.language import tiny
 from tests.service.artifacts import Scaler, X, affine, npz, run
 from tests.service.harness import refusal, until
 from tests.service.hooks.registry import SECRET, running, write
@@ -47,6 +48,15 @@ def test_a_new_version_gets_its_model_report_and_verdict(registry):
     logged = registry.client.get_run(result["run_id"])
     assert (logged.info.status, logged.data.params["numerics"]) == ("FINISHED", "strict")
     assert logged.data.params["inputs"] == "my model.jaxexport, samples.npz, weights.npz"
+
+
+def test_a_chat_model_takes_the_tokenizer_beside_it(registry, tmp_path):
+    files = {f"tokenizer/{x.name}": x.read_bytes() for x in tiny.write_tokenizer(tmp_path).iterdir()}
+    files |= {"step.jaxexport": tiny.usual(), "samples.txt": tiny.TEXT.encode(), "merges.txt": b""}
+    result = registry.result(registry.register(files, format="litertlm", backend="direct", parity="off"))
+    assert result["model_uri"].endswith(".litertlm") and registry.download(result).startswith(b"LITERTLM")
+    inputs = registry.client.get_run(result["run_id"]).data.params["inputs"]
+    assert inputs == "step.jaxexport, samples.txt, tokenizer.json, tokenizer_config.json"
 
 
 def test_a_logged_model_with_several_artifacts(registry, tmp_path):

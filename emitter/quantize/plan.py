@@ -5,7 +5,8 @@ from collections.abc import Mapping, Set
 from typing import Any, NamedTuple
 
 from jax2tflite.emitter import targets
-from jax2tflite.emitter.quantize import hazards
+from jax2tflite.emitter.ir.grids import is_from_integers
+from jax2tflite.emitter.quantize import hazards, sensitivity
 from jax2tflite.emitter.quantize.graph import Graph, Place, is_plain_layer, keeps_channels, size_of, weights_of
 from jax2tflite.emitter.tflite import Operator, shape_of, type_of
 from jax2tflite.schemas import Options, Precision
@@ -73,6 +74,7 @@ class Planner:
         self.kept_wide = hazards.unbounded(graph, doubts)
         """The ops that must not compute on integers, and why. Calibration adds to them."""
         self._drowned = drowned
+        self._wider = self._worth_more_bits() if options.quantize in ("int8_weights", "int4_weights", "auto") else {}
 
     def plan(self, wishes: Mapping[Place, Wish]) -> Plan:
         """What is in float stays so up to the next layer. That spares conversions, and norms lose most by rounding."""
@@ -80,6 +82,8 @@ class Planner:
         usual = Wish(_PRECISIONS.get(self.options.quantize, "int8"), "")
         for place, op in self.graph.ops.items():
             precision, reason = wishes.get(place, Wish("float32", _LOGARITHM) if place in self._delicate else usual)
+            if place not in wishes and place not in self._delicate:
+                precision = self._wider.get(place, precision)
             if precision == "int4" and op.name == "CONV_2D" and place not in wishes:
                 precision = "int8"  # which is much faster there
             if op.name in ("QUANTIZE", "DEQUANTIZE"):
@@ -95,6 +99,19 @@ class Planner:
             if plan[place].method.gives_floats:
                 floats.update((op.subgraph, i) for i in op.raw.outputs)
         return plan
+
+    def _worth_more_bits(self) -> dict[Place, Precision]:
+        """The layers that lose far more than their share, if they are a small part of the model."""
+        graph = self.graph
+        layers = [op for op in graph.layers.values() if is_plain_layer(op)]
+        layers = [op for op in layers if not is_from_integers(graph.model.buffers.contents[op.inputs[1].buffer])]
+        found = dict[Place, Precision]()
+        if self.options.quantize == "int4_weights":
+            dense = [op for op in layers if op.name == "FULLY_CONNECTED" and self._takes_int4(op, op.inputs[1])]
+            found |= dict.fromkeys(sensitivity.on_few_rows(graph, dense), "int8")
+        if self._target.widens_weights:
+            found |= dict.fromkeys(sensitivity.on_raw_inputs(graph, layers), "float16")
+        return found
 
     def _for_weights(self, place: Place, op: Operator, precision: Precision) -> Choice:
         if (weights := weights_of(op)) is None:

@@ -63,6 +63,19 @@ def test_a_recipe_overrides_any_mode_and_its_last_entry_holds(mode):
     assert subject().snr(model) > 18
 
 
+def test_a_small_first_layer_and_a_small_head_get_more_bits_unless_a_recipe_says_otherwise():
+    def classify(patches):
+        x = jnp.tanh(jnp.tanh(patches @ weight(32, 32)) @ weight(32, 512)) @ weight(512, 256)
+        return jnp.tanh(x).mean(0) @ weight(256, 32)
+
+    def precisions(**options):
+        return list(Subject(classify, (rand(16, 32),)).convert(**options)[1].quantization.recipe.values())
+
+    assert precisions(quantize="int4_weights") == ["float16", "int4", "int4", "int8"]
+    assert precisions(quantize="int8_weights") == ["float16", "int8", "int8", "int8"]
+    assert precisions(quantize="int4_weights", quantize_recipe='{"*": "int4"}') == ["int4"] * 4
+
+
 def test_what_auto_and_recipes_refuse():
     with pytest.raises(InvalidSamples, match="has only one"):
         subject().convert(subject().samples[:1] * 3, quantize="auto")

@@ -1,0 +1,47 @@
+"""The layers that the graph itself shows to lose far more than their share, and that cost little to keep wider."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from jax2tflite.emitter.quantize.graph import Graph, Place, data_of, place_of, size_of, sizes_of, weights_of
+from jax2tflite.emitter.tflite import Operator
+
+_FIRST_SHARE, _FEW_ROWS_SHARE = 1 / 100, 1 / 10
+"""Of the weights, at most."""
+_FEW_ROWS = 1 / 16
+"""Beside the layer that has most."""
+_SYMBOLIC_SIZE = 64
+
+
+def on_raw_inputs(graph: Graph, layers: Sequence[Operator]) -> list[Place]:
+    """Most of an image or a sound is smooth, and a first layer's weights cancel that. Their rounding errors do not.
+
+    Only where it is as small a part of the work, since it then computes in float.
+    """
+    raw = graph.raw()
+    first = [op for op in layers if data_of(op) in raw]
+    is_small = _weights(first) <= _FIRST_SHARE * _weights(layers) and _work(first) <= 4 * _FIRST_SHARE * _work(layers)
+    return list(map(place_of, first)) if is_small else []
+
+
+def on_few_rows(graph: Graph, layers: Sequence[Operator]) -> list[Place]:
+    """Such as those after a pooling, or that compute one token. Their noise is not averaged over positions, and the
+    samples give them too few rows to learn from. The smallest come first."""
+    most, room, found = max(map(_rows, layers), default=0), _FEW_ROWS_SHARE * _weights(layers), list[Operator]()
+    for op in sorted(layers, key=lambda op: size_of(weights_of(op))):
+        uses = [use for use in graph.uses[weights_of(op).buffer] if weights_of(use)]
+        if max(map(_rows, uses)) <= _FEW_ROWS * most and _weights([*found, op]) <= room:
+            found.append(op)
+    return list(map(place_of, found))
+
+
+def _rows(op: Operator) -> int:
+    return math.prod(_SYMBOLIC_SIZE if size < 0 else size for size in sizes_of(op.outputs[0])[:-1])
+
+
+def _weights(layers: Iterable[Operator]) -> int:
+    return sum({weights_of(op).buffer: size_of(weights_of(op)) for op in layers}.values())
+
+
+def _work(layers: Iterable[Operator]) -> int:
+    return sum(_rows(op) * size_of(weights_of(op)) for op in layers)

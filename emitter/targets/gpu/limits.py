@@ -11,7 +11,7 @@ from typing import Any
 from jax2tflite.emitter.passes.devices.accelerator import LANES
 from jax2tflite.emitter.passes.devices.images import AXES
 from jax2tflite.emitter.targets import Misfits
-from jax2tflite.emitter.tflite import ModelFile, Operator, is_quantized, operators, shape_of, type_of
+from jax2tflite.emitter.tflite import ModelFile, Operator, is_quantized, is_resizable, operators, shape_of, type_of
 from jax2tflite.emitter.tflite.outputs import has_computed_sizes
 
 _FLOAT = frozenset({"float32", "int8"})
@@ -70,7 +70,8 @@ def faults(model: ModelFile) -> Misfits:
         elif op.name.startswith("UNSORTED_SEGMENT"):
             yield op, "The GPU accelerator loads no model with a scatter this large. Write that line another way."
         elif not any(checker.misfits(op)) and (what := checker.fault(op)):
-            yield op, f"The GPU accelerator gets {what} wrong. Write that line another way."
+            pin = ", or pin symbolic dimensions with `dims`" if any(map(is_resizable, op.inputs)) else ""
+            yield op, f"The GPU accelerator gets {what} wrong. Write that line another way{pin}."
 
 
 class _Checker:

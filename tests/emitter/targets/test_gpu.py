@@ -158,3 +158,10 @@ def test_a_symbolic_batch_fits_and_a_computed_shape_does_not(lavapipe):
         Subject(lambda x: jnp.tile(x, len(x.T) * x.shape[0]), (rand(3, 6),), shapes=("b, 6",)).convert(
             target="gpu", cpu_fallback=True
         )
+
+
+def test_a_fault_that_fixed_sizes_would_avoid_says_so():
+    subject = Subject(lambda x: x.argmax(0), (rand(3, 6),), shapes=("b, 6",))
+    with pytest.raises(Unsupported, match="or pin symbolic dimensions"):
+        subject.convert(target="gpu")
+    subject.convert(target="gpu", dims="b=3")

@@ -148,7 +148,8 @@ def _other_integers(number: int, each: _Input) -> Array | None:
         return None
     least, greatest = dtypes.limits(each.port.leaf.dtype)
     reach = 2**number if each.role.limit is None else each.role.limit + number
-    return each.random.integers(max(least, -reach), min(greatest, reach), each.x.shape, each.x.dtype, endpoint=True)
+    low, high = max(least, -reach), min(greatest, reach)
+    return np.asarray(each.random.integers(low, high, each.x.shape, each.x.dtype, endpoint=True))
 
 
 def _ties(each: _Input) -> Array | None:

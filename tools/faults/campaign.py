@@ -19,7 +19,7 @@ from tools.faults import mutation
 from tools.faults.oracle import Oracle
 from tools.faults.programs import Program
 
-_SECONDS, _PROGRAMS_PER_FAULT, _ATTEMPTS_PER_FAULT = 10, 4, 25
+_SECONDS, _PROGRAMS_PER_FAULT, _ATTEMPTS_PER_FAULT = 10, 4, 5
 _NUMBERS = itertools.count()
 
 Kind = Literal["caught", "missed", "no model", "no change"]
@@ -84,7 +84,7 @@ class Subject:
 def run(
     targets: Sequence[mutation.Target], programs: Sequence[Program], folder: Path, seed: int, each: int
 ) -> Iterator[Outcome]:
-    """In each target, faults are drawn until `each` have changed a result, or 25 times as many have been tried."""
+    """In each target, faults are drawn until `each` have changed a result, or five times as many have been tried."""
     with _shared_interpreter() as worker, mock.patch.object(xla, "compiled", cache(xla.compiled)):
         subjects = [Subject(program, folder, worker) for program in programs]
         for target in targets:

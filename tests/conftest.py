@@ -1,8 +1,10 @@
+import gc
 import os
 
 import pytest
 
 os.environ.setdefault("JAX2TFLITE_DEBUG_PASSES", "1")
+gc.set_threshold(100_000, 20, 50)  # each full collection walks all of JAX and TensorFlow
 
 
 @pytest.hookimpl(wrapper=True)

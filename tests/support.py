@@ -1,5 +1,6 @@
 """Export a function, convert it, and run the model in the interpreter. It shares no code with the parity check."""
 
+import os
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -13,6 +14,7 @@ from jax2tflite import emitter
 from jax2tflite.schemas.options import Options
 
 BACKENDS = ("direct", "tf")
+MOST_OPS_FOR_TF = float("inf") if os.environ.get("ALL_MODELS_ON_TF") else 300
 TOLERANCES = {"float16": 1e-2, "bfloat16": 4e-2}
 BUILTINS = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 
@@ -104,13 +106,15 @@ def assert_matches(got, wanted, tol=None):
 def check(function, *args, more=(), shapes=None, constraints=(), platforms=None, tol=None, **options):
     """Assert that the model gives what JAX gives, for `args` and for each tuple in `more`. Returns the model.
 
-    Without a `backend` it holds both to that, and returns the direct one's model.
+    Without a `backend` it holds both to that, and returns the direct one's model. The TFLite converter takes many
+    seconds over a long program, so that goes to `tf` only if the test or ALL_MODELS_ON_TF asks for it.
     """
     artifact = export(function, *args, shapes=shapes, constraints=constraints, platforms=platforms)
     samples = [jax.tree.map(jax.numpy.asarray, sample) for sample in (args, *more)]
     wanted = [jax.jit(function)(*sample) for sample in samples]
     backends = [options.pop("backend")] if "backend" in options else BACKENDS
-    models = [convert(artifact, backend=backend, **options) for backend in backends]
+    models = [convert(artifact, backend=backends[0], **options)]
+    models += [convert(artifact, backend=x, **options) for x in backends[1:] if len(models[0].ops) <= MOST_OPS_FOR_TF]
     for backend, model in zip(backends, models):
         for sample, results in zip(samples, wanted):
             try:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import inspect
 import itertools
+import operator
 import os
 import re
 import time
@@ -61,7 +62,12 @@ def run(passes: Sequence[Pass], programs: Sequence[Program], options: Options) -
                     raise BrokenGraph(f"The pass {each.name!r} failed: {error}") from error
                 if debug and debug != "1":
                     _dump(each.name, programs, time.perf_counter() - started, Path(debug))
-                if debug and (fault := next(itertools.chain(*map(stage.faults, programs, before)), None)):
+                is_changed = each.leaves or any(map(operator.is_not, programs, before))
+                if (
+                    debug
+                    and is_changed
+                    and (fault := next(itertools.chain(*map(stage.faults, programs, before)), None))
+                ):
                     raise BrokenGraph(f"The pass {each.name!r} left a graph that is not {stage.name}: {fault}.")
     return list(programs)
 

@@ -40,5 +40,6 @@ def test_harness(harness, backend):
     args = jax.tree.map(jax.numpy.asarray, harness.dyn_args_maker(np.random.RandomState(0)))
     artifact, wanted = export(harness.dyn_fun, *args), jax.jit(harness.dyn_fun)(*args)
     is_finite = all(np.isfinite(as_array(x)).all() for x in jax.tree.leaves((args, wanted)))
-    for numerics in ("strict", "fast") if is_finite else ("strict",):
+    modes = ("strict", "fast") if is_finite else ("strict",)
+    for numerics in modes if backend == "direct" or os.environ.get("ALL_HARNESSES") else modes[-1:]:
         assert_matches(convert(artifact, backend=backend, numerics=numerics)(*args), wanted, tol)

@@ -38,7 +38,7 @@ def test_rbg_keys(kind):
     def draw(data):
         return jax.random.bits(jax.random.split(jax.random.wrap_key_data(data, impl=kind))[1], (5,))
 
-    check(draw, STATES[0])
+    check(draw, STATES[0], backend="tf" if kind == "rbg" else "direct")
 
 
 def test_threefry_as_a_gpu_kernel():

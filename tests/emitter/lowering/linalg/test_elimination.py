@@ -97,4 +97,4 @@ def test_large_matrices_go_by_panels(dtype):
         upper = lax.linalg.triangular_solve(a, rhs, left_side=True, lower=False)
         return factor, upper, jnp.linalg.solve(a[::-1], rhs), lax.linalg.lu(a[:, ::-1, :97]), lax.linalg.lu(a[:, 2:])[1]
 
-    check(function, positive(2, 100, 100, dtype=dtype), matrix(2, 100, 20, dtype=dtype), tol=1e-3, backend="direct")
+    check(function, positive(2, 100, 100, dtype=dtype), matrix(2, 100, 20, dtype=dtype), tol=1e-3)

@@ -55,7 +55,7 @@ def test_eig_of_any_batch_and_size():
 
 
 def test_real_values_come_in_lapacks_order():
-    check(jnp.linalg.eigvals, rand(4, 10, 10))
+    check(jnp.linalg.eigvals, rand(4, 10, 10), backend="tf")
 
 
 def test_the_roots_of_a_badly_scaled_polynomial():

@@ -40,12 +40,9 @@ def convert(
     entries = derived.served(steps, options, limits)
     extra = [derived.calibrating(steps, text.window, options, limits)] if options.learns else []
 
-    copied: set[str] = set()
-    programs = compiler.optimize([entry.program for entry in entries + extra], options)
-    programs = [
-        storage.safe_in_place(x, lambda _, name=entry.name: copied.add(name))
-        for entry, x in zip(entries + extra, programs)
-    ]
+    optimized = compiler.optimize([entry.program for entry in entries + extra], options)
+    programs = list(map(storage.safe_in_place, optimized))
+    copied = [entry.name for entry, before, after in zip(entries, optimized, programs) if after is not before]
     stage("emit")
     model = compiler.emit(entries + extra, compiler.fit(programs, options), options)
     report = unchecked(entries, asked, converted=True)
@@ -89,11 +86,11 @@ def _facts(steps: contract.Steps, tokenizer: Tokenizer) -> Language:
     return Language(most_tokens=most, grows=grows, stop_tokens=tokenizer.stops)
 
 
-def _advice(entries: Sequence[Entry], copied: set[str], facts: Language, tokenizer: Tokenizer) -> list[str]:
+def _advice(entries: Sequence[Entry], copied: Sequence[str], facts: Language, tokenizer: Tokenizer) -> list[str]:
     notes = []
     if copied:
         notes.append(
-            f"Each call of {', '.join(sorted(copied))} copies the cache. It is written in place if the function "
+            f"Each call of {', '.join(copied)} copies the cache. It is written in place if the function "
             "updates it once with `lax.dynamic_update_slice`, and reads only the result."
         )
     if not facts.grows:

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from jax2tflite.emitter.ir import F32, Dim, DType, Program, Rules, Shape, Value, b, dims, translate, walk, workspace
 from jax2tflite.emitter.ir.ops import Cast, Concatenate, Input, Movement, Reshape, ShapeOf, UpdateSlice
@@ -28,8 +28,8 @@ class Layout:
         return tuple(1 if axis in self.stacked else size for axis, size in enumerate(shape))
 
     def order(self, rank: int) -> list[int]:
-        *heads, width = b.other_axes(rank, [self.rows]) or [None]
-        return [axis for axis in (*heads, self.rows, width) if axis is not None]
+        others = b.other_axes(rank, [self.rows])
+        return [*others[:-1], self.rows, *others[-1:]]
 
     def stored_shape(self, shape: Shape) -> Shape:
         """[1, heads, rows, width], which BATCH_MATMUL reads as it lies."""
@@ -109,9 +109,9 @@ def stored(program: Program, layouts: Mapping[str, Layout]) -> Program:
     return _RULES(with_inputs(dataclasses.replace(program, outputs=outputs), given, inputs))
 
 
-def safe_in_place(program: Program, on_copy: Callable[[str], None]) -> Program:
-    """A result overwrites its input, so all that reads the input must come first. If that is not certain, all read a
-    copy. For an optimized program, which is no longer simplified.
+def safe_in_place(program: Program) -> Program:
+    """A result overwrites its input, so all that reads the input must come first. Where that is not certain, all read
+    a copy. It takes an optimized program, and returns the same one if it is safe.
     """
     readers = defaultdict(list)
     for node in program.values:
@@ -122,8 +122,7 @@ def safe_in_place(program: Program, on_copy: Callable[[str], None]) -> Program:
         for name, x in program.inputs.items():
             if (result := program.outputs.get(name, x)) is not x and not _is_safe(x, result, readers[x]):
                 given[x] = b.copy(x)
-                on_copy(name)
-        return with_inputs(program, given, program.inputs)
+        return with_inputs(program, given, program.inputs) if given else program
 
 
 def _is_safe(x: Value, result: Value, readers: Sequence[Value]) -> bool:

@@ -33,7 +33,7 @@ class _Signatures:
             positions = np.zeros(length, np.int32)
             positions[: len(tokens)] = range(start, start := start + len(tokens))
             arrays = {
-                "tokens": np.pad(np.int32([tokens]), [(0, 0), (0, length - len(tokens))]),
+                "tokens": np.pad(np.array([tokens], np.int32), [(0, 0), (0, length - len(tokens))]),
                 "input_pos": positions,
                 "mask": (np.arange(rows) <= positions[:, None])[None, None],
             }

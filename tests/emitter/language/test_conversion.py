@@ -92,6 +92,15 @@ def test_a_budget_that_is_missed(tmp_path):
     assert (report.verdict, report.culprit.cause) == ("fail", "quantization") and "`max_kl` is 1e-09" in report.summary
 
 
+def test_a_cache_that_is_read_before_it_is_written(tmp_path):
+    def step(tokens, positions, cache):
+        logits = counting(tokens, positions, cache)[0] + cache.max(1).sum() * jnp.linspace(1e-3, 0, tiny.VOCABULARY)
+        return logits, counting(tokens, positions, cache)[1]
+
+    report = tiny.convert(tmp_path, exported(step, *inputs(1), ROWS))
+    assert report.verdict == "pass" and any("copies the cache" in note for note in report.notes), report.summary
+
+
 def test_the_files_beside_a_tokenizer(tmp_path):
     tiny.write_tokenizer(tmp_path, adds_start=True, chat_template=None, model_max_length=10**30)
     (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, 7]}), "utf-8-sig")

@@ -47,15 +47,16 @@ def _likeness(pair: State) -> int:
 def states_of(entry: Entry) -> list[State]:
     """A result that is computed from an input like it, and has its name or is one of several that go around.
 
-    A function of one input, or of one result, is more often a filter than a recurrence.
+    A result of one input alone, or a function of one result, is more often a filter than a recurrence.
     """
     program = entry.program
     inputs = [port for port in entry.inputs if not port.leaf.jax_dtype.startswith("key")]
     pairs = paired(inputs, entry.outputs)
-    pairs = [x for x in pairs if program.inputs[x.given.name] in walk([program.outputs[x.returned.name]])]
+    read = {x: set(program.inputs.values()).intersection(walk([program.outputs[x.returned.name]])) for x in pairs}
+    pairs = [x for x in pairs if program.inputs[x.given.name] in read[x]]
     if named := [x for x in pairs if _likeness(x)]:
         return named
-    floats = [x for x in pairs if x.given.dtype.kind == "f"] if entry.inputs[1:] and entry.outputs[1:] else []
+    floats = [x for x in pairs if x.given.dtype.kind == "f" and len(read[x]) > 1] if entry.outputs[1:] else []
     return floats[len(floats) == len(entry.inputs) :]
 
 

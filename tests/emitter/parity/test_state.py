@@ -21,6 +21,7 @@ X = rand(4, 48)
         (lambda h, x: {"h": x + h, "y": x * h}, [("h", "h")]),
         (lambda x, h: (x * h, x + h), [("h", "output_1")]),
         (lambda x, h: x + h, []),
+        (lambda x, h: (x * x, h * h), []),
         (lambda x, h: {"h": x + 1, "y": h.sum()}, []),
     ],
 )

@@ -91,7 +91,11 @@ def _worth_watching(choices: Iterable[Choice], varying: set[Any]) -> list[Choice
         test = _unstretched(choice.op.operands[0])
         reads = [] if isinstance(test.owner, ir.Block) else list(test.owner.operands)
         finds_nan = len(reads) == 2 and reads[0] == reads[1]  # libraries do, on their own account
-        if test in varying and test not in seen and not finds_nan and choice.sides <= _MOST_SIDES:
+        # Watching keeps alive what XLA would drop, and it crashes as it compiles a factorization of empty matrices.
+        is_idle = finds_nan or all(
+            isinstance(x.type, ir.RankedTensorType) and 0 in x.type.shape for x in choice.op.results
+        )
+        if test in varying and test not in seen and not is_idle and choice.sides <= _MOST_SIDES:
             seen.add(test)
             ranked.append((lines[choice.line], choice))
             lines[choice.line] += 1

@@ -27,6 +27,10 @@ def test_exports_for_other_platforms(bench, platforms):
     assert bench.export(function, rand(3), rand(2), platforms=platforms).convert().verdict == "pass"
 
 
+def test_a_factorization_of_empty_matrices(bench):
+    assert bench.export(jnp.linalg.cholesky, np.zeros((1000, 0, 0), np.float32)).convert().verdict == "pass"
+
+
 def test_an_export_for_a_mesh(bench):
     mesh = jax.sharding.AbstractMesh((4,), ("data",), (jax.sharding.AxisType.Auto,))
     sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("data"))

@@ -109,7 +109,7 @@ def remainder(x: Value, y: Value) -> Value:
     """It has the sign of `x`, where the kernel's has the sign of `y`."""
     if dtypes.is_float(x.dtype):
         size = abs(x) % b.where(b.equal(y, 0), np.nan, abs(y))
-        return b.where(x < 0, -size, size)
+        return b.where(x > 0, size, x * 0 - size)  # a zero keeps its sign
     divisor = _safe_divisor(x, y)
     if ranges.bounds(x)[0] == 0 and ranges.within(y, 0, dtypes.limits(y.dtype)[1]):
         return b.where(b.equal(y, 0), x, x % divisor)

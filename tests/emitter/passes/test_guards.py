@@ -60,6 +60,10 @@ def test_a_product_with_booleans_hides_nan_as_in_jitted_jax(numerics):
     check(masked, ABOVE, np.int32([2, 0]), numerics=numerics, backend="direct")
 
 
+def test_a_remainder_of_zero_has_the_sign_of_its_dividend():
+    check(lambda x: 1 / jnp.fmod(x, 1) > 0, f32([-0.0, 0, -2, 2, -1.5, 1.5]), backend="direct")
+
+
 def test_rows_of_a_softmax_that_are_all_masked():
     def attend(scores, mask):
         weights = jax.nn.softmax(jnp.where(mask, scores @ WEIGHTS, -jnp.inf))

@@ -21,7 +21,7 @@ from jax2tflite.emitter.language.text import Passage, Text
 from jax2tflite.emitter.language.tokenizer import Tokenizer
 from jax2tflite.emitter.parity import wording
 from jax2tflite.emitter.parity.comparison import Closeness
-from jax2tflite.emitter.parity.fidelity import Fidelity, divergence, shortfall
+from jax2tflite.emitter.parity.fidelity import EXACT, Fidelity, divergence, shortfall
 from jax2tflite.emitter.runtimes import RunFailed, RuntimeMissing, Worker
 from jax2tflite.schemas import Check, Comparison, Culprit, Language, Limits, Options, Report
 
@@ -162,7 +162,11 @@ class Examiner:
     def _judged(self, got: Array, want: Array) -> Comparison:
         decode, options = self.steps.decode, self.options
         if options.quantize != "none":
-            return Fidelity.of(with_a_budget(options), ["logits"])("logits", got, want, finite_only=True)
+            judge = Fidelity.of(with_a_budget(options), ["logits"])
+            if options.min_snr is not None:
+                return judge("logits", got, want, finite_only=True)
+            judge = dataclasses.replace(judge, min_snr=-EXACT, tie_snr=judge.tie_snr or judge.min_snr)
+            return judge("logits", got, want, finite_only=True).model_copy(update={"min_snr": None})
         assert decode.logits
         found = Closeness.of(decode.entry, options)(decode.logits.name, got, want, finite_only=True)
         return found.model_copy(update={"name": "logits"})
@@ -198,7 +202,7 @@ class Examiner:
 
 
 def with_a_budget(options: Options) -> Options:
-    """Logits share a large offset, so their signal-to-noise ratio says too little to be the only limit."""
+    """Divergence stands in for the signal-to-noise ratio, which counts a row's offset, though no sampler sees that."""
     return (
         options if options.max_kl is not None else options.model_copy(update={"max_kl": DEFAULT_KL[options.quantize]})
     )

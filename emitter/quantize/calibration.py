@@ -179,11 +179,22 @@ def moments_of(
     samples = {name: each[:_MOST_FOR_MOMENTS] for name, each in samples.items()}
     if readers and any(samples.values()):
         random = np.random.default_rng(0)
-        for place, array in Observer(graph.model, readers).each(samples, readers, tell):
+        for place, array in Observer(_only_sampled(graph.model, samples), readers).each(samples, readers, tell):
             for op in readers[place]:
                 if len(rows := _rows(op, array, random)):
                     found[place_of(op)].add(rows)
     return {place: each for place, each in found.items() if each.squares.any()}
+
+
+def _only_sampled(model: ModelFile, samples: Samples) -> ModelFile:
+    """XNNPACK packs the weights anew for each signature, even for one that never runs."""
+    if not (idle := [x.subgraphIndex for x in model.signatures if not samples.get(text_of(x.signatureKey))]):
+        return model
+    model = copy_of(model)
+    model.signatures = [x for x in model.signatures if x.subgraphIndex not in idle]
+    for index in idle:
+        model.subgraphs[index].operators, model.subgraphs[index].outputs = [], []
+    return model
 
 
 def _rows(op: Operator, data: Array, random: np.random.Generator) -> Array:

@@ -90,6 +90,7 @@ class _CompiledModel:
             options.gpu_options.enforce_f32 = "float32" in way
         self.model = api.CompiledModel.from_file(path, options=options)
         self.late: dict[tuple[str, str], Any] = {}
+        self.largest: dict[tuple[str, str], int] = {}
 
     def run(self, inputs: dict[str, Any], request: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         model, key = self.model, request["signature"]
@@ -106,12 +107,14 @@ class _CompiledModel:
 
     def output(self, key: str, name: str, shape: list[int], dtype: str) -> Any:
         """The model learns too late the size of an output behind a computed shape, so the caller brings a buffer."""
+        # Until it has run, it takes the output to be as large as it was before.
+        size = self.largest[key, name] = max(self.largest.get((key, name), 0), math.prod(shape))
         if (key, name) not in self.late:  # on the next call it knows the shape, and still offers the first one's bytes
             buffer = self.model.create_output_buffer_by_name(key, name)
             if math.prod(buffer.get_tensor_details()["shape"]) == math.prod(shape):
                 return buffer
             self.late[key, name] = type(buffer)
-        return self.late[key, name].create_from_host_memory(np.zeros(shape, dtype))
+        return self.late[key, name].create_from_host_memory(np.zeros(size, dtype))
 
 
 def _serve(model: Any, request: dict[str, Any]) -> Any:

@@ -117,6 +117,15 @@ def extremes(
 
 
 @rule
+def undefined_windows(node: ops.AveragePool, *, original: Value, facts: Analysis) -> Value | None:
+    """XNNPACK gives -inf for a window that holds NaN, or both infinities."""
+    if not facts.shows_nan(original):
+        return None
+    above, below = (node.replace(x=b.cast(~test, F32)) > 0 for test in (node.x < np.inf, node.x > -np.inf))
+    return b.where(above & below, np.nan, node)
+
+
+@rule
 def undefined_rows(node: ops.AlongRows, *, original: Value, facts: Analysis) -> Value | None:
     """A softmax is NaN throughout a row that holds NaN or infinity, or only -inf."""
     if not facts.shows_nan(original):
@@ -142,6 +151,6 @@ def nan_as_an_integer(node: ops.Cast, *, facts: Analysis) -> Value | None:
 
 _GUARDS = Rules(
     *(either_nan, fused_activation, one_operand, negated_zero, ends_of_the_range, angles),
-    *(extremes, undefined_rows, first_nan, nan_as_an_integer),
+    *(extremes, undefined_windows, undefined_rows, first_nan, nan_as_an_integer),
     once=True,
 )

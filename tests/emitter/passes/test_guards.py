@@ -158,3 +158,8 @@ def test_a_hole_spoils_a_resized_image_as_it_does_in_jax(method):
     x = np.abs(rand(2, 150))
     x[0, 9] = -4
     check(function, x, backend="direct")
+
+
+def test_a_pooled_sum_keeps_nan():
+    x = f32([[1, 2, np.nan, 1, np.inf, -np.inf, 3], [1, 1, 1, 1, 1, 1, 1]])
+    check(lambda x: lax.reduce_window(x, 0.0, lax.add, (2, 2), (1, 1), "VALID"), x, numerics="strict")

@@ -4,6 +4,7 @@ import io
 import itertools
 import json
 import os
+import re
 
 import jax.numpy as jnp
 import numpy as np
@@ -121,7 +122,7 @@ def test_a_purpose_sets_options_and_errors_are_in_view(page, service):
     expect(page.get_by_role("alert")).to_be_in_viewport(ratio=1)
     assert "`" not in page.inner_text("body")
 
-    page.get_by_role("radio", name="GPU").check()
+    page.get_by_role("radio", name=re.compile("^GPU")).check()
     convert(page)
     expect(page.locator("#job h1")).to_be_in_viewport(ratio=1)
     options = json.loads(download(page, "report.json")[1])["options"]

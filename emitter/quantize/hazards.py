@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 
 import numpy as np
+from ai_edge_litert import schema_py_generated as schema
 
 from jax2tflite.emitter.quantize.graph import MOVES, Graph, Place, data_of, place_of, sizes_of, weights_of
 from jax2tflite.emitter.tflite import Operator, shape_of, type_of
@@ -78,7 +79,7 @@ def before_a_logarithm(graph: Graph) -> set[Place]:
 
 
 def _passes_on_small_numbers(graph: Graph, op: Operator, is_squared: bool) -> bool:
-    if getattr(op.options, "fusedActivationFunction", 0):
+    if _activation(op):
         return False
     if op.kernel.is_layer:
         # Sums of both signs are not small by design, unless they are squared, as a transform's are.
@@ -90,12 +91,19 @@ def _passes_on_small_numbers(graph: Graph, op: Operator, is_squared: bool) -> bo
 
 
 def _signals(graph: Graph, op: Operator) -> set[Place]:
-    """Its computed operands, but for a choice between constants, such as the factor that keeps `hypot` in range."""
-    return {x for x in graph.computed(op) if not (each := graph.writers.get(x)) or not _is_a_choice(graph, each)}
+    """Its computed operands, but for the factors with which a guard keeps `hypot`, a root or a logarithm in range."""
+    return {x for x in graph.computed(op) if not (each := graph.writers.get(x)) or not _is_a_factor(graph, each)}
 
 
-def _is_a_choice(graph: Graph, op: Operator) -> bool:
-    return op.name == "SELECT_V2" and not _signals(graph, op)
+def _is_a_factor(graph: Graph, op: Operator) -> bool:
+    """Whether it lies between constants: it chooses among them, or adds one to a ReLU6, or squares such a result."""
+    if op.name == "ADD" and len(operands := graph.computed(op)) == 1 and (clamped := graph.writers.get(operands[0])):
+        return _activation(clamped) == schema.ActivationFunctionType.RELU6
+    return op.name in ("SELECT_V2", "SQUARE") and not _signals(graph, op)
+
+
+def _activation(op: Operator) -> int:
+    return getattr(op.options, "fusedActivationFunction", 0)
 
 
 def _place(op: Operator, tensor: object) -> Place:

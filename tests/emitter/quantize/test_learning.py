@@ -163,3 +163,19 @@ def test_a_loud_tone_does_not_drown_the_rest_of_a_fourier_transform(power):
     model, _ = subject.model(quantize="int8")
     assert subject.snr(model) > 35
     assert model.counts["QUANTIZE"] == 1
+
+
+@pytest.mark.parametrize("options", [{}, {"numerics": "strict"}, {"backend": "tf"}], ids=str)
+@pytest.mark.parametrize("root", [jnp.abs, lambda z: jnp.abs(z) ** 2, lambda z: jnp.sqrt(z.real**2 + z.imag**2)])
+def test_the_guards_of_roots_and_logarithms_do_not_hide_a_spectrum(root, options):
+    bands, head, tone = np.eye(129, 32, dtype=np.float32), weight(32, 32), np.sin(np.arange(256) * 2, dtype=np.float32)
+    fourier = (np.exp(-2j * np.pi * np.outer(np.arange(256), np.arange(129)) / 256).T * np.hanning(256)).T
+
+    def spot(frames):
+        spectrum = jax.lax.complex(frames @ np.float32(fourier.real), frames @ np.float32(fourier.imag))
+        return jnp.log(root(spectrum) @ bands + 1e-9) @ head
+
+    subject = Subject(spot, (tone + rand(16, 256) / 1000,))
+    model, report = subject.model(quantize="int8_weights", **options)
+    assert subject.snr(model) > 35
+    assert report.quantization.weight_bytes["int8"] == head.size

@@ -13,6 +13,7 @@ from collections import Counter
 
 import jax
 
+from jax2tflite.emitter.passes.driver import DEBUG
 from tools.fuzz import campaign
 from tools.fuzz.programs import PRELUDE
 from tools.fuzz.running import Runner
@@ -39,6 +40,7 @@ def main() -> int:
     deadline = time.monotonic() + given.pop("seconds")
     seeds = itertools.takewhile(lambda _: time.monotonic() < deadline, range(seed, seed + count))
     os.environ.setdefault("XLA_FLAGS", _XLA_FLAGS)
+    os.environ.setdefault(DEBUG, "1")
     jax.config.update("jax_traceback_in_locations_limit", 0)
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     gc.set_threshold(200_000)

@@ -74,9 +74,8 @@ def _verdict(program: Program, runs: Sequence[Run], strict: bool) -> Verdict:
 
     for run in runs:
         exact = evaluated(run.call)
-        is_promised = exact.is_finite or (
-            run.runtime.keeps_infinity and exact.is_defined and (strict or not exact.overflows)
-        )
+        ends_finite = not exact.overflows and all(np.isfinite(x).all() for x in exact.results)
+        is_promised = exact.is_finite or (run.runtime.keeps_infinity and exact.is_defined and (strict or ends_finite))
         for position, (have, want) in enumerate(zip(run.results, exact.results, strict=True)):
             where = f"On {run.runtime.name}, result {position} of call {run.call}"
             if (have.dtype, have.shape) != (want.dtype, want.shape):
@@ -84,7 +83,7 @@ def _verdict(program: Program, runs: Sequence[Run], strict: bool) -> Verdict:
             if not is_promised or np.array_equal(have, want):
                 continue
             error = _distance(have, want)
-            wrong = (error > _tolerance(want)) & (strict | np.isfinite(want))
+            wrong = error > _tolerance(want)
             if not wrong.any():
                 continue
             verdict = Verdict("right where steady")

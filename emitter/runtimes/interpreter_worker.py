@@ -107,14 +107,16 @@ class _CompiledModel:
 
     def output(self, key: str, name: str, shape: list[int], dtype: str) -> Any:
         """The model learns too late the size of an output behind a computed shape, so the caller brings a buffer."""
-        # Until it has run, it takes the output to be as large as it was before.
-        size = self.largest[key, name] = max(self.largest.get((key, name), 0), math.prod(shape))
-        if (key, name) not in self.late:  # on the next call it knows the shape, and still offers the first one's bytes
+        place, size = (key, name), math.prod(shape)
+        if place not in self.late:  # on the next call it knows the shape, and still offers the first one's bytes
             buffer = self.model.create_output_buffer_by_name(key, name)
-            if math.prod(buffer.get_tensor_details()["shape"]) == math.prod(shape):
+            self.largest[place] = math.prod(buffer.get_tensor_details()["shape"])
+            if self.largest[place] == size:
                 return buffer
-            self.late[key, name] = type(buffer)
-        return self.late[key, name].create_from_host_memory(np.zeros(size, dtype))
+            self.late[place] = type(buffer)
+        # Until it has run, it takes the output to be as large as it was before, or as the file says.
+        self.largest[place] = max(self.largest[place], size)
+        return self.late[place].create_from_host_memory(np.zeros(self.largest[place], dtype))
 
 
 def _serve(model: Any, request: dict[str, Any]) -> Any:

@@ -45,7 +45,8 @@ def has_computed_sizes(op: Operator) -> bool:
 def _allocates_late(op: Operator) -> bool:
     """Whether its kernel may find the size of its result only as it runs, and then takes memory of its own."""
     is_always = op.name in ("WHILE", "IF") or op.name.startswith("UNSORTED_SEGMENT")
-    return is_always or has_computed_sizes(op) or is_sized_late(op)
+    is_top = op.name == "TOPK_V2" and is_resizable(op.inputs[0])
+    return is_always or is_top or has_computed_sizes(op) or is_sized_late(op)
 
 
 def _without_a_shape(reshape: schema.OperatorT) -> None:

@@ -8,14 +8,16 @@ from collections.abc import Mapping
 import numpy as np
 
 from jax2tflite.emitter.ir import Analysis, Operand, Shape, Value, b, constant, dims, ops, rule
+from jax2tflite.emitter.passes.legalize.integers import without_a_boolean_pad
 
 
 def _empty_axes(x: Value, facts: Analysis) -> dict[int, int]:
     return {axis: 1 for axis, size in enumerate(x.shape) if dims.is_symbolic(size) and facts.may_be_empty(size)}
 
 
-def _longer(x: Value, added: Mapping[int, int], fill: Operand = 0) -> Value:
-    return b.pad(x, (0,) * x.rank, [added.get(axis, 0) for axis in range(x.rank)], fill)
+def _longer(x: Value, added: Mapping[int, int], fill: Operand = 0, in_front: Mapping[int, int] = {}) -> Value:
+    low, high = ([side.get(axis, 0) for axis in range(x.rank)] for side in (in_front, added))
+    return without_a_boolean_pad(b.pad(x, low, high, fill))
 
 
 def _cut(x: Value, shape: Shape) -> Value:
@@ -26,7 +28,7 @@ def _cut(x: Value, shape: Shape) -> Value:
 def reversal(node: ops.Reverse, *, facts: Analysis) -> Value | None:
     added = _empty_axes(node, facts)
     first = added.pop(node.axis, 0)
-    longer = b.pad_axis(_longer(node.x, added), node.axis, first, 0)
+    longer = _longer(node.x, added, in_front={node.axis: first})
     return _cut(node.replace(x=longer), node.shape) if added or first else None
 
 

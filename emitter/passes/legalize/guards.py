@@ -7,8 +7,8 @@ import math
 
 import numpy as np
 
-from jax2tflite.emitter.ir import F32, I32, Analysis, Facts, Program, Rules, Value, b, constant, ops, rule
-from jax2tflite.emitter.ir.facts import TINY
+from jax2tflite.emitter.ir import F32, I32, Analysis, Facts, Program, Rules, Value, b, constant, dims, ops, rule
+from jax2tflite.emitter.ir.facts import LARGEST, TINY
 from jax2tflite.schemas import Options
 
 _HUGE, _LARGEST_EXPONENT, _LARGEST_LOGIT = 2.0**125, 88, 2.0**84
@@ -92,6 +92,17 @@ def _scaled_down(x: Value, known: Facts, is_log: bool) -> Value:
 
 
 @rule
+def whole_power(node: ops.Pow, *, original: Value, facts: Analysis) -> Value | None:
+    """With one exponent, and that a whole number, POW multiplies as the builtin MUL does, which clamps infinity."""
+    is_one_number = all(dims.is_symbolic(size) or size == 1 for size in node.y.shape)
+    is_exposed = node.dtype == F32 and facts(original).may_be_infinite and facts.shows_infinity(original)
+    if not is_exposed or not is_one_number or facts(node.y).high < 1.5 or (node.y.scalar or 0) % 1:
+        return None
+    is_clamped = b.equal(abs(node), LARGEST) & (node.y > 1)
+    return b.where(is_clamped, b.where(node > 0, np.inf, -np.inf), node)
+
+
+@rule
 def angles(node: ops.Sin | ops.Cos, *, original: Value, facts: Analysis, program: Program) -> Value:
     """XNNPACK reduces only moderate angles well. A float modulus is exact, and the rest of 2 pi is taken off after."""
     angle, turn, result = node.x, float(np.float32(2 * math.pi)), node.on(node.inputs)
@@ -150,7 +161,7 @@ def nan_as_an_integer(node: ops.Cast, *, facts: Analysis) -> Value | None:
 
 
 _GUARDS = Rules(
-    *(either_nan, fused_activation, one_operand, negated_zero, ends_of_the_range, angles),
+    *(either_nan, fused_activation, one_operand, negated_zero, ends_of_the_range, whole_power, angles),
     *(extremes, undefined_windows, undefined_rows, first_nan, nan_as_an_integer),
     once=True,
 )

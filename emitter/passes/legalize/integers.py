@@ -30,7 +30,7 @@ def _expanded(node: Value, inputs: list[Value]) -> Value | None:
         case ops.Position() | ops.TopK() if x.dtype == BOOL:
             return node.on([b.cast(x, I32)])
         case ops.Pad() if x.dtype == BOOL:
-            return b.not_equal(node.on(b.cast(each, I32) for each in inputs), 0)
+            return without_a_boolean_pad(node.on(inputs))
         case _ if x.dtype == BOOL:
             return b.not_equal(x, y) if isinstance(node, ops.Xor) else None
         case ops.Not():
@@ -54,6 +54,12 @@ def _expanded(node: Value, inputs: list[Value]) -> Value | None:
             return ops.Argmax(b.cast(b.equal(x, best), I32), axis)
         case ops.Matmul():
             return _product(x, y, *map(_magnitude, node.inputs))
+
+
+def without_a_boolean_pad(x: Value) -> Value:
+    if not isinstance(x, ops.Pad) or x.dtype != BOOL:
+        return x
+    return b.not_equal(x.on(b.cast(each, I32) for each in x.inputs), 0)
 
 
 def _is_low_mask(x: Value) -> bool:

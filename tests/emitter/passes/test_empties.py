@@ -49,6 +49,13 @@ def test_each_length_gives_what_jax_gives(kind):
     check(lambda x: KINDS[kind](x, x[:, 1:]), rand(2, 10, 4), more=more, shapes=["2, t, 4"])
 
 
+def test_booleans_are_padded_as_integers():
+    def function(x):
+        return jnp.flip(x[:, 1:], 1), x[:, 1:][np.array([1, 0, 1])]
+
+    check(function, rand(2, 5) > 0, more=[(rand(2, 1) > 0,)], shapes=["2, t"])
+
+
 def test_a_constraint_spares_the_padding():
     artifact = export(lambda x: conv(conv(x, stride=2)), rand(2, 9, 4), shapes=["2, t, 4"], constraints=["t >= 7"])
     assert set(convert(artifact).ops) == {"RESHAPE", "CONV_2D"}

@@ -163,3 +163,9 @@ def test_a_hole_spoils_a_resized_image_as_it_does_in_jax(method):
 def test_a_pooled_sum_keeps_nan():
     x = f32([[1, 2, np.nan, 1, np.inf, -np.inf, 3], [1, 1, 1, 1, 1, 1, 1]])
     check(lambda x: lax.reduce_window(x, 0.0, lax.add, (2, 2), (1, 1), "VALID"), x, numerics="strict")
+
+
+def test_a_whole_power_reaches_infinity():
+    x = f32([-1.7, 1.7, 1, np.inf, -np.inf, np.nan, np.finfo(f32).max])
+    check(lambda x, y: (x**255.0, x**6.0, x**y, x ** (y - 254)), x, f32(255), numerics="strict")
+    check(lambda x, y: jnp.nan_to_num(x**y, posinf=2, neginf=3), x[:3], f32(255))

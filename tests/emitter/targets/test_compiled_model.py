@@ -17,14 +17,20 @@ def outputs_that_sizes_decide(x):
     return x, jnp.arange(rows), jnp.int32(rows), jnp.tile(x, (1, rows)), jnp.tanh(jnp.pad(x, ((0, rows), (0, 0))))
 
 
+def outputs_of_the_top(x):
+    values, places = jax.lax.top_k(x, 1)
+    return places, jnp.concatenate([values[1:], values])
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(
     "subject",
     [
         Subject(outputs_with_no_op_of_their_own, (rand(2, 3), rand(3))),
         Subject(outputs_that_sizes_decide, (rand(2, 3),), shapes=("b, 3",)),
+        Subject(outputs_of_the_top, (rand(1, 3).argsort().astype("int32"),), shapes=("b, 3",)),
     ],
-    ids=["fixed", "symbolic"],
+    ids=["fixed", "symbolic", "top"],
 )
 def test_every_output_reaches_its_buffer(subject, backend):
     _, report = subject.convert(backend=backend, parity="report")

@@ -12,6 +12,7 @@ from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.quantize import (
     calibration,
     given,
+    holding_out,
     integers,
     losses,
     names,
@@ -58,9 +59,11 @@ def quantize(
     model = given.with_real_quantization(original) if options.quantize == "int8" else original
     graph = Graph(model)
     wishes, labels = names.wishes_of(graph, options), names.labels_of(graph)
-    samples, held_out = calibration.split(samples if options.learns else {}, always=options.quantize == "auto")
+    samples, held_out = holding_out.split(
+        samples if options.learns else {}, model if options.quantize == "auto" else None
+    )
     streams = state.streams_of(graph, samples, options)
-    samples = {name: calibration.in_fixed_order(each) for name, each in streams.samples.items()}
+    samples = {name: holding_out.in_fixed_order(each) for name, each in streams.samples.items()}
 
     planner = Planner(graph, options, streams.doubts)
     moments: Mapping[Place, Moments] = {}

@@ -1,7 +1,6 @@
 """Runs a float model on samples, and sums up what its tensors hold."""
 
 import dataclasses
-import hashlib
 import itertools
 import tempfile
 import time
@@ -25,34 +24,11 @@ Samples = Mapping[str, Sequence[Inputs]]
 """For each signature."""
 Progress = Callable[[str], None]
 
-FEWEST_TO_HOLD_OUT = 8
 _MOST_FOR_MOMENTS = 128
 _MOST_ROWS = 512
 """Of one sample, for a layer's moments."""
 _WIDEST_BLOCK = 1536
 _KEPT_ELEMENTS, _KEPT_ROWS, _KEPT_EXTREMES = 1 << 15, 32, 256
-
-
-def in_fixed_order(samples: Iterable[Inputs]) -> list[Inputs]:
-    """By what they hold, and each once, so that neither their order nor their files change the model."""
-    return [inputs for _, inputs in sorted({_digest(each): each for each in samples}.items())]
-
-
-def split(samples: Samples, always: bool) -> tuple[Samples, Samples]:
-    """Those to learn from, and a quarter to score the model on, if there are enough or it must `always` be scored."""
-    seen, unseen = {}, {}
-    for name, each in samples.items():
-        digests = list(map(_digest, each))
-        distinct = sorted(set(digests))
-        is_enough = len(distinct) >= (2 if always else FEWEST_TO_HOLD_OUT)
-        apart = set(distinct[: max(1, len(distinct) // 4) if is_enough else 0])
-        seen[name] = [inputs for inputs, digest in zip(each, digests) if digest not in apart]
-        unseen[name] = [inputs for inputs, digest in zip(each, digests) if digest in apart]
-    return seen, unseen
-
-
-def _digest(inputs: Inputs) -> bytes:
-    return hashlib.sha256(b"".join(repr(x.shape).encode() + x.tobytes() for x in inputs.values())).digest()
 
 
 def now_and_then(progress: Progress) -> Progress:

@@ -91,3 +91,10 @@ def test_a_long_run_says_how_far_it_is(monkeypatch):
         tell(f"sample {number}")
     monkeypatch.undo()
     assert (told, list(stage.seconds())) == (["quantize: sample 2"], ["quantize"])
+
+
+def test_samples_that_are_nearly_alike_stay_on_one_side():
+    samples = [(rand(1, 4, 4, 64, seed=i % 5) + rand(1, 4, 4, 64, seed=100 + i) / 20,) for i in range(20)]
+    _, report = subject().convert(samples, quantize="auto", parity="report")
+    numbers = [int(name.split()[-1]) for name in report.quantization.held_out["serving_default"]]
+    assert (len(numbers), len({number % 5 for number in numbers})) == (8, 2)

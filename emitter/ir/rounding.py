@@ -21,9 +21,17 @@ def _with_sign_of(x: Value, size: Value) -> Value:
     return b.where(x > 0, size, b.where(x < 0, size * -1, x))
 
 
-def round_to(x: Value, mantissa_bits: int, exponent_bits: int | None) -> Value:
-    """StableHLO's `reduce_precision`: too large becomes infinite, and below the normal range becomes zero."""
-    size = _round_mantissa(abs(x), mantissa_bits)
+def _with_denormals(size: Value, rounded: Value, least_normal: float, mantissa_bits: int) -> Value:
+    """Below the normal range, the steps are even."""
+    step = least_normal / 2**mantissa_bits
+    return b.where(size < least_normal, b.round_even(size * (1 / step)) * step, rounded)
+
+
+def round_to(x: Value, mantissa_bits: int, exponent_bits: int | None, dtype: DType) -> Value:
+    """StableHLO's `reduce_precision` of a `dtype`. With fewer exponents, what is out of range becomes infinite or 0."""
+    size, info = _round_mantissa(abs(x), mantissa_bits), ml_dtypes.finfo(dtype)
+    if exponent_bits is None and info.nexp < 8:
+        size = _with_denormals(abs(x), size, float(info.smallest_normal), mantissa_bits)
     if exponent_bits is not None:
         bias = 2 ** (exponent_bits - 1) - 1
         size = b.where(size >= 2.0 ** (bias + 1), np.inf, b.where(size < 2.0 ** (1 - bias), 0, size))
@@ -35,7 +43,6 @@ def round_like(x: Value, dtype: DType) -> Value:
     info = ml_dtypes.finfo(dtype)
     size = _round_mantissa(abs(x), int(info.nmant))
     if info.nexp < 8:
-        step = float(info.smallest_subnormal)
-        size = b.where(abs(x) < float(info.smallest_normal), b.round_even(abs(x) * (1 / step)) * step, size)
+        size = _with_denormals(abs(x), size, float(info.smallest_normal), int(info.nmant))
         size = b.where(size > float(info.max), float(np.array(np.inf).astype(dtype)), size)
     return _with_sign_of(x, size)

@@ -86,7 +86,7 @@ def reduce_precision(x: Value, *, exponent_bits: int, mantissa_bits: int) -> Val
     exponent = exponent_bits if exponent_bits < own.nexp else None
     if exponent is None and mantissa_bits >= own.nmant:
         return x
-    return in_float32(lambda wide: round_to(wide, min(mantissa_bits, own.nmant), exponent))(x)
+    return in_float32(lambda wide: round_to(wide, min(mantissa_bits, own.nmant), exponent, x.dtype))(x)
 
 
 def _safe_divisor(x: Value, y: Value) -> Value:

@@ -52,6 +52,8 @@ def one_operand(
         result = ops.Square(b.exp(node.x * 0.5))
     if is_float and isinstance(node, ops.Logistic) and facts(node.x).magnitude > _LARGEST_LOGIT:
         result = ops.Logistic(b.clip(node.x, -128, 128))
+    if is_float and isinstance(node, ops.Round) and facts(node.x).low < 0 and facts.shows_sign_of_zero(original):
+        result = b.where(abs(node.x) <= 0.5, node.x * 0, node)  # the builtin kernel gives +0
     return _keeping_nan(node.x, result) if facts.shows_nan(original) and facts(node.x).may_be_nan else result
 
 

@@ -35,7 +35,10 @@ def mask_before_reshape(node: Add | Select) -> Value | None:
     views = [x for x in node.inputs if x.shape == node.shape and _scores_under(x)]
     if len(views) != 1 or not (scores := _scores_under(view := views[0])):
         return None
-    return b.reshape(node.on(scores if x is view else _beside(x, view, scores) for x in node.inputs), node.shape)
+    operands = [scores if x is view else _beside(x, view, scores) for x in node.inputs]
+    if any(x.shape == scores.shape and _scores_under(x) for x in operands):  # it would be scores itself, and move back
+        return None
+    return b.reshape(node.on(operands), node.shape)
 
 
 @rule

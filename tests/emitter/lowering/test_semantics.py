@@ -312,3 +312,9 @@ def test_resampling_never_fills_in_the_zeros(up, down, taps, spacing, padding, g
     check(function, rand(2, 2, 40), shapes=("_, _, t",), constraints=["t >= 12"], more=more, backend="direct")
     model = check(function, x := rand(2, 2, 400), backend="direct")
     assert all(np.prod(shape) < 2 * x.size for shape in result_shapes(model, "PAD"))
+
+
+def test_reduce_precision_rounds_the_denormals_of_a_narrow_type_by_even_steps():
+    x = np.arange(-1100, 1100).astype(np.float16) * np.finfo(np.float16).smallest_subnormal
+    model = convert(export(lambda x: lax.reduce_precision(x, 8, 7), x))
+    np.testing.assert_array_equal(model(x)[0], lax.reduce_precision(x, 8, 7))

@@ -27,3 +27,10 @@ def test_a_few_queries_read_the_keys_where_they_lie():
 
     model = check(scores, rand(2, 3, 16), rand(2, 40, 16), rand(2, 1, 16), jnp.int32(7))
     assert model.ops[-3:] == ["DYNAMIC_UPDATE_SLICE", "BATCH_MATMUL", "TRANSPOSE"]
+
+
+def test_a_choice_between_scores_of_two_shapes_settles():
+    def function(x, y, first):
+        return jnp.where(first, (x @ x.mT)[0], y @ y.T), jnp.where(first, (x + x[..., :1])[0], y + 1)
+
+    check(function, rand(1, 5, 4), rand(5, 4), np.array([True]), shapes=["1, t, w", "t, w", "1"], backend="direct")

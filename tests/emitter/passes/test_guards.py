@@ -169,3 +169,8 @@ def test_a_whole_power_reaches_infinity():
     x = f32([-1.7, 1.7, 1, np.inf, -np.inf, np.nan, np.finfo(f32).max])
     check(lambda x, y: (x**255.0, x**6.0, x**y, x ** (y - 254)), x, f32(255), numerics="strict")
     check(lambda x, y: jnp.nan_to_num(x**y, posinf=2, neginf=3), x[:3], f32(255))
+
+
+@pytest.mark.parametrize("numerics", ["fast", "strict"])
+def test_rounding_keeps_the_sign_of_zero(numerics):
+    check(lambda x: jnp.copysign(1, jnp.round(x)), f32([-0.5, -0.4, -0.0, 0, 0.4, -0.6]), numerics=numerics)

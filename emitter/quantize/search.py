@@ -14,14 +14,16 @@ from jax2tflite.emitter.parity.fidelity import Fidelity
 from jax2tflite.emitter.quantize.building import build
 from jax2tflite.emitter.quantize.calibration import Inputs, Observer, Progress, Samples
 from jax2tflite.emitter.quantize.graph import Place, size_of, weights_of
+from jax2tflite.emitter.quantize.holding_out import in_fixed_order
 from jax2tflite.emitter.quantize.plan import Plan, Planner, Wish
 from jax2tflite.emitter.quantize.rounding import Rounder
+from jax2tflite.emitter.quantize.sensitivity import on_few_rows
 from jax2tflite.emitter.tflite import shape_of, text_of
 from jax2tflite.schemas import Candidate, Comparison, InvalidSamples, Precision
 
 _RUNGS: list[tuple[Precision, Precision]] = [("int8", "int4"), ("float16", "int8"), ("float32", "float16")]
-_GROUPS, _PROBES = 16, 3
-"""Layers are tried in this many groups at most, each on this many samples."""
+_GROUPS, _PROBES = 16, 4
+"""Layers are tried in this many groups at most, and one of those that meet few rows, each on this many samples."""
 _MOST_SAMPLES = 64
 _SPARE_DB = 0.3
 """The runtimes' kernels differ by about so much."""
@@ -36,7 +38,8 @@ Run = tuple[str, Inputs]
 class Search:
     """From int8 throughout, it goes down to int4 if the budget allows, and otherwise up to float16 or float32.
 
-    Layers are ranked on the samples that they were calibrated on. Only the others decide how far down that list to go.
+    Layers are ranked on a few of the unseen samples, and all of those decide how far down that list to go. On the
+    others, the layers that merely learnt them by heart would look best.
     """
 
     def __init__(self, planner: Planner, rounder: Rounder, seen: Samples, unseen: Samples, tell: Progress) -> None:
@@ -45,7 +48,7 @@ class Search:
             [(name, inputs) for name, each in side.items() for inputs in each[:_MOST_SAMPLES]]
             for side in (seen, unseen)
         )
-        self._probes = [(name, inputs) for name, each in seen.items() for inputs in each[:_PROBES]]
+        self._probes = [(name, inputs) for name, each in unseen.items() for inputs in in_fixed_order(each)[:_PROBES]]
         self._lacking = [name for name, each in unseen.items() if not each]
         self._judges = {
             text_of(each.signatureKey): Fidelity.of(planner.options, [text_of(x.name) for x in each.outputs])
@@ -99,11 +102,13 @@ class Search:
         """By the loss for each byte that is saved. Layers of one shape and about one depth are measured together."""
         shapes = {unit: shape_of(weights_of(self._graph.layers[unit[0]])) for unit in units}
         sizes = {unit: size_of(weights_of(self._graph.layers[unit[0]])) for unit in units}
-        alike, costs = sorted(units, key=shapes.__getitem__), dict[Unit, float]()
-        least = self._probe(base)
-        for number, indices in enumerate(groups := np.array_split(range(len(units)), min(_GROUPS, len(units))), 1):
+        delicate = on_few_rows(self._graph, [self._graph.layers[unit[0]] for unit in units])
+        alike = sorted((unit for unit in units if unit[0] not in delicate), key=shapes.__getitem__)
+        groups = [[alike[i] for i in each] for each in np.array_split(range(len(alike)), _GROUPS)]
+        groups = list(filter(None, [*groups, [unit for unit in units if unit[0] in delicate]]))
+        least, costs = self._probe(base), dict[Unit, float]()
+        for number, group in enumerate(groups, 1):
             self._tell(f"layers, group {number} of {len(groups)}")
-            group = [alike[i] for i in indices]
             added = max(self._probe({**base, **dict.fromkeys(group, narrow)}) - least, least / 100)
             shares = [self._rounder(unit[0], 4).noise + 1e-12 if narrow == "int4" else 1 for unit in group]
             costs |= {unit: added * share / sum(shares) / sizes[unit] for unit, share in zip(group, shares)}

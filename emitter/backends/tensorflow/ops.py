@@ -90,9 +90,16 @@ def _reshape(node: Value, x: Tensor, sizes: Tensor) -> Tensor:
     return tf.reshape(x, sizes)
 
 
+def _atan2(node: Value, y: Tensor, x: Tensor) -> Tensor:
+    """The converter fails if it knows more sizes of one operand than of the other. Of two vectors it knows none."""
+    if node.rank < 2 or all(isinstance(size, int) for size in node.shape):
+        return tf.atan2(y, x)
+    return tf.reshape(tf.atan2(tf.reshape(y, [-1]), tf.reshape(x, [-1])), raw.Shape(input=y))
+
+
 _NAMESAKES = (
     *("abs", "sign", "floor", "ceil", "round", "square", "sqrt", "rsqrt", "exp", "log", "sin", "cos", "tanh", "pow"),
-    *("atan2", "real", "imag", "add", "maximum", "minimum", "equal", "not_equal", "less", "less_equal"),
+    *("real", "imag", "add", "maximum", "minimum", "equal", "not_equal", "less", "less_equal"),
     *("logical_not", "logical_and", "logical_or", "unsorted_segment_prod", "unsorted_segment_max"),
     "unsorted_segment_min",
 )
@@ -105,6 +112,7 @@ TF_OPS: dict[str, Callable[..., Tensor]] = {
     "LEAKY_RELU": _plain(tf.nn.leaky_relu, "alpha"),
     "GELU": _plain(tf.nn.gelu, "approximate"),
     "HARD_SWISH": lambda _, x: x * tf.nn.relu6(x + 3) * (1 / 6),
+    "ATAN2": _atan2,
     "SUB": _plain(tf.subtract),
     "MUL": _plain(tf.multiply),
     "DIV": lambda _, x, y: (raw.RealDiv if x.dtype.is_floating else raw.Div)(x=x, y=y),

@@ -58,3 +58,7 @@ def test_a_branch_in_a_loop_converts_twice_in_one_process():
 
     for size in (3, 5):
         check(function, np.arange(size, dtype=np.int32) - 4, TRIPS, backend="tf")
+
+
+def test_an_arctangent_whose_operands_the_converter_knows_unequally_well():
+    check(jnp.arctan, rand(1, 4, 1), more=[(rand(1, 2, 1),)], shapes=["1, t, 1"], backend="tf", numerics="strict")

@@ -18,19 +18,24 @@ from jax2tflite.emitter.tflite.model_file import ModelFile
 from jax2tflite.emitter.tflite.tensors import is_resizable, shape_of, type_of
 from jax2tflite.emitter.tflite.uses import Operator, new_operator
 
-_VIEWS = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "BITCAST")
+VIEWS = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "BITCAST")
 _OVERWRITTEN = {"ADD": 2, "SUB": 2, "MUL": 2, "DIV": 2, "SOFTMAX": 1, "DYNAMIC_UPDATE_SLICE": 1}
 """How many of each kernel's first operands it may write over."""
 
 
 def protect_aliases(model: ModelFile) -> None:
-    for subgraph, graph in enumerate(model.subgraphs):
+    for subgraph in range(len(model.subgraphs)):
         flow = _Flow(model, subgraph)
         hazards = [(op, at) for op in flow.operators for at in flow.overwritable(op) if flow.is_needed_later(op, at)]
         for op, position in hazards:
-            copying = _copy_of(model, subgraph, op.raw.inputs[position])
-            graph.operators.insert(graph.operators.index(op.raw), copying)
-            op.raw.inputs[position] = copying.outputs[0]
+            read_a_copy(op, position)
+
+
+def read_a_copy(op: Operator, position: int) -> None:
+    operators = op.model.subgraphs[op.subgraph].operators
+    copying = _copy_of(op.model, op.subgraph, op.raw.inputs[position])
+    operators.insert(operators.index(op.raw), copying)
+    op.raw.inputs[position] = copying.outputs[0]
 
 
 class _Flow:
@@ -55,7 +60,7 @@ class _Flow:
     def is_needed_later(self, op: Operator, position: int) -> bool:
         """A delegate changes the order of operators, so only those that `op` depends on are sure to come first."""
         index, is_shared = op.raw.inputs[position], False
-        while (writer := self.writers[index]).name in _VIEWS and writer.raw.inputs[0] in self.writers:
+        while (writer := self.writers[index]).name in VIEWS and writer.raw.inputs[0] in self.writers:
             is_shared |= len(self.readers[index]) > 1
             index = writer.raw.inputs[0]
         if len(self.readers[index]) > 1:  # the planner sees these readers, unless it is in the memory of another
@@ -65,7 +70,7 @@ class _Flow:
     def _users(self, index: int) -> set[Operator]:
         """Those that read the tensor, or a view of it."""
         own = self.readers[index]
-        return set(own).union(*(self._users(op.raw.outputs[0]) for op in own if op.name in _VIEWS))
+        return set(own).union(*(self._users(op.raw.outputs[0]) for op in own if op.name in VIEWS))
 
     def _ancestors(self, op: Operator) -> set[Operator]:
         found, pending = {op}, [op]

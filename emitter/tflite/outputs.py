@@ -9,6 +9,7 @@ import copy
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
+from jax2tflite.emitter.tflite.aliases import VIEWS, read_a_copy
 from jax2tflite.emitter.tflite.model_file import ModelFile
 from jax2tflite.emitter.tflite.slices import is_sized_late
 from jax2tflite.emitter.tflite.tensors import is_resizable, shape_of, type_of
@@ -36,6 +37,8 @@ def fit_to_buffers(model: ModelFile, subgraph: int) -> None:
         if index not in unclaimed and all(shape_of(graph.tensors[index])):
             graph.outputs[position] = _copied(model, subgraph, index, index in from_data)
         unclaimed.discard(index)
+    if any(map(_allocates_late, main)):
+        _keep_views_off_outputs(main, set(graph.outputs))
 
 
 def has_computed_sizes(op: Operator) -> bool:
@@ -47,6 +50,13 @@ def _allocates_late(op: Operator) -> bool:
     is_always = op.name in ("WHILE", "IF") or op.name.startswith("UNSORTED_SEGMENT")
     is_top = op.name == "TOPK_V2" and is_resizable(op.inputs[0])
     return is_always or is_top or has_computed_sizes(op) or is_sized_late(op)
+
+
+def _keep_views_off_outputs(main: list[Operator], outputs: set[int]) -> None:
+    """A view stays in the arena when its output moves to a buffer, and is left behind if the arena then grows."""
+    for op in main:
+        if op.name in VIEWS and op.raw.inputs[0] in outputs and op.raw.outputs[0] not in outputs:
+            read_a_copy(op, 0)
 
 
 def _without_a_shape(reshape: schema.OperatorT) -> None:

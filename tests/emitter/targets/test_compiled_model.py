@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import pytest
 
 from tests.emitter.quantize.models import Subject
-from tests.support import BACKENDS, rand
+from tests.support import BACKENDS, check, rand
 
 
 def outputs_with_no_op_of_their_own(x, state):
@@ -36,3 +36,17 @@ def test_every_output_reaches_its_buffer(subject, backend):
     _, report = subject.convert(backend=backend, parity="report")
     assert report.verdict == "pass", report.summary
     assert [check.status for check in report.checks if check.runtime == "compiled_model"] == ["pass"]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_no_view_shares_the_memory_of_an_output_while_the_arena_may_grow(backend):
+    """Such a view reads freed memory, which mostly still holds the right numbers. So this looks at the graph."""
+
+    def program(x):
+        y = x % 7 + 1
+        return y, jax.lax.while_loop(lambda v: v.sum() < 99, lambda v: v * 2, y.reshape(-1))
+
+    model = check(program, rand(2, 3).argsort().astype("int32"), backend=backend)
+    main = model.unpacked.subgraphs[0]
+    viewed = {op.inputs[0] for op, name in zip(main.operators, model.ops) if name == "RESHAPE"}
+    assert viewed and main.outputs[0] not in viewed

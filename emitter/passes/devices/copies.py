@@ -45,8 +45,8 @@ def separate_operands(program: Program) -> Program:
 def _computed_operands(node: Value, *, uses: Uses) -> Value | None:
     if isinstance(node, ops.Control | ops.Result):
         return None
-    if isinstance(node, ops.Bitcast):
-        return _alone(node.replace(x=_alone(copied(node.x) if node.x.is_constant else node.x)))
+    if isinstance(node, ops.Bitcast):  # the shader of a bitcast and another op does not compile
+        return alone(node.replace(x=alone(copied(node.x) if node.x.is_constant else node.x)))
     inputs = list(node.inputs)
     for position, x in enumerate(inputs):
         is_repeated = x in inputs[:position] and not (x.is_constant or isinstance(node, ops.Add | ops.Mul))
@@ -58,8 +58,8 @@ def _computed_operands(node: Value, *, uses: Uses) -> Value | None:
     return node.on(inputs)
 
 
-def _alone(x: Value) -> Value:
-    """A copy that shares no shader with its neighbours. The shader of a bitcast and another op does not compile."""
+def alone(x: Value) -> Value:
+    """A copy that shares no shader with its neighbours."""
     axes = [axis for axis, size in enumerate(x.shape) if not dims.is_symbolic(size)]
     if not axes or x.dtype.name not in _COPIED_TYPES:
         return x

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from jax2tflite.emitter.ir import Rules
 from jax2tflite.emitter.passes import CHOSEN, OPTIMIZED, Pass
-from jax2tflite.emitter.passes.devices import accelerator, copies, flattening, images, spellings
+from jax2tflite.emitter.passes.devices import accelerator, copies, flattening, images, shaders, spellings
 from jax2tflite.emitter.passes.legalize import ranks
 from jax2tflite.emitter.runtimes import Accelerator, Runtime
 from jax2tflite.emitter.targets import Target
@@ -46,6 +46,7 @@ TARGET = Target(
         Pass("make images", OPTIMIZED, Rules(images.as_image, once=True)),
         Pass("clear spare lanes", OPTIMIZED, copies.clear_spare_lanes),
         Pass("separate operands", OPTIMIZED, copies.separate_operands),
+        Pass("end long shaders", OPTIMIZED, shaders.end_long_runs),
     ],
     kernels=limits.TYPES,
     misfits=limits.misfits,

@@ -65,6 +65,20 @@ def test_the_accelerator_takes_all_and_is_right(backend, lavapipe, monkeypatch):
     assert report.gpu.delegated_ops == report.gpu.ops == sum(report.model.ops.values())
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_long_run_of_elementwise_ops_binds_no_more_textures_than_a_driver_has(backend, lavapipe, monkeypatch):
+    def function(x):
+        shifted = again = x
+        for i in range(50):
+            shifted, again = jnp.tanh(shifted + rand(*x.shape, seed=i)), jnp.tanh(again) + x
+        return shifted, again
+
+    monkeypatch.setattr(accelerated, "survey", lambda *_: None)
+    _, report = Subject(function, (rand(1, 2, 3, 4),)).convert(target="gpu", backend=backend, parity="report")
+    assert gpu_checks(report)["gpu_float32"] == "pass", report.summary
+    assert report.gpu.delegated_ops == report.gpu.ops
+
+
 @pytest.mark.parametrize(("activation", "pools"), [(nn.silu, 2), (jnp.sin, 2), (nn.leaky_relu, 0)])
 def test_a_max_pool_stays_where_its_numbers_cannot_be_very_low(activation, pools):
     def function(x):

@@ -1,6 +1,6 @@
 """Each general lowering at two sizes, ten times apart: the exponents of its time, its memory and its file.
 
-It fails if one is more than 0.2 above the algorithm's. A pattern picks the programs. See docs/performance.md.
+It fails if one is more than 0.2 above the algorithm's. A pattern picks the programs. See docs/real-sizes.md.
 """
 
 from __future__ import annotations

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 
-from jax2tflite.emitter.ir import DType, Shape, Value, ops
+from jax2tflite.emitter.ir import DType, Shape, Value, dims, ops
 from jax2tflite.emitter.tflite import kernel_for
 
 Tensor = Any
@@ -92,7 +92,7 @@ def _reshape(node: Value, x: Tensor, sizes: Tensor) -> Tensor:
 
 def _atan2(node: Value, y: Tensor, x: Tensor) -> Tensor:
     """The converter fails if it knows more sizes of one operand than of the other. Of two vectors it knows none."""
-    if node.rank < 2 or all(isinstance(size, int) for size in node.shape):
+    if node.rank < 2 or dims.is_static(node.shape):
         return tf.atan2(y, x)
     return tf.reshape(tf.atan2(tf.reshape(y, [-1]), tf.reshape(x, [-1])), raw.Shape(input=y))
 

@@ -21,12 +21,19 @@ def end_long_runs(program: Program) -> Program:
     merged: dict[Value, int] = {}
     for node in program.values:
         if isinstance(node, _Merged):
-            further = max(sum(not (x.is_constant and x.size == 1) for x in node.inputs) - 1, 0)
-            further *= isinstance(node, ops.Elementwise)
+            further = _further_operands(node)
             runs = [x for x in node.inputs if x in merged and x not in stored]
             ends.update(x for x in runs if merged[x] + further > MOST_MERGED_OPERANDS)
             merged[node] = further + max((merged[x] for x in runs if x not in ends), default=0)
     return Rules(_ended, once=True)(program, ends=ends)
+
+
+def _further_operands(node: Value) -> int:
+    """A single constant needs no texture."""
+    if isinstance(node, ops.Reshape):
+        return 0
+    textures = [x for x in node.inputs if not (x.is_constant and x.size == 1)]
+    return len(textures[1:])
 
 
 @rule

@@ -15,7 +15,7 @@ DEFAULT_SNR = {"float16": 40.0, "int8_weights": 20.0, "int16x8": 20.0, "int8": 1
 DEFAULT_TOP1 = 0.9
 EXACT = 200.0
 """The ratio in dB that is reported where there is no noise. Its negative is for where there is no signal."""
-_MASK = 1e8
+_MASK = np.float32(1e8)
 
 
 @dataclasses.dataclass(frozen=True)

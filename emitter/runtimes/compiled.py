@@ -11,8 +11,6 @@ from jax2tflite.emitter.runtimes.interpreter import Worker
 from jax2tflite.emitter.runtimes.runtime import RunFailed
 from jax2tflite.emitter.tflite import ModelFile, as_real, as_stored, text_of, type_of
 
-_PASSED_TYPES = ("float32", "float16", "int32", "int8", "uint8", "bool")
-
 
 @dataclasses.dataclass
 class Compiled:
@@ -39,8 +37,6 @@ class Compiled:
             {text_of(each.name): tensors[each.tensorIndex] for each in side}
             for side in (signature.inputs, signature.outputs)
         )
-        if other := [name for x in (*taken.values(), *given.values()) if (name := type_of(x)) not in _PASSED_TYPES]:
-            raise RunFailed("inconclusive", f"takes or gives {other[0]}, which this API cannot pass in Python")
         sizes = entry.sizes_of([inputs[port.name] for port in entry.inputs])
         shapes = {port.name: [dims.evaluate(size, sizes) for size in port.shape] for port in entry.outputs}
         if not all(x.size for x in inputs.values()) or not all(map(all, shapes.values())):

@@ -79,7 +79,10 @@ class _Model:
 
 
 class _CompiledModel:
-    """LiteRT's current API, which takes tensors by name and writes into the caller's buffers."""
+    """LiteRT's current API, which takes tensors by name and writes into the caller's buffers.
+
+    Its Python binding knows few types, so every tensor passes as bytes.
+    """
 
     def __init__(self, path: str, way: str) -> None:
         api = importlib.import_module("ai_edge_litert.compiled_model")
@@ -100,10 +103,12 @@ class _CompiledModel:
         given = {name: model.create_input_buffer_by_name(key, name) for name in inputs}
         taken = [self.output(key, name, *like) for name, like in request["outputs"].items()]
         for name, buffer in given.items():
-            buffer.write(inputs[name])
+            buffer.write(inputs[name].ravel().view(np.int8))
         model.run_by_name(key, given, dict(zip(request["outputs"], taken)))
-        likes = request["outputs"].values()
-        return [buffer.read(math.prod(shape), dtype).reshape(shape) for buffer, (shape, dtype) in zip(taken, likes)], {}
+        return [
+            buffer.read(math.prod(shape) * np.dtype(dtype).itemsize, np.int8).view(dtype).reshape(shape)
+            for buffer, (shape, dtype) in zip(taken, request["outputs"].values())
+        ], {}
 
     def output(self, key: str, name: str, shape: list[int], dtype: str) -> Any:
         """The model learns too late the size of an output behind a computed shape, so the caller brings a buffer."""
@@ -116,7 +121,7 @@ class _CompiledModel:
             self.late[place] = type(buffer)
         # Until it has run, it takes the output to be as large as it was before, or as the file says.
         self.largest[place] = max(self.largest[place], size)
-        return self.late[place].create_from_host_memory(np.zeros(self.largest[place], dtype))
+        return self.late[place].create_from_host_memory(np.zeros(self.largest[place], dtype).view(np.int8))
 
 
 def _serve(model: Any, request: dict[str, Any]) -> Any:

@@ -38,6 +38,13 @@ def test_every_output_reaches_its_buffer(subject, backend):
     assert [check.status for check in report.checks if check.runtime == "compiled_model"] == ["pass"]
 
 
+@pytest.mark.parametrize("dtype", ["int16", "uint32", "complex64"])
+def test_types_that_the_python_binding_lacks_are_checked_too(dtype):
+    subject = Subject(lambda x: jnp.tile(x * x, 2)[1:], (jnp.arange(3).astype(dtype),), shapes=("n",))
+    _, report = subject.convert(parity="report")
+    assert [check.status for check in report.checks if check.runtime == "compiled_model"] == ["pass"]
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_no_view_shares_the_memory_of_an_output_while_the_arena_may_grow(backend):
     """Such a view reads freed memory, which mostly still holds the right numbers. So this looks at the graph."""

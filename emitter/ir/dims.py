@@ -66,7 +66,7 @@ def variables(*sizes: Dim | str) -> list[str]:
 
 
 def is_static(sizes: Iterable[Dim]) -> bool:
-    return not any(is_symbolic(size) for size in sizes if type(size) is not int)
+    return "jax" not in sys.modules or not any(is_symbolic(size) for size in sizes if type(size) is not int)
 
 
 def product(sizes: Iterable[Dim]) -> Dim:

@@ -133,29 +133,34 @@ class Value:
         fields = cls._defaults | dict(zip(cls._positional, positional)) | named
         if len(fields) > len(cls._defaults) or len(positional) > len(cls._positional):
             raise TypeError(f"{cls.name} takes {', '.join(cls._defaults)}, and got {positional} and {named}")
+        if lacking := [name for name, field in fields.items() if field is _REQUIRED]:
+            raise TypeError(f"{cls.name} lacks its {lacking[0]}")
+        inputs = list[Value]()
+        for name, is_several in cls._operands.items():
+            inputs += fields[name] if is_several else [fields[name]]
+        return cls._made(fields, tuple(inputs))
+
+    @classmethod
+    def _made(cls, fields: dict[str, Any], inputs: tuple[Value, ...]) -> Value:
         space = WORKSPACE.get()
         if cls.is_distinct:
-            return cls._new(fields, space.origin)
+            return cls._new(fields, inputs, space.origin)
         key = (cls, *fields.values())
         if (found := space.made.get(key)) is None:
-            node = cls._new(fields, space.origin)
+            node = cls._new(fields, inputs, space.origin)
             found = space.made[key] = space.simpler(node) or node
         return found
 
     @classmethod
-    def _new(cls, fields: dict[str, Any], origin: Origin | None) -> Self:
-        node, inputs = object.__new__(cls), list[Value]()
-        for name, field in fields.items():
-            if field is _REQUIRED:
-                raise TypeError(f"{cls.name} lacks its {name}")
-            if name in cls._operands:
-                inputs += field if cls._operands[name] else [field]
-        vars(node).update(fields)
-        node.inputs, node.origin = tuple(inputs), origin
+    def _new(cls, fields: dict[str, Any], inputs: tuple[Value, ...], origin: Origin | None) -> Self:
+        node, height, is_computable = object.__new__(cls), 0, cls.is_evaluable
+        for x in inputs:
+            height, is_computable = max(height, x.height), is_computable and x.is_fixed
+        node.__dict__ = fields
+        node.inputs, node.origin, node.height = inputs, origin, height + 1
         node.shape, node.dtype = node.infer()
-        node.height, node.free = 1 + max([0] + [x.height for x in inputs]), node.free_variables()
-        is_computable = cls.is_evaluable and all(x.is_fixed for x in inputs) and dims.is_static(node.shape)
-        node.is_fixed = cls.is_constant or is_computable
+        node.free = node.free_variables()
+        node.is_fixed = cls.is_constant or (is_computable and dims.is_static(node.shape))
         return node
 
     def infer(self) -> Type:
@@ -195,7 +200,7 @@ class Value:
         fields, rest = self.fields, iter(inputs)
         for name, is_several in self._operands.items():
             fields[name] = tuple(itertools.islice(rest, len(fields[name]))) if is_several else next(rest)
-        return type(self)(**fields | changes)
+        return type(self)(**fields | changes) if changes else self._made(fields, inputs)
 
     @property
     def fields(self) -> dict[str, Any]:

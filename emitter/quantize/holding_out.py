@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
-from scipy.cluster import hierarchy
 
 from jax2tflite.emitter.ir import Array
 from jax2tflite.emitter.quantize.calibration import Inputs, Observer, Samples
@@ -51,6 +50,8 @@ def _whole_groups(summaries: Sequence[Sequence[Array]]) -> list[int]:
     Weights that have learnt from one crop of a photograph, or one frame of a video, do far better on its neighbours
     than on anything new. So such neighbours must stay on one side.
     """
+    from scipy.cluster import hierarchy  # slow to load, and few conversions need it
+
     parts = [np.stack([row[: min(map(len, rows))] for row in rows]) for rows in zip(*summaries)]
     parts = [x - x.mean(0) for x in parts]
     points = np.hstack([np.zeros((len(summaries), 1)), *(x / (np.linalg.norm(x) or 1) for x in parts)])

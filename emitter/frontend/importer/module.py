@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import re
 from collections import ChainMap, Counter
 from collections.abc import Hashable, Mapping, MutableMapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax2tflite.emitter import lowering
 from jax2tflite.emitter.frontend.artifact import Artifact
@@ -51,9 +52,8 @@ def import_artifact(artifact: Artifact, arguments: Sequence[Value], limits: Limi
     return importer.found
 
 
-@dataclasses.dataclass(frozen=True)
-class _Place:
-    index: tuple[int, ...] = ()
+class _Place(NamedTuple):
+    path: tuple[int, ...] = ()
     call: Site | None = None
     first_call: Site | None = None
     depth: int = 0
@@ -64,6 +64,12 @@ class _Place:
     """Whether ops that are written for scalars run on arrays, element by element."""
     is_per_device: bool = False
     """Whether it is inside a `shard_map`, whose body is built for each device."""
+
+    def inside(self, op: str) -> _Place:
+        """The place of that op's regions."""
+        is_traced = self.is_traced and op in ("while", "case")
+        is_per_device = self.is_per_device or op == "sdy.manual_computation"
+        return self._replace(depth=self.depth + 1, in_region=True, is_traced=is_traced, is_per_device=is_per_device)
 
 
 @dataclasses.dataclass
@@ -80,9 +86,9 @@ class _Region:
         stretched = any(
             x.rank != len(attributes.result_type(own.type).shape) for x, own in zip(arguments, self.block.arguments)
         )
-        place = dataclasses.replace(self.place, on_arrays=self.place.on_arrays or stretched)
+        place = self.place._replace(on_arrays=self.place.on_arrays or stretched)
         if self.owner and place.is_traced:
-            self.importer.found.inner.update(((place.index, i), (self.owner, x)) for i, x in enumerate(arguments))
+            self.importer.found.inner.update(((place.path, i), (self.owner, x)) for i, x in enumerate(arguments))
         return self.importer.run(self.block, arguments, ChainMap({}, self.scope), place)
 
     def returns_argument(self, position: int) -> bool:
@@ -97,6 +103,7 @@ class _Importer:
         self.meshes = {name: op.attributes["mesh"] for name, op in symbols(artifact.module, "sdy.mesh").items()}
         self.first_calls: dict[str, Site] = {}
         self.visits = 0
+        self.result_type = functools.cache(attributes.result_type)
 
     def check_types(self, values: Sequence[Value], parameters: Sequence[Any]) -> None:
         wanted = [attributes.result_type(x.type) for x in parameters]
@@ -112,7 +119,7 @@ class _Importer:
         if self.visits > self.limits.ops:
             raise LimitExceeded(f"The program has over {self.limits.ops} ops, the limit. Roll repeats into `lax.scan`.")
         for position, op in enumerate(steps):
-            site = Site(_name(op), (*place.index, position), op.location, place.call, place.first_call)
+            site = Site(_name(op), (*place.path, position), op.location, place.call, place.first_call)
             with on_behalf_of(site):
                 results = self._results(op, site, scope, place)
             scope.update(zip(op.results, results, strict=True))
@@ -128,7 +135,7 @@ class _Importer:
             self.found.ops[site.op] += 1
         types = [ResultType((), BOOL)] * len(op.results)
         try:
-            types = [attributes.result_type(x.type) for x in op.results]
+            types = [self.result_type(x.type) for x in op.results]
             results = self._lowered(op, site, operands, types, scope, place)
         except Unlowerable as reason:
             self.found.obstacles.append(Obstacle(op=site.op, reason=str(reason), source=site.source))
@@ -164,11 +171,9 @@ class _Importer:
         rule = RULES.get(site.op)
         if rule is None and "decomposition" not in op.attributes:
             raise Unlowerable(lowering.why_not(site.op))
-        is_traced = place.is_traced and site.op in ("while", "case")
-        inside = dataclasses.replace(place, depth=place.depth + 1, in_region=True, is_traced=is_traced)
-        inside = dataclasses.replace(inside, is_per_device=place.is_per_device or site.op == "sdy.manual_computation")
+        inside = place.inside(site.op)
         regions = [
-            _Region(self, region.blocks[0], scope, dataclasses.replace(inside, index=(*site.index, i)), site)
+            _Region(self, region.blocks[0], scope, inside._replace(path=(*site.index, i)), site)
             for i, region in enumerate(op.regions)
         ]
         mesh = Mesh(self.artifact.devices, self.meshes, place.is_per_device)
@@ -180,10 +185,10 @@ class _Importer:
 
     def _call(self, name: str, site: Site, operands: Sequence[Value], place: _Place) -> list[Value]:
         first_call = self.first_calls.setdefault(name, site)
-        inside = dataclasses.replace(place, index=site.index, call=site, first_call=first_call, depth=place.depth + 1)
+        inside = place._replace(path=site.index, call=site, first_call=first_call, depth=place.depth + 1)
         block = self.functions[name].regions[0].blocks[0]
         if shortcut := FUNCTIONS.get(re.sub(r"_\d+$", "", name)):
-            apart = dataclasses.replace(inside, in_region=True, is_traced=False)
+            apart = inside._replace(in_region=True, is_traced=False)
             results = shortcut(_Region(self, block, {}, apart), *operands)
             if results is not None:
                 return list(results)

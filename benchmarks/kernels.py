@@ -80,6 +80,15 @@ def one_query(tokens: int, heads: int, width: int) -> Case:
     return Case("read caches in place", f"Attention to {list(cache)}", jax.nn.dot_product_attention, shapes)
 
 
+def few_queries(queries: int, tokens: int, heads: int) -> Case:
+    def layer(q: jax.Array, x: jax.Array) -> jax.Array:
+        keys, values = ((x @ w / heads / 64).reshape(1, tokens, heads, 64) for w in weights(2, 64 * heads, 64 * heads))
+        return jax.nn.dot_product_attention(q, keys, values)
+
+    shapes = [(1, queries, heads, 64), (1, tokens, 64 * heads)]
+    return Case("project queries", f"Attention of {queries} to {list(shapes[1])}", layer, shapes)
+
+
 def batch_norm(*image: int) -> Case:
     scale, shift = weights(2, image[3])
     return Case("batch norms in one pass", str(list(image)), lambda x: jax.nn.relu(x * scale + shift), [image])
@@ -119,6 +128,7 @@ def patches(size: int, channels: int) -> Case:
 CASES = [
     *(depthwise((7, 7), (1, 14, 14, 384)), depthwise((1, 31), (1, 1, 200, 144))),
     *(one_query(512, 12, 64), one_query(128, 4, 16)),
+    *(few_queries(4, 500, 4), few_queries(1, 50, 8)),
     *(batch_norm(1, 28, 28, 256), batch_norm(1, 56, 56, 32)),
     *(enlarged(128, 3), enlarged(64, 24)),
     *(transposed(4, 16, 128), transposed(3, 32, 32), transposed(2, 32, 64)),

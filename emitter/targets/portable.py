@@ -5,7 +5,7 @@ from jax2tflite.emitter.passes import CARRIED, CHOSEN, OPTIMIZED, Pass, is_fast
 from jax2tflite.emitter.passes.fuse import attention
 from jax2tflite.emitter.passes.legalize import ranks
 from jax2tflite.emitter.passes.loops import journals, recurrences, stacks, trimming, writes
-from jax2tflite.emitter.passes.tune import delegation, queries, scores, subpixel, swaps
+from jax2tflite.emitter.passes.tune import delegation, heads, projections, queries, scores, subpixel, swaps
 from jax2tflite.emitter.targets import Target
 from jax2tflite.emitter.tflite.dot_products import make_rows_odd
 from jax2tflite.schemas import Options
@@ -52,6 +52,8 @@ TARGET = Target(
     ],
     tuning=[
         Pass("transposed convolutions by phases", CHOSEN, Rules(subpixel)),
+        Pass("project queries", CHOSEN, Rules(projections), when=_is_fast_float),
+        Pass("attend head by head", CHOSEN, Rules(heads), when=_has_float_data),
         Pass("read caches in place", CHOSEN, Rules(attention.single_row_in_place), when=_is_fast_float),
         Pass("put keys on the left", CHOSEN, Rules(queries), when=_has_float_data),
         Pass("keep scores in shape", CHOSEN, Rules(scores), when=_has_float_data),

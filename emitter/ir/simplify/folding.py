@@ -51,6 +51,14 @@ def folded(node: Value) -> Value | None:
     return Constant(node) if (copies or inexact) and node.size <= sum(x.size for x in node.inputs) else None
 
 
+@rule
+def stored_filter(node: ops.Layer) -> Value | None:
+    """A box filter comes as a broadcast, and only the slowest kernels take weights that are computed."""
+    match node.weights:
+        case Broadcast(Constant() as taps, shape) if node.weights.is_small:
+            return node.replace(weights=constant(np.broadcast_to(taps.data, shape)))
+
+
 def _has_stored_inputs(node: Value) -> bool:
     """Other rules move a broadcast past most ops. A concatenation has to take it as it is."""
     takes_broadcasts = isinstance(node, Concatenate) and node.is_small

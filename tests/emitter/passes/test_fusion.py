@@ -183,3 +183,10 @@ def test_a_filtered_resize_stores_its_band_and_computes_no_weights(method, size)
     model = check(lambda x: jax.image.resize(x, (*size, 3), method), rand(300, 280, 3), tol=3e-4, backend="direct")
     assert set(model.ops) <= {"GATHER", "BATCH_MATMUL", "RESHAPE", "TRANSPOSE", "SLICE"}
     assert len(model.content) < 4 * 300 * size[0]
+
+
+def test_a_box_filter_is_stored():
+    def blur(x):
+        return lax.conv_general_dilated(x, jnp.ones((4, 1, 3, 3)) / 9, (1, 1), "SAME", feature_group_count=4) * 2
+
+    assert check(blur, rand(1, 4, 6, 5)).ops == ["TRANSPOSE", "DEPTHWISE_CONV_2D", "TRANSPOSE"]

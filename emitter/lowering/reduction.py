@@ -11,6 +11,7 @@ from jax2tflite.emitter.lowering.combiners import REPLACE, Combiner, simple_ops,
 from jax2tflite.emitter.lowering.registry import Regions, lowers
 
 _UNROLLED = 16
+_BLOCK, _LEAST_BLOCKED = 8, 1 << 12
 
 
 @lowers("reduce")
@@ -107,6 +108,8 @@ def scan(body: Combiner, xs: Values, axis: int, reverse: bool = False) -> Values
     if simple_ops(body, xs) == [ops.Add] * len(xs):
         return [ops.Cumsum(x, axis=axis, reverse=reverse) for x in xs]
     length = xs[0].shape[axis]
+    if dims.at_most(_BLOCK**2, length) and dims.roughly(xs[0].size) >= _LEAST_BLOCKED:
+        return _scan_in_blocks(body, xs, axis, reverse)
     position = b.iota(length)
 
     def double(reach: Value, *state: Value) -> list[Value]:
@@ -122,6 +125,33 @@ def scan(body: Combiner, xs: Values, axis: int, reverse: bool = False) -> Values
     while state[0].scalar < length:
         state = double(*state)
     return state[1:]
+
+
+def _scan_in_blocks(body: Combiner, xs: Values, axis: int, reverse: bool) -> Values:
+    """All short blocks are scanned side by side, and each then takes in the scan of the earlier ones' totals."""
+    length = xs[0].shape[axis]
+    count = dims.ceil_div(length, _BLOCK)
+    spare, order = count * _BLOCK - length, slice(None, None, -1 if reverse else 1)
+    first, others = ((count - 1, count), (0, count - 1)) if reverse else ((0, 1), (1, count))
+
+    def then(earlier: Values, later: Values) -> Values:
+        combined = body(*later, *earlier) if reverse else body(*earlier, *later)
+        return [b.broadcast_to(x, later[0].shape) for x in combined]
+
+    def places(x: Value) -> list[Value]:
+        x = b.pad_axis(x, axis, *(0, spare)[order])
+        return b.unstack(b.move_axis(b.reshape(x, dims.replaced(x.shape, axis, count, _BLOCK)), axis + 1, 0), 0)[order]
+
+    def joined(whole: Value, rest: Value) -> Value:
+        x = b.concatenate([b.slice_axis(whole, axis + 1, *first), rest][order], axis + 1)
+        x = b.reshape(b.move_axis(x, 0, axis + 1), dims.replaced(xs[0].shape, axis, count * _BLOCK))
+        return b.pad_axis(x, axis, *(0, -spare)[order])
+
+    running = list(itertools.accumulate(zip(*map(places, xs)), then))
+    totals = scan(body, [b.pad_axis(x, axis, *(0, -1)[order]) for x in running[-1]], axis, reverse)
+    blocks = [b.stack(each[order]) for each in zip(*running)]
+    later = then([b.expand_dims(x, 0) for x in totals], [b.slice_axis(x, axis + 1, *others) for x in blocks])
+    return list(map(joined, blocks, later))
 
 
 @lowers("chlo.scan")

@@ -121,12 +121,24 @@ def scatter_rows(body: Combiner, tables: Values, row: Value, updates: Values, un
             return [b.gather(b.concatenate(pair, 0), source) for pair in zip(tables, updates)]
         new = body(*tables, *(b.gather(x, writer) for x in updates))
         return [b.where(touched(), after, before) for after, before in zip(new, tables)]
+    order = ops.TopK(~row, k=row.size)
+    row, updates = b.gather(row, order), [b.gather(x, order) for x in updates]
+    return scatter_rows(lambda *both: both[len(tables) :], tables, row, _running(body, tables, row, updates))
+
+
+def _running(body: Combiner, tables: Values, row: Value, updates: Values) -> Values:
+    """What its row holds after each update. Those of one row follow each other, so the loop carries only that row."""
+    count = len(tables)
+    is_first = b.not_equal(row, b.pad_axis(row, 0, 1, -1, -1))
+    originals = [b.gather(x, b.minimum(row, x.shape[0] - 1)) for x in tables]
 
     def step(i: Value, *state: Value) -> list[Value]:
-        at, new = b.gather(row, i), [b.expand_dims(b.gather(x, i), 0) for x in updates]
-        return _one_window(body, state, new, [at, 0], at < count)
+        old = (b.where(b.gather(is_first, i), b.gather(x, i), last) for x, last in zip(originals, state))
+        new = [b.broadcast_to(x, state[0].shape) for x in body(*old, *(b.gather(x, i) for x in updates))]
+        return [*new, *(b.update_slice(rows, b.expand_dims(x, 0), [i, 0]) for rows, x in zip(state[count:], new))]
 
-    return fori_loop(row.size, step, tables)
+    initial = [b.full(x.shape[axis:], 0, x.dtype) for axis in (1, 0) for x in originals]
+    return fori_loop(row.size, step, initial)[count:]
 
 
 def _accumulates(op: type[Value], x: Value) -> bool:

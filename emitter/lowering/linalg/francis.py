@@ -129,10 +129,10 @@ def _rotated(t: Value, z: Value, cosine: Value, sine: Value, is_block: Value, sp
     pair = m.over(pair, b.sqrt(m.squared_norm(pair, 2)))
     cosine, sine = (b.slice_axis(pair, 2, i, i + 1) for i in range(2))
     own = cosine * m.conjugate(b.pad_axis(cosine, 1, 1, -1, fill=1))
-    offsets = m.row_numbers(t) - m.column_numbers(t)
-    turn = b.where(b.equal(offsets, 0), own, b.where(b.equal(offsets, -1), -m.conjugate(sine), 0))
-    turn = b.where(b.equal(offsets, 1), b.swap_last(sine), turn)
-    stays = offsets <= b.cast(b.swap_last(is_block & ~splits), I32)
+    rows, columns = m.row_numbers(t), m.column_numbers(t)
+    turn = b.where(b.equal(rows, columns), own, b.where(b.equal(rows + 1, columns), -m.conjugate(sine), 0))
+    turn = b.where(b.equal(rows, columns + 1), b.swap_last(sine), turn)
+    stays = rows <= columns + b.cast(b.swap_last(is_block & ~splits), I32)
     return b.where(stays, b.matmul(b.matmul(m.adjoint(turn), t), turn), 0), b.matmul(z, turn)
 
 

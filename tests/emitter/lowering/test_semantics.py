@@ -195,6 +195,45 @@ def test_bodies_that_no_kernel_has(backend):
     check(function, rand(20, 3), np.int32([4, 4, 30, 0]), backend=backend)
 
 
+@pytest.mark.parametrize(
+    ("shape", "axis", "reverse"),
+    [((4099,), 0, False), ((5000,), 0, True), ((3, 70, 21), 1, True), ((70, 64), 1, False)],
+)
+def test_a_long_cumulative_op_runs_in_blocks(shape, axis, reverse):
+    def function(x):
+        return lax.cummax(x, axis, reverse), lax.cummin((x * 99).astype(int), axis, reverse)
+
+    x = rand(*shape)
+    with_nan = np.where(x > 3, np.nan, x)
+    check(function, x, backend="direct")
+    check(lambda x: lax.cummax(x, axis, reverse), with_nan, backend="direct", numerics="strict")
+    check(lambda x: lax.cumprod(1 + x / 99, axis, reverse), x)
+
+
+@both
+def test_blocks_of_a_cumulative_op_take_any_length(backend):
+    more = [(rand(n, 40),) for n in (64, 65, 700)]
+    check(
+        lambda x: (lax.cummax(x), lax.cummin(x, reverse=True)),
+        rand(71, 40),
+        more=more,
+        shapes=("n, 40",),
+        constraints=["n >= 64"],
+        backend=backend,
+    )
+
+
+@both
+@pytest.mark.parametrize("shapes", [None, ("n, 3", "m")])
+def test_a_scatter_applies_any_function_once_for_each_index(shapes, backend):
+    def function(x, at):
+        return x.at[at].apply(lambda y: jnp.cos(y) * 2), x.at[at, at % 3].apply(lambda y: y * y - 1)
+
+    at = np.random.default_rng(0).integers(-25, 25, 60, np.int32)
+    more = [(rand(1, 3), at[:1] * 0), (rand(5, 3), at[:9] * 0 + 7)] if shapes else [(rand(20, 3), at % 6 + 30)]
+    check(function, np.tanh(rand(20, 3)), at, more=more, shapes=shapes, backend=backend)
+
+
 @both
 def test_sorting_by_several_keys_is_stable(backend):
     def function(x, y):

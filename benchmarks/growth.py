@@ -123,6 +123,9 @@ PROGRAMS = {
     "loop, rows in turn": Program(lambda x: loop(lambda i, x: x.at[i].add(jnp.tanh(x[i - 1])), x), rows, 2000),
     "loop, writes at any row": Program(lambda x, at: loop(lambda i, y: y.at[at[i]].add(x[i]), x), indexed, 10_000),
     "loop, reads at any row": Program(lambda x, at: loop(lambda i, y: y.at[at[i]].add(y[i] / 2), x), indexed, 1000),
+    "loop, rows that it picks": Program(
+        lambda x, at: loop(lambda i, y: y.at[at[i] ^ (y[i, 0] > 0)].add(y[i] / 2), x), indexed, 1000
+    ),
 }
 
 

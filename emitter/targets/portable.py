@@ -4,7 +4,7 @@ from jax2tflite.emitter.ir import Rules
 from jax2tflite.emitter.passes import CARRIED, CHOSEN, OPTIMIZED, Pass, is_fast
 from jax2tflite.emitter.passes.fuse import attention
 from jax2tflite.emitter.passes.legalize import ranks
-from jax2tflite.emitter.passes.loops import journals, recurrences, stacks, trimming, writes
+from jax2tflite.emitter.passes.loops import journals, recurrences, stacks, trimming, working_sets, writes
 from jax2tflite.emitter.passes.tune import delegation, heads, projections, queries, scores, subpixel, swaps
 from jax2tflite.emitter.targets import Target
 from jax2tflite.emitter.tflite.dot_products import make_rows_odd
@@ -48,6 +48,7 @@ TARGET = Target(
         Pass("defer writes", CARRIED, writes.defer_writes, when=_has_float_loops),
         Pass("stack at once", CARRIED, stacks.stack_at_once, when=_has_float_loops),
         Pass("solve recurrences", CARRIED, recurrences.solve_recurrences, when=_has_fast_loops),
+        Pass("carry working sets", CARRIED, working_sets.carry_working_sets, when=_has_float_loops),
         Pass("carry journals", CARRIED, journals.carry_journals, when=_has_float_loops),
     ],
     tuning=[

@@ -100,17 +100,30 @@ def test_writes_that_are_never_read_leave_the_loop(write):
     assert largest_in_a_step(check(function, rand(3000, 16), places(50), rand(50, 3, 16), **backend)) < 3000
 
 
+@pytest.mark.parametrize("is_known", [True, False])
 @pytest.mark.parametrize(("write", "read"), list(zip(WRITES, [*READS, *READS])))
-def test_rows_that_data_decide_go_through_a_journal(write, read):
+def test_any_other_rows_go_through_working_sets_or_a_journal(write, read, is_known):
     def function(table, ats, rows):
         def step(table, x):
-            table = WRITES[write](table, x[0], jnp.tanh(READS[read](table, x[0][::-1]) + x[1]))
-            return table, READS[read](table, x[0])
+            at = x[0] if is_known else x[0] + (table[0, 0] > 0)
+            table = WRITES[write](table, at, jnp.tanh(READS[read](table, at[::-1]) + x[1]))
+            return table, READS[read](table, at)
 
         return lax.scan(step, table, (ats, rows))
 
     backend = {} if write == "add" else {"backend": "direct"}
-    assert largest_in_a_step(check(function, rand(3000, 16), places(101), rand(101, 3, 16), **backend)) < 6000
+    model = check(function, rand(3000, 16), places(101), rand(101, 3, 16), **backend)
+    assert largest_in_a_step(model) < 6000
+    assert is_known or "ARG_MAX" in model.ops
+
+
+@both
+def test_a_step_with_known_rows_costs_the_same_at_any_size(backend):
+    def function(table, at):
+        return lax.fori_loop(0, len(at), lambda i, x: x.at[at[i, 0]].add(jnp.tanh(x[at[i, 1]])), table)
+
+    for rows in (3000, 300_000):
+        assert largest_in_a_step(check(function, rand(rows, 16), ints(0, 900, 2500, 2), backend=backend)) <= 32 * 16
 
 
 def test_two_buffers_that_read_each_other():

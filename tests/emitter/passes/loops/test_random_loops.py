@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jax2tflite.emitter.passes.loops import journals, recurrences, stacks, writes
+from jax2tflite.emitter.passes.loops import detours, journals, recurrences, stacks, working_sets, writes
 from tests.support import check, rand
 
 ROWS, WIDTH = 40, 3
@@ -46,7 +46,9 @@ WRITES = [
 @pytest.fixture(autouse=True)
 def small_is_large(monkeypatch):
     settings = {
-        journals: {"_LEAST_BUFFER": 0, "_LEAST_SHARE": 1, "_LEAST_BLOCK": 2},
+        detours: {"_LEAST_BUFFER": 0},
+        working_sets: {"_SHORTEST": 2, "_BLOCKS": 2, "_LEAST_SHARE": 1},
+        journals: {"_LEAST_SHARE": 1, "_LEAST_BLOCK": 2},
         writes: {"_LEAST_BUFFER": 0, "_LEAST_SHARE": 1},
         stacks: {"_LEAST_TRIPS": 0, "_LEAST_STACKED": 0, "_START": 1, "_CACHED": 0, "_LONG": 32},
         recurrences: {"_LEAST_TRIPS": 0},
@@ -72,6 +74,7 @@ def test_a_random_loop(seed):
     def function(buffer, ats, rows):
         def step(state, inputs):
             (i, x), (at, row) = state, inputs
+            at = at + (x[0, 0] > 0) if seed % 3 == 1 else at  # then no row is known before the loop
             row = row + sum(read(x, place(i, at), at) for read, place in before)
             row = jnp.tanh(row) if dtype == np.float32 else row % 100
             for write, place in written:

@@ -13,8 +13,12 @@ _NOT_IN_THE_MODEL = {"parity", "rtol", "atol", "min_snr", "min_top1", "max_kl", 
 
 
 def _sha256(path: Path) -> str:
+    """Not `file_digest`: after each of its small reads, a thread waits 5 ms for the compiler to let go of the GIL."""
+    digest = hashlib.sha256()
     with Path(path).open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        while chunk := file.read(1 << 24):
+            digest.update(chunk)
+    return digest.hexdigest()
 
 
 def _of_a_checkpoint(paths: Sequence[Path]) -> str:

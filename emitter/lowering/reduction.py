@@ -109,7 +109,11 @@ def scan(body: Combiner, xs: Values, axis: int, reverse: bool = False) -> Values
         return [ops.Cumsum(x, axis=axis, reverse=reverse) for x in xs]
     length = xs[0].shape[axis]
     if dims.at_most(_BLOCK**2, length) and dims.roughly(xs[0].size) >= _LEAST_BLOCKED:
-        return _scan_in_blocks(body, xs, axis, reverse)
+        if not reverse:
+            return _scan_in_blocks(body, xs, axis)
+        flipped = [b.reverse(x, axis) for x in xs]
+        scanned = _scan_in_blocks(lambda *both: body(*both[len(xs) :], *both[: len(xs)]), flipped, axis)
+        return [b.reverse(x, axis) for x in scanned]
     position = b.iota(length)
 
     def double(reach: Value, *state: Value) -> list[Value]:
@@ -127,30 +131,26 @@ def scan(body: Combiner, xs: Values, axis: int, reverse: bool = False) -> Values
     return state[1:]
 
 
-def _scan_in_blocks(body: Combiner, xs: Values, axis: int, reverse: bool) -> Values:
+def _scan_in_blocks(body: Combiner, xs: Values, axis: int) -> Values:
     """All short blocks are scanned side by side, and each then takes in the scan of the earlier ones' totals."""
-    length = xs[0].shape[axis]
-    count = dims.ceil_div(length, _BLOCK)
-    spare, order = count * _BLOCK - length, slice(None, None, -1 if reverse else 1)
-    first, others = ((count - 1, count), (0, count - 1)) if reverse else ((0, 1), (1, count))
+    shape = xs[0].shape
+    count = dims.ceil_div(shape[axis], _BLOCK)
 
     def then(earlier: Values, later: Values) -> Values:
-        combined = body(*later, *earlier) if reverse else body(*earlier, *later)
-        return [b.broadcast_to(x, later[0].shape) for x in combined]
+        return [b.broadcast_to(x, later[0].shape) for x in body(*earlier, *later)]
 
-    def places(x: Value) -> list[Value]:
-        x = b.pad_axis(x, axis, *(0, spare)[order])
-        return b.unstack(b.move_axis(b.reshape(x, dims.replaced(x.shape, axis, count, _BLOCK)), axis + 1, 0), 0)[order]
+    def by_place(x: Value) -> list[Value]:
+        x = b.pad_axis(x, axis, 0, count * _BLOCK - shape[axis])
+        return b.unstack(b.move_axis(b.reshape(x, dims.replaced(shape, axis, count, _BLOCK)), axis + 1, 0), 0)
 
-    def joined(whole: Value, rest: Value) -> Value:
-        x = b.concatenate([b.slice_axis(whole, axis + 1, *first), rest][order], axis + 1)
-        x = b.reshape(b.move_axis(x, 0, axis + 1), dims.replaced(xs[0].shape, axis, count * _BLOCK))
-        return b.pad_axis(x, axis, *(0, -spare)[order])
+    def joined(alone: Value, later: Value) -> Value:
+        x = b.move_axis(b.concatenate([b.slice_axis(alone, axis + 1, 0, 1), later], axis + 1), 0, axis + 1)
+        return b.slice_axis(b.reshape(x, dims.replaced(shape, axis, count * _BLOCK)), axis, 0, shape[axis])
 
-    running = list(itertools.accumulate(zip(*map(places, xs)), then))
-    totals = scan(body, [b.pad_axis(x, axis, *(0, -1)[order]) for x in running[-1]], axis, reverse)
-    blocks = [b.stack(each[order]) for each in zip(*running)]
-    later = then([b.expand_dims(x, 0) for x in totals], [b.slice_axis(x, axis + 1, *others) for x in blocks])
+    running = list(itertools.accumulate(zip(*map(by_place, xs)), then))
+    totals = scan(body, [b.slice_axis(x, axis, 0, count - 1) for x in running[-1]], axis)
+    blocks = [b.stack(each) for each in zip(*running)]
+    later = then([b.expand_dims(x, 0) for x in totals], [b.slice_axis(x, axis + 1, 1, count) for x in blocks])
     return list(map(joined, blocks, later))
 
 

@@ -121,6 +121,8 @@ def scatter_rows(body: Combiner, tables: Values, row: Value, updates: Values, un
             return [b.gather(b.concatenate(pair, 0), source) for pair in zip(tables, updates)]
         new = body(*tables, *(b.gather(x, writer) for x in updates))
         return [b.where(touched(), after, before) for after, before in zip(new, tables)]
+    if not dims.at_most(1, row.size):  # the loop needs a trip, so it gets an update that is dropped
+        row, updates = b.pad_axis(row, 0, 0, 1, count), [b.pad_axis(x, 0, 0, 1) for x in updates]
     order = ops.TopK(~row, k=row.size)
     row, updates = b.gather(row, order), [b.gather(x, order) for x in updates]
     return scatter_rows(lambda *both: both[len(tables) :], tables, row, _running(body, tables, row, updates))

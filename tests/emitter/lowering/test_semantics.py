@@ -227,7 +227,7 @@ def test_blocks_of_a_cumulative_op_take_any_length(backend):
 @pytest.mark.parametrize("shapes", [None, ("n, 3", "m")])
 def test_a_scatter_applies_any_function_once_for_each_index(shapes, backend):
     def function(x, at):
-        return x.at[at].apply(lambda y: jnp.cos(y) * 2), x.at[at, at % 3].apply(lambda y: y * y - 1)
+        return x.at[at].apply(lambda y: jnp.cos(y) * 2), x.at[at[1:], at[1:] % 3].apply(lambda y: y * y - 1)
 
     at = np.random.default_rng(0).integers(-25, 25, 60, np.int32)
     more = [(rand(1, 3), at[:1] * 0), (rand(5, 3), at[:9] * 0 + 7)] if shapes else [(rand(20, 3), at % 6 + 30)]

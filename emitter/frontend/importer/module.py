@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from jax2tflite.emitter import lowering
 from jax2tflite.emitter.frontend.artifact import Artifact
+from jax2tflite.emitter.frontend.artifact.mlir import terminator
 from jax2tflite.emitter.frontend.artifact.names import symbols
 from jax2tflite.emitter.frontend.importer import attributes
 from jax2tflite.emitter.frontend.importer.sites import Site
@@ -92,7 +93,7 @@ class _Region:
         return self.importer.run(self.block, arguments, ChainMap({}, self.scope), place)
 
     def returns_argument(self, position: int) -> bool:
-        return bool(list(self.block.operations)[-1].operands[position] == self.block.arguments[position])
+        return bool(terminator(self.block).operands[position] == self.block.arguments[position])
 
 
 class _Importer:
@@ -114,7 +115,7 @@ class _Importer:
         if place.depth > self.limits.nesting:
             raise LimitExceeded(f"Calls and regions nest deeper than the limit of {self.limits.nesting}. Flatten them.")
         scope.update(zip(block.arguments, arguments))
-        *steps, terminator = (view.operation for view in block.operations)
+        *steps, last = (view.operation for view in block.operations)
         self.visits += len(steps) * (self.artifact.devices if place.is_per_device else 1)
         if self.visits > self.limits.ops:
             raise LimitExceeded(f"The program has over {self.limits.ops} ops, the limit. Roll repeats into `lax.scan`.")
@@ -127,7 +128,7 @@ class _Importer:
                 self.found.stands_for.update(((site, i), x) for i, x in enumerate(results))
             elif place.is_traced:
                 self.found.inner.update(((site.index, i), (site, x)) for i, x in enumerate(results))
-        return [scope[x] for x in terminator.operands]
+        return [scope[x] for x in last.operands]
 
     def _results(self, op: Any, site: Site, scope: Scope, place: _Place) -> list[Value]:
         operands = [scope[x] for x in op.operands]

@@ -6,13 +6,15 @@ with a known function on a grid over the whole range of float32, and on both sid
 Before: 0.5 * x * erfc(-x / sqrt(2)), some 60 ops.   After: gelu(x).
 """
 
+import dataclasses
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from jax2tflite.emitter.ir import F32, Analysis, Array, Program, Rules, Value, b, evaluate, ops, rule, walk
+from jax2tflite.emitter.ir.evaluation import compute
 from jax2tflite.emitter.ir.facts import LARGEST, Facts
 from jax2tflite.emitter.passes.fuse.jumps import with_all_jumps
 
@@ -66,13 +68,21 @@ def recognize_activations(program: Program) -> Program:
     return Rules(_recognized)(program, stretches=_Stretches())
 
 
+@dataclasses.dataclass(eq=False)
+class _Spelling:
+    """What is known of the stretches that have the same ops and constants, as each layer of a network has."""
+
+    at_landmarks: Array
+    verdicts: dict[Hashable, bool] = dataclasses.field(default_factory=dict)
+
+
 class _Stretches:
     def __init__(self) -> None:
         self.chains: dict[Value, list[Value]] = {}
         """For each elementwise value, the nearest values that it is a function of alone."""
-        self.at_landmarks: dict[Value, dict[Value, Array]] = {}
-        self.verdicts: dict[Hashable, bool] = {}
-        """By a stretch's spelling, which each layer of a network repeats."""
+        self.spelt: dict[Value, dict[Value, _Spelling]] = {}
+        """By a stretch's first value and its last."""
+        self.spellings: dict[Hashable, _Spelling] = {None: _Spelling(_LANDMARKS)}
 
     def add(self, node: Value) -> list[Value]:
         chains = [[x, *self.chains.get(x, ())] for x in node.inputs if x.rank or not x.is_constant]
@@ -81,20 +91,16 @@ class _Stretches:
         self.chains[node] = shared[: 4 * _FARTHEST_INPUT]
         return shared[:_FARTHEST_INPUT]
 
-    def landmarks(self, node: Value, x: Value) -> list[float]:
-        known = self.at_landmarks.setdefault(x, {x: _LANDMARKS})
-        missing = walk([node], known.__contains__)
-        known.update(zip(missing, evaluate(missing, known)))
-        return known[node].tolist()
-
-    def agrees(self, node: Value, x: Value, function: _Function, special: tuple[float, ...]) -> bool:
-        steps = walk([node], lambda each: each is x or each.is_constant)
-        place = {each: i for i, each in enumerate([x, *steps])}
-        spelling = tuple((type(y), *y.attributes.values(), *(place.get(z, z) for z in y.inputs)) for y in steps)
-        key: Any = spelling, function, special
-        if key not in self.verdicts:
-            self.verdicts[key] = _agrees(steps, x, function, special)
-        return self.verdicts[key]
+    def spelling(self, node: Value, x: Value) -> _Spelling:
+        known = self.spelt.setdefault(x, {x: self.spellings[None]})
+        for y in walk([node], known.__contains__):
+            parts = [known[each] for each in y.inputs]
+            key = y if y.is_constant else (type(y), *y.attributes.values(), *parts)
+            if key not in self.spellings:
+                results = y.data if y.is_constant else compute(y, *(each.at_landmarks for each in parts))
+                self.spellings[key] = _Spelling(results)
+            known[y] = self.spellings[key]
+        return known[node]
 
 
 @rule
@@ -102,8 +108,11 @@ def _recognized(node: ops.Elementwise, *, stretches: _Stretches, facts: Analysis
     sources = stretches.add(node)
     if isinstance(node, ops.Arithmetic | ops.Select | ops.Maximum | ops.Minimum) and node.dtype == F32:
         for x in (x for x in reversed(sources) if x.dtype == F32):
-            for function in _candidates(node, *stretches.landmarks(node, x)):
-                if stretches.agrees(node, x, function, _special(facts(x))):
+            spelling = stretches.spelling(node, x)
+            for function in _candidates(node, *spelling.at_landmarks.tolist()):
+                if (trial := (function, _special(facts(x)))) not in spelling.verdicts:
+                    spelling.verdicts[trial] = _agrees(node, x, *trial)
+                if spelling.verdicts[trial]:
                     return function.build(x)
     return None
 
@@ -113,12 +122,13 @@ def _special(x: Facts) -> tuple[float, ...]:
     return (*(end for end in (x.low, x.high) if np.isinf(end)), *([np.nan] if x.may_be_nan else []))
 
 
-def _agrees(steps: list[Value], x: Value, function: _Function, special: tuple[float, ...]) -> bool:
+def _agrees(node: Value, x: Value, function: _Function, special: tuple[float, ...]) -> bool:
+    steps = walk([node], lambda each: each is x or each.is_constant)
     if (points := with_all_jumps(_GRID, x, steps)) is None:
         return False
     points = np.append(points, np.array(special, F32))
     variable = ops.Input(points.shape, F32)
-    (got,), (wanted,) = evaluate(steps[-1:], {x: points}), evaluate([function.build(variable)], {variable: points})
+    (got,), (wanted,) = evaluate([node], {x: points}), evaluate([function.build(variable)], {variable: points})
     size = np.nan_to_num(np.abs(points), posinf=0)
     overflowed = np.isinf(got) & (size > LARGEST / 8)
     return bool(np.all(np.isclose(got, wanted, 4e-6, function.slack * size + 1e-37, equal_nan=True) | overflowed))

@@ -17,7 +17,7 @@ def _interpolates(matrix: Value) -> bool:
     before, after = matrix.shape[-2:]
     if not matrix.is_fixed or matrix.size != before * after or not 1 < before != after or matrix.size > _LARGEST_MATRIX:
         return False
-    (corner,) = evaluate([b.slice_axis(b.slice_axis(matrix, -1, 0, 1), -2, 0, min(before, 8))], {})
+    (corner,) = evaluate([b.slice_(matrix, (0,) * matrix.rank, (*matrix.shape[:-2], min(before, 8), 1))], {})
     if np.count_nonzero(corner) > 2:
         return False  # ordinary weights, which need not be read in full
     centres = np.clip((np.arange(after) + 0.5) * before / after - 0.5, 0, before - 1)

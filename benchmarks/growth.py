@@ -23,6 +23,8 @@ from jax2tflite import emitter
 from jax2tflite.schemas import Options
 
 SLACK = 0.2
+ROUNDS = 3
+"""The two sizes take turns, since a shared machine's speed drifts."""
 LEAST_MEMORY, LEAST_FILE = 1 << 20, 1 << 17
 """Less counts as this much. Small index tables are stored, and larger ones computed, so a small file may well grow."""
 RUN = """
@@ -129,12 +131,17 @@ PROGRAMS = {
 }
 
 
-def measured(program: Program, size: int, folder: Path) -> list[float]:
-    """Seconds on one thread, the bytes that running it adds to the process, and the file's."""
-    artifact, model, samples = (folder / name for name in ("a.jaxexport", "a.tflite", "a.npz"))
+def converted(program: Program, size: int, folder: Path) -> tuple[Path, Path]:
+    """The model and its inputs."""
+    artifact, model, samples = (folder / f"{size}.{kind}" for kind in ("jaxexport", "tflite", "npz"))
     np.savez(samples, *(arguments := program.arguments(size)))
     artifact.write_bytes(jax.export.export(jax.jit(program.function))(*arguments).serialize())
     emitter.convert(artifact, model, Options(backend="direct", parity="off"))
+    return model, samples
+
+
+def measured(model: Path, samples: Path) -> list[float]:
+    """Seconds on one thread, the bytes that running it adds to the process, and the file's."""
     printed = subprocess.run([sys.executable, "-c", RUN, model, samples], capture_output=True, check=True).stdout
     seconds, memory = map(float, printed.split())
     return [seconds, max(memory, LEAST_MEMORY), max(model.stat().st_size, LEAST_FILE)]
@@ -145,7 +152,8 @@ def main(pattern: str = "") -> int:
     print(f"{'':24} {'size':>7} {'ms':>8} {'at 10 x':>8}  exponents (the algorithm's) of time, memory and file")
     with tempfile.TemporaryDirectory() as scratch:
         for name, program in ((name, each) for name, each in PROGRAMS.items() if re.search(pattern, name)):
-            small, large = (measured(program, program.size * times, Path(scratch)) for times in (1, 10))
+            both = [converted(program, program.size * times, Path(scratch)) for times in (1, 10)]
+            small, large = np.median([[measured(*each) for each in both] for _ in range(ROUNDS)], 0)
             pairs = list(zip((math.log10(b / a) for a, b in zip(small, large)), program[3:]))
             excess += [name] * any(found > due + SLACK for found, due in pairs)
             exponents = "  ".join(f"{found:5.2f} ({due:.1f})" for found, due in pairs)

@@ -82,7 +82,7 @@ class _Stretches:
         """For each elementwise value, the nearest values that it is a function of alone."""
         self.spelt: dict[Value, dict[Value, _Spelling]] = {}
         """By a stretch's first value and its last."""
-        self.spellings: dict[Hashable, _Spelling] = {None: _Spelling(_LANDMARKS)}
+        self.spellings: dict[object, _Spelling] = {None: _Spelling(_LANDMARKS)}
 
     def add(self, node: Value) -> list[Value]:
         chains = [[x, *self.chains.get(x, ())] for x in node.inputs if x.rank or not x.is_constant]

@@ -1,13 +1,14 @@
 """Finds activation functions by what they compute, since each library and JAX release spells them differently.
 
-A stretch of elementwise ops on one tensor and on scalars is a function of one variable. It is replaced if it agrees
-with a known function on a grid over the whole range of float32, and on both sides of each place where it may jump.
+A stretch of elementwise ops on one tensor and on scalars is a function of one variable. Its values at three
+landmarks suggest which activation it might be. It is replaced only if `equivalence` proves it within rounding of that
+activation at every float, and if the two agree at zero, NaN and the infinities.
 
 Before: 0.5 * x * erfc(-x / sqrt(2)), some 60 ops.   After: gelu(x).
 """
 
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -15,12 +16,12 @@ import numpy as np
 
 from jax2tflite.emitter.ir import F32, Analysis, Array, Program, Rules, Value, b, evaluate, ops, rule, walk
 from jax2tflite.emitter.ir.evaluation import compute
-from jax2tflite.emitter.ir.facts import LARGEST, Facts
-from jax2tflite.emitter.passes.fuse.jumps import with_all_jumps
+from jax2tflite.emitter.ir.facts import Facts
+from jax2tflite.emitter.passes.fuse.equivalence import Tolerance, is_within
 
 _LANDMARKS = np.array([-100, -1, 1], F32)
-_SPAN = np.append(np.logspace(-20, 38, 233), LARGEST)
-_GRID = np.concatenate([np.linspace(-12, 12, 769), _SPAN, -_SPAN]).astype(np.float32)
+_SPECIAL = np.array([-np.inf, np.inf, np.nan], F32)
+_PIECEWISE_LINEAR, _SMOOTH = Tolerance(3e-7), Tolerance(4e-6)
 _FARTHEST_INPUT = 6
 
 
@@ -28,8 +29,15 @@ class _Function(NamedTuple):
     build: Callable[[Value], Value]
     at_minus_one: float
     at_one: float
-    slack: float = 0
-    """The absolute error to allow, as a multiple of |x|, for a tail that formulas get by cancellation."""
+    tolerance: Tolerance = _SMOOTH
+
+
+class _Match(NamedTuple):
+    """A function that a stretch is proved to compute at all finite numbers."""
+
+    build: Callable[[Value], Value]
+    exceptions: list[float]
+    """Of NaN and the infinities, those at which the two differ."""
 
 
 def _softplus(x: Value) -> Value:
@@ -46,12 +54,12 @@ def _scaled_elu(x: Value, above: float, below: float) -> Value:
 
 
 _FIXED = [
-    _Function(ops.Relu, 0, 1),
-    _Function(ops.Relu6, 0, 1),
+    _Function(ops.Relu, 0, 1, _PIECEWISE_LINEAR),
+    _Function(ops.Relu6, 0, 1, _PIECEWISE_LINEAR),
     _Function(ops.Logistic, 0.26894, 0.73106),
-    _Function(partial(ops.Gelu, approximate=False), -0.15866, 0.84134, 5e-7),
-    _Function(partial(ops.Gelu, approximate=True), -0.15881, 0.84119, 5e-7),
-    _Function(ops.HardSwish, -0.33333, 0.66667, 1e-7),
+    _Function(partial(ops.Gelu, approximate=False), -0.15866, 0.84134, Tolerance(4e-6, 5e-7)),
+    _Function(partial(ops.Gelu, approximate=True), -0.15881, 0.84119, Tolerance(4e-6, 5e-7)),
+    _Function(ops.HardSwish, -0.33333, 0.66667, Tolerance(4e-6, 2e-7)),
     _Function(_softplus, 0.31326, 1.31326),
 ]
 
@@ -59,7 +67,7 @@ _FIXED = [
 def _candidates(last: Value, far_below: float, at_minus_one: float, at_one: float) -> Iterator[_Function]:
     yield from (each for each in _FIXED if abs(each.at_minus_one - at_minus_one) + abs(each.at_one - at_one) < 1e-4)
     if isinstance(last, ops.Select | ops.Maximum) and at_one == 1 and -1 < at_minus_one < 0:
-        yield _Function(partial(ops.LeakyRelu, alpha=-at_minus_one), at_minus_one, 1)
+        yield _Function(partial(ops.LeakyRelu, alpha=-at_minus_one), at_minus_one, 1, _PIECEWISE_LINEAR)
     if isinstance(last, ops.Select) and far_below < 0 and abs(at_minus_one / far_below - 0.63212) < 1e-4:
         yield _Function(partial(_scaled_elu, above=at_one, below=-far_below), at_minus_one, at_one)
 
@@ -73,7 +81,8 @@ class _Spelling:
     """What is known of the stretches that have the same ops and constants, as each layer of a network has."""
 
     at_landmarks: Array
-    verdicts: dict[Hashable, bool] = dataclasses.field(default_factory=dict)
+    matches: list[_Match] | None = None
+    """None until the proofs have been tried."""
 
 
 class _Stretches:
@@ -109,26 +118,28 @@ def _recognized(node: ops.Elementwise, *, stretches: _Stretches, facts: Analysis
     if isinstance(node, ops.Arithmetic | ops.Select | ops.Maximum | ops.Minimum) and node.dtype == F32:
         for x in (x for x in reversed(sources) if x.dtype == F32):
             spelling = stretches.spelling(node, x)
-            for function in _candidates(node, *spelling.at_landmarks.tolist()):
-                if (trial := (function, _special(facts(x)))) not in spelling.verdicts:
-                    spelling.verdicts[trial] = _agrees(node, x, *trial)
-                if spelling.verdicts[trial]:
-                    return function.build(x)
+            if spelling.matches is None:
+                candidates = _candidates(node, *spelling.at_landmarks.tolist())
+                spelling.matches = [match for each in candidates if (match := _proved(node, x, each))]
+            for match in spelling.matches:
+                if not any(_may_be(facts(x), number) for number in match.exceptions):
+                    return match.build(x)
     return None
 
 
-def _special(x: Facts) -> tuple[float, ...]:
-    """The numbers that it may be, of those that are not finite."""
-    return (*(end for end in (x.low, x.high) if np.isinf(end)), *([np.nan] if x.may_be_nan else []))
+def _may_be(x: Facts, number: float) -> bool:
+    return x.may_be_nan if np.isnan(number) else x.low <= number <= x.high
 
 
-def _agrees(node: Value, x: Value, function: _Function, special: tuple[float, ...]) -> bool:
-    steps = walk([node], lambda each: each is x or each.is_constant)
-    if (points := with_all_jumps(_GRID, x, steps)) is None:
-        return False
-    points = np.append(points, np.array(special, F32))
-    variable = ops.Input(points.shape, F32)
-    (got,), (wanted,) = evaluate([node], {x: points}), evaluate([function.build(variable)], {variable: points})
-    size = np.nan_to_num(np.abs(points), posinf=0)
-    overflowed = np.isinf(got) & (size > LARGEST / 8)
-    return bool(np.all(np.isclose(got, wanted, 4e-6, function.slack * size + 1e-37, equal_nan=True) | overflowed))
+def _proved(node: Value, x: Value, function: _Function) -> _Match | None:
+    if (fused := function.build(x)) is node:
+        return None
+    (got_zero, *got), (wanted_zero, *wanted) = evaluate([node, fused], {x: np.append(np.float32(0), _SPECIAL)})
+    if not abs(got_zero - wanted_zero) <= function.tolerance.relative * abs(wanted_zero):
+        return None
+    differs = np.not_equal(got, wanted) & ~(np.isnan(got) & np.isnan(wanted))
+    # A limit that is off by a single rounding is meant: `clip(sigmoid(x), tiny, 1 - eps)` keeps a logarithm finite.
+    has_other_limit = np.any(differs & np.isfinite(got) & np.isfinite(wanted))
+    if has_other_limit or not is_within(node, fused, x, function.tolerance):
+        return None
+    return _Match(function.build, _SPECIAL[differs].tolist())

@@ -63,6 +63,7 @@ def convert(
             else:
                 report = _tflite(entries, programs, output, parity, provenance, stage)
     report.name_files([path.name for path in by_signature(paths).values()], output.name)
+    report.summarize_weights()
     report.seconds = stage.seconds()
     return report
 
@@ -166,6 +167,7 @@ def verify(
         graphs = stored.unpacked()
         report.model, report.signatures = stored.facts, signatures.of_tflite(entries, stored, graphs)
         parity.check_tflite(report, stored, graphs, build=None)
+    report.summarize_weights()
     report.seconds = stage.seconds()
     return report
 

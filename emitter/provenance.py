@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from jax2tflite.schemas import PROVENANCE_ENTRY, Options
+from jax2tflite.schemas.roles import is_macos_metadata
 
 # These change how a model is checked, and the same model must have the same bytes.
 _NOT_IN_THE_MODEL = {"parity", "rtol", "atol", "min_snr", "min_top1", "max_kl", "metadata"}
@@ -24,7 +25,7 @@ def _sha256(path: Path) -> str:
 def _of_a_checkpoint(paths: Sequence[Path]) -> str:
     """Several files have the hash of their hashes, in sorted order."""
     files = [x for path in paths for x in (path.rglob("*") if path.is_dir() else [path]) if x.is_file()]
-    digests = sorted(map(_sha256, files))
+    digests = sorted(_sha256(x) for x in files if x in paths or not is_macos_metadata(Path(x.name)))
     return hashlib.sha256("".join(digests).encode()).hexdigest() if digests[1:] else digests[0]
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from jax2tflite.emitter.frontend.artifact.without_jax import JAX_VERSION
 from jax2tflite.emitter.frontend.entry import Entry
+from jax2tflite.emitter.frontend.loading import bound_arguments
 from jax2tflite.schemas import VERSION, Options, Report
 
 Progress = Callable[[str], None]
@@ -42,6 +43,7 @@ def unchecked(entries: Sequence[Entry], options: Options, *, converted: bool) ->
         summary="Parity was not checked.",
         backend=options.backend if converted else None,
         functions={entry.name: entry.artifact.function for entry in entries},
+        bound={entry.name: bound_arguments(entry) for entry in entries if entry.bound},
         options=options.model_dump(exclude_none=True, exclude=None if converted else {"backend"}),
         versions=versions,
     )

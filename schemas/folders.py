@@ -1,15 +1,11 @@
-"""Which files of a published folder a task takes. It reads only names, and an index's list of shards."""
+"""The files that a path on this machine stands for. `roles` says which of a folder's files is what."""
 
-import json
 from collections.abc import Iterable, Sequence
-from pathlib import Path, PurePath
-from typing import TypeVar
+from pathlib import Path, PurePosixPath
 
 from jax2tflite.schemas.problem import InvalidOption, InvalidTokenizer, InvalidWeights, listed
+from jax2tflite.schemas.roles import ORBAX_METADATA, Listing, is_index
 
-P = TypeVar("P", bound=PurePath)
-
-ORBAX_METADATA = "_METADATA"
 TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
@@ -19,8 +15,8 @@ TOKENIZER_FILES = (
     "config.json",
 )
 WRITE_A_TOKENIZER = "`AutoTokenizer.from_pretrained(name).save_pretrained(folder)` writes one."
-_INDEX = ".index.json"
-_CHECKPOINTS = (".safetensors", ".msgpack", ".npz")
+_ORBAX_DEPTH = 4
+"""A run's folder may hold a `CheckpointManager`'s, which has one for each step, and in that one for each item."""
 
 
 def files_of(part: str, path: Path) -> list[Path]:
@@ -28,14 +24,18 @@ def files_of(part: str, path: Path) -> list[Path]:
     if not path.exists():
         raise InvalidOption(f"{path} does not exist.")
     if part == "weights" and path.is_dir():
-        return _checkpoint_in(path)
+        marks = [mark for depth in range(_ORBAX_DEPTH) for mark in path.glob("*/" * depth + ORBAX_METADATA)]
+        return checkpoint_among({*path.iterdir(), *marks}, path, str(path))
     if part == "tokenizer" and path.is_dir():
         if not (path / TOKENIZER_FILES[0]).is_file():
             raise InvalidTokenizer(f"{path} holds no tokenizer.json. {WRITE_A_TOKENIZER}")
         return [path / name for name in TOKENIZER_FILES if (path / name).is_file()]
     if not path.is_file():
         raise InvalidOption(f"{path} is not a regular file.")
-    return _shards_of(path) if part == "weights" and path.name.endswith(_INDEX) else [path]
+    if part == "weights" and is_index(path):
+        beside = _listing(path.parent.iterdir(), path.parent, str(path.absolute().parent))
+        return [path.parent / shard for shard in beside.shards_of(PurePosixPath(path.name))]
+    return [path]
 
 
 def check_tokenizer(names: Sequence[str], format_name: str) -> None:
@@ -53,44 +53,16 @@ def check_tokenizer(names: Sequence[str], format_name: str) -> None:
         )
 
 
-def published_checkpoint(files: Iterable[P]) -> list[P]:
-    """Among a Hugging Face folder's files, which may hold the weights in several formats, those of one."""
-    files = sorted(files)
-    for suffix in _CHECKPOINTS[:2]:
-        if found := [x for x in files if x.suffix == suffix and x.name.startswith(("model", "flax_model"))]:
-            return found
-    return []
+def checkpoint_among(paths: Iterable[Path], folder: Path, where: str) -> list[Path]:
+    """The one checkpoint among these paths in `folder`, which the user has said holds weights."""
+    listing = _listing(paths, folder, where)
+    if found := listing.checkpoint("give the checkpoint's own files as `weights`"):
+        return [folder / path for path in found]
+    samples = [str(path) for path in listing.having("samples")]
+    hint = f" These are taken for samples: {listed(samples)}. If one is weights, give that file." if samples else ""
+    raise InvalidWeights(f"{where} holds no .safetensors, .msgpack or .npz of weights, and no Orbax checkpoint.{hint}")
 
 
-def orbax_folder(marks: Sequence[P], where: object) -> P:
-    """The one folder that has a `_METADATA`. A `CheckpointManager` keeps one for each step and item."""
-    if marks[1:]:
-        names = listed([str(each.parent) for each in sorted(marks)])
-        raise InvalidWeights(f"{where} holds several Orbax checkpoints: {names}. Give one of them.")
-    return marks[0].parent
-
-
-def _checkpoint_in(folder: Path) -> list[Path]:
-    files = sorted(x for x in folder.iterdir() if x.is_file())
-    for suffix in _CHECKPOINTS:
-        if indexes := [x for x in files if x.name.endswith(suffix + _INDEX)]:
-            return [shard for index in indexes for shard in _shards_of(index)]
-        if found := [x for x in files if x.suffix == suffix]:
-            return published_checkpoint(found) or found
-    if marks := [mark for depth in range(3) for mark in folder.glob("*/" * depth + ORBAX_METADATA)]:
-        return [orbax_folder(marks, folder)]
-    raise InvalidWeights(
-        f"{folder} holds no .safetensors, .msgpack or .npz, and no Orbax checkpoint. Pickles, such as "
-        "pytorch_model.bin, are never loaded."
-    )
-
-
-def _shards_of(index: Path) -> list[Path]:
-    try:
-        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        raise InvalidWeights(f"{index} is not an index of shards: it has no `weight_map` of file names.") from None
-    beside = {x.name for x in index.parent.iterdir() if x.is_file()}
-    if missing := [str(name) for name in names if name not in beside]:
-        raise InvalidWeights(f"{index} lists shards that are not beside it: {listed(missing)}. Download those too.")
-    return [index.with_name(name) for name in names]
+def _listing(paths: Iterable[Path], folder: Path, where: str) -> Listing:
+    files = (PurePosixPath(path.relative_to(folder)) for path in paths if path.is_file())
+    return Listing(files, lambda path: (folder / path).open("rb"), where)

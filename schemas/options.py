@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, field_validator, model_validator
 
+from jax2tflite.schemas import text
 from jax2tflite.schemas.problem import InvalidOption
 
 _PIN = r"\s*[A-Za-z_]\w*\s*=\s*[0-9]{1,9}\s*"
@@ -197,6 +198,7 @@ class Options(BaseModel):
     @classmethod
     def parse(cls, given: dict[str, Any]) -> Options:
         """Validate what a user wrote, naming every mistake at once."""
+        given = {name: text.checked(x, f"`{name}`") if isinstance(x, str) else x for name, x in given.items()}
         try:
             return cls.model_validate(given)
         except ValidationError as error:

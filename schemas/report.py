@@ -12,7 +12,7 @@ from jax2tflite.schemas import calls
 from jax2tflite.schemas.devices import Gpu, Microcontroller, Quantization
 from jax2tflite.schemas.formats import FORMATS, download_name
 from jax2tflite.schemas.language import Language
-from jax2tflite.schemas.problem import Source
+from jax2tflite.schemas.problem import Source, listed
 from jax2tflite.schemas.signature import Signature
 
 Verdict = Literal["pass", "fail", "unverified", "off"]
@@ -181,6 +181,7 @@ class Report(BaseModel):
     functions: dict[str, str] = Field({}, description="By signature, the name of the JAX function.")
     artifacts: list[str] = Field([], description="The artifacts' file names, where they were given.")
     signatures: list[Signature] = Field([], description="What the model takes and gives.")
+    bound: dict[str, list[str]] = Field({}, description="By signature, the arguments that `weights` made constants.")
     options: dict[str, Any] = {}
     model: ModelFacts | None = None
     runtimes: dict[str, str] = Field({}, description="What each runtime that was tried is.")
@@ -203,6 +204,11 @@ class Report(BaseModel):
         model_file = model_file or download_name(artifacts, FORMATS[format_name].extension)
         for signature in self.signatures if self.backend else ():
             signature.code = calls.code(signature, format_name, model_file)
+
+    def summarize_weights(self) -> None:
+        """End the summary with the arguments that are no longer inputs."""
+        if names := list(dict.fromkeys(name for each in self.bound.values() for name in each)):
+            self.summary += f" Bound as weights: {listed([f'`{name}`' for name in names])}."
 
     def worst_outputs(self) -> list[tuple[Check, Comparison]]:
         """Each output once, with the measured check in which it came nearest to failing. The worst comes first.

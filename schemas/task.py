@@ -8,6 +8,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from jax2tflite.schemas import text
 from jax2tflite.schemas.folders import check_tokenizer, files_of
 from jax2tflite.schemas.options import Options
 from jax2tflite.schemas.problem import InvalidArtifact, InvalidOption, Problem, Refusal
@@ -39,7 +40,10 @@ class Input(BaseModel, frozen=True):
     @classmethod
     def at(cls, part: str, path: Path) -> list[Input]:
         """Those that a user's path stands for."""
-        return [cls(part=part, filename=file.name, path=file.absolute()) for file in files_of(part, path)]
+        files = [file.absolute() for file in files_of(part, path)]
+        for file in files:
+            text.checked(str(file), f"The path {file}")
+        return [cls(part=part, filename=file.name, path=file) for file in files]
 
     @property
     def stem(self) -> str:

@@ -1,10 +1,11 @@
 """Reads checkpoints as they are published: .safetensors, .npz, Flax's .msgpack and Orbax's folders."""
 
+import codecs
 import json
 import tempfile
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from pathlib import Path, PurePosixPath
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import ml_dtypes
@@ -14,8 +15,9 @@ import safetensors
 
 from jax2tflite.emitter.frontend.artifact import original
 from jax2tflite.emitter.ir import Array, dtypes
-from jax2tflite.schemas import InvalidWeights
-from jax2tflite.schemas.folders import ORBAX_METADATA, orbax_folder
+from jax2tflite.schemas import InvalidWeights, listed
+from jax2tflite.schemas.folders import checkpoint_among
+from jax2tflite.schemas.roles import ORBAX_METADATA, holds_only_arrays, members_of
 
 Arrays = dict[str, Array]
 
@@ -31,8 +33,25 @@ _FLAX_ARRAYS = (1, 3)
 """The codes of Flax's extension types for an array and for a NumPy scalar."""
 _MSGPACK_MAPS = (*range(0x81, 0x90), 0xDE, 0xDF)
 _MOST_UNPACKED = 8
-"""How many times its own size a zip of Orbax's files, which are compressed already, may unpack to."""
+"""How many times its own size a zip of weights, which hardly compress, may unpack to."""
 _UNREADABLE = (safetensors.SafetensorError, zipfile.BadZipFile, msgpack.UnpackException, RecursionError)
+
+
+def read_shards(paths: Sequence[Path]) -> tuple[Arrays, dict[str, Path]]:
+    """For each key, its array and its file."""
+    arrays, files = Arrays(), dict[str, Path]()
+    for path in paths:
+        own = read_checkpoint(path)
+        if repeated := [key for key in own if key in arrays]:
+            raise InvalidWeights(
+                f"Several files of weights hold {listed(repeated)}: {files[repeated[0]].name} and {path.name}. "
+                "Send those of one checkpoint."
+            )
+        arrays |= own
+        files |= dict.fromkeys(own, path)
+    if paths and not arrays:
+        raise InvalidWeights("The weights hold no arrays. With an index, send each of its shards as `weights` too.")
+    return arrays, files
 
 
 def read_checkpoint(path: Path) -> Arrays:
@@ -65,8 +84,8 @@ def _reader(path: Path) -> Callable[[Path], Arrays]:
     if start[4:] == b"\0\0\0\0{" or not start:
         return _safetensors
     if start.startswith(b"PK"):
-        return _zipped_orbax if _orbax_marks(path) else _npz
-    if start.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{"):
+        return _npz if holds_only_arrays(members_of(path.open("rb"))) else _zipped_folder
+    if start.removeprefix(codecs.BOM_UTF8).lstrip().startswith((b"{", codecs.BOM_UTF16_LE + b"{")):
         return _index
     return _msgpack if start[0] in _MSGPACK_MAPS else _safetensors
 
@@ -87,15 +106,16 @@ def _safetensors(path: Path) -> Arrays:
 
 def _index(path: Path) -> Arrays:
     """It holds no arrays. Each shard says for itself which it has."""
-    if "weight_map" not in json.loads(path.read_bytes()):
+    if "weight_map" not in json.loads(path.read_text("utf-8-sig")):
         raise ValueError("a JSON file that is no index of shards")
     return {}
 
 
 def _npz(path: Path) -> Arrays:
     with np.load(path, allow_pickle=False) as archive:
-        # NumPy saves bfloat16 as two anonymous bytes.
-        return {key: x.view(dtypes.BF16) if x.dtype == "V2" else x for key, x in archive.items()}
+        arrays = {key: x for key, x in archive.items() if isinstance(x, np.ndarray)}  # not what macOS adds to a zip
+    # NumPy saves bfloat16 as two anonymous bytes.
+    return {key: x.view(dtypes.BF16) if x.dtype == "V2" else x for key, x in arrays.items()}
 
 
 def _msgpack(path: Path) -> Arrays:
@@ -133,15 +153,13 @@ def _orbax(folder: Path) -> Arrays:
     return arrays
 
 
-def _orbax_marks(path: Path) -> list[PurePosixPath]:
-    with zipfile.ZipFile(path) as archive:
-        return [name for name in map(PurePosixPath, archive.namelist()) if name.name == ORBAX_METADATA]
-
-
-def _zipped_orbax(path: Path) -> Arrays:
-    orbax_folder(_orbax_marks(path), "The zip")  # refuses several
-    with zipfile.ZipFile(path) as archive, tempfile.TemporaryDirectory(prefix="orbax-") as folder:
+def _zipped_folder(path: Path) -> Arrays:
+    """A mapped file's arrays outlive its folder."""
+    with zipfile.ZipFile(path) as archive, tempfile.TemporaryDirectory(prefix="weights-") as name:
         if sum(member.file_size for member in archive.infolist()) > _MOST_UNPACKED * path.stat().st_size + (1 << 26):
             raise ValueError(f"the zip unpacks to over {_MOST_UNPACKED} times its size")
-        archive.extractall(folder)
-        return _orbax(next(Path(folder).rglob(ORBAX_METADATA)).parent)
+        archive.extractall(folder := Path(name))
+        files = checkpoint_among(folder.rglob("*"), folder, "The zip")
+        if _zipped_folder in map(_reader, files):
+            raise ValueError("the zip holds another zip")
+        return read_shards(files)[0]

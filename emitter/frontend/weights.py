@@ -14,17 +14,23 @@ def bind(
     checkpoint: Mapping[str, Array], arguments: Sequence[Leaf], shapes: Sequence[Shape], kept: Sequence[int]
 ) -> dict[int, Array | None]:
     """By position, the array for each leaf of every argument that a key names. A leaf that is unused needs none."""
-    keys = {_normal(key): key for key in checkpoint}
-    found = {i: key for i, leaf in enumerate(arguments) if (key := _key_for(leaf, keys))}
+    keys: dict[str, list[str]] = {}
+    for key in checkpoint:
+        keys.setdefault(_normal(key), []).append(key)
+    candidates = {i: named for i, leaf in enumerate(arguments) if (named := _keys_for(leaf, keys))}
+    found = {i: named[0] for i, named in candidates.items()}
     bound_arguments = {arguments[i].path.argument for i in found}
     positions = [i for i, leaf in enumerate(arguments) if leaf.path.argument in bound_arguments]
 
     faults = [f"{_spelling(arguments[i])} is missing" for i in positions if i not in found and i in kept]
     owners: dict[str, int] = {}
+    taken = set(found.values())
     for i, key in found.items():
         array, leaf = checkpoint[key], arguments[i]
         if owners.setdefault(key, i) != i:
             faults.append(f"{key} could be {_spelling(arguments[owners[key]])} or {_spelling(leaf)}: use one of those")
+        elif rivals := [x for x in candidates[i] if x not in taken and not np.array_equal(checkpoint[x], array)]:
+            faults.append(f"{key} and {rivals[0]} differ, and both name {_spelling(leaf)}: keep one of them")
         elif array.shape != shapes[i]:
             faults.append(f"{key} has the shape {list(array.shape)}, and the artifact wants {list(shapes[i])}")
         elif not _fits(array, leaf.dtype):
@@ -43,14 +49,20 @@ def nothing_matches(checkpoint: Mapping[str, Array], arguments: Sequence[Leaf]) 
     )
 
 
+def argument_names(leaves: Sequence[Leaf]) -> list[str]:
+    """Each argument of these leaves once. An artifact has no name for one that the function does not use."""
+    return list(dict.fromkeys("_".join(x.path.root) or f"argument {x.path.argument[-1]}" for x in leaves))
+
+
 def _normal(key: str) -> str:
     """NNX keeps each array in a variable's `value`, which checkpoints may or may not spell out."""
     return re.sub(r"/value$", "", key.replace(".", "/").strip("/"))
 
 
-def _key_for(leaf: Leaf, keys: Mapping[str, str]) -> str | None:
+def _keys_for(leaf: Leaf, keys: Mapping[str, list[str]]) -> list[str]:
+    """Those with the argument's name in front come first."""
     spellings = (_normal("/".join(steps)) for steps in (leaf.path.root + leaf.path.keys, leaf.path.keys) if steps)
-    return next((keys[each] for each in spellings if each in keys), None)
+    return [key for each in spellings for key in keys.get(each, ())]
 
 
 def _spelling(leaf: Leaf) -> str:

@@ -12,6 +12,7 @@ import numpy as np
 from jax2tflite.emitter.frontend.entry import Entry, Port
 from jax2tflite.emitter.ir import Array, dims, dtypes
 from jax2tflite.schemas import InvalidSamples, LimitExceeded, Limits, Origin, listed
+from jax2tflite.schemas.roles import is_macos_metadata
 
 EXPECTED = "expected_"
 
@@ -91,7 +92,8 @@ def _read(path: Path, name: str, room: int, limits: Limits) -> dict[str, Array]:
                 return {"arr_0": _array(file)}
             with zipfile.ZipFile(file) as archive:
                 check_size(sum(member.file_size for member in archive.infolist()))
-                return {key.removesuffix(".npy"): _array(archive.open(key)) for key in archive.namelist()}
+                keys = [key for key in archive.namelist() if not is_macos_metadata(Path(key))]
+                return {key.removesuffix(".npy"): _array(archive.open(key)) for key in keys}
     except _UNREADABLE as error:
         raise InvalidSamples(
             f"{name.capitalize()} is not a readable .npz or .npy of plain arrays ({error}). Save it with "

@@ -77,7 +77,7 @@ def _as_text(name: str, value: Any) -> Any:
         case "metadata" | "quantize_recipe", Mapping():
             return json.dumps(dict(value))
         case "quantize_recipe", Path():
-            return value.read_text("utf-8-sig")
+            return value.read_text("utf-8", "surrogateescape")  # `Options` refuses what is not UTF-8.
         case "quantize_skip", list() | tuple():
             return ",".join(value) or None
     return value

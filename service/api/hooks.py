@@ -5,7 +5,7 @@ from fastapi.concurrency import run_in_threadpool
 
 from jax2tflite.schemas.problem import InvalidEvent, NotFound, TooLarge, Unauthorized, Unavailable
 from jax2tflite.schemas.registry import MlflowEvent, Receipt
-from jax2tflite.service.api import problems
+from jax2tflite.service.api import problems, upload
 from jax2tflite.service.api.context import Service
 from jax2tflite.service.hooks import mlflow
 
@@ -25,9 +25,5 @@ _EVENT_BYTES = 4 << 20
 )
 async def mlflow_hook(request: Request, service: Service) -> Receipt:
     """Take a signed MLflow webhook delivery. A new model version's artifacts are converted afterwards."""
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > _EVENT_BYTES:
-            raise TooLarge(f"The body is over {_EVENT_BYTES:,} bytes, which no MLflow event is.")
-    return await run_in_threadpool(mlflow.accept, service.node, request.headers, bytes(body))
+    body = await upload.small_body(request, _EVENT_BYTES, "MLflow event")
+    return await run_in_threadpool(mlflow.accept, service.node, request.headers, body)

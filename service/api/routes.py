@@ -66,7 +66,7 @@ async def verify(request: Request, service: Service) -> Response:
 @router.post("/jobs", status_code=202, responses=_SUBMITTING, openapi_extra=upload.described("convert", "verify"))
 async def submit_job(request: Request, response: Response, service: Service, kind: Kind = "convert") -> Job:
     """Take the same request as /v1/convert, /v1/inspect or /v1/verify, and answer once it is safely stored."""
-    query = [(name, value) for name, value in request.query_params.multi_items() if name != "kind"]
+    query = [(name, value) for name, value in upload.query_of(request) if name != "kind"]
     job = await _submit(request, service, kind, query)
     response.headers.update({"Location": job.links["self"], "X-Job-Id": job.id})
     return job
@@ -143,7 +143,7 @@ async def _submit(request: Request, service: Context, kind: Kind, query: upload.
 
 
 async def _perform(request: Request, service: Context, kind: Kind, result: str) -> Response:
-    job = await _submit(request, service, kind, request.query_params.multi_items())
+    job = await _submit(request, service, kind, upload.query_of(request))
     request.state.job = job.id  # for the log, should the client leave before there is an answer that names it
     job = await service.wait(request, job, math.inf)
     if job.status == "succeeded":

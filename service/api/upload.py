@@ -6,6 +6,7 @@ FastAPI's own form handling would spool every part before we could count or hash
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
+from urllib.parse import parse_qsl
 
 from fastapi import Request
 from fastapi.concurrency import run_in_threadpool
@@ -13,6 +14,7 @@ from python_multipart import MultipartParser
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
 
+from jax2tflite.schemas import text
 from jax2tflite.schemas.folders import TOKENIZER_FILES
 from jax2tflite.schemas.options import Options
 from jax2tflite.schemas.problem import InvalidArtifact, InvalidOption, TooLarge
@@ -32,13 +34,34 @@ _ABOUT_PARTS = {
     "model": "The .tflite to check.",
     "samples": "An .npz with an array per input, or an .npy for the only one. Repeat the part for more samples. "
     "With `format=litertlm`, text in UTF-8.",
-    "weights": "The arguments to bind as constants: a .safetensors, .npz or Flax .msgpack, or a zip of an Orbax "
-    "checkpoint. Repeat the part for each shard.",
+    "weights": "The arguments to bind as constants: a .safetensors, .npz or Flax .msgpack, or a zip of a "
+    "checkpoint's folder. Repeat the part for each shard.",
     "tokenizer": "With `format=litertlm`, a file of the model's Hugging Face folder, under its own name. Repeat the "
     f"part for each of {', '.join(TOKENIZER_FILES)} that there is.",
 }
 
 Fields = list[tuple[str, str]]
+
+
+async def small_body(request: Request, most_bytes: int, what: str) -> bytes:
+    """For a route that holds its body in memory."""
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > most_bytes:
+            raise TooLarge(f"The body is over {most_bytes:,} bytes, which no {what} is.")
+    return bytes(body)
+
+
+def query_of(request: Request) -> Fields:
+    """Not `request.query_params`, which replaces the bytes that are not UTF-8."""
+    pairs = parse_qsl(request.scope["query_string"].decode("latin-1"), keep_blank_values=True, encoding="latin-1")
+    return [_decoded(name.encode("latin-1"), value.encode("latin-1")) for name, value in pairs]
+
+
+def _decoded(name: bytes, value: bytes | bytearray) -> tuple[str, str]:
+    field = name.decode(errors="replace")
+    return field, text.checked(value.decode(errors="surrogateescape"), f"`{field}`")
 
 
 async def receive(request: Request, kind: Kind, query: Fields, folder: Path, settings: Settings) -> Submission:
@@ -105,7 +128,7 @@ class _Form:
         """Without the empty ones, which is how a browser sends a field that was left alone."""
         if not self._complete:
             raise InvalidArtifact("The form ends before its last boundary, so the upload was cut short. Send it again.")
-        return [(name, value.decode(errors="replace")) for name, value in self._fields if value]
+        return [_decoded(name.encode(), value) for name, value in self._fields if value]
 
     def _on_header_text(self, data: bytes, start: int, end: int) -> None:
         self._count(end - start)
@@ -116,7 +139,8 @@ class _Form:
         lines = [line for line in bytes(self._headers).split(b"\n") if line.lower().startswith(b"content-disposition")]
         _, disposition = parse_options_header(lines[0] if lines else None)
         self._headers.clear()
-        name, filename = (disposition.get(key, b"").decode(errors="replace") for key in (b"name", b"filename"))
+        name, raw = disposition.get(b"name", b"").decode(errors="replace"), disposition.get(b"filename", b"")
+        filename = text.checked(raw.decode(errors="surrogateescape"), f"The file name of `{name}`")
         self._in_file, self._unopened = name in self._parts, None
         if self._in_file and filename:
             self._intake.begin(name, filename)

@@ -4,13 +4,12 @@ import contextlib
 import hmac
 import time
 from collections.abc import Iterator, Mapping
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import httpx
 import structlog
 from pydantic import ValidationError
 
-from jax2tflite.schemas.folders import TOKENIZER_FILES, published_checkpoint
 from jax2tflite.schemas.formats import FORMATS
 from jax2tflite.schemas.job import Job
 from jax2tflite.schemas.problem import Busy, InvalidEvent, NotFound, Problem, Refusal, Unauthorized, Unavailable
@@ -18,6 +17,7 @@ from jax2tflite.schemas.registry import MlflowEvent, ModelVersion, Receipt
 from jax2tflite.schemas.task import MODEL, RESULTS
 from jax2tflite.service.hooks import catch_up
 from jax2tflite.service.hooks.mlflow_client import Missing, Mlflow, connect
+from jax2tflite.service.hooks.mlflow_files import VersionFiles
 from jax2tflite.service.hooks.signing import sign
 from jax2tflite.service.intake import Intake
 from jax2tflite.service.jobs import errands
@@ -30,7 +30,6 @@ log = structlog.get_logger()
 FETCH, PUBLISH = "mlflow_fetch", "mlflow_publish"
 _OPTION_TAG, _RESULT_TAG = "jax2tflite.", "jax2tflite.result."
 _FRESH_SECONDS = 300
-_WEIGHTS = (".npz", ".safetensors", ".msgpack", ".zip")
 
 
 def accept(node: Node, headers: Mapping[str, str], body: bytes) -> Receipt:
@@ -97,47 +96,24 @@ def _given_up(error: Exception) -> Refusal:
 
 
 def _submit(node: Node, mlflow: Mlflow, version: ModelVersion) -> None:
-    if not (files := list(_inputs_among(logged := mlflow.files()))):
-        return
-    given = {
-        key.removeprefix(_OPTION_TAG): value
-        for key, value in mlflow.tags().items()
-        if key.startswith(_OPTION_TAG) and not key.startswith(_RESULT_TAG)
-    }
-    options = node.settings.options(given)
-    files += _language_inputs_among(logged) if options.format == "litertlm" else []
-    mlflow.set_tag(f"{_RESULT_TAG}status", "queued")
-    then = Errand(handler=PUBLISH, details={**version.model_dump(), "inputs": [path.name for _, path in files]})
     with node.scratch.folder() as folder, Intake(folder, node.settings.upload_bytes) as intake:
-        for part, path in files:
-            intake.begin(part, path.name)
-            for chunk in mlflow.download(path):
-                intake.write(chunk)
+        files = VersionFiles(mlflow, intake, folder)
+        if not files.artifacts:
+            log.info("model version skipped", **version.model_dump(), reason="It holds no .jaxexport.")
+            return
+        given = {
+            key.removeprefix(_OPTION_TAG): value
+            for key, value in mlflow.tags().items()
+            if key.startswith(_OPTION_TAG) and not key.startswith(_RESULT_TAG)
+        }
+        weights = given.pop("weights", None)
+        options = node.settings.options(given)
+        inputs = files.inputs(options, weights)
+        mlflow.set_tag(f"{_RESULT_TAG}status", "queued")
+        for part, path in inputs:
+            files.take(part, path)
+        then = Errand(handler=PUBLISH, details={**version.model_dump(), "inputs": [path.name for _, path in inputs]})
         node.ledger.submit(intake.submission("convert", options, then))
-
-
-def _inputs_among(files: list[PurePosixPath]) -> Iterator[tuple[str, PurePosixPath]]:
-    """Each artifact, and the files beside one whose names say that they are samples or weights."""
-    folders = {file.parent for file in files if file.suffix == ".jaxexport"}
-    named = []
-    for file in (file for file in files if file.parent in folders):
-        if file.suffix == ".jaxexport":
-            yield "artifact", file
-        elif file.suffix in (".npz", ".npy") and "sample" in file.stem.lower():
-            yield "samples", file
-        elif file.suffix in _WEIGHTS and "weights" in file.stem.lower():
-            named.append(file)
-    yield from (("weights", x) for x in named or published_checkpoint(x for x in files if x.parent in folders))
-
-
-def _language_inputs_among(files: list[PurePosixPath]) -> Iterator[tuple[str, PurePosixPath]]:
-    """Text beside an artifact, and the tokenizer that is there or else in a folder `tokenizer` there."""
-    folders = sorted({file.parent for file in files if file.suffix == ".jaxexport"})
-    for file in files:
-        if file.parent in folders and file.suffix == ".txt" and "sample" in file.stem.lower():
-            yield "samples", file
-    homes = [x for x in (*folders, *(x / "tokenizer" for x in folders)) if x / TOKENIZER_FILES[0] in files]
-    yield from (("tokenizer", home / name) for home in homes[:1] for name in TOKENIZER_FILES if home / name in files)
 
 
 def publish(node: Node, errand: Errand) -> None:

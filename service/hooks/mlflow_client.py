@@ -26,6 +26,7 @@ _EXPERIMENT = "jax2tflite"
 _MOST_FOLDERS = 1000
 _TAG_LETTERS = 5000  # What every one of MLflow's stores takes.
 _PAGE = 100
+_NOT_IN_MODEL_NAMES = frozenset(":.%\"'")
 # A worker that is stopping waits for its search.
 _SEARCH_SECONDS, _CALL_SECONDS = 10, 600
 _REMEDIES = {
@@ -119,18 +120,47 @@ class Mlflow:
         except Refused:  # A user who may edit a model may not delete from it.
             self.set_tag(key, "")
 
-    def files(self) -> list[PurePosixPath]:
-        """Every file of the version, whose source may be a folder or one file."""
-        root = self._path_of(self._call("GET", "model-versions/get-download-uri", **self._version)["artifact_uri"])
+    def files(self) -> dict[PurePosixPath, PurePosixPath]:
+        """By its path in the version, where the server keeps each file. The source may be a folder or one file."""
+        uri = self._call("GET", "model-versions/get-download-uri", **self._version)["artifact_uri"]
+        # As in MLflow's own client, a logged model's files replace the run's.
+        roots = [self._path_of(each) for each in (uri, *self._logged_model_at(uri))]
+        found = {path.relative_to(root): path for root in roots for path in self._files_under(root)}
+        found = found or {PurePosixPath(root.name): root for root in roots if self._is_listed(root)}
+        if not found:
+            raise InvalidArtifact(f"MLflow has no files at {uri}. Log them before you register the version.")
+        return found
+
+    def _logged_model_at(self, uri: str) -> list[str]:
+        """`runs:/RUN/NAME/PATH` also stands for PATH in the newest model that the run logged as NAME."""
+        parts = urlsplit(uri)
+        steps = PurePosixPath(parts.path.lstrip("/")).parts
+        if parts.scheme != "runs" or len(steps) < 2 or not _NOT_IN_MODEL_NAMES.isdisjoint(steps[1]):
+            return []
+        run = self._call("GET", "runs/get", run_id=steps[0])["run"]["info"]
+        wanted = f"name = '{steps[1]}' AND source_run_id = '{run['run_id']}'"
+        search = {"experiment_ids": [run["experiment_id"]], "filter": wanted, "max_results": 1}
+        response = self._http.post("/api/2.0/mlflow/logged-models/search", json=search)
+        if response.status_code == httpx.codes.NOT_FOUND:  # MLflow 2 has no logged models.
+            return []
+        models = _checked(response).json().get("models", [])
+        return ["/".join([model["info"]["artifact_uri"], *steps[2:]]) for model in models]
+
+    def _listing(self, folder: PurePosixPath) -> list[dict[str, Any]]:
+        return _checked(self._http.get(_ARTIFACTS, params={"path": str(folder)})).json().get("files", [])
+
+    def _is_listed(self, path: PurePosixPath) -> bool:
+        return any(PurePosixPath(entry["path"]).name == path.name for entry in self._listing(path.parent))
+
+    def _files_under(self, root: PurePosixPath) -> list[PurePosixPath]:
         found: list[PurePosixPath] = []
         folders = deque([root])
         for _ in range(_MOST_FOLDERS):
             folder = folders.popleft()
-            listing = _checked(self._http.get(_ARTIFACTS, params={"path": str(folder)})).json()
-            for entry in listing.get("files", []):
+            for entry in self._listing(folder):
                 (folders if entry.get("is_dir") else found).append(folder / PurePosixPath(entry["path"]).name)
             if not folders:
-                return sorted(found) or [root]
+                return found
         raise TooLarge(f"The version has more than {_MOST_FOLDERS} folders. Register the one with the artifacts.")
 
     def download(self, path: PurePosixPath) -> Iterator[bytes]:

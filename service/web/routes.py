@@ -7,18 +7,19 @@ from functools import partial
 from importlib.resources import files
 from typing import Annotated, Any, TypeVar
 
-from fastapi import APIRouter, Depends, Query, Response
-from fastapi.responses import HTMLResponse
-from pydantic import BaseModel
+from fastapi import APIRouter, Depends, Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import HTMLResponse, JSONResponse
+from pydantic import BaseModel, ValidationError
 
 from jax2tflite.schemas import VERSION, problem
 from jax2tflite.schemas.inspection import Inspection
 from jax2tflite.schemas.job import Job
 from jax2tflite.schemas.report import Report
 from jax2tflite.schemas.task import INSPECTION, REPORT
-from jax2tflite.service.api import problems
+from jax2tflite.service.api import problems, upload
 from jax2tflite.service.api.context import Context, Service, authorize
-from jax2tflite.service.web import controls
+from jax2tflite.service.web import controls, sorting
 from jax2tflite.service.web.rendering import PAGE_POLICY, REPORT_POLICY, render, report_html
 
 Document = TypeVar("Document", bound=BaseModel)
@@ -32,6 +33,7 @@ _STAGES = {
     "verify": ("read", "import", "check"),
 }
 _JOBS_AT_ONCE = 15
+_LIST_BYTES = 4 << 20
 _SCRIPTS = {file.name: file.read_bytes() for file in (files(__package__) / "scripts").iterdir()}
 _UNCACHED = {"Cache-Control": "no-store"}
 
@@ -56,6 +58,16 @@ def script(name: str) -> Response:
     if name not in _SCRIPTS:
         raise problem.NotFound(f"The page has no script {name!r}. Load the page again.")
     return Response(_SCRIPTS[name], media_type="text/javascript", headers=_UNCACHED)
+
+
+@router.post("/page/parts", include_in_schema=False, response_class=JSONResponse)
+async def parts(request: Request) -> list[sorting.Sorted]:
+    """It stores nothing, and tells only of what it was sent, so it needs no token."""
+    try:
+        question = sorting.Question.model_validate_json(await upload.small_body(request, _LIST_BYTES, "list of files"))
+    except ValidationError:
+        raise problem.InvalidOption("The body is not a list of files. Load the page again.") from None
+    return await run_in_threadpool(sorting.sort, question)
 
 
 @router.get("/page/jobs", include_in_schema=False, **_GUARDED)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import zipfile
 
 import ml_dtypes
 import numpy as np
@@ -66,6 +67,23 @@ def zipped_orbax(folder):
     return shutil.make_archive(folder, "zip", orbax_manager(folder).parent, folder.name)
 
 
+def from_a_mac(folder):
+    """With samples beside the weights."""
+    folder.mkdir()
+    flax_msgpack(folder / "Params.MSGPACK")
+    np.savez(folder / "samples.npz", x=X)
+    for name in ("._Params.MSGPACK", "._model.safetensors", ".DS_Store"):
+        (folder / name).write_bytes(b"\0\5\26\7")
+    return folder
+
+
+def zipped_on_a_mac(folder):
+    path = shutil.make_archive(folder, "zip", shards(folder).parent, folder.name)
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("__MACOSX/weights/._model.safetensors.index.json", b"\0\5\26\7")
+    return path
+
+
 @pytest.fixture
 def convert(tmp_path):
     (tmp_path / "a").write_bytes(export(apply, PARAMS, X))
@@ -73,10 +91,23 @@ def convert(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "saved", [shards, index, uploaded_shards, flax_msgpack, orbax_manager, orbax_without_ocdbt, zipped_orbax]
+    "saved",
+    [
+        shards,
+        index,
+        uploaded_shards,
+        flax_msgpack,
+        orbax_manager,
+        orbax_without_ocdbt,
+        zipped_orbax,
+        from_a_mac,
+        zipped_on_a_mac,
+    ],
 )
 def test_a_checkpoint_is_bound(saved, convert, tmp_path):
-    assert convert(saved(tmp_path / "weights")).verdict == "pass"
+    report = convert(saved(tmp_path / "weights"))
+    assert (report.verdict, report.bound) == ("pass", {"serving_default": ["params"]})
+    assert report.summary.endswith("Bound as weights: `params`.")
     assert_matches(Model((tmp_path / "m").read_bytes())(X), apply(PARAMS, X))
 
 
@@ -86,7 +117,13 @@ def test_what_is_wrong_with_a_checkpoint_is_named(convert, tmp_path):
     (folder / "model-00002-of-00003.safetensors").unlink()
     (tmp_path / "pickles").mkdir()
     (tmp_path / "cut").write_bytes(flax_msgpack(tmp_path / "whole").read_bytes()[:90])
+    np.savez(tmp_path / "x.npz", x=X)
+    np.savez(tmp_path / "other.npz", bias=PARAMS["bias"] + 1)
+    np.savez(flax_msgpack(shards(tmp_path / "two") / "ema.msgpack").with_name("samples.npz"), x=X)
     for weights, message in [
+        ([tmp_path / "whole", tmp_path / "x.npz"], r"every argument \(params, x\), so the model would have no inputs"),
+        ([tmp_path / "whole", tmp_path / "other.npz"], "params/bias and bias differ"),
+        (shutil.make_archive(tmp_path / "two", "zip", tmp_path / "two"), "The zip holds several checkpoints: .*ema"),
         (folder, "not beside it: model-00002-of-00003.safetensors"),
         ([first, first], "Several files of weights hold bias"),
         (listing, "send each of its shards"),

@@ -1,11 +1,11 @@
 // The files that were chosen, each with its part in the request, and each artifact with its inspection.
 
 import { follow, submit } from "./service.js";
-import { identify, partOfArchive } from "./sorting.js";
+import { describe, sort } from "./sorting.js";
 import { claim, copyOf, element, telling, write } from "./view.js";
 
 const list = element("files");
-const entries = new Map(); // By row: the file, and the names of an .npz's arrays until the user says what it is.
+const entries = new Map(); // By row: the file, its description, its checkpoint, and the part that the user chose.
 
 const rows = (part) => [...entries.keys()].filter((row) => !part || choice(row).value === part);
 const choice = (row) => row.querySelector("select");
@@ -15,9 +15,23 @@ const announce = (name) => list.dispatchEvent(new Event(name));
 
 export const has = (part) => rows(part).length > 0;
 
+let lastChange = Promise.resolve();
+
+/** Each change of the list waits for the service, and they must not overtake each other. */
+function inTurn(change) {
+  const done = lastChange.then(change);
+  lastChange = done.catch(() => {});
+  return done;
+}
+
 /** Takes in files. Unless they are only `more`, a new artifact begins a new request, and `restart` is announced. */
-export async function take(files, { more = false } = {}) {
-  const found = await Promise.all(files.map(async (file) => ({ file, ...(await identify(file).catch(() => unreadable(file))) })));
+export const take = (files, { more = false } = {}) => inTurn(() => takeNow(files, more));
+
+async function takeNow(files, more) {
+  const descriptions = await Promise.all(files.map((file) => describe(file).catch(() => unreadable(file))));
+  const found = (await sort(descriptions))
+    .map((sorted, at) => ({ file: files[at], description: descriptions[at], ...sorted }))
+    .filter(({ part }) => part !== "skip");
   const namesake = ({ file }) => rows().find((row) => fileOf(row).name === file.name);
   const isNew = (each) => each.part === "artifact" && !entries.get(namesake(each))?.isStale;
   if (!more && has("artifact") && found.some(isNew)) {
@@ -25,27 +39,27 @@ export async function take(files, { more = false } = {}) {
     announce("restart");
   }
   for (const each of found) {
-    const isShard = /-\d+-of-\d+\.|\.index\.json$/.test(each.file.name);
-    const single = ["model", "weights"].includes(each.part) && !isShard ? rows(each.part) : [];
+    const isRival = (row) => each.part === "model" || entries.get(row).checkpoint !== each.checkpoint;
+    const single = ["model", "weights"].includes(each.part) ? rows(each.part).filter(isRival) : [];
     const earlier = (row) => !found.some(({ file }) => file === fileOf(row));
     new Set([namesake(each), ...single].filter((row) => row && earlier(row))).forEach(remove);
     add(each);
   }
-  sortArchives();
   announce("chosen");
+  await sortNow();
 }
 
 function unreadable(file) {
   throw new Error(`${file.name} cannot be read. If it is a folder, choose the files in it.`);
 }
 
-function add({ file, part, arrays }) {
+function add({ file, part, description, checkpoint }) {
   const row = copyOf("file-row");
   row.querySelector(".name").textContent = file.name;
   row.querySelector(".size").textContent = size(file.size);
   choice(row).value = part;
   choice(row).ariaLabel = `What ${file.name} is`;
-  entries.set(row, { file, arrays });
+  entries.set(row, { file, description, checkpoint });
   list.append(row);
   inspect(row);
 }
@@ -61,9 +75,16 @@ function size(bytes) {
   return power ? `${(bytes / 1000 ** power).toFixed(1)} ${" kMG"[power]}B` : `${bytes} bytes`;
 }
 
-function sortArchives() {
+/** What a file is may depend on the others, and on the artifacts' inputs. */
+const sortAgain = () => inTurn(sortNow);
+
+async function sortNow() {
   const signatures = [...list.querySelectorAll("[data-inputs]")].map((each) => JSON.parse(each.dataset.inputs));
-  for (const [row, { arrays }] of entries) if (arrays) choice(row).value = partOfArchive(arrays, signatures);
+  const asked = [...entries];
+  const answers = await sort(asked.map(([, { description, chosen }]) => ({ ...description, chosen })), signatures);
+  asked.forEach(([row, entry], at) => {
+    if (!entry.chosen) choice(row).value = answers[at].part === "skip" ? "" : answers[at].part;
+  });
 }
 
 function inspect(row) {
@@ -73,7 +94,8 @@ function inspect(row) {
   place.append(copyOf("inspecting"));
   entries.get(row).inspected = upload("inspect", [row], new FormData(), signal, place.querySelector("progress"))
     .then((id) => follow(id, place, signal))
-    .then(sortArchives, (error) => {
+    .then(sortAgain)
+    .catch((error) => {
       if (signal.aborted) return;
       place.replaceChildren(copyOf("not-inspected"));
       write(place.querySelector("span"), error.message);
@@ -82,9 +104,13 @@ function inspect(row) {
 
 /** Sends all the files with these options, and gives the job's id. */
 export async function send(kind, options, signal, bar) {
-  // What an .npz is depends on the inputs, which the inspections tell.
-  if (rows().some((row) => entries.get(row).arrays)) await Promise.all(rows().map((row) => entries.get(row).inspected));
+  const undecided = () => rows().filter((row) => !choice(row).value);
+  await lastChange;
+  // What an .npz is may depend on the inputs, which the inspections tell.
+  if (undecided().length) await Promise.all(rows().map((row) => entries.get(row).inspected));
   signal.throwIfAborted();
+  const names = undecided().map((row) => fileOf(row).name).join(", ");
+  if (names) throw new Error(`These may be samples, weights or a second checkpoint: ${names}. Choose beside each what it is, or remove it.`);
   return upload(kind, rows(), options, signal, bar);
 }
 
@@ -104,17 +130,19 @@ async function checkUnchanged(sent) {
   if (names) throw new Error(`Changed or moved on disk since it was chosen: ${names}. Choose it again; the rest is kept.`);
 }
 
-list.addEventListener("change", ({ target }) => {
+list.addEventListener("change", telling(({ target }) => {
   const row = target.closest("#files > li");
-  entries.get(row).arrays = undefined;
+  entries.get(row).chosen = target.value;
   inspect(row);
   announce("chosen");
-});
+  return sortAgain();
+}));
 list.addEventListener("click", telling(({ target, detail }) => {
   const row = target.closest("#files > li");
   if (target.matches(".again")) inspect(row);
   if (target.matches(".remove") && detail < 2) {
     remove(row);
     announce("chosen");
+    return sortAgain();
   }
 }));

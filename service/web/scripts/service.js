@@ -37,10 +37,10 @@ function refusal(status, type, text) {
 }
 
 /** One try, which gives null if no whole answer came. A file may take any time. */
-async function attempt(path, method, signal, isFile) {
+async function attempt(path, { method, body, signal, isFile }) {
   const limits = [signal, isFile ? null : AbortSignal.timeout(ANSWER_MS)].filter(Boolean);
   try {
-    const response = await fetch(path, { method, headers: authorization(), signal: AbortSignal.any(limits) });
+    const response = await fetch(path, { method, body, headers: authorization(), signal: AbortSignal.any(limits) });
     return { response, body: await (isFile && response.ok ? response.blob() : response.text()) };
   } catch {
     signal?.throwIfAborted();
@@ -49,10 +49,10 @@ async function attempt(path, method, signal, isFile) {
 }
 
 /** For requests that are safe to repeat. */
-export async function call(path, { method = "GET", signal, isFile = false } = {}) {
+export async function call(path, { method = "GET", body, signal, isFile = false, needsToken = true } = {}) {
   for (;;) {
     const offered = token?.value, changed = tokenChanged.promise;
-    const answer = await attempt(path, method, signal, isFile);
+    const answer = await attempt(path, { method, body, signal, isFile });
     const status = answer?.response.status;
     if (!answer || PASSING.includes(status)) {
       tell("The service does not answer. Jobs that it has go on, and this page keeps trying.", "away");
@@ -64,8 +64,11 @@ export async function call(path, { method = "GET", signal, isFile = false } = {}
       tell(`${cause} Enter one of its tokens at the top of the page.`, "token");
       await changed;
     } else {
-      if (token) token.ariaInvalid = "false";
-      withdraw("away", "token");
+      withdraw("away");
+      if (needsToken && token) {
+        token.ariaInvalid = "false";
+        withdraw("token");
+      }
       if (answer.response.ok) return answer;
       throw refusal(status, answer.response.headers.get("Content-Type"), answer.body);
     }

@@ -10,7 +10,7 @@ import pytest
 import safetensors.numpy
 from jax import lax
 
-from jax2tflite.emitter.frontend import artifact, loading
+from jax2tflite.emitter.frontend import artifact, checkpoints
 from jax2tflite.emitter.frontend.artifact import bytecode, xla
 from jax2tflite.emitter.frontend.artifact.runnable import NotRunnable, Runnable
 from jax2tflite.emitter.lowering.registry import RULES
@@ -82,10 +82,10 @@ def test_a_fault_in_the_compilers_reading_of_the_artifacts_weights_fails(bench, 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float8_e4m3fn])
 def test_a_fault_in_the_compilers_reading_of_a_checkpoint_fails(bench, monkeypatch, dtype):
-    read, weights = loading.read_checkpoint, bench.file(safetensors.numpy.save({"w": rand(3, 2).astype(dtype)}))
+    read, weights = checkpoints.read_checkpoint, bench.file(safetensors.numpy.save({"w": rand(3, 2).astype(dtype)}))
     bench.export(lambda params, x: x @ params["w"], {"w": rand(3, 2)}, rand(1, 3))
     assert bench.convert(weights=weights).verdict == "pass"
-    monkeypatch.setattr(loading, "read_checkpoint", lambda path: {key: x[::-1] for key, x in read(path).items()})
+    monkeypatch.setattr(checkpoints, "read_checkpoint", lambda path: {key: x[::-1] for key, x in read(path).items()})
     assert bench.convert(weights=weights).verdict == "fail"
 
 

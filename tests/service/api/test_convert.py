@@ -2,6 +2,7 @@ import hashlib
 import io
 import pickle
 import subprocess
+from urllib.parse import quote
 
 import jax
 import numpy as np
@@ -183,3 +184,15 @@ def test_the_api_process_has_no_compiler_loaded(service, scaler):
     libraries = " ".join(region.path for region in service.process.memory_maps())
     assert "obstore" in libraries
     assert not [name for name in ("jaxlib", "tensorflow", "numpy", "litert") if f"site-packages/{name}" in libraries]
+
+
+@pytest.mark.parametrize("where", ["query", "form"])
+def test_text_is_utf_8_with_or_without_a_byte_order_mark(service, scaler, where):
+    def convert(encoding):
+        metadata = '{"labels": "café"}'.encode(encoding)
+        query, fields = (f"&metadata={quote(metadata)}", {}) if where == "query" else ("", {"metadata": metadata})
+        return service.http.post(f"/v1/convert?parity=off{query}", files={"artifact": scaler.artifact, **fields})
+
+    assert "café".encode() in convert("utf-8-sig").raise_for_status().content
+    for encoding in ("cp1252", "utf-16"):
+        assert "`metadata` is not text in UTF-8" in refusal(convert(encoding), 400, "invalid_option")

@@ -7,7 +7,10 @@ import uuid
 
 import httpx
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
+import safetensors.numpy
+from flax import serialization
 
 from jax2tflite.schemas.registry import ModelVersion
 from jax2tflite.service.hooks import handlers
@@ -48,6 +51,61 @@ def test_a_new_version_gets_its_model_report_and_verdict(registry):
     logged = registry.client.get_run(result["run_id"])
     assert (logged.info.status, logged.data.params["numerics"]) == ("FINISHED", "strict")
     assert logged.data.params["inputs"] == "my model.jaxexport, samples.npz, weights.npz"
+
+
+PARAMS = {"scale": np.float32([1, 2, 3]), "shift": np.float32([4, 5, 6])}
+SAFETENSORS = safetensors.numpy.save(PARAMS)
+
+
+def orbax(folder):
+    ocp.PyTreeCheckpointer().save(folder / "run/7", PARAMS)
+    return {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def shards(_):
+    listing = json.dumps({"weight_map": {key: f"{key}.safetensors" for key in PARAMS}}).encode("utf-8-sig")
+    files = {f"{key}.safetensors": safetensors.numpy.save({key: x}) for key, x in PARAMS.items()}
+    return {**files, "net.safetensors.index.json": listing}
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "tags"),
+    [
+        (lambda _: {"params.safetensors": SAFETENSORS, "._model.jaxexport": b"", "._params.safetensors": b""}, {}),
+        (lambda _: {"saved/checkpoint_100": serialization.to_bytes(PARAMS)}, {}),
+        (lambda _: {"run7.NPZ": affine()[1]}, {}),
+        (orbax, {}),
+        (shards, {}),
+        (lambda _: {"a.safetensors": b"", "b.safetensors": SAFETENSORS}, {"weights": "b.safetensors"}),
+    ],
+)
+def test_no_checkpoint_is_ignored(registry, tmp_path, checkpoint, tags):
+    artifact, _, want = affine()
+    files = {"model.jaxexport": artifact, **checkpoint(tmp_path)}
+    result = registry.result(registry.register(files, parity="off", **tags))
+    np.testing.assert_array_equal(run(registry.download(result), x=X)["y"], want)
+    assert "Bound as weights: `params`" in result["summary"]
+
+
+@pytest.mark.parametrize(
+    "files", [{"params.pkl": b""}, {"held.npz": npz(x=X)}, {"a.safetensors": SAFETENSORS, "b.msgpack": b""}]
+)
+def test_a_file_in_doubt_is_named(registry, files):
+    result = registry.result(registry.register({"model.jaxexport": affine()[0], **files}))
+    assert (result["code"], ", ".join(files) in result["error"]) == ("invalid_weights", True), result
+
+
+def test_a_run_names_its_logged_model(registry, scaler, tmp_path):
+    run_id = registry.client.create_run(registry.experiment).info.run_id
+    write(tmp_path, {"a.jaxexport": scaler.artifact})
+    logged = registry.client.create_logged_model(registry.experiment, "my net", source_run_id=run_id)
+    registry.client.log_model_artifacts(logged.model_id, tmp_path)
+    found, missing = (
+        registry.client.create_model_version("a model", f"runs:/{run_id}/{name}", run_id, {"jax2tflite.parity": "off"})
+        for name in ("my net", "another")
+    )
+    scaler.check(registry.download(registry.result(found)))
+    assert "MLflow has no files at" in registry.result(missing)["error"]
 
 
 def test_a_chat_model_takes_the_tokenizer_beside_it(registry, tmp_path):

@@ -76,13 +76,31 @@ def test_files_are_sorted_by_content_and_go_with_their_artifact(page, service, s
     assert "#" not in page.url
 
 
-def test_archives_whose_arrays_are_all_inputs(page, service):
+def test_an_archive_that_may_be_weights_is_asked_about(page, service):
     page.goto(service.url)
-    drop(page, {"f": export(lambda w, x: w * x, X, X), "a": npz(w=X), "b": npz(x=X), "c": npz(w=X, x=X)})
     np.save(array := io.BytesIO(), X)
-    drop(page, {"d": array.getvalue()})
-    expect(row(page, "a").locator("select")).to_have_value("weights")
-    assert [row(page, name).locator("select").input_value() for name in "bcd"] == ["samples"] * 3
+    files = {"f": export(lambda x, w: w * x, X, X), "a": npz(w=X), "b": npz(w=X, x=X), "c": array.getvalue()}
+    drop(page, {**files, "samples.npz": npz(x=X), "._f": b"", ".DS_Store": b""})
+    expect(row(page, "b").locator("select")).to_have_value("samples")
+    assert [each.input_value() for each in page.locator("#files select").all()] == ["artifact", "", *["samples"] * 3]
+    choose(page, parity="off")
+    button(page, "Convert").click()
+    expect(page.get_by_role("alert")).to_contain_text("second checkpoint: a. Choose")
+
+    row(page, "b").get_by_role("button", name="Remove").click()
+    row(page, "a").locator("select").select_option("weights")
+    convert(page, "Parity is off")
+    expect(page.locator("#job .verdict")).to_contain_text("Bound as weights: w.")
+
+
+def test_two_checkpoints_are_asked_about(page, service):
+    artifact, weights, _ = affine()
+    page.goto(service.url)
+    drop(page, {"f": artifact, "best.npz": weights, "LAST.NPZ": weights})
+    button(page, "Convert").click()
+    expect(page.get_by_role("alert")).to_contain_text("best.npz, LAST.NPZ")
+    row(page, "best.npz").get_by_role("button", name="Remove").click()
+    expect(row(page, "LAST.NPZ").locator("select")).to_have_value("weights")
 
 
 def test_each_artifact_is_inspected(page, service, scaler):

@@ -1,0 +1,94 @@
+"""The files of a model version that a conversion takes. `roles` says which is what."""
+
+import io
+import tempfile
+import zipfile
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
+from typing import IO, Any
+
+from jax2tflite.schemas import roles
+from jax2tflite.schemas.folders import TOKENIZER_FILES
+from jax2tflite.schemas.options import Options
+from jax2tflite.schemas.problem import InvalidWeights
+from jax2tflite.service.hooks.mlflow_client import Mlflow
+from jax2tflite.service.intake import Intake
+
+_TAG, _NONE = "jax2tflite.weights", "none"
+_REMEDY = f"register the version with the tag {_TAG}, set to the checkpoint's path in it, or to `{_NONE}`"
+
+
+class VersionFiles:
+    def __init__(self, mlflow: Mlflow, intake: Intake, scratch: Path) -> None:
+        self._mlflow, self._intake, self._scratch = mlflow, intake, scratch
+        self._stored = mlflow.files()
+        self._all = self._listing(self._stored)
+        self.artifacts = [path for path in self._all.paths if roles.role_of(path, list) == "artifact"]
+        self._folders = sorted({path.parent for path in self.artifacts})
+
+    def inputs(self, options: Options, weights: str | None) -> list[tuple[str, PurePosixPath]]:
+        """Each with its part. `weights` is the version's tag, if it has one."""
+        beside = self._within(self._folders)
+        if weights is None:
+            checkpoint = beside.checkpoint(_REMEDY) or self._all.checkpoint(_REMEDY)
+        else:
+            checkpoint = [] if weights == _NONE else self._checkpoint_at(PurePosixPath(weights))
+        samples, tokenizer = [path for path in beside.having("samples") if path not in checkpoint], []
+        if options.format == "litertlm":
+            samples += [x for x in beside.paths if x.suffix.lower() == ".txt" and roles.is_named_as_samples(x)]
+            tokenizer = self._tokenizer()
+        parts = {"artifact": self.artifacts, "samples": samples, "weights": checkpoint, "tokenizer": tokenizer}
+        return [(part, path) for part, paths in parts.items() for path in paths]
+
+    def take(self, part: str, path: PurePosixPath) -> None:
+        """Download one of the inputs. A job takes an Orbax folder as a zip."""
+        self._intake.begin(part, path.name)
+        if path in self._stored:
+            for chunk in self._mlflow.download(self._stored[path]):
+                self._intake.write(chunk)
+            return
+        with zipfile.ZipFile(_Writer(self._intake), "w") as archive:
+            for file in (file for file in self._all.paths if path in file.parents):
+                # With no time in it, the same checkpoint gives the same zip, and so the cached result.
+                with archive.open(zipfile.ZipInfo(str(file.relative_to(path))), "w", force_zip64=True) as member:
+                    member.writelines(self._mlflow.download(self._stored[file]))
+
+    def _checkpoint_at(self, path: PurePosixPath) -> list[PurePosixPath]:
+        if path in self._stored:
+            return self._all.shards_of(path) if roles.is_index(path) else [path]
+        if found := self._listing(x for x in self._stored if path in x.parents).checkpoint(_REMEDY):
+            return found
+        raise InvalidWeights(f"The tag {_TAG} is {path}, and the version has no checkpoint there. Correct the tag.")
+
+    def _tokenizer(self) -> list[PurePosixPath]:
+        """The one beside an artifact, or else in a folder `tokenizer` there."""
+        homes = [*self._folders, *(folder / "tokenizer" for folder in self._folders)]
+        homes = [home for home in homes if home / TOKENIZER_FILES[0] in self._stored]
+        return [home / name for home in homes[:1] for name in TOKENIZER_FILES if home / name in self._stored]
+
+    def _within(self, folders: list[PurePosixPath]) -> roles.Listing:
+        """As a folder of weights is read on the command line: its own files, and Orbax checkpoints below it."""
+        marks = (x for x in self._stored if x.name == roles.ORBAX_METADATA and not set(folders).isdisjoint(x.parents))
+        return self._listing({*(path for path in self._stored if path.parent in folders), *marks})
+
+    def _listing(self, paths: Iterable[PurePosixPath]) -> roles.Listing:
+        return roles.Listing(paths, self._open, "The version")
+
+    def _open(self, path: PurePosixPath) -> IO[bytes]:
+        file = tempfile.TemporaryFile(dir=self._scratch)  # noqa: SIM115
+        for chunk in self._mlflow.download(self._stored[path]):
+            self._intake.expect(file.tell() + len(chunk))
+            file.write(chunk)
+        file.seek(0)
+        return file
+
+
+class _Writer(io.RawIOBase):
+    """The intake's current file, as `zipfile` wants it."""
+
+    def __init__(self, intake: Intake) -> None:
+        self._intake = intake
+
+    def write(self, chunk: Any) -> int:
+        self._intake.write(chunk)
+        return len(chunk)

@@ -21,6 +21,7 @@ from jax2tflite.api.report import Report
 from jax2tflite.api.trees import Trees, as_array, flattened
 from jax2tflite.schemas.problem import InvalidOption
 from jax2tflite.schemas.task import MODEL
+from jax2tflite.service.outputs import Output, deliver
 
 
 class Model:
@@ -32,9 +33,9 @@ class Model:
         self.report = report
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        (path := Path(path)).parent.mkdir(parents=True, exist_ok=True)
+        deliver([(self._path, Output(path := Path(path)))], shutil.copyfile)
         self.report.name_files(self.report.artifacts, path.name)  # The report's code then loads this file.
-        return shutil.copyfile(self._path, path)
+        return path
 
     def __bytes__(self) -> bytes:
         return self._path.read_bytes()

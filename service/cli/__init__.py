@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from jax2tflite.schemas.problem import Refusal
 from jax2tflite.service.cli.arguments import parser
-from jax2tflite.service.settings import Misconfigured, Settings, TaskSettings
+from jax2tflite.service.settings import Misconfigured, Settings
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -26,7 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _perform(given: argparse.Namespace) -> int:
     from jax2tflite.service.cli import commands
 
-    return commands.perform(given, TaskSettings.load())
+    return commands.perform(given)
 
 
 def _operate(given: argparse.Namespace) -> int:

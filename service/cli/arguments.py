@@ -74,11 +74,8 @@ def _add_check_flags(command: argparse.ArgumentParser) -> None:
     add("--failing-inputs", "if parity fails, write the inputs there as an .npz")
 
 
-def _json_or_file(given: str) -> str:
-    try:
-        return given if given.lstrip().startswith("{") else Path(given).read_text("utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise argparse.ArgumentTypeError(f"it takes a JSON object or a UTF-8 file of one ({error})") from None
+def _json_or_file(given: str) -> str | Path:
+    return given if given.removeprefix("\N{BYTE ORDER MARK}").lstrip().startswith("{") else Path(given)
 
 
 def _add_task_flags(command: argparse.ArgumentParser) -> None:

@@ -51,6 +51,11 @@ def test_a_module_becomes_a_checked_model_for_any_batch(tmp_path):
     assert_same(model(features=X), net(X))
     saved = model.save(str(tmp_path / "new/net.tflite")).read_bytes()
     assert saved == bytes(model)
+    (earlier := tmp_path / "earlier").write_text("still in use")
+    earlier.chmod(0o640)
+    with earlier.open() as reader:
+        model.save(earlier)
+        assert (reader.read(), earlier.read_bytes(), earlier.stat().st_mode & 0o777) == ("still in use", saved, 0o640)
     assert_same(run(saved, features=X)["output_0"], net(X))
     assert_same(jax2tflite.convert(net.encode, X, parity="off")(X), net.encode(X))
 

@@ -75,6 +75,11 @@ def test_a_parity_failure_leaves_the_output_as_it_was(jax2tflite, scaler, tmp_pa
         ("convert missing -o out", {}, 1, "missing does not exist"),
         ("convert a -o a", {}, 1, "one of the inputs"),
         ("convert a -o .", {}, 1, "is a folder"),
+        ("convert a -o out --report ./new/../out", {}, 1, "would overwrite each other"),
+        ("convert a -o out --junit-xml out/junit.xml", {}, 1, "would overwrite each other"),
+        ("convert a -o a/out", {}, 1, "a/out cannot be written"),
+        ("verify a a --report a", {}, 1, "one of the inputs"),
+        ('convert a -o new/out --metadata {"a":"caf\udce9"}', {}, 1, "`metadata` is not text in UTF-8"),
         ("convert a -o out --backend onnx", {}, 1, "'tf' or 'direct'"),
         ("convert a -o out", {}, 1, "invalid_artifact"),
         ("convert a -o out", {"limit_ops": "many"}, 2, "JAX2TFLITE_LIMIT_OPS"),
@@ -86,6 +91,54 @@ def test_mistakes_are_named(tmp_path, line, settings, status, words):
     result = cli(*line.split(), cwd=tmp_path, **settings)
     assert (result.returncode, words in result.stderr, "Traceback" in result.stderr) == (status, True, False), result
     assert os.listdir(tmp_path) == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("line", "settings"),
+    [
+        ("convert a -o model", {}),
+        ("convert missing -o model", {}),
+        ("convert a -o model --failing-inputs link", {}),
+        ("convert a -o model --quantize auto --quantize-recipe missing", {}),
+        ("verify a model", {"limit_ops": "many"}),
+    ],
+)
+def test_a_failed_run_keeps_the_model_and_leaves_no_earlier_report(tmp_path, line, settings):
+    for name in ("a", "model", "json", "html", "xml"):
+        (tmp_path / name).write_text("last week's")
+    (tmp_path / "link").symlink_to("model")
+    result = cli(*f"{line} --report json --report-html html --junit-xml xml".split(), cwd=tmp_path, **settings)
+    assert (result.returncode > 0, "Traceback" in result.stderr) == (True, False)
+    assert sorted(os.listdir(tmp_path)) == ["a", "link", "model"]
+    assert (tmp_path / "model").read_text() == "last week's"
+
+
+def test_a_report_that_cannot_be_written_keeps_the_model(scaler, tmp_path):
+    (tmp_path / "a").write_bytes(scaler.artifact)
+    (tmp_path / "model").write_text("last week's")
+    result = cli(
+        *["convert", "a", "-o", "model", "--parity", "off", "--report", "json", "--junit-xml", "/dev/full"],
+        cwd=tmp_path,
+    )
+    assert (result.returncode, sorted(os.listdir(tmp_path))) == (1, ["a", "model"])
+    assert (tmp_path / "model").read_text() == "last week's"
+
+
+def test_replaced_files_keep_their_modes_and_links_beside_the_weights(tmp_path):
+    artifact, weights, want = affine()
+    files = {"a": artifact, "weights.npz": weights, "samples.npz": npz(x=X), "model": b"", "report.json": b""}
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+    (tmp_path / "model").chmod(0o440)
+    (tmp_path / "report.json").chmod(0o600)
+    (tmp_path / "latest").symlink_to("model")
+    result = cli(
+        *["convert", "a", "--weights", ".", "-o", "latest", "--report", "report.json", "--parity", "off"], cwd=tmp_path
+    )
+    assert "Bound as weights: `params`." in result.stderr
+    np.testing.assert_array_equal(run((tmp_path / "model").read_bytes(), x=X)["y"], want)
+    assert [(tmp_path / name).stat().st_mode & 0o777 for name in ("model", "report.json")] == [0o440, 0o600]
+    assert (tmp_path / "latest").is_symlink()
 
 
 def test_serving_beyond_loopback_takes_a_decision(tmp_path):

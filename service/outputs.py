@@ -1,0 +1,83 @@
+"""Puts finished files at a user's paths, so that nothing ever reads half of one."""
+
+import contextlib
+import os
+import re
+import shutil
+import stat
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from jax2tflite.schemas.problem import InvalidOption
+
+_DESCRIPTOR = re.compile(r"/dev/(stdout|stderr|fd/\d+)|/proc/\w+/fd/\d+")
+
+
+class Output:
+    """A path to write. A symbolic link is followed, and a file that is replaced keeps its mode and its owner."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.target = path, Path(os.path.realpath(path))
+        self._before = path.stat() if path.exists() else None
+        self.is_stream = bool(_DESCRIPTOR.fullmatch(os.path.abspath(path))) or (
+            path.exists() and not path.is_file() and not path.is_dir()
+        )
+        """Such as /dev/stdout, which is written to and never replaced, even if it leads to a file."""
+
+    def check(self) -> None:
+        """Find out now, and not after the work, that the file could not be written."""
+        if self.target.is_dir():
+            raise InvalidOption(f"{self.path} is a folder. Name the file to write.")
+        if not self.is_stream and not (self._home.is_dir() and os.access(self._home, os.W_OK | os.X_OK)):
+            raise InvalidOption(f"{self.path} cannot be written: {self._home} is not a folder that you may write to.")
+
+    def is_at(self, path: Path) -> bool:
+        """Under any spelling or link."""
+        return self.target == Path(os.path.realpath(path)) or (
+            self.path.exists() and path.exists() and self.path.samefile(path)
+        )
+
+    def is_within(self, path: Path) -> bool:
+        return self.is_at(path) or Path(os.path.realpath(path)) in self.target.parents
+
+    def remove(self) -> None:
+        if not self.is_stream and self.target.is_file():
+            self.target.unlink()
+
+    @property
+    def _home(self) -> Path:
+        """The nearest of its folders that exists."""
+        return next(folder for folder in self.target.parents if folder.exists())
+
+    @contextlib.contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """A temporary folder from which a file reaches this path by a rename."""
+        with tempfile.TemporaryDirectory(prefix=".jax2tflite-", dir=None if self.is_stream else self._home) as folder:
+            yield Path(folder)
+
+    def pass_mode_to(self, file: Path) -> None:
+        if self._before:
+            for owner in (-1, self._before.st_gid), (self._before.st_uid, -1):
+                with contextlib.suppress(OSError):  # Only root may give a file away.
+                    os.chown(file, *owner)
+            file.chmod(stat.S_IMODE(self._before.st_mode))
+
+
+def deliver(results: Sequence[tuple[Path, Output]], transfer: Callable[[Path, Path], object] = shutil.move) -> None:
+    """All that can run out of room comes before the first rename. The renames go in order."""
+    with contextlib.ExitStack() as stack:
+        staged = []
+        for result, output in results:
+            if not output.is_stream:
+                transfer(result, file := stack.enter_context(output.scratch()) / "staged")
+                output.pass_mode_to(file)
+                staged.append((file, output.target))
+        for result, output in results:
+            if output.is_stream:
+                with result.open("rb") as source, output.path.open("ab") as stream:
+                    shutil.copyfileobj(source, stream)
+        for _, target in staged:
+            target.parent.mkdir(parents=True, exist_ok=True)
+        for file, target in staged:
+            file.replace(target)

@@ -13,6 +13,7 @@ jobs:
         env:
           JAX2TFLITE_SERVER: ${{ vars.JAX2TFLITE_SERVER }}
           JAX2TFLITE_TOKEN: ${{ secrets.JAX2TFLITE_TOKEN }}
+        # It sends model.weights.* and model.samples.* too. For other names, add --weights FILE and --samples FILE.
         run: tools/convert.sh model.jaxexport model.tflite
       - uses: actions/upload-artifact@v4
         with:

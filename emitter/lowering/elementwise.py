@@ -1,11 +1,11 @@
 """Arithmetic, comparison, rounding and conversion."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import ml_dtypes
 import numpy as np
 
-from jax2tflite.emitter.ir import BOOL, I32, Value, apply, b, constant, dims, dtypes, ops, ranges
+from jax2tflite.emitter.ir import BOOL, I32, Value, apply, b, dims, dtypes, ops, ranges
 from jax2tflite.emitter.ir.rounding import round_to
 from jax2tflite.emitter.lowering.registry import Region, Types, in_float32, lowers, lowers_function
 
@@ -49,10 +49,12 @@ def convert(x: Value, *, types: Types) -> Value:
 
 @lowers("abs")
 def absolute(x: Value) -> Value:
-    if not dtypes.is_complex(x.dtype):
-        return abs(x)
-    # Scaled, so that the squares neither overflow nor vanish.
-    parts = abs(b.real(x)), abs(b.imag(x))
+    return hypot(b.real(x), b.imag(x)) if dtypes.is_complex(x.dtype) else abs(x)
+
+
+def hypot(x: Value, y: Value) -> Value:
+    """Scaled, so that the squares neither overflow nor vanish."""
+    parts = abs(x), abs(y)
     large, small = b.maximum(*parts), b.minimum(*parts)
     ratio = b.where(b.equal(large, small), 1, small / large)
     return large * b.sqrt(1 + ratio * ratio)
@@ -118,8 +120,26 @@ def remainder(x: Value, y: Value) -> Value:
     return b.where(b.equal(y, 0), x, b.where(overshot, rest - divisor, rest))
 
 
-def _on_sizes(op: type[Value], body: Region, operands: Sequence[Value]) -> list[Value] | None:
-    """JAX computes `//` and `%` of symbolic dimensions with these functions, from signs that no algebra can follow."""
+def _floor_divide_as_jax(x: Value, y: Value) -> Value:
+    quotient = divide(x, y)
+    if dtypes.is_unsigned(x.dtype):
+        return quotient
+    return b.where(b.not_equal(sign(x), sign(y)) & b.not_equal(remainder(x, y), 0), quotient - 1, quotient)
+
+
+def _floor_mod_as_jax(x: Value, y: Value) -> Value:
+    y = b.where(b.equal(y, 0), 1, y)
+    rest = remainder(x, y)
+    return b.where(b.not_equal(rest < 0, y < 0) & b.not_equal(rest, 0), rest + y, rest)
+
+
+def _on_sizes(
+    op: type[Value], formula: Callable[[Value, Value], Value], body: Region, operands: Sequence[Value]
+) -> list[Value] | None:
+    """JAX computes `//` and `%` of symbolic dimensions with these functions, from signs that no algebra can follow.
+
+    The body becomes `op` only if it is `formula`, op for op, on unknown operands.
+    """
     known = [x.known for x in operands if not x.rank and dtypes.is_integer(x.dtype)]
     sizes = [each.item() for each in known if each is not None]
     if not 2 <= len(sizes) == len(operands):
@@ -127,18 +147,18 @@ def _on_sizes(op: type[Value], body: Region, operands: Sequence[Value]) -> list[
     *leading, x, y = operands
     if dims.is_static(sizes[-2:]) or x.dtype != y.dtype or y.scalar == 0:
         return None
-    trials = ([constant(each, x.dtype) for each in pair] for pair in ((7, 3), (-7, 3), (7, -3), (-8, -2), (100, 7)))
-    return [apply(op, x, y)] if all(body(*leading, *pair) == [apply(op, *pair)] for pair in trials) else None
+    unknowns = [ops.Input((), x.dtype) for _ in range(2)]
+    return [apply(op, x, y)] if body(*leading, *unknowns) == [formula(*unknowns)] else None
 
 
 @lowers_function("floor_divide")
 def floor_divide_sizes(body: Region, *operands: Value) -> list[Value] | None:
-    return _on_sizes(ops.FloorDiv, body, operands)
+    return _on_sizes(ops.FloorDiv, _floor_divide_as_jax, body, operands)
 
 
 @lowers_function("remainder")
 def remainder_of_sizes(body: Region, *operands: Value) -> list[Value] | None:
-    return _on_sizes(ops.FloorMod, body, operands)
+    return _on_sizes(ops.FloorMod, _floor_mod_as_jax, body, operands)
 
 
 def total_order(x: Value) -> Value:

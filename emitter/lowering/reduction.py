@@ -69,7 +69,8 @@ def _extreme_and_position(body: Combiner, xs: Values, initial: Values, axis: int
     x, index = xs
     old, new, results = traced(body, xs)
     given = {*old, *new}
-    if not all(_only_orders(node, given) for node in walk(results, given.__contains__)):
+    steps = walk(results, given.__contains__)
+    if not all(_only_orders(node, given) for node in steps) or _mixes(steps, {old[0], new[0]}, {old[1], new[1]}):
         return None
     # So it depends only on how its arguments compare, and these are all the ways in which they can.
     numbers = [0, 1, *([np.nan] if dtypes.is_float(x.dtype) else [])]
@@ -96,6 +97,17 @@ def _only_orders(node: Value, arguments: Set[Value]) -> bool:
     if isinstance(node, ops.Cast):  # booleans are compared as integers
         return node.x.dtype == BOOL and node.x in arguments
     return node.dtype == BOOL or isinstance(node, ops.Select | ops.Maximum | ops.Minimum)
+
+
+def _mixes(steps: Values, elements: set[Value], positions: set[Value]) -> bool:
+    """Whether a step compares an element with a position, or chooses between the two."""
+    for node in steps:
+        kinds = [kind for kind in (elements, positions) if not kind.isdisjoint(node.inputs)]
+        if len(kinds) > 1:
+            return True
+        if kinds and node.dtype != BOOL:
+            kinds[0].add(node)
+    return False
 
 
 def _counts_along(x: Value, axis: int) -> bool:

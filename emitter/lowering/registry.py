@@ -75,7 +75,8 @@ def lowers_function(*names: str) -> Callable[[Function], Function]:
     """A rule for a function of JAX's own that is better taken whole.
 
     It gets the body, as a region, and the operands, with any symbolic dimensions and the platform index in front.
-    A user's function may have the same name, so it checks what it was given, and returns None to have it inlined.
+    The name only says where to look. A user's function may have it too, so the rule checks the body's ops, and returns
+    None to have it inlined.
     """
 
     def register(function: Function) -> Function:

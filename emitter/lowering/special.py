@@ -5,12 +5,13 @@ polynomial in log x covers 1/2 to 8, with the function's zeros factored out so t
 Stirling's series takes over above, and the reflection formula below.
 """
 
+import hashlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 
 import numpy as np
 
-from jax2tflite.emitter.ir import Value, b, dtypes, evaluate, ops, walk
+from jax2tflite.emitter.ir import Value, b, dtypes, ops, walk
 from jax2tflite.emitter.ir.builder import polynomial
 from jax2tflite.emitter.lowering.registry import Region, in_float32, lowers, lowers_function
 
@@ -18,6 +19,26 @@ _LOW, _HIGH = 0.5, 8.0
 _DIGAMMA_ZERO = 1.4616321449683623
 _TINY = float(np.finfo(np.float32).tiny)
 _ALL_WHOLE = -(2.0**23)  # every float32 from here down is a pole
+
+# The `digest` of each body that JAX exports. Any other is inlined, which takes hundreds of ops, and float64 for a CPU.
+_JAX_LOG_GAMMAS = {
+    "6c916c2fc391d944219985d0be467e17",  # float32, CPU
+    "7a53f2a338b8e19a49b5d4cc794729d0",  # float32, GPU
+    "10103870e89d9aa64a74fc31f869a3ac",  # float32, TPU
+    "494799ecd3afd5da216efe71cf48af17",  # float64, CPU and TPU
+    "c0b49194bb88b8fe52dd694ce36e6631",  # float64, GPU
+}
+_JAX_DIGAMMAS = {
+    "c1af109f1121234c55d4946d4f984d94",  # float32, CPU
+    "cf848a03e140284b69f6420c0aabff6b",  # float32, GPU, JAX 0.12.1
+    "cc2c3e4e1929f7b303d00b3a6e3f895c",  # float32, TPU, JAX 0.12.1
+    "a816bb6c83c580a0bdce8e4a52bf2fac",  # float64, CPU and TPU, JAX 0.12.1
+    "97d7217b9ec91157b612b8f3be4e33bf",  # float64, GPU, JAX 0.12.1
+    "c343fe6bd7b3140862712594d3483cc3",  # float32, GPU, JAX 0.12.2
+    "274d816f7ec04ba0d652889637e3bf43",  # float32, TPU, JAX 0.12.2
+    "93350f98b2b7dfb41c0692ee25a6b0af",  # float64, CPU and TPU, JAX 0.12.2
+    "7e0ffabfc02ce9e5a30dd65506496081",  # float64, GPU, JAX 0.12.2
+}
 
 
 def _fitted(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
@@ -77,34 +98,40 @@ def digamma_call(x: Value, *_: Value) -> Value:
 
 @lowers_function("lgamma_impl")
 def log_gamma_function(body: Region, *operands: Value) -> list[Value] | None:
-    return _instead_of(body, operands, log_gamma)
+    return _instead_of(body, operands, log_gamma, _JAX_LOG_GAMMAS)
 
 
 @lowers_function("digamma_impl")
 def digamma_function(body: Region, *operands: Value) -> list[Value] | None:
-    return _instead_of(body, operands, digamma)
+    return _instead_of(body, operands, digamma, _JAX_DIGAMMAS)
 
 
-def _instead_of(body: Region, operands: Sequence[Value], recipe: Callable[[Value], Value]) -> list[Value] | None:
-    """The recipe, if the body works element by element and agrees with it across the whole range of float32."""
+def _instead_of(
+    body: Region, operands: Sequence[Value], recipe: Callable[[Value], Value], known: Set[str]
+) -> list[Value] | None:
+    """The recipe, if the body is one of JAX's own, op for op and constant for constant."""
     if not operands or operands[-1].dtype not in (dtypes.F32, dtypes.F64):
         return None
     *leading, x = operands
     if x.dtype == dtypes.F64 and x.known is not None:  # the body folds, with all its digits
         return None
-    probe = ops.Input(x.shape, x.dtype)
-    results = body(*leading, probe)
-    if len(results) != 1 or results[0].dtype != x.dtype:
-        return None
-    if not all(map(_is_elementwise, walk(results, lambda each: each is probe or each.is_constant))):
-        return None
-    points = np.concatenate([np.geomspace(1e-30, 1e30, 241), np.arange(-40, 40, 0.125) + 0.03]).astype(x.dtype)
-    theirs, ours = evaluate([results[0], recipe(probe)], {probe: points})
-    return [recipe(x)] if np.allclose(theirs, ours, rtol=1e-5, atol=1e-5) else None
+    argument = ops.Input(x.shape, x.dtype)
+    results = body(*leading, argument)
+    return [recipe(x)] if len(results) == 1 and digest(results[0], argument) in known else None
 
 
-def _is_elementwise(step: Value) -> bool:
-    """Whether it treats all elements alike, as a look-up in a table does too."""
-    if isinstance(step, ops.Gather):
-        return step.x.is_constant and step.x.rank == 1
-    return isinstance(step, ops.Elementwise | ops.Bitcast) and all(x.size == 1 for x in step.inputs if x.is_constant)
+def digest(result: Value, argument: Value) -> str | None:
+    """A hash of the ops and constants of an elementwise function, the same for any shape. None for other functions."""
+    hashes = {argument: ""}
+    for step in walk([result], lambda each: each is argument):
+        if isinstance(step, ops.Reshape):  # around a look-up in a table, axes of size 1 come and go
+            hashes[step] = hashes[step.x]
+            continue
+        if step.is_constant and step.is_small:
+            own: object = step.shape, step.data.tobytes()
+        elif isinstance(step, ops.Elementwise | ops.Bitcast | ops.Gather) and step.size == argument.size:
+            own = step.name, step.attributes, [hashes[x] for x in step.inputs]
+        else:
+            return None
+        hashes[step] = hashlib.sha256(repr((step.dtype.name, own)).encode()).hexdigest()[:32]
+    return hashes[result] if result.shape == argument.shape else None

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from jax import lax
 
+from jax2tflite.emitter.lowering import special
 from tests.support import BACKENDS, check, convert, export, rand
 
 POSITIVE = np.concatenate([np.geomspace(1e-37, 1e35, 500), np.linspace(0.01, 12, 3000)]).astype(np.float32)
@@ -47,12 +48,34 @@ def test_the_custom_calls(name):
     np.testing.assert_allclose(model(x)[0], both(x)["digamma" in name], rtol=1e-6)
 
 
+@pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_each_body_of_the_installed_jax_is_known(platform, dtype, monkeypatch):
+    """A new release of JAX, or a change to a lowering that the bodies use, needs its digests in `special.py`."""
+    digest, found = special.digest, set()
+    monkeypatch.setattr(special, "digest", lambda *values: found.add(each := digest(*values)) or each)
+    with jax.enable_x64(True):
+        convert(export(both, np.ones((2, 1, 3), dtype), platforms=[platform]), float64="narrow")
+    assert not found - special._JAX_LOG_GAMMAS - special._JAX_DIGAMMAS
+
+
 @pytest.mark.parametrize(
-    "body", [jnp.sin, lambda x: lax.lgamma(jnp.minimum(x, 1e6)), lambda x: lax.lgamma(x[::-1]), lambda x: (x, -x)]
+    ("name", "body"),
+    [
+        ("lgamma_impl", jnp.tanh),
+        ("lgamma_impl", lambda x: lax.lgamma(jnp.minimum(x, 1e6))),
+        ("lgamma_impl", lambda x: lax.lgamma(x[::-1])),
+        ("lgamma_impl", lambda x: (x, -x)),
+        ("lgamma_impl", lambda x: jnp.where(x == 4, 0, lax.lgamma(x))),
+        ("lgamma_impl", lambda x: lax.lgamma(x) + 5e-6),
+        ("digamma_impl", lambda x: lax.digamma(x) + jnp.exp(-jnp.square(2000 * (x - 0.3)))),
+    ],
 )
-def test_a_users_function_of_the_same_name_is_left_alone(body):
-    @jax.jit
-    def lgamma_impl(x):
+def test_a_users_function_of_the_same_name_is_left_alone(name, body):
+    def function(x):
         return body(x)
 
-    check(lambda x: lgamma_impl(x), np.float32([0.3, 4, 2e6]))
+    function.__name__ = name
+    x = np.float32([0.3, 1, 4, 2e6])
+    model = convert(export(lambda x: jax.jit(function)(x), x))
+    np.testing.assert_allclose(model(x), jax.tree.leaves(body(x)), rtol=1e-5, atol=1e-6)

@@ -6,6 +6,8 @@ from jax2tflite.emitter.ir import F32, I32, Analysis, Array, Value, b, constant,
 from jax2tflite.emitter.ir.ops import Reshape, Resize, Transpose
 
 _LARGEST_MATRIX, _BLOCK = 1 << 24, 16
+_ROUNDING, _MOST_SHIFT = 2.0**-22, 2.0**-17
+"""A few roundings of a weight, and the most that rounding may move a sample, in pixels."""
 
 
 def _resized(x: Value, axis: int, size: int, method: type[ops.ResizeImage]) -> Value:
@@ -13,16 +15,28 @@ def _resized(x: Value, axis: int, size: int, method: type[ops.ResizeImage]) -> V
 
 
 def _interpolates(matrix: Value) -> bool:
-    """Whether the [before, after] matrix interpolates linearly between the centres of pixels."""
+    """Whether the [before, after] matrix interpolates linearly between the centres of pixels.
+
+    Every weight is compared with the kernel's. Each column must sum to 1 and be exactly 0 away from its position, so
+    the results differ by at most `_MOST_SHIFT` times the differences between neighbouring pixels, and by rounding.
+    """
     before, after = matrix.shape[-2:]
     if not matrix.is_fixed or matrix.size != before * after or not 1 < before != after or matrix.size > _LARGEST_MATRIX:
         return False
     (corner,) = evaluate([b.slice_(matrix, (0,) * matrix.rank, (*matrix.shape[:-2], min(before, 8), 1))], {})
     if np.count_nonzero(corner) > 2:
         return False  # ordinary weights, which need not be read in full
-    centres = np.clip((np.arange(after) + 0.5) * before / after - 0.5, 0, before - 1)
-    wanted = np.maximum(0, 1 - np.abs(centres - np.arange(before)[:, None]))
-    return bool(np.allclose(evaluate([matrix], {})[0].reshape(before, after), wanted, rtol=0, atol=2e-7 * before))
+    weights = evaluate([matrix], {})[0].reshape(before, after)
+    positions = np.clip(_centres(before, after) - np.float32(0.5), 0, before - 1)
+    shift = np.minimum(_ROUNDING * (positions + 1), _MOST_SHIFT)
+    nearness = 1 - np.abs(positions - np.arange(before)[:, None])
+    is_alike = np.where(nearness > -shift, np.abs(weights - np.maximum(nearness, 0)) <= shift, weights == 0)
+    return bool(is_alike.all() and np.all(np.abs(weights.sum(0, np.float64) - 1) <= _ROUNDING))
+
+
+def _centres(before: int, after: int) -> Array:
+    """Where the centre of each new pixel lies among the old ones, as the kernels compute it, in float32."""
+    return (np.arange(after, dtype=F32) + np.float32(0.5)) * (np.float32(before) / np.float32(after))
 
 
 @rule
@@ -83,9 +97,7 @@ def _nearest_resize(node: ops.Gather) -> Value | None:
 
 
 def nearest_pixels(before: int, after: int) -> Array:
-    """As the kernel computes them, in float32."""
-    centres = (np.arange(after, dtype=F32) + np.float32(0.5)) * (np.float32(before) / np.float32(after))
-    return np.floor(centres).astype(int)
+    return np.floor(_centres(before, after)).astype(int)
 
 
 @rule

@@ -8,7 +8,7 @@ import pytest
 from jax import lax
 
 from tests.emitter.passes.support import XNNPACK_NEVER_TAKES, both, linen
-from tests.support import check, rand
+from tests.support import check, convert, export, rand
 
 ACTIVATIONS = {
     "erf gelu": (lambda x: x * (lax.erf(x / np.float32(np.sqrt(2))) + 1) / 2, ["GELU"]),
@@ -104,6 +104,26 @@ def test_an_nchw_network_has_transposes_only_at_its_ends(backend):
 )
 def test_image_op_becomes_its_kernel(function, op, backend):
     assert check(function, rand(1, 100, 90, 32), backend=backend).ops == [op]
+
+
+@pytest.mark.parametrize(
+    ("before", "after"), [(2, 3), (7, 100), (33, 65), (224, 299), (513, 1025), (1080, 1919), (90, 7)]
+)
+def test_a_bilinear_resize_of_any_size_becomes_its_kernel(before, after):
+    artifact = export(lambda x: jax.image.resize(x, (1, 2, after, 3), "bilinear", False), rand(1, 2, before, 3))
+    assert set(convert(artifact).ops) - {"RESHAPE"} == {"RESIZE_BILINEAR"}
+
+
+@pytest.mark.parametrize(
+    "changes", [{(900, 5): 1e-9}, {(500, 1001): 1e-4, (501, 1001): -1e-4}, {(500, 1001): 5e-6}], ids=str
+)
+def test_a_matrix_that_is_nearly_bilinear_keeps_its_weights(changes):
+    matrix = np.array(jax.image.resize(np.eye(1024, dtype=np.float32), (1024, 2048), "bilinear"))
+    for place, change in changes.items():
+        matrix[place] += change
+    x = np.zeros((1, 1024), np.float32)
+    x[0, [500, 900]] = 1e9
+    np.testing.assert_allclose(convert(export(lambda x: x @ matrix, x))(x)[0], x @ matrix, rtol=1e-6)
 
 
 @pytest.mark.parametrize(("between", "products"), [(lambda x: x, 1), (nn.relu, 2)])

@@ -32,8 +32,10 @@ _BLOCK, _SYMBOLIC_LEVELS, _LEAST_TRIPS, _MOST_STATE = 8, 3, 256, 256
 """With a larger state, the interpreter's work on a step no longer outweighs the arithmetic."""
 _NARROW, _ROW = 16, 64
 """A state narrower than this takes one product for each block, of about this many elements."""
-_HORIZON, _MOST_GAIN = 1 << 16, 600
-"""Steps may magnify rounding by no more than this, over the loop's length or, if that is symbolic, the horizon."""
+_MOST_GAIN = 600
+"""Steps may magnify rounding by no more than this, over the loop's length."""
+_LEAST_HORIZON, _ANY_LENGTH = 1 << 16, 1 << 31
+"""A loop of symbolic length is solved if that holds for this many steps. A longer call runs the original loop."""
 _LEAST_DECAY = 2**-11
 """A factor that comes at run time is rounded, and that error adds up over the inverse of its decay."""
 
@@ -67,13 +69,16 @@ def _solved(counted: Counted, facts: Analysis) -> Values | None:
         return b.pad_axis(b.concatenate([b.regroup(x, range(1, x.rank), [0]) for x in parts], 0), 1, 0, 1)
 
     first, added = b.concatenate([b.reshape(x, (x.size, 1)) for x in initial], 0), over_time(inputs)
-    is_safe = constant(True)
     if (matrix := _matrix(steps, list(state), following)) is not None:
-        if not (states := _with_matrix(matrix, first, added, _HORIZON if dims.is_symbolic(trips) else trips)):
+        horizon = _horizon(matrix, _ANY_LENGTH if dims.is_symbolic(trips) else trips)
+        if horizon < (_LEAST_HORIZON if dims.is_symbolic(trips) else trips):
             return None
+        is_safe = constant(trips, I32) <= min(horizon, _ANY_LENGTH - 1)
+        states = _with_matrix(matrix, first, added)
     elif len(state) == 1 and (factors := for_all_trips(counted, _factor(steps, *state, *following) or loop.variables)):
         sizes = abs(factors[0])
-        is_safe = b.reduce(ops.AllTrue, (sizes <= 1 - _LEAST_DECAY) | b.equal(sizes, 1), range(sizes.rank))
+        is_short_sum = b.equal(sizes, 1) & (constant(trips, I32) <= _MOST_GAIN**2)
+        is_safe = b.reduce(ops.AllTrue, (sizes <= 1 - _LEAST_DECAY) | is_short_sum, range(sizes.rank))
         states = _states(over_time(factors), first, added)
     else:
         return None
@@ -140,13 +145,20 @@ def _factor(steps: Values, variable: Value, following: Value) -> list[Value] | N
 
 
 @np.errstate(all="ignore")
-def _with_matrix(matrix: Array, first: Value, added: Value, horizon: int) -> Value | None:
-    """None unless it is stable. Groups of elements that do not touch, such as channels, get a matrix each."""
-    power, squares = matrix, np.eye(len(matrix))
-    for _ in range(math.ceil(math.log2(horizon))):
+def _horizon(matrix: Array, wanted: int) -> int:
+    """For how many steps the gain stays within `_MOST_GAIN`: a power of two, sought no further than `wanted`."""
+    horizon, power, squares = 1, matrix, np.eye(len(matrix))
+    while horizon < wanted:
         power, squares = power @ power, squares + power @ squares @ power.T
-    if not np.all(np.diag(squares) <= _MOST_GAIN**2):
-        return None
+        if not np.all(np.diag(squares) <= _MOST_GAIN**2):
+            break
+        horizon *= 2
+    return horizon
+
+
+@np.errstate(all="ignore")
+def _with_matrix(matrix: Array, first: Value, added: Value) -> Value:
+    """Groups of elements that do not touch, such as channels, get a matrix each."""
     touches = np.linalg.matrix_power((matrix != 0) | (matrix.T != 0) | np.eye(len(matrix), dtype=bool), len(matrix))
     if len(set(touches.sum(1))) > 1:
         touches[:] = True

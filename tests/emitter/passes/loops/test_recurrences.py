@@ -42,7 +42,20 @@ def test_constant_coefficients_need_no_loop(function):
 
 def test_any_length():
     model = check(biquad, rand(5000), shapes=("t",), more=[(rand(t),) for t in (1, 15, 16, 257)])
-    assert model.counts["WHILE"] == 1
+    assert (model.counts["WHILE"], model.counts["IF"]) == (1, 0)
+
+
+def test_a_symbolic_length_is_checked_when_the_model_runs():
+    """The growth is harmless for 2^16 steps. A longer call has to take the loop."""
+
+    def function(x):
+        return lax.scan(lambda h, u: (1.00001 * h + u, None), 0.0, x)[0]
+
+    model = check(function, rand(300), shapes=("t",), backend="direct")
+    assert model.counts["IF"] == 1
+    quiet = np.zeros(1 << 18, np.float32)
+    quiet[0] = 1
+    np.testing.assert_array_equal(model(quiet)[0], function(quiet))  # the loop rounds as JAX does, and blocks do not
 
 
 def test_a_slow_average_keeps_its_rate():

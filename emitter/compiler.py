@@ -12,7 +12,8 @@ from jax2tflite.emitter.ir import Program, Rules
 from jax2tflite.emitter.passes import CARRIED, CHOSEN, FITTED, IMPORTED, OPTIMIZED, Pass, is_fast, run
 from jax2tflite.emitter.passes.fuse import activations, attention, demand, integer_weights, layers, layout, masks
 from jax2tflite.emitter.passes.fuse import norms, patterns, pools, products, resizing, sharing
-from jax2tflite.emitter.passes.legalize import carriers, complex_pairs, empties, guards, integers, ranks, results, sizes
+from jax2tflite.emitter.passes.legalize import carriers, complex_pairs, empties, guards, integers, narrowing, ranks
+from jax2tflite.emitter.passes.legalize import results, sizes
 from jax2tflite.emitter.passes.loops import counting, trimming, writes
 from jax2tflite.emitter.tflite import ModelFile
 from jax2tflite.emitter.tflite.aliases import protect_aliases
@@ -24,6 +25,7 @@ BACKENDS = {"direct": "jax2tflite.emitter.backends.direct", "tf": "jax2tflite.em
 _LEGALIZE = [
     Pass("split complex numbers", IMPORTED, complex_pairs.split_complex),
     Pass("mask as XLA does", IMPORTED, Rules(masks.mask_by_choice, once=True)),
+    Pass("restate float64 idioms", IMPORTED, Rules(narrowing), when=lambda options: options.float64 == "narrow"),
     Pass("carry types", IMPORTED, carriers.to_carriers, leaves=CARRIED),
 ]
 

@@ -14,6 +14,7 @@ import numpy as np
 from jax2tflite.emitter.ir import Program, Value, apply, b, constant, dtypes, on_behalf_of, ops, ranges, rule, translate
 from jax2tflite.emitter.ir.dtypes import BOOL, CARRIERS, F32, F64, I32, I64, DType
 from jax2tflite.emitter.ir.rounding import round_like
+from jax2tflite.emitter.passes.legalize.narrowing import narrowed_bits, narrowed_constant
 from jax2tflite.schemas import Obstacle, Options, Unsupported
 
 _Passive = ops.Select | ops.Control | ops.Result | ops.Movement
@@ -77,6 +78,8 @@ class _Carriers:
     def carry(self, node: Value, inputs: list[Value]) -> Value:
         if node.is_constant and dtypes.is_integer(node.dtype) and dtypes.bits(node.dtype) < 8:
             return self.loaded(constant(node.data, dtypes.in_model(node.dtype)))
+        if node.is_constant and node.dtype == F64 and self.narrow:
+            return narrowed_constant(node)
         if isinstance(node, ops.Input | ops.Unknown | ops.Constant | ops.Sizes | ops.Iota):
             return self.loaded(node)
         if isinstance(node, ops.Part):
@@ -91,6 +94,8 @@ class _Carriers:
             return ops.Unknown(node.shape, self.carrier(node.dtype))
         elif isinstance(node, ops.Cast):
             result = self.converted(node.inputs[0], inputs[0], node.dtype)
+        elif isinstance(node, ops.Bitcast) and node.dtype == F64 and self.narrow:
+            result = narrowed_bits(inputs[0])
         elif isinstance(node, ops.Bitcast):
             result = self.loaded(b.bitcast(self.unloaded(inputs[0], node.inputs[0].dtype), node.dtype))
         elif dtypes.is_integer(node.inputs[0].dtype) and not isinstance(node, _Passive):

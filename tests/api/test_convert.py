@@ -62,11 +62,9 @@ def test_a_module_becomes_a_checked_model_for_any_batch(tmp_path):
 
 def test_a_module_in_training_is_refused_and_left_as_it_was():
     net = Net()
-    with pytest.raises(InvalidArtifact, match=r"changes the module's dropout/.*module\.eval\(\)"):
+    with pytest.raises(InvalidArtifact, match=r"changes .*dropout/.*module\.eval\(\)"):
         jax2tflite.convert(net, X)
     assert_same(net(X), Net()(X))
-    with pytest.raises(InvalidArtifact, match="changes the module's mean"):
-        jax2tflite.convert(net.norm, rand(2, 8))
 
 
 def test_modules_of_other_makes():

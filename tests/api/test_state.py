@@ -1,0 +1,203 @@
+"""A call that changes state is refused, and what was converted is left as it was."""
+
+import collections
+import os
+import types
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen, nnx
+
+import jax2tflite
+from jax2tflite.api import tracing
+from jax2tflite.schemas.problem import InvalidArtifact
+from tests.support import rand
+
+X = rand(2, 3, 4)
+total = np.float32(0)
+
+
+def export(function, *args):
+    return tracing.export(function, args or (X,), {}, weights_apart=True)[0]
+
+
+def assert_refused_and_intact(make, words):
+    ours, twin = make(), make()
+    for _ in range(2):  # no cached trace lets the second attempt through
+        with pytest.raises(InvalidArtifact, match=f"A call changes .*{words}.*takes the state as an argument"):
+            jax2tflite.convert(ours, X)
+    for _ in range(2):
+        np.testing.assert_array_equal(ours(X), twin(X))
+
+
+@pytest.fixture(scope="module")
+def keras():
+    os.environ["KERAS_BACKEND"] = "jax"
+    import keras
+
+    assert keras.backend.backend() == "jax"
+    return keras
+
+
+def network(keras, *layers):
+    return keras.Sequential([keras.Input(batch_shape=X.shape), *layers])
+
+
+@pytest.mark.parametrize(
+    ("layer", "options", "training", "words"),
+    [
+        ("GRU", {"units": 2, "stateful": True}, False, "rnn_state"),
+        ("Dropout", {"rate": 0.5}, True, "seed_generator_state"),
+        ("BatchNormalization", {}, True, "moving_mean"),
+    ],
+)
+def test_keras_state(keras, layer, options, training, words):
+    def make():
+        keras.utils.set_random_seed(0)
+        model = network(keras, getattr(keras.layers, layer)(**options))
+        return partial(model, training=True) if training else model
+
+    assert_refused_and_intact(make, words)
+
+
+def test_keras_in_inference_converts(keras):
+    layers = keras.layers
+    dense = layers.Dense(4, activity_regularizer="l2")
+    model = network(keras, dense, layers.BatchNormalization(), layers.Dropout(0.5), layers.GRU(2, dropout=0.5))
+    want = model(X)
+    np.testing.assert_allclose(jax2tflite.convert(model, X, parity="off")(X), want, atol=1e-5)
+    assert np.isfinite(model.losses).all()
+    np.testing.assert_array_equal(model(X), want)
+
+
+def running_sum():
+    state = jnp.zeros(4)
+
+    def step(x):
+        nonlocal state
+        state = state + x
+        return state
+
+    return step
+
+
+def difference_from_the_last():
+    memory = types.SimpleNamespace(last=None)
+
+    def step(x):
+        last, memory.last = x if memory.last is None else memory.last, x
+        return x - last
+
+    return step
+
+
+def moving_average():
+    window = collections.deque(maxlen=3)
+    return lambda x: window.append(x) or sum(window) / len(window)
+
+
+def counter_in_place():
+    steps = np.zeros(1, np.float32)
+    return lambda x: x * np.add(steps, 1, out=steps)
+
+
+class Noise:
+    __slots__ = ("key",)
+
+    def __init__(self):
+        self.key = jax.random.key(0)
+
+    def __call__(self, x):
+        self.key, key = jax.random.split(self.key)
+        return x + jax.random.normal(key, x.shape)
+
+
+class Schedule(nnx.Module):
+    def __init__(self):
+        self.scale, self.step = nnx.Param(jnp.ones(4)), 0
+
+    def __call__(self, x):
+        self.step += 1
+        return x * self.scale[...] / self.step
+
+
+def nnx_closure():
+    dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(0))
+    return lambda x: dropout(x)
+
+
+def linen_batch_norm():
+    norm = linen.BatchNorm(use_running_average=False)
+    bound = norm.bind(norm.init(jax.random.key(0), X), mutable=["batch_stats"])
+    return lambda x: bound(x)
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (running_sum, "state"),
+        (difference_from_the_last, "memory/last"),
+        (moving_average, "window"),
+        (counter_in_place, "steps"),
+        (Noise, "key"),
+        (Schedule, "step"),
+        (nnx_closure, "a Flax variable"),
+        (lambda: nnx.BatchNorm(4, rngs=nnx.Rngs(0)), "mean"),
+        (linen_batch_norm, "mean"),
+        (lambda: linen.Dropout(0.5, deterministic=False).bind({}, rngs={"dropout": jax.random.key(0)}), "dropout"),
+    ],
+)
+def test_other_state(make, words):
+    assert_refused_and_intact(make, words)
+
+
+def test_state_behind_a_jit_and_in_a_global():
+    def add(x):
+        global total
+        total = total + x.sum()
+        return total
+
+    jitted = jax.jit(add)
+    for _ in range(2):
+        with pytest.raises(InvalidArtifact, match="A call changes total"):
+            export(jitted)
+    assert total == 0
+
+
+def test_the_object_is_intact_when_its_own_call_fails():
+    step = running_sum()
+    with pytest.raises(ZeroDivisionError):
+        export(lambda x: step(x) + 1 / 0)
+    np.testing.assert_array_equal(step(X), X)
+
+
+def test_a_cache_and_a_log_are_no_state():
+    cache, log = {}, types.SimpleNamespace(calls=0, latest=jnp.zeros(4), all=[])
+
+    def function(x):
+        y = jax.nn.relu(x)
+        if "table" not in cache:
+            cache["table"] = jnp.cos(jnp.arange(4.0))
+        log.calls, log.latest = log.calls + 1, y
+        log.all.append(y)
+        return jax.lax.scan(lambda h, row: (h + row, h), y[0], y * cache["table"])[0]
+
+    exported = export(function, jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 3, 4"), np.float32))
+    assert (cache, log.calls, log.latest.tolist(), log.all) == ({}, 0, [0] * 4, [])
+    np.testing.assert_allclose(exported.call(X), function(X), rtol=1e-6)
+
+
+def test_a_ref_from_outside_is_refused_and_one_of_its_own_is_not():
+    def add(ref, x):
+        ref[...] += x[0, 0]
+        return x + ref[...]
+
+    ref = jax.new_ref(jnp.ones(4))
+    for function, *args in (add, ref, X), (partial(add, ref), X), (jax.jit(lambda x: x + ref[...]), X):
+        with pytest.raises(InvalidArtifact, match=r"`jax.Ref` that was made outside it.*Pass `ref\[...\]`"):
+            jax2tflite.convert(function, *args)
+    assert ref[...].tolist() == [1] * 4
+    np.testing.assert_allclose(export(lambda x: add(jax.new_ref(x[1, 1]), x)).call(X), X + X[1, 1] + X[0, 0], atol=1e-6)

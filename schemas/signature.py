@@ -8,6 +8,9 @@ from pydantic import BaseModel, Field
 
 from jax2tflite.schemas.inspection import Tensor
 
+RENAMED_INPUTS = {"self": "self_"}
+"""LiteRT's and TensorFlow's signature runners take inputs as keywords, beside a `self` of their own."""
+
 
 class ModelTensor(Tensor):
     example_shape: list[int] = Field(description="`shape`, with small sizes for the symbolic dimensions.")

@@ -13,6 +13,7 @@ from jax2tflite.emitter.frontend.entry import Entry, Port
 from jax2tflite.emitter.ir import Array, dims, dtypes
 from jax2tflite.schemas import InvalidSamples, LimitExceeded, Limits, Origin, listed
 from jax2tflite.schemas.roles import is_macos_metadata
+from jax2tflite.schemas.signature import RENAMED_INPUTS
 
 EXPECTED = "expected_"
 
@@ -111,9 +112,18 @@ def _array(file: IO[bytes]) -> Array:
     return array.view(dtypes.BF16) if array.dtype == "V2" else array
 
 
+def _keys(arrays: Mapping[str, Array], entry: Entry) -> dict[str, str]:
+    """For each input, the key of its array: its name, the name of its argument in JAX, or else its position."""
+    named = {RENAMED_INPUTS.get(key, key): key for key in arrays} | {key: key for key in arrays}
+    positions = {port.name: f"arr_{i}" for i, port in enumerate(entry.inputs)}
+    if arrays.keys() >= set(positions.values()) and positions.keys() != set(positions.values()):
+        return positions  # even if an input is itself named like a position
+    return {name: named.get(name, position) for name, position in positions.items()}
+
+
 def _unstacked(name: str, arrays: Mapping[str, Array], entry: Entry) -> list[tuple[str, Mapping[str, Array]]]:
     """A file holds many samples, as a set for calibration does, if all its arrays have one more axis, in front."""
-    keys = [port.name if port.name in arrays else f"arr_{i}" for i, port in enumerate(entry.inputs)]
+    keys = list(_keys(arrays, entry).values())
     arrays = _in_batches(arrays, keys, entry)
     inputs = [arrays.get(key) for key in keys]
     is_stack = all(x is not None and x.ndim == len(port.shape) + 1 for x, port in zip(inputs, entry.inputs))
@@ -144,8 +154,9 @@ def _is_pinned_batch(port: Port) -> bool:
 
 
 def _fitted(name: str, arrays: Mapping[str, Array], entry: Entry) -> Sample:
-    keys = {port.name: port.name if port.name in arrays else f"arr_{i}" for i, port in enumerate(entry.inputs)}
-    answers = {port.name: EXPECTED + port.name for port in entry.outputs if EXPECTED + port.name in arrays}
+    keys = _keys(arrays, entry)
+    others = arrays.keys() - keys.values()  # an input's own name may begin like an answer's
+    answers = {port.name: EXPECTED + port.name for port in entry.outputs if EXPECTED + port.name in others}
     missing = [port for port, key in keys.items() if key not in arrays]
     spare = [key for key in arrays if key not in (*keys.values(), *answers.values())]
     if missing or spare:

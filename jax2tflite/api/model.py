@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from jax2tflite.api.report import Report
 from jax2tflite.api.trees import Trees, as_array, flattened
 from jax2tflite.schemas.problem import InvalidOption
+from jax2tflite.schemas.signature import RENAMED_INPUTS
 from jax2tflite.schemas.task import MODEL
 from jax2tflite.service.outputs import Output, deliver
 
@@ -86,7 +87,7 @@ class Signature:
     def _by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
         """Positional arguments come first among the inputs, and keyword arguments last. Any input may be named."""
         keywords = {name: x for name, x in kwargs.items() if self._trees and name in self._trees.keyword}
-        named = [(name, as_array(x)) for name, x in kwargs.items() if name not in keywords]
+        named = [(RENAMED_INPUTS.get(name, name), as_array(x)) for name, x in kwargs.items() if name not in keywords]
         first, last = flattened(args), flattened(keywords)
         given = dict([*zip(self.inputs, first), *named, *zip(reversed(self.inputs), reversed(last))])
         is_whole = given.keys() == set(self.inputs) and len(given) == len(first) + len(named) + len(last)

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from jaxlib.mlir import ir
 
+from jax2tflite.schemas.signature import RENAMED_INPUTS
+
 _STEP = re.compile(r"""\[(?P<text>'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")\]|\[<flat index (\d+)>\]|\[(\w+)\]|\.?(\w+)""")
 
 
@@ -55,7 +57,9 @@ def spelled(leaves: Sequence[LeafPath], fallback: str) -> list[str]:
     def joined(position: int, path: LeafPath) -> str:
         name = re.sub(r"\W+", "_", "_".join(path.root + path.keys))
         is_named = re.search(r"[^\d_]", name) and (path.root or not path.argument)
-        return name if is_named else f"{fallback}_{position}"
+        if not is_named:
+            return f"{fallback}_{position}"
+        return RENAMED_INPUTS.get(name, name) if path.argument else name
 
     return distinct([joined(*each) for each in enumerate(leaves)])
 

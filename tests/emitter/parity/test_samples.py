@@ -95,6 +95,13 @@ def test_an_npy_has_the_same_guards(bench):
         bench.convert(samples=[file])
 
 
+def test_inputs_named_like_a_position_or_an_answer(bench):
+    x = rand(3)
+    bench.export(lambda arr_1, expected_y: {"y": arr_1 - expected_y}, x, x)
+    samples = [bench.npz(arr_1=x, expected_y=3 * x), bench.npz(arr_0=x, arr_1=3 * x, expected_y=-2 * x)]
+    assert bench.convert(samples=samples).verdict == "pass"
+
+
 def test_paths_may_be_text(bench):
     artifact, model, failing = str(bench.artifact), str(bench.folder / "model"), str(bench.failing)
     files = {"weights": str(bench.npz(ids=IDS)), "samples": [str(bench.npz(x=X, expected_y=-Y))]}

@@ -18,6 +18,7 @@ from jax2tflite.emitter.parity.samples import EXPECTED, Sample
 _SEND_EXPECTED = f"Send samples that hold each output as `{EXPECTED}NAME`, or accept the model with parity=report."
 _SEND_SAMPLES = "Send samples on which the function is defined, or accept the model with parity=report."
 _PROBED_ELEMENTS, _FEWEST_PROBES, _MOST_PROBES = 1 << 29, 3, 48
+_CHEAP_ELEMENTS = 1 << 19
 _PROBED_OPS, _MOST_SIZES = 4000, 5
 """Other values cost a run, and other sizes a compilation."""
 
@@ -101,8 +102,10 @@ class Cases:
 
     def _probes(self) -> Iterator[Sample]:
         first = self.ordinary[0].sample
-        runs = min(max(_PROBED_ELEMENTS // (1 + self.reference.work(first.sizes)), _FEWEST_PROBES), _MOST_PROBES)
+        work = self.reference.work(first.sizes)
+        runs = min(max(_PROBED_ELEMENTS // (1 + work), _FEWEST_PROBES), _MOST_PROBES)
         yield from itertools.islice(probes.of_values(self.entry, first, self._strict), runs)
+        yield from probes.of_octaves(self.entry, first) if work <= _CHEAP_ELEMENTS else ()
         compilations = min(max(_PROBED_OPS // (1 + self.entry.ops.total()), 1), _MOST_SIZES)
         yield from itertools.islice(probes.of_sizes(self.entry, [x.sample for x in self.ordinary]), compilations)
 

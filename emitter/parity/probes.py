@@ -2,7 +2,8 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -16,6 +17,7 @@ from jax2tflite.emitter.parity.thresholds import thresholds_of
 
 _MOST_APART, _LARGEST_TRIED = 4, 64
 _FEW_INTEGERS, _REDRAWS = 64, 6
+_OCTAVES, _GOLDEN_RATIO = range(-20, 14), (1 + math.sqrt(5)) / 2
 _NON_FINITE = "NaN and infinity"
 
 
@@ -40,10 +42,25 @@ class _Input:
 
 
 Vary = Callable[[_Input], Array | None]
+Variation = tuple[str, Vary, float]
+"""A probe's name, what it does to each input, and the scale of its floats."""
 
 
 def of_values(entry: Entry, ordinary: Sample, strict: bool) -> Iterator[Sample]:
     """The most telling first, since a large model gets only some. No two are the same."""
+    return _varied(entry, ordinary, partial(_variations, strict=strict))
+
+
+def of_octaves(entry: Entry, ordinary: Sample) -> Iterator[Sample]:
+    """A formula that switches between ranges may be wrong in a narrow one, which the magnitudes of `of_values` miss."""
+    scales = [2.0**power for power in _OCTAVES]
+    variations = [(f"magnitudes from {x:.2g} to {2 * x:.2g}", partial(_in_octave, x), x * math.sqrt(2)) for x in scales]
+    return _varied(entry, ordinary, lambda _: variations)
+
+
+def _varied(
+    entry: Entry, ordinary: Sample, variations: Callable[[Mapping[str, _Input]], Iterable[Variation]]
+) -> Iterator[Sample]:
     random, roles = np.random.default_rng(0), roles_of(entry.program, ordinary.sizes)
     thresholds = thresholds_of(entry.program)
     ports = [port for port in entry.inputs if ordinary.inputs[port.name].size]
@@ -60,7 +77,7 @@ def of_values(entry: Entry, ordinary: Sample, strict: bool) -> Iterator[Sample]:
         for x in ports
     }
     made = [ordinary.inputs]
-    for name, vary, scale in _variations(inputs, strict):
+    for name, vary, scale in variations(inputs):
         changed = {key: as_port(x, each.port) for key, each in inputs.items() if (x := vary(each)) is not None}
         whole = {**ordinary.inputs, **changed}
         is_finite = name.startswith(_NON_FINITE) or all(np.isfinite(x).all() for x in changed.values())
@@ -69,8 +86,8 @@ def of_values(entry: Entry, ordinary: Sample, strict: bool) -> Iterator[Sample]:
             yield Sample(name, "probe", whole, ordinary.sizes, scale=scale)
 
 
-def _variations(inputs: Mapping[str, _Input], strict: bool) -> Iterator[tuple[str, Vary, float]]:
-    def magnitudes(*scales: float) -> Iterator[tuple[str, Vary, float]]:
+def _variations(inputs: Mapping[str, _Input], strict: bool) -> Iterator[Variation]:
+    def magnitudes(*scales: float) -> Iterator[Variation]:
         return ((f"magnitudes of {scale:g}", partial(_scaled, scale), scale) for scale in scales)
 
     def only(name: str, vary: Vary) -> Vary:
@@ -127,6 +144,14 @@ def _scaled(scale: float, each: _Input) -> Array | None:
         return None
     sizes = np.abs(each.x[np.isfinite(each.x) & (each.x != 0)])
     return each.x * np.float64(scale / sizes.mean(dtype=np.float64)) if sizes.size else None
+
+
+def _in_octave(least: float, each: _Input) -> Array | None:
+    """The signs stay. Sizes spread evenly over the octave, and are within a tenth of each other at one position."""
+    if not each.is_float or each.is_weight or each.is_mask:
+        return None
+    spread = (0.7 + np.arange(each.x.size).reshape(each.x.shape) * _GOLDEN_RATIO) % 1
+    return np.asarray(np.sign(each.x) * least * 2**spread * each.random.uniform(0.95, 1.05, each.x.shape))
 
 
 def _negative(each: _Input) -> Array | None:

@@ -45,6 +45,14 @@ def test_a_probe_decides_the_verdict(bench, probe):
     assert probe in failed_probes(bench, *LOOKALIKES[probe], X)
 
 
+@pytest.mark.parametrize("size", [3e-6, 2e-4, 0.03, 700])
+def test_a_formula_that_is_wrong_in_a_narrow_range(bench, size):
+    def lookalike(x, y):
+        return jnp.hypot(x, y) * jnp.where(jnp.maximum(abs(abs(x) - size), abs(abs(y) - size)) < size / 8, 1.5, 1)
+
+    assert all(name.startswith("magnitudes from") for name in failed_probes(bench, jnp.hypot, lookalike, X[0], X[0]))
+
+
 def test_arithmetic_that_needs_no_rounding_excuses_nothing(bench):
     functions = (lambda x: jnp.where(2 * x - 1 == 74, 0, x)), (lambda x: x + 0)
     assert "the program's constants" in failed_probes(bench, *functions, X)

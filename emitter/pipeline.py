@@ -10,6 +10,7 @@ from jax2tflite.emitter.formats import header
 from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.frontend.loading import by_signature, load_entries
 from jax2tflite.emitter.ir import Program, workspace
+from jax2tflite.emitter.parity import divergence
 from jax2tflite.emitter.parity.samples import Sample
 from jax2tflite.emitter.parity.session import Session
 from jax2tflite.emitter.parity.tracing import Build
@@ -50,6 +51,8 @@ def convert(
         if options.format == "litertlm":
             from jax2tflite.emitter.language import conversion  # few need its libraries
 
+            for entry in entries:
+                divergence.check(entry, [], limits.run_seconds)
             texts = list(map(Path, samples))
             report = conversion.convert(entries, vocabulary, texts, output, options, limits, provenance, stage)
         else:

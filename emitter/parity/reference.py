@@ -13,6 +13,7 @@ from jax2tflite.emitter.frontend import checkpoints
 from jax2tflite.emitter.frontend.artifact import shaking
 from jax2tflite.emitter.frontend.artifact.flattened import Entered, Index, Place
 from jax2tflite.emitter.frontend.artifact.mlir import NotRunnable
+from jax2tflite.emitter.frontend.artifact.weight_uses import Weight
 from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.ir import Array, dims
 from jax2tflite.emitter.ir.ops import While
@@ -41,9 +42,15 @@ class Reference:
     """Raises `NotRunnable` where JAX's results cannot be had."""
 
     def __init__(
-        self, entry: Entry, seconds: float, taps: Sequence[Place] | None = None, entered: Entered | None = None
+        self,
+        entry: Entry,
+        seconds: float,
+        taps: Sequence[Place] | None = None,
+        entered: Entered | None = None,
+        repaired: Sequence[Weight] = (),
     ) -> None:
         self._entry, self._seconds, self._taps, self._entered = entry, seconds, taps, entered or {}
+        self._repaired = repaired
         self._sizes = Counter((x.size, _TRIPS if x.free else 1) for x in entry.program.values)
         self.has_loop = "while" in entry.ops or any(isinstance(x, While) for x in entry.program.values)
         self.sides: Mapping[Index, int] = {}
@@ -109,7 +116,7 @@ class Reference:
         if not self._loaded:
             entry = self._entry
             try:
-                runnable = Runnable(entry.artifact, RULES, self._taps, self._entered)
+                runnable = Runnable(entry.artifact, RULES, self._taps, self._entered, self._repaired)
             except NotRunnable as reason:
                 self._obstacle = reason
                 raise

@@ -10,7 +10,16 @@ from typing import Self
 
 from jax2tflite.emitter import targets
 from jax2tflite.emitter.frontend.entry import Entry
-from jax2tflite.emitter.parity import accelerated, conditions, culprit, deployment, foreign, quantized, wording
+from jax2tflite.emitter.parity import (
+    accelerated,
+    conditions,
+    culprit,
+    deployment,
+    divergence,
+    foreign,
+    quantized,
+    wording,
+)
 from jax2tflite.emitter.parity.cases import Cases
 from jax2tflite.emitter.parity.comparison import Closeness
 from jax2tflite.emitter.parity.matching import Matcher
@@ -29,7 +38,8 @@ Tracers = Callable[[Replay, Interpreter], Tracer]
 class Session:
     """Enter it first, `begin` once the artifacts are imported, and `check` when there is a model.
 
-    The interpreters load, and JAX runs, while the model is being made. With parity=off it does nothing.
+    The interpreters load, and JAX runs, while the model is being made. With parity=off it only refuses
+    diverged weights.
     """
 
     options: Options
@@ -68,6 +78,8 @@ class Session:
     def begin(self, entries: Sequence[Entry], samples: Sequence[Path]) -> None:
         if self.is_on or self.options.learns:
             self.samples = read_samples(samples, entries, self.limits)
+        for entry in entries:
+            divergence.check(entry, self.samples.get(entry.name, []), self.limits.run_seconds)
         if self.is_on:
             given, strict = self.samples, self.options.numerics == "strict"
             self._cases = [Cases(entry, given[entry.name], strict, self.limits.run_seconds) for entry in entries]
@@ -95,7 +107,9 @@ class Session:
             return
         xnnpack = Interpreter("xnnpack", self._current, model, delegated=True)
         runtimes: list[Runtime] = [xnnpack, Interpreter("builtin", self._current, model, delegated=False)]
-        if build:
+        if build and (reason := Compiled.obstacle(graphs)):
+            report.notes.append(reason)
+        elif build:
             runtimes.append(Compiled("compiled_model", self._current, graphs, model.path))
         runtimes += accelerated.loaded(devices, report)
         suits_old = not quantized.has_int4(self.options, report)

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ai_edge_litert.schema_py_generated import TensorType
+
 from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.ir import Array, dims
 from jax2tflite.emitter.runtimes.interpreter import Worker
@@ -25,6 +27,16 @@ class Compiled:
     keeps_infinity: bool = True
     is_decisive: bool = True
     most_samples: int | None = 1
+
+    @staticmethod
+    def obstacle(model: ModelFile) -> str | None:
+        """Why this API cannot load a model that the interpreter can."""
+        if all(x.type != TensorType.COMPLEX128 for graph in model.subgraphs for x in graph.tensors):
+            return None
+        return (
+            "LiteRT's CompiledModel loads no model with a complex128 tensor, so run this one with Interpreter, "
+            "or have the function take and give complex64."
+        )
 
     @property
     def description(self) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax2tflite.api import data
+from jax2tflite.api import data, tracing
 from jax2tflite.api.model import Model
 from jax2tflite.api.report import ParityError, Report
 from jax2tflite.api.sources import Artifact, Examples, File, Source, artifact_of, is_file
@@ -58,7 +58,8 @@ def convert(
     _add_data(request, list(artifacts.values()), samples, weights)
     if tokenizer is not None:
         request.add("tokenizer", tokenizer)
-    report = _checked(request, "convert")
+    with tracing.naming_weights(source):
+        report = _checked(request, "convert")
     return Model(request.storage, report, {name: artifact.trees for name, artifact in artifacts.items()})
 
 
@@ -78,7 +79,7 @@ def verify(
 ) -> Report:
     """Check a .tflite from any converter against JAX. It takes and raises what `convert` does."""
     request = Request(options, server, token)
-    with request.storage:
+    with request.storage, tracing.naming_weights(source):
         examples = Examples(example_args, example_kwargs or {}, shapes, constraints)
         artifacts = _add_artifacts(request, source, examples, weights_apart=weights is None)
         _add_data(request, list(artifacts.values()), samples, weights)

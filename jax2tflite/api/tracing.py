@@ -2,16 +2,20 @@
 
 import contextlib
 import inspect
-from collections.abc import Mapping, Sequence
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
 
 from jax2tflite.api import statefulness
 from jax2tflite.api.snapshot import Snapshot, is_array
 from jax2tflite.api.statefulness import Function
 from jax2tflite.api.trees import OWN_WEIGHTS
+from jax2tflite.schemas.problem import InvalidWeights
 
 _WEIGHT_TYPES = ("float16", "bfloat16", "float32", "float64")
 
@@ -40,6 +44,21 @@ def export(
     if changes:
         statefulness.check_stateless(partial(module.copy, {}), args, kwargs, changes)
     return exported, {OWN_WEIGHTS: weights} if weights else None
+
+
+@contextlib.contextmanager
+def naming_weights(source: Any) -> Iterator[None]:
+    """Words a refusal of weights in the caller's names, which the artifact lacks for the arrays that it closes over."""
+    try:
+        yield
+    except InvalidWeights as refusal:
+        message, names = re.sub(rf"{OWN_WEIGHTS}/\d+/", "", str(refusal)), defaultdict[str, list[str]](list)
+        for name, x in Snapshot(source).arrays() if callable(source) else ():
+            if (constant := f"the constant {x.dtype}{list(x.shape)}") in message and not np.isfinite(x).all():
+                names[constant].append(name)
+        for constant, own in names.items():
+            message = message.replace(constant, " or ".join(dict.fromkeys(own)))
+        raise InvalidWeights(message) from None
 
 
 def _export(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> jax.export.Exported:

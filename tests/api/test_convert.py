@@ -153,6 +153,30 @@ def test_several_signatures_and_a_gradient():
         model(X)
 
 
+def test_arguments_named_like_keywords_of_ours_or_of_the_runtime(tmp_path, monkeypatch):
+    def function(self, weights, file, *, shapes):
+        return (self - weights) @ PARAMS["dense"]["kernel"] + (file * shapes).sum()
+
+    sample = {"self": X, "weights": 2 * X, "file": 3 * X, "shapes": 4 * X}
+    model = jax2tflite.convert(function, X, X, X, example_kwargs={"shapes": X}, samples=sample, quantize="int16x8")
+    assert model.signatures["serving_default"].inputs == ["self_", "weights", "file", "shapes"]
+    assert_same(model(**sample), function(**sample), tolerance=0.1)
+    monkeypatch.chdir(model.save(tmp_path / "m.tflite").parent)
+    exec(model.report.signatures[0].code["python"], {"print": (printed := []).append})
+    assert_same(printed, [np.zeros((2, 3), np.float32)], tolerance=0.1)
+
+
+def test_a_diverged_weight_goes_by_the_callers_name():
+    params = jax.tree.map(np.copy, PARAMS)
+    params["dense"]["kernel"][1, 2] = np.nan
+    with pytest.raises(InvalidWeights, match=r"diverged: params/dense/kernel \(NaN in 1 of 12 elements\), read at"):
+        jax2tflite.convert(lambda x: apply(params, x), X, parity="off")
+    (net := Net()).eval()
+    net.layers[1].bias[...] = jnp.float32([0, np.inf, 0])
+    with pytest.raises(InvalidWeights, match=r"diverged: layers/1/bias"):
+        jax2tflite.convert(net, X)
+
+
 def test_a_wrong_call_is_refused():
     model = jax2tflite.convert(lambda x, n: x * n, X, 1, parity="off")
     assert_same(model(np.float64(X), n=3), 3 * X)

@@ -26,16 +26,12 @@ def is_idle(op: Any) -> bool:
 
 
 def adapt(op: Any) -> None:
-    """Drops its sharding. Where several results are right, asks for the exact and stable one."""
+    """Drops its sharding. Where several orders of a sort are right, asks for the stable one."""
     for name in ("mhlo.sharding", "sdy.sharding"):
         if name in op.attributes:
             del op.attributes[name]
     if op.name == "stablehlo.sort":
         op.attributes["is_stable"] = ir.BoolAttr.get(True)
-    if mlir.target(op) in ("ApproxTopK", "stablehlo.dynamic_approx_top_k"):
-        given = op.attributes["mhlo.backend_config"]
-        settings = {given[i].name: given[i].attr for i in range(len(given))}
-        op.attributes["mhlo.backend_config"] = ir.DictAttr.get(settings | {"is_fallback": ir.BoolAttr.get(True)})
 
 
 def shard_by_shard(op: Any, meshes: Mapping[str, Any], devices: int) -> list[Any]:

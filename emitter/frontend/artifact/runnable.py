@@ -12,7 +12,17 @@ import numpy as np
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
-from jax2tflite.emitter.frontend.artifact import mlir, old_lapack, original, shaking, unrolled, watching, xla
+from jax2tflite.emitter.frontend.artifact import (
+    exact_top_k,
+    mlir,
+    old_lapack,
+    original,
+    shaking,
+    unrolled,
+    watching,
+    weight_uses,
+    xla,
+)
 from jax2tflite.emitter.frontend.artifact.container import Artifact
 from jax2tflite.emitter.frontend.artifact.flattened import Entered, Flattened, Index, Place
 from jax2tflite.emitter.frontend.artifact.mlir import NotRunnable
@@ -37,18 +47,29 @@ class Runnable:
     """It has an MLIR context of its own, so any one thread may make and use it."""
 
     def __init__(
-        self, artifact: Artifact, known: Container[str], taps: Sequence[Place] | None, entered: Entered
+        self,
+        artifact: Artifact,
+        known: Container[str],
+        taps: Sequence[Place] | None,
+        entered: Entered,
+        repaired: Sequence[weight_uses.Weight] = (),
     ) -> None:
-        """`known` holds the custom calls that may run. With `taps`, those values take the place of the results."""
+        """`known` holds the custom calls that may run. With `taps`, those values take the place of the results.
+
+        The `repaired` weights are made finite.
+        """
         module = original.original_module(artifact)
         calls = _checked_calls(module, known)
         self._needs_lapack = any(map(old_lapack.is_lapack, calls))
         self._is_symbolic = bool(artifact.variables)
+        self._has_calls_to_restate = self._needs_lapack or not calls.isdisjoint(exact_top_k.CALLS)
         self.sides: Mapping[Index, int] = {}
         """How many each choice has that is watched."""
         with module.context, ir.Location.unknown():
             flat = Flattened(artifact, module, known, entered)
             mlir.return_instead(flat.block, flat.results if taps is None else [flat.values[place] for place in taps])
+            for weight in repaired:
+                weight_uses.repair(flat, artifact, weight)
             words, self.sides = watching.watch_choices(flat.main, flat.choices if taps is None else [])
             mlir.return_instead(flat.block, [*mlir.terminator(flat.block).operands, *words.values()])
             self._keys: list[Any] = list(words)
@@ -78,7 +99,7 @@ class Runnable:
         return run
 
     def _restated(self, shapes: Sequence[tuple[int, ...]], variant: Variant) -> tuple[bytes, list[shaking.Table]]:
-        if variant == "plain" and not (self._is_symbolic or self._needs_lapack):
+        if variant == "plain" and not (self._is_symbolic or self._has_calls_to_restate):
             return self._code, []
         module = ir.Module.parse(self._code, new_context())
         if self._is_symbolic:
@@ -87,6 +108,7 @@ class Runnable:
         with module.context, ir.Location.unknown():
             main = ir.SymbolTable(module.operation)["main"]
             old_lapack.modernize(main)
+            exact_top_k.restate(main)
             tables = shaking.shake(main) if variant == "shaken" else []
             if variant == "overflow":
                 shaking.watch_overflow(main)

@@ -98,6 +98,16 @@ def test_ops_that_only_accelerators_have(bench, platform):
     assert bench.convert().verdict == "pass"
 
 
+@pytest.mark.parametrize("shapes", [None, ["b, _"]])
+def test_approximate_top_k_breaks_ties_as_a_stable_sort_does(bench, shapes):
+    def function(x):
+        return [(top(x, 9), top(x, 2, aggregate_to_topk=False)) for top in (lax.approx_max_k, lax.approx_min_k)]
+
+    x = rand(2, 300).round()
+    report = bench.export(function, x, shapes=shapes).convert(samples=[bench.npz(x=x)])
+    assert (report.verdict, [check.sample for check in report.checks if check.failed]) == ("pass", [])
+
+
 def test_the_lapack_calls_of_an_old_release(bench):
     assert bench.convert(Path(__file__).parents[1] / "lowering/linalg/old_calls/forms.jaxexport").verdict == "pass"
 

@@ -46,6 +46,17 @@ def test_types_that_the_python_binding_lacks_are_checked_too(dtype):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("function", "dtype"), [(jnp.real, "complex128"), (jnp.fft.fft, "float64")])
+def test_a_complex128_input_or_output_is_checked_on_the_interpreter_alone(function, dtype, backend):
+    with jax.enable_x64(True):
+        _, report = Subject(function, (rand(4).astype(dtype),)).convert(
+            backend=backend, float64="narrow", parity="report"
+        )
+    assert (report.verdict, "compiled_model" in report.runtimes) == ("pass", False), report.summary
+    assert "CompiledModel loads no model with a complex128 tensor" in report.notes[0]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_no_view_shares_the_memory_of_an_output_while_the_arena_may_grow(backend):
     """Such a view reads freed memory, which mostly still holds the right numbers. So this looks at the graph."""
 

@@ -109,7 +109,8 @@ def _cause_of_death(status: int | None, stage: str | None, log: str, order: Orde
             f"Use smaller shapes, or raise {PREFIX}MEMORY_BYTES."
         )
     cause = signal.strsignal(-status) if status < 0 else log.rpartition("\n")[2]
-    if stage in _PARSING_STAGES or _BROKEN_TEXT in log:
+    # Damaged bytes can crash MLIR's parser. What Python raises on them is a refusal already, so an exception is a bug.
+    if (status < 0 and stage in _PARSING_STAGES) or _BROKEN_TEXT in log:
         return InvalidArtifact(
             f"The artifact seems corrupted: reading it ended in {cause!r}. Export it again, and copy it as binary. "
             "If it is just as JAX wrote it, this is a bug in jax2tflite; please report it."

@@ -17,6 +17,7 @@ from ai_edge_litert.interpreter import Interpreter
 from safetensors.numpy import save_file
 
 from jax2tflite import emitter
+from jax2tflite.emitter.lowering.registry import RULES
 from jax2tflite.emitter.tflite import model_file
 from jax2tflite.schemas.limits import Limits
 from jax2tflite.schemas.options import Options
@@ -252,3 +253,16 @@ def test_what_is_not_an_artifact_is_named(message):
     w = rand(40, 40)
     with pytest.raises(InvalidArtifact, match=message):
         convert(MISTAKES[message](export(lambda x: x @ w, rand(40))))
+
+
+def test_an_exception_in_a_lowering_names_its_op_and_line(tmp_path, monkeypatch):
+    def broken(*_):
+        raise KeyError(7)
+
+    monkeypatch.setattr(type(RULES["tanh"]), "__call__", broken)
+    (path := tmp_path / "a").write_bytes(export(lambda x: jax.jit(jnp.tanh)(x), rand(3)))
+    with pytest.raises(KeyError) as raised:
+        emitter.inspect(path)
+    assert [note.partition(".py:")[0] for note in raised.value.__notes__] == [
+        f"KeyError(7), on tanh at {__file__[:-3]}"
+    ]

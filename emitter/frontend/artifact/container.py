@@ -31,7 +31,7 @@ _DTYPES = (
     *("float8_e4m3", "float8_e3m4", "float8_e8m0fnu", "float4_e2m1fn", "key<fry>", "key<rbg>", "key<urbg>"),
 )
 _KEY_WORDS = {"key<fry>": "2", "key<rbg>": "4", "key<urbg>": "4"}
-_CORRUPTION = (struct.error, IndexError, ValueError, TypeError, AttributeError, SyntaxError, RecursionError)
+_CORRUPTION = (struct.error, LookupError, ValueError, TypeError, AttributeError, SyntaxError, RecursionError)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -19,6 +19,7 @@ from jax2tflite.emitter.ir import BOOL, I32, Value, b, constant, dims, on_behalf
 from jax2tflite.emitter.ir.ops import Unknown
 from jax2tflite.emitter.lowering.registry import FUNCTIONS, RULES, Mesh, ResultType, Rule, Unlowerable
 from jax2tflite.schemas import InvalidArtifact, LimitExceeded, Limits, Obstacle
+from jax2tflite.schemas.problem import Refusal
 
 Scope = MutableMapping[Any, Value]
 
@@ -141,10 +142,13 @@ class _Importer:
         except Unlowerable as reason:
             self.found.obstacles.append(Obstacle(op=site.op, reason=str(reason), source=site.source))
             return [_unknown(each) for each in types]
-        except (ValueError, TypeError, IndexError):
-            if not self.found.obstacles:
-                raise
-            return [_unknown(each) for each in types]  # it stumbled over what stands in for an earlier obstacle
+        except Exception as error:
+            if self.found.obstacles and isinstance(error, ValueError | TypeError | IndexError):
+                return [_unknown(each) for each in types]  # it stumbled over what stands in for an earlier obstacle
+            if not isinstance(error, Refusal) and not hasattr(error, "__notes__"):
+                # The note ends the traceback, and its last line is what the user is told.
+                error.add_note(f"{error!r}, on {site.op} at {site.source}")
+            raise
         for x in results:
             if dims.is_static(x.shape) and x.size * x.dtype.itemsize > self.limits.tensor_bytes:
                 raise LimitExceeded(
@@ -227,6 +231,8 @@ def _name(op: Any) -> str:
 
 
 def _message(op: Any, sizes: Sequence[Value]) -> str:
+    if "error_message" not in op.attributes:
+        raise InvalidArtifact("The artifact is corrupted: a check of its shapes has no message. Export it again.")
     text = op.attributes["error_message"].value.split(" Using the following")[0]
     values: Mapping[str, Any] = {str(i): x.known for i, x in enumerate(sizes)}
     return re.sub(r"\{(\d+)\}", lambda match: str(values.get(match[1])), text)

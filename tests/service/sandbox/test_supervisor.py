@@ -45,6 +45,7 @@ def supervise(script, folder):
             "invalid_artifact",
             "corrupted",
         ),
+        ("echo import > stages; echo 'KeyError: 7' > log; exit 1", "internal", "KeyError: 7. This is a bug"),
         ("echo lower > stages; kill -SEGV $$", "internal", "'lower'"),
         ("echo 'KeyError: 7' > log; exit 1", "internal", "KeyError: 7"),
     ],

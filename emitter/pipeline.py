@@ -41,7 +41,7 @@ def convert(
     Raises a `Refusal` for what cannot be done.
     """
     paths = {name: Path(x) for name, x in artifacts.items()} if isinstance(artifacts, Mapping) else Path(artifacts)
-    output, shards, stage = Path(output), _files("weights", weights), Stopwatch(progress)
+    output, shards, stage = Path(output), _files("weights", weights, samples), Stopwatch(progress)
     vocabulary = _tokenizer_files(tokenizer, options)
     with workspace(), Session(options, limits, _path(failing_inputs)) as parity:
         provenance = Provenance(by_signature(paths), shards)
@@ -162,7 +162,7 @@ def verify(
         raise InvalidOption(f"verify checks a .tflite, and format={options.format} is not one. Leave `format` out.")
     stage = Stopwatch(progress)
     with workspace(), Session(options, limits, _path(failing_inputs)) as parity:
-        entries = load_entries(Path(artifact), options, _files("weights", weights), limits, stage)
+        entries = load_entries(Path(artifact), options, _files("weights", weights, samples), limits, stage)
         stage("check")
         stored = StoredModel(Path(model))
         parity.begin(entries, list(map(Path, samples)))
@@ -207,9 +207,9 @@ def _path(given: StrPath | None) -> Path | None:
     return None if given is None else Path(given)
 
 
-def _files(part: str, given: StrPath | Sequence[StrPath] | None) -> list[Path]:
+def _files(part: str, given: StrPath | Sequence[StrPath] | None, samples: Sequence[StrPath] = ()) -> list[Path]:
     paths = [given] if isinstance(given, str | os.PathLike) else given or []
-    return [file for path in paths for file in files_of(part, Path(path))]
+    return [file for path in paths for file in files_of(part, Path(path), map(Path, samples))]
 
 
 def _tokenizer_files(given: StrPath | Mapping[str, StrPath] | None, options: Options) -> dict[str, Path]:

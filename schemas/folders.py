@@ -1,5 +1,6 @@
 """The files that a path on this machine stands for. `roles` says which of a folder's files is what."""
 
+import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePosixPath
 
@@ -19,13 +20,18 @@ _ORBAX_DEPTH = 4
 """A run's folder may hold a `CheckpointManager`'s, which has one for each step, and in that one for each item."""
 
 
-def files_of(part: str, path: Path) -> list[Path]:
-    """What a path that a user gives for this part stands for. Only an Orbax checkpoint stays a folder."""
+def files_of(part: str, path: Path, samples: Iterable[Path] = ()) -> list[Path]:
+    """What a path that a user gives for this part stands for. Only an Orbax checkpoint stays a folder.
+
+    `samples` are the files that the user gave as those, which are no candidates in a folder of weights.
+    """
     if not path.exists():
         raise InvalidOption(f"{path} does not exist.")
     if part == "weights" and path.is_dir():
         marks = [mark for depth in range(_ORBAX_DEPTH) for mark in path.glob("*/" * depth + ORBAX_METADATA)]
-        return checkpoint_among({*path.iterdir(), *marks}, path, str(path))
+        taken = {os.path.realpath(x) for x in samples}
+        files = {x for x in (*path.iterdir(), *marks) if os.path.realpath(x) not in taken}
+        return checkpoint_among(files, path, str(path))
     if part == "tokenizer" and path.is_dir():
         if not (path / TOKENIZER_FILES[0]).is_file():
             raise InvalidTokenizer(f"{path} holds no tokenizer.json. {WRITE_A_TOKENIZER}")

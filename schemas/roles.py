@@ -22,7 +22,7 @@ ORBAX_METADATA = "_METADATA"
 _INDEX = ".index.json"
 _FORMATS = (".safetensors", ".msgpack", ".npz")
 _OTHER_FORMATS = (".pt", ".pth", ".ckpt", ".eqx", ".h5", ".hdf5", ".keras", ".gguf")
-_CONTAINERS = (".pkl", ".pickle", ".joblib", ".bin", ".npy", ".tar", ".gz", ".tgz")
+_CONTAINERS = (".pkl", ".pickle", ".joblib", ".bin", ".npy", ".zip", ".tar", ".gz", ".tgz")
 """These hold a checkpoint only if their name says so."""
 
 _SAMPLES_NAME = re.compile(r"(sample|input|example|batch|batche|(?<![a-z])data|dataset)s?(?![a-z])|calib")
@@ -63,13 +63,16 @@ def role_of(path: PurePath, members: Callable[[], Sequence[str]], suffix: str | 
         return "ambiguous" if as_samples and not as_weights else "weights"
     if as_samples and (suffix == ".npy" or not as_weights):
         return "samples" if suffix == ".npy" else "other"
-    if suffix == ".zip":
-        return "weights" if as_weights or any(map(_may_be_weights, map(PurePosixPath, members()))) else "other"
+    if suffix == ".zip" and _holds_a_checkpoint(members(), as_weights):
+        return "weights"
     return "unsupported" if suffix in _OTHER_FORMATS or (suffix in _CONTAINERS and as_weights) else "other"
 
 
-def _may_be_weights(member: PurePath) -> bool:
-    return member.name == ORBAX_METADATA or role_of(member, list) in ("weights", "ambiguous", "unsupported")
+def _holds_a_checkpoint(members: Sequence[str], is_named_so: bool) -> bool:
+    if members and holds_only_arrays(members):
+        return is_named_so
+    paths = map(PurePosixPath, members)
+    return any(x.name == ORBAX_METADATA or role_of(x, list) in ("weights", "ambiguous") for x in paths)
 
 
 def _role_of_arrays(members: Sequence[str]) -> Role:

@@ -38,9 +38,10 @@ class Input(BaseModel, frozen=True):
     """Absolute, or within the task's folder. It is a file, but for an Orbax checkpoint on this machine."""
 
     @classmethod
-    def at(cls, part: str, path: Path) -> list[Input]:
-        """Those that a user's path stands for."""
-        files = [file.absolute() for file in files_of(part, path)]
+    def at(cls, part: str, path: Path, earlier: Sequence[Input] = ()) -> list[Input]:
+        """Those that a user's path stands for, beside the task's `earlier` inputs."""
+        samples = [file.path for file in earlier if file.part == "samples"]
+        files = [file.absolute() for file in files_of(part, path, samples)]
         for file in files:
             text.checked(str(file), f"The path {file}")
         return [cls(part=part, filename=file.name, path=file) for file in files]

@@ -58,8 +58,8 @@ send_found samples 'npz|npy' "$folder"/samples.*
 # Without its checkpoint a model would pass, with its weights as inputs.
 if ! has weights; then
   found=$( (cd -- "$folder" && find -L . -maxdepth 4 ! -path '*/.*' \( -name _METADATA -o ! -path './*/*' \)) |
-    grep -iE '\.(safetensors|msgpack|npz|pth?|ckpt|eqx|h5)$|(weights|params|model)\.(zip|pkl|bin)$|/(_METADATA|checkpoint_[0-9]+)$' |
-    while IFS= read -r file; do
+    grep -iE '\.(safetensors|msgpack|npz|pth?|ckpt|eqx|h5)$|(weights|params|model|checkpoint|ckpt)\.(zip|pkl|bin)$|/(_METADATA|checkpoint_[0-9]+)$' |
+    grep -viE '(samples|inputs)\.npz$' | while IFS= read -r file; do
       file=${file#./}
       # It is neither sent as samples, nor named after another artifact.
       case $form in (*[/\"]"$file"\\*) continue ;; esac

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from jax2tflite.api.sources import File
+from jax2tflite.schemas import text
 from jax2tflite.schemas.problem import Internal, Problem, Refusal, Unsupported
 from jax2tflite.schemas.task import Input, Kind, Outcome, Task
 from jax2tflite.service.cli import remote
@@ -42,7 +43,8 @@ class Request:
             (path := self.next_path()).write_bytes(file)
         else:
             path = Path(file)
-        self._inputs += [x.model_copy(update={"filename": filename or x.filename}) for x in Input.at(part, path)]
+        found = Input.at(part, path, self._inputs)
+        self._inputs += [x.model_copy(update={"filename": filename or x.filename}) for x in found]
 
     def run(self, kind: Kind) -> Outcome:
         task = Task.of(kind, self.options, self._inputs)
@@ -77,7 +79,7 @@ def _as_text(name: str, value: Any) -> Any:
         case "metadata" | "quantize_recipe", Mapping():
             return json.dumps(dict(value))
         case "quantize_recipe", Path():
-            return value.read_text("utf-8", "surrogateescape")  # `Options` refuses what is not UTF-8.
+            return text.read(value)
         case "quantize_skip", list() | tuple():
             return ",".join(value) or None
     return value

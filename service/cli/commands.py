@@ -3,10 +3,11 @@
 import argparse
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from jax2tflite.schemas import text
 from jax2tflite.schemas.inspection import Inspection
 from jax2tflite.schemas.options import Options
 from jax2tflite.schemas.problem import InvalidOption
@@ -22,7 +23,7 @@ from jax2tflite.service.settings import Misconfigured, TaskSettings
 def perform(given: argparse.Namespace) -> int:
     with destinations.claimed(given) as outputs:
         settings, options = TaskSettings.load(), _options(given)
-        task = Task.of(given.command, settings.options(options), list(_inputs(given)))
+        task = Task.of(given.command, settings.options(options), _inputs(given))
         if RECIPE in outputs and task.options.quantize == "none":
             raise InvalidOption("--save-recipe has no effect without --quantize.")
 
@@ -53,18 +54,18 @@ def _options(given: argparse.Namespace) -> dict[str, Any]:
     options = {name: value for name in Options.model_fields if (value := getattr(given, name)) is not None}
     if isinstance(recipe := given.quantize_recipe, Path):
         try:
-            options["quantize_recipe"] = recipe.read_text("utf-8-sig")
-        except (OSError, UnicodeError) as error:
-            raise Misconfigured(
-                f"--quantize-recipe takes a JSON object or a UTF-8 file of one, and {recipe} is neither ({error})."
-            ) from None
+            options["quantize_recipe"] = text.read(recipe)
+        except (OSError, InvalidOption) as error:
+            raise Misconfigured(f"--quantize-recipe takes a JSON object or a file of one: {error}") from None
     return options
 
 
-def _inputs(given: argparse.Namespace) -> Iterator[Input]:
+def _inputs(given: argparse.Namespace) -> list[Input]:
+    inputs: list[Input] = []
     for part in PARTS[given.command]:
-        files = [file for path in getattr(given, part) or () for file in Input.at(part, path)]
-        yield from dict.fromkeys(files) if part == "weights" else files  # An index may come with its shards.
+        files = [file for path in getattr(given, part) or () for file in Input.at(part, path, inputs)]
+        inputs += dict.fromkeys(files) if part == "weights" else files  # An index may come with its shards.
+    return inputs
 
 
 def _rendered_report(folder: Path, task: Task, wanted: Mapping[str, Output]) -> Report | None:

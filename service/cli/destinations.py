@@ -51,9 +51,8 @@ def claimed(given: argparse.Namespace) -> Iterator[dict[str, Output]]:
 
 def _clashes(outputs: Mapping[str, Output], given: argparse.Namespace) -> Iterator[tuple[str, str]]:
     """Each result whose path is taken, with the refusal's message."""
-    inputs = [
-        file for part in PARTS[given.command] for path in getattr(given, part) or () for file in _read(part, path)
-    ]
+    named = [(part, path) for part in PARTS[given.command] for path in getattr(given, part) or ()]
+    inputs = [file for part, path in named for file in _read(part, path, getattr(given, "samples", None) or [])]
     recipe = [given.quantize_recipe] if isinstance(given.quantize_recipe, Path) else []
     for name, output in outputs.items():
         # A recipe may be refined in place.
@@ -73,9 +72,10 @@ def _overlap(first: Output, second: Output) -> bool:
     )
 
 
-def _read(part: str, path: Path) -> list[Path]:
+def _read(part: str, path: Path, samples: list[Path]) -> list[Path]:
     """The files that an input may stand for, even if it is about to be refused. Results may go beside them."""
-    files = [x for x in path.iterdir() if role_of(x, list) != "other"] if path.is_dir() else [path]
-    with contextlib.suppress(Refusal):
-        files += files_of(part, path)
-    return files
+    try:
+        files, kept = files_of(part, path, samples), {"weights"}  # an index too
+    except Refusal:
+        files, kept = [], {"weights", "ambiguous", "samples", "unsupported"}
+    return files + ([x for x in path.iterdir() if role_of(x, list) in kept] if path.is_dir() else [path])

@@ -94,8 +94,12 @@ def test_the_script_sends_weights_and_samples(project, build, trained):
 
 def test_make(project, build, scaler):
     shutil.copy(RECIPES / "Makefile", project)
+    (project / "failing_inputs.npz").write_bytes(npz(x=X))
     assert build("make").returncode == 0
     assert build("make", "--question").returncode == 0
+    (project / "held.npz").write_bytes(npz(x=X))
+    assert build("make", "OPTIONS=--samples held.npz --parity off").returncode == 0
+    (project / "held.npz").unlink()
 
     (project / "model.samples.npz").write_bytes(npz(x=X, expected_y=X))
     assert "parity_failed" in build("make").stderr
@@ -122,7 +126,10 @@ def test_the_genrules_command(project, build, trained):
     """Bazel cannot start without downloading its own rules, so the command is expanded here as Bazel would."""
 
     def glob(include, allow_empty, exclude=()):
-        return sorted({file.name for pattern in include for file in project.glob(pattern)} - set(exclude))
+        wanted, unwanted = (
+            {file.name for x in patterns for file in project.glob(x)} for patterns in (include, exclude)
+        )
+        return sorted(wanted - unwanted)
 
     (project / "params.safetensors").write_bytes(checkpoint(1))
     (project / "model.samples.npz").write_bytes(npz(x=X))

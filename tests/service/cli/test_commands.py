@@ -80,6 +80,7 @@ def test_a_parity_failure_leaves_the_output_as_it_was(jax2tflite, scaler, tmp_pa
         ("convert a -o a/out", {}, 1, "a/out cannot be written"),
         ("verify a a --report a", {}, 1, "one of the inputs"),
         ('convert a -o new/out --metadata {"a":"caf\udce9"}', {}, 1, "`metadata` is not text in UTF-8"),
+        ("convert a -o out --quantize auto --quantize-recipe /dev/null", {}, 2, "/dev/null is empty"),
         ("convert a -o out --backend onnx", {}, 1, "'tf' or 'direct'"),
         ("convert a -o out", {}, 1, "invalid_artifact"),
         ("convert a -o out", {"limit_ops": "many"}, 2, "JAX2TFLITE_LIMIT_OPS"),
@@ -116,10 +117,8 @@ def test_a_failed_run_keeps_the_model_and_leaves_no_earlier_report(tmp_path, lin
 def test_a_report_that_cannot_be_written_keeps_the_model(scaler, tmp_path):
     (tmp_path / "a").write_bytes(scaler.artifact)
     (tmp_path / "model").write_text("last week's")
-    result = cli(
-        *["convert", "a", "-o", "model", "--parity", "off", "--report", "json", "--junit-xml", "/dev/full"],
-        cwd=tmp_path,
-    )
+    line = "convert a -o model --parity off --report json --junit-xml /dev/full"
+    result = cli(*line.split(), cwd=tmp_path)
     assert (result.returncode, sorted(os.listdir(tmp_path))) == (1, ["a", "model"])
     assert (tmp_path / "model").read_text() == "last week's"
 
@@ -127,14 +126,14 @@ def test_a_report_that_cannot_be_written_keeps_the_model(scaler, tmp_path):
 def test_replaced_files_keep_their_modes_and_links_beside_the_weights(tmp_path):
     artifact, weights, want = affine()
     files = {"a": artifact, "weights.npz": weights, "samples.npz": npz(x=X), "model": b"", "report.json": b""}
+    files |= {"held.npz": npz(x=X), "failing_inputs.npz": npz(x=X), "model.zip": b"a saved_model"}
     for name, content in files.items():
         (tmp_path / name).write_bytes(content)
     (tmp_path / "model").chmod(0o440)
     (tmp_path / "report.json").chmod(0o600)
     (tmp_path / "latest").symlink_to("model")
-    result = cli(
-        *["convert", "a", "--weights", ".", "-o", "latest", "--report", "report.json", "--parity", "off"], cwd=tmp_path
-    )
+    flags = "--samples held.npz --failing-inputs failing_inputs.npz --report report.json --parity off"
+    result = cli(*f"convert a --weights . -o latest {flags}".split(), cwd=tmp_path)
     assert "Bound as weights: `params`." in result.stderr
     np.testing.assert_array_equal(run((tmp_path / "model").read_bytes(), x=X)["y"], want)
     assert [(tmp_path / name).stat().st_mode & 0o777 for name in ("model", "report.json")] == [0o440, 0o600]

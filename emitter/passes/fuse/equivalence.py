@@ -165,7 +165,7 @@ _EXACT: _Table = {
     ops.LessEqual: lambda x, y: _not(_less(y, x)),
     ops.Equal: _equal,
     ops.NotEqual: lambda x, y: _not(_equal(x, y)),
-    ops.Select: lambda condition, yes, no: taylor.select(*condition, yes, no),
+    ops.Select: lambda condition, yes, no: taylor.select(condition.always, condition.never, yes, no),
     ops.Neg: negate,
     ops.Abs: lambda x: maximum(x, negate(x)),
     ops.Maximum: maximum,

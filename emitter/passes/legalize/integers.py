@@ -48,7 +48,7 @@ def _expanded(node: Value, inputs: list[Value]) -> Value | None:
         case ops.ShiftRight(own) | ops.ShiftRightUnsigned(own):
             return _shift_right(x, y, isinstance(node, ops.ShiftRight) or ranges.bounds(own)[0] == 0)
         case ops.Div() | ops.FloorDiv() if x.dtype == I64:
-            return _long_division(x, y, type(node))
+            return long_division(x, y, type(node))
         case ops.Position(axis=axis) if x.dtype == I64:
             best = b.reduce(node.finds, x, [axis], keepdims=True)
             return ops.Argmax(b.cast(b.equal(x, best), I32), axis)
@@ -110,7 +110,7 @@ def _shift_right(x: Value, by: Value, fill_with_sign: bool) -> Value:
     return b.where(by < 32, upper + widened(low, near, False), widened(high, far, fill_with_sign))
 
 
-def _long_division(x: Value, y: Value, op: type[ops.Binary]) -> Value:
+def long_division(x: Value, y: Value, op: type[ops.Binary]) -> Value:
     """Once the modulus is taken off, the division is exact, and each float estimate adds 21 bits of its quotient."""
     if all(ranges.within(each, 1 - 2**31, 2**31 - 1) for each in (x, y)):
         return b.cast(b.apply(op, b.cast(x, I32), b.cast(y, I32)), I64)

@@ -3,12 +3,18 @@
 A size stays constant where it can, by -1 or by counting from the end, since XNNPACK takes only those.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
-from jax2tflite.emitter.ir import I32, Dim, Program, Value, apply, b, constant, dims, ops, translate
+from jax2tflite.emitter.ir import I32, I64, Dim, Program, Value, apply, b, constant, dims, ops, translate
+from jax2tflite.emitter.passes.legalize.integers import long_division
 
-_ON_TENSORS = {"floordiv": ops.FloorDiv, "mod": ops.FloorMod, "max": ops.Maximum, "min": ops.Minimum}
+_ON_TENSORS: dict[str, Callable[..., Value]] = {
+    "floordiv": partial(apply, ops.FloorDiv),
+    "mod": partial(apply, ops.FloorMod),
+    "max": b.maximum,
+    "min": b.minimum,
+}
 
 
 def add_sizes(program: Program) -> Program:
@@ -16,6 +22,8 @@ def add_sizes(program: Program) -> Program:
 
     def visit(node: Value, inputs: list[Value]) -> Value:
         match node:
+            case ops.Sizes() if node.dtype == I64:
+                return sizes.reshape(_joined([sizes.in_int64(size) for size in node.sizes]), node.shape)
             case ops.Sizes():
                 return sizes.reshape(b.cast(sizes.vector(node.sizes), node.dtype), node.shape)
             case ops.Reshape():
@@ -62,7 +70,7 @@ class _Sizes:
         sizes = list(sizes)
         if dims.is_static(sizes):
             return b.vector(sizes)
-        return b.concatenate([self.element(size) for size in sizes], 0) if sizes[1:] else self.element(sizes[0])
+        return _joined([self.element(size) for size in sizes])
 
     def element(self, size: Dim) -> Value:
         """One size, as a vector."""
@@ -72,8 +80,16 @@ class _Sizes:
             x, axis = self.axes[size]
             ends = b.vector([axis]), b.vector([axis + 1])
             return ops.Slice(ops.ShapeOf(x), (axis,), (axis + 1,), (1,), size_operands=ends)
-        functions = {name: partial(apply, op) for name, op in _ON_TENSORS.items()}
-        return dims.evaluate(size, {name: self.variable(name) for name in dims.variables(size)}, functions)
+        return dims.evaluate(size, {name: self.variable(name) for name in dims.variables(size)}, _ON_TENSORS)
+
+    def in_int64(self, size: Dim) -> Value:
+        """As `element`. A number that the program computes from sizes in 64 bits, such as a cube, may need them all."""
+        if not dims.is_symbolic(size):
+            return constant([size], I64)
+        if size in self.axes:
+            return b.cast(self.element(size), I64)
+        variables = {name: b.cast(self.variable(name), I64) for name in dims.variables(size)}
+        return dims.evaluate(size, variables, _ON_TENSORS | {"floordiv": _quotient_in_int64})
 
     def variable(self, name: str) -> Value:
         """JAX exports only if the variables can be solved for in turn, each from a size that is linear in it."""
@@ -94,6 +110,14 @@ class _Sizes:
             return {}
         multiple = self.element(size) - self.element(rest) if rest != 0 else self.element(size)
         return {unknown[0]: multiple // constant(factor, I32) if factor != 1 else multiple}
+
+
+def _joined(elements: list[Value]) -> Value:
+    return b.concatenate(elements, 0) if elements[1:] else elements[0]
+
+
+def _quotient_in_int64(x: Dim | Value, y: Dim | Value) -> Value:
+    return long_division(b.as_value(x, I64), b.as_value(y, I64), ops.FloorDiv)
 
 
 def _from_either_end(position: Dim, length: Dim) -> Dim:

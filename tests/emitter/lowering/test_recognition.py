@@ -35,6 +35,15 @@ def test_jaxs_quotients_and_remainders_of_sizes_are_still_sizes(x64):
         check(function, rand(10), shapes=("n",), more=[(rand(7),)], backend="direct")
 
 
+def test_arithmetic_on_sizes_in_int64_keeps_its_bits():
+    def function(x):
+        n = jnp.asarray(x.shape[0], np.int64)
+        return jnp.stack([n * n * n, n * n * n // 7, n * 2**30 % 1000003, n - 1, 5000 // n])
+
+    with jax.enable_x64(True):
+        check(function, rand(3000), shapes=("n",), more=[(rand(1),)])
+
+
 def test_a_reduction_that_compares_elements_with_positions_is_no_argmax():
     def body(old, new):
         (best, at), (x, i) = old, new

@@ -24,7 +24,7 @@ BACKENDS = {"direct": "jax2tflite.emitter.backends.direct", "tf": "jax2tflite.em
 
 _LEGALIZE = [
     Pass("split complex numbers", IMPORTED, complex_pairs.split_complex),
-    Pass("mask as XLA does", IMPORTED, Rules(masks.mask_by_choice, once=True)),
+    Pass("mask as XLA does", IMPORTED, masks.mask_by_choice),
     Pass("restate float64 idioms", IMPORTED, Rules(narrowing), when=lambda options: options.float64 == "narrow"),
     Pass("carry types", IMPORTED, carriers.to_carriers, leaves=CARRIED),
 ]
@@ -54,7 +54,7 @@ _CHOOSE_KERNELS = [
     Pass("skip tables and copies", CARRIED, Rules(demand)),
     Pass("compute only what is used", CARRIED, demand.compute_only_demanded),
     # Only now is it plain which NaNs would reach an output.
-    Pass("mask by arithmetic", CARRIED, Rules(masks.mask_by_arithmetic, once=True), when=is_fast),
+    Pass("mask by arithmetic", CARRIED, masks.mask_by_arithmetic, when=is_fast),
     # This mixes tokens with heads, after which no slice would pass.
     Pass("share heads", CARRIED, Rules(attention.shared_heads_as_rows), leaves=CHOSEN),
 ]
@@ -78,7 +78,8 @@ _FOLD_LAYERS = [
 
 def legalize(program: Program, options: Options) -> Program:
     """After this, all that remains converts."""
-    return run(_LEGALIZE, [dataclasses.replace(program, is_finite=is_fast(options))], options)[0]
+    program = dataclasses.replace(program, is_finite=not options.keeps_nan, is_strict=not is_fast(options))
+    return run(_LEGALIZE, [program], options)[0]
 
 
 def optimize(programs: Sequence[Program], options: Options) -> list[Program]:

@@ -31,7 +31,8 @@ class Options(BaseModel):
         "enforce", description="`enforce` makes any verdict but `pass` an error; `report` only records it."
     )
     numerics: Literal["fast", "strict"] = Field(
-        "fast", description="`strict` adds the guards that make NaN and infinity propagate as in JAX."
+        "fast",
+        description="`strict` fuses less, rounds half types after each op, and keeps NaN and infinity on any runtime.",
     )
     dims: str | None = Field(
         None, pattern=rf"^{_PIN}(,{_PIN})*$", description="Pins symbolic dimensions, such as `b=1,t=128`."
@@ -172,6 +173,17 @@ class Options(BaseModel):
     @property
     def is_calibrated(self) -> bool:
         return self.quantize in ("int8", "int16x8")
+
+    @property
+    def takes_finite_inputs(self) -> bool:
+        """Whether no float input can be NaN or infinite: it becomes an integer, or is a chat model's own cache."""
+        return self.is_calibrated or self.format == "litertlm"
+
+    @property
+    def keeps_nan(self) -> bool:
+        """Whether the model is promised to give JAX's result on any input, NaN and infinity included."""
+        has_xnnpack = self.target in ("portable", "litert") and not self.is_plain_tensorflow
+        return self.numerics == "strict" or (has_xnnpack and not self.takes_finite_inputs)
 
     @property
     def runs_on_a_gpu(self) -> bool:

@@ -1,6 +1,6 @@
 """The one analysis that a rule asks what a value can be, and whether the program would notice.
 
-It holds for every call that keeps to the program's premises. docs/numerics.md states those of `numerics=fast`.
+It holds for every call that keeps to the program's premises. docs/numerics.md states them.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -16,6 +16,7 @@ from jax2tflite.emitter.ir.program import Program
 from jax2tflite.emitter.ir.value import Value, walk
 
 _Product = ops.Layer | ops.MatrixProduct
+_Scaling = ops.Movement | ops.Mul | ops.Div | ops.Neg | ops.Abs | ops.Square | ops.Sqrt | ops.Select
 _Unsigned = ops.Abs | ops.Square | ops.Exp | ops.Log | ops.Cos | ops.Logistic | ops.AlongRows | _Product
 
 
@@ -50,7 +51,15 @@ class Analysis:
         return not self._program.is_finite or x in self._tested
 
     def shows_sign_of_zero(self, x: Value) -> bool:
-        return x.dtype == F32 and self(x).may_be_zero and (not self._program.is_finite or x in self._signed)
+        return x.dtype == F32 and self(x).may_be_zero and (self._program.is_strict or x in self._signed)
+
+    def is_compared(self, x: Value) -> bool:
+        """Whether this value of the program reaches a comparison or an integer, other than through a layer."""
+        return x in self._compared
+
+    def shows_small_errors(self, x: Value) -> bool:
+        """Whether the program magnifies an error in this value near zero: it divides by it, or takes its sign."""
+        return x in self._magnified
 
     def _derived(self, node: Value, known: dict[Value, Facts]) -> Facts:
         def operand(x: Value) -> Facts:
@@ -96,6 +105,13 @@ class Analysis:
                 return [side[index] for side in sides]
         return self._loops.get(node, node.inputs)
 
+    def _sources_unless_product(self, node: Value) -> Sequence[Value]:
+        return () if isinstance(node, _Product) else self._sources(node)
+
+    def _survivable_sources(self, node: Value) -> Sequence[Value]:
+        """Those through which a NaN could come and still leave the results finite."""
+        return () if node in self._fatal else self._sources(node)
+
     def _upstream(self, starts: Iterable[Value], step: Callable[[Value], Iterable[Value]]) -> set[Value]:
         found, pending = set[Value](), list(starts)
         while pending:
@@ -110,21 +126,46 @@ class Analysis:
     @cached_property
     def _observed(self) -> set[Value]:
         """From anywhere else, a NaN either reaches an output or is dropped whatever it is."""
-        readers = self._operands(lambda x: x.is_discrete and not isinstance(x, ops.Control))
-        return self._upstream(readers, self._sources)
+        return self._upstream(self._operands(_makes_discrete), self._survivable_sources)
+
+    @cached_property
+    def _compared(self) -> set[Value]:
+        return self._upstream(self._operands(_makes_discrete), self._sources_unless_product)
+
+    @cached_property
+    def _magnified(self) -> set[Value]:
+        others = self._operands(
+            lambda x: (
+                isinstance(x, ops.Log | ops.Rsqrt | ops.Pow | ops.Sign)
+                or (isinstance(x, ops.Comparison) and any(each.scalar == 0 for each in x.inputs))
+            )
+        )
+        return self._upstream([*self._divisors, *others], lambda x: x.inputs if isinstance(x, _Scaling) else ())
+
+    @property
+    def _divisors(self) -> list[Value]:
+        return [x.inputs[1] for x in self._program.values if getattr(x, "arithmetic", type(x)) is ops.Div]
 
     @cached_property
     def _tested(self) -> set[Value]:
-        """What the program tests for NaN or infinity is expected to overflow, back to the last product or input."""
-        found = self._upstream(self._operands(_is_test), lambda x: () if isinstance(x, _Product) else self._sources(x))
-        return {x for x in found if not isinstance(x, _Product | ops.Input | ops.Cast | ops.Part)}
+        """The values that are expected not to be finite.
+
+        What the program tests for NaN or infinity may overflow, back to the last product. An input that it tests
+        for NaN may be anything.
+        """
+        edges = ops.Input | ops.Cast | ops.Part
+        overflowing = self._upstream(self._operands(_is_test), self._sources_unless_product)
+        missing = self._upstream(self._operands(_is_nan_test), self._survivable_sources) - self._fatal
+        return {x for x in overflowing if not isinstance(x, _Product | edges)} | {
+            x for x in missing if isinstance(x, edges)
+        }
 
     @cached_property
     def _signed(self) -> set[Value]:
-        divisions = (x for x in self._program.values if getattr(x, "arithmetic", type(x)) is ops.Div)
         others = self._operands(lambda x: isinstance(x, ops.Bitcast | ops.Atan2 | ops.Pow | ops.Rsqrt))
-        starts = [*(each.inputs[1] for each in divisions), *others]
-        return self._upstream(starts, lambda x: () if isinstance(x, _Unsigned) else self._sources(x))
+        return self._upstream(
+            [*self._divisors, *others], lambda x: () if isinstance(x, _Unsigned) else self._sources(x)
+        )
 
     @cached_property
     def _fatal(self) -> set[Value]:
@@ -137,17 +178,27 @@ def _of_constant(x: Value) -> Facts:
     assert isinstance(x, ops.Constant)
     if x.facts is None:
         recipe = x.source
-        x.facts = hull(*map(_of_constant, recipe.sources)) if isinstance(recipe, ops.Movement) else of_array(x.data)
+        is_derivable = isinstance(recipe, ops.Movement) or (isinstance(recipe, ops.Mul | ops.Div) and not x.is_small)
+        x.facts = derived(recipe, _of_constant, True) if is_derivable else of_array(x.data)  # type: ignore[arg-type]
     return x.facts
 
 
 def _widened(old: Facts, *new: Facts) -> Facts:
     """Each end that moves goes to the next of a few stops."""
     low, high, *flags = hull(old, *new)
-    stops = (0, 1, 1e18, LARGEST, INF)
+    stops = (0, 1, 1e9, 1e18, LARGEST, INF)
     low = low if low == old.low else -next(stop for stop in stops if stop >= -low)
     high = high if high == old.high else next(stop for stop in stops if stop >= high)
     return Facts(low, high, *map(bool, flags))
+
+
+def _makes_discrete(node: Value) -> bool:
+    return node.is_discrete and not isinstance(node, ops.Control)
+
+
+def _is_nan_test(node: Value) -> bool:
+    """`isnan` and `isfinite` are. JAX's own `hypot` only compares for equality with infinity."""
+    return _is_test(node) and (node.inputs[0] is node.inputs[1] or isinstance(node, ops.Less | ops.LessEqual))
 
 
 def _is_test(node: Value) -> bool:

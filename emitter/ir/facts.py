@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax2tflite.emitter.ir import dims, dtypes, ops, ranges
+from jax2tflite.emitter.ir import dims, dtypes, ops, ranges, variances
 from jax2tflite.emitter.ir.dims import Dim
 from jax2tflite.emitter.ir.value import Array, Value
 
@@ -53,7 +53,10 @@ def hull(*all_facts: Facts) -> Facts:
 def of_array(data: Array) -> Facts:
     if not data.size:
         return Facts(0, 0)
-    low, high = float(data.min()), float(data.max())
+    # Weights are unaligned views of a file, which NumPy reduces quickly only from a buffer that fits the cache.
+    pieces = np.nditer(data, ["external_loop", "buffered"], [["readonly", "aligned"]], buffersize=1 << 16)
+    ends = np.array([(piece.min(), piece.max()) for piece in pieces]) if data.size > 1 << 16 else data  # type: ignore[attr-defined]
+    low, high = float(ends.min()), float(ends.max())
     if not math.isnan(low):
         return Facts(0 if 0 < low < TINY else low, 0 if -TINY < high < 0 else high)
     return of_array(data[~np.isnan(data)])._replace(may_be_nan=True)
@@ -80,6 +83,9 @@ def derived(node: Value, known: Known, overflows: bool) -> Facts:
             return _square(known(x), overflows)
         case ops.Mul(x, ops.Logistic(y)) | ops.Mul(ops.Logistic(y), x) if x is y:
             return _gated(known(x))
+        case ops.Mul(x, y) if (most := variances.normalized_bound(node)) < INF:
+            found = _times(known(x), known(y), overflows)
+            return Facts(min(max(found.low, -most), 0), max(min(found.high, most), 0), found.may_be_nan)
         case ops.Activated(x, y, arithmetic, activation):
             return _UNARY[activation](_ARITHMETIC[arithmetic](known(x), known(y), overflows))
         case ops.Layer() | ops.MatrixProduct():
@@ -260,13 +266,27 @@ def _chosen(x: Value, condition: Value, holds: bool, known: Known) -> Facts:
 
 
 def _product(node: Value, known: Known, overflows: bool) -> Facts:
+    found = _bounded_product(node, known) if overflows else _moderate_product(node, known)
+    return _UNARY[node.activation](found) if isinstance(node, ops.Layer) and node.activation else found
+
+
+def _moderate_product(node: Value, known: Known) -> Facts:
     """Large weights are not read: they are inputs, and so finite where those are."""
     operands = [known(x) for x in node.inputs if x.is_small or not x.is_constant]
-    if overflows or any(x.may_be_infinite for x in operands):
-        found = ANYTHING
-    else:
-        found = Facts(-LARGEST_PRODUCT, LARGEST_PRODUCT, any(x.may_be_nan for x in operands))
-    return _UNARY[node.activation](found) if isinstance(node, ops.Layer) and node.activation else found
+    if any(x.may_be_infinite for x in operands):
+        return ANYTHING
+    return Facts(-LARGEST_PRODUCT, LARGEST_PRODUCT, any(x.may_be_nan for x in operands))
+
+
+def _bounded_product(node: Value, known: Known) -> Facts:
+    x, y, *bias = node.inputs
+    if known(x).may_be_infinite:  # which spares reading the weights
+        return ANYTHING
+    terms = node.fan_in if isinstance(node, ops.Layer) else x.shape[-1]
+    terms = 1 if isinstance(x, ops.Softmax) and not bias else _MOST_TERMS if dims.is_symbolic(terms) else terms
+    most = 2 * (terms * known(x).magnitude * known(y).magnitude + sum(known(each).magnitude for each in bias))
+    may_be_nan = any(known(each).may_be_nan for each in node.inputs)
+    return _rounded([-most, most], may_be_nan) if most < LARGEST else ANYTHING
 
 
 def _mean(x: Facts) -> Facts:

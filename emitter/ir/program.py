@@ -18,7 +18,12 @@ class Program:
     own_weights: Set[Hashable] = frozenset()
     """The `content.storage` of the weights that a layer can change without a second copy in the file."""
     is_finite: bool = False
-    """Whether it need be right only for finite inputs and results, where no sum, product or quotient overflows."""
+    """Whether it need be right only for finite results, where no sum, product or quotient overflows.
+
+    Its inputs are then finite too, except those that it tests for NaN.
+    """
+    is_strict: bool = False
+    """Whether it must be right whatever the kernels do with NaN and infinity, and keep the sign of each zero."""
     least_sizes: Mapping[str, int] = dataclasses.field(default_factory=dict)
     """For the variables that the artifact requires to be more than 1."""
 

@@ -3,7 +3,7 @@
 from jax2tflite.emitter.ir import Rules
 from jax2tflite.emitter.passes import CARRIED, CHOSEN, OPTIMIZED, Pass, is_fast
 from jax2tflite.emitter.passes.fuse import attention
-from jax2tflite.emitter.passes.legalize import ranks
+from jax2tflite.emitter.passes.legalize import angles, ranks
 from jax2tflite.emitter.passes.loops import journals, recurrences, stacks, trimming, working_sets, writes
 from jax2tflite.emitter.passes.tune import delegation, heads, projections, queries, scores, subpixel, swaps
 from jax2tflite.emitter.targets import Target
@@ -66,6 +66,7 @@ TARGET = Target(
         Pass("stack results in blocks", CHOSEN, stacks.stack_in_blocks, when=_has_float_loops),
     ],
     fitting=[
+        Pass("reduce angles", OPTIMIZED, angles.reduce_angles, when=lambda x: _has_float_data(x) and x.keeps_nan),
         Pass("stay in xnnpack", OPTIMIZED, _DELEGATED, when=is_fast),
         Pass("limit ranks", OPTIMIZED, ranks.limit_ranks),
         Pass("drop reduced axes", OPTIMIZED, Rules(delegation.reduce_without_reshape), when=_is_float),

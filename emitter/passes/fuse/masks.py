@@ -1,13 +1,30 @@
 """XNNPACK has no select, and the builtin one is slow to broadcast. A small mask can often be added or multiplied."""
 
+import dataclasses
 import math
 
-from jax2tflite.emitter.ir import BOOL, F32, Analysis, Value, b, ops, rule
+from jax2tflite.emitter.ir import BOOL, F32, Analysis, Program, Rules, Value, b, ops, rule
 from jax2tflite.emitter.ir.facts import LARGEST
+from jax2tflite.schemas import Options
+
+
+def mask_by_choice(program: Program, options: Options) -> Program:
+    return _on_any_input(Rules(_product_as_select, once=True), program, options)
+
+
+def mask_by_arithmetic(program: Program, options: Options) -> Program:
+    return _on_any_input(Rules(_select_as_arithmetic, once=True), program, options)
+
+
+def _on_any_input(rules: Rules, program: Program, options: Options) -> Program:
+    """What a mask hides may be NaN even on a target that promises nothing for NaN, since the results are finite."""
+    if not program.is_finite or options.takes_finite_inputs:
+        return rules(program)
+    return dataclasses.replace(rules(dataclasses.replace(program, is_finite=False)), is_finite=True)
 
 
 @rule
-def mask_by_choice(node: ops.Mul, *, facts: Analysis) -> Value | None:
+def _product_as_select(node: ops.Mul, *, facts: Analysis) -> Value | None:
     """XLA makes a select of a product with booleans of the same shape, so `log(x) * (x > 0)` is never NaN in JAX."""
     for x, mask in (node.inputs, node.inputs[::-1]):
         is_mask = isinstance(mask, ops.Cast) and mask.x.dtype == BOOL and mask.shape == node.shape
@@ -17,7 +34,7 @@ def mask_by_choice(node: ops.Mul, *, facts: Analysis) -> Value | None:
 
 
 @rule
-def mask_by_arithmetic(node: ops.Select, *, facts: Analysis) -> Value | None:
+def _select_as_arithmetic(node: ops.Select, *, facts: Analysis) -> Value | None:
     mask, yes, no = node.inputs
     keep, x, fill = (mask, yes, no.scalar) if no.scalar is not None else (~mask, no, yes.scalar)
     if (

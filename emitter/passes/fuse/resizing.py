@@ -1,5 +1,7 @@
 """Finds what `jax.image.resize` and pixel shuffles leave: products with interpolation matrices, gathers, transposes."""
 
+from collections.abc import Callable, Sequence
+
 import numpy as np
 
 from jax2tflite.emitter.ir import F32, I32, Analysis, Array, Value, b, constant, dims, evaluate, ops, rule
@@ -40,35 +42,40 @@ def _centres(before: int, after: int) -> Array:
 
 
 @rule
-def _linear_resize(node: ops.Matmul, *, facts: Analysis) -> Value | None:
+def _linear_resize(node: ops.Matmul) -> Value | None:
     x, y = node.inputs
-    if y.is_fixed and _interpolates(y) and not _spreads_nan(node, facts):
+    if y.is_fixed and _interpolates(y):
         return _resized(x, -1, y.shape[-1], ops.ResizeBilinear)
-    if x.is_fixed and _interpolates(b.swap_last(x)) and not _spreads_nan(node, facts):
+    if x.is_fixed and _interpolates(b.swap_last(x)):
         return _resized(y, -2, x.shape[-2], ops.ResizeBilinear)
     return None
 
 
-def _spreads_nan(node: ops.Matmul, facts: Analysis) -> bool:
-    """In a product, one NaN or infinity spoils its whole row, however many of the weights are 0."""
-    is_exposed = any(not x.is_fixed and not facts(x).is_finite for x in node.inputs)
-    return is_exposed and facts.shows_nan(facts.originals.get(node, node))
+def _spreading_nan(
+    node: Value, x: Value, axes: Sequence[int], resize: Callable[[Value], Value], facts: Analysis
+) -> Value:
+    """`node` is a product in JAX, where one NaN or infinity spoils its whole row, however many of the weights are 0."""
+    if facts(x).is_finite or not facts.shows_nan(facts.originals.get(node, node)):
+        return resize(x)
+    spoiled = b.reduce(ops.Sum, x * 0, axes, keepdims=True)
+    return resize(x + spoiled) if dims.roughly(x.size) < dims.roughly(node.size) else resize(x) + spoiled
 
 
 @rule
 def _banded_product(node: ops.Matmul, *, facts: Analysis) -> Value | None:
     """Any other filter's matrix is too large to store, so each call would compute it. Yet it is zero off a band."""
     x, y = node.inputs
-    if x.is_fixed == y.is_fixed or x.is_constant or y.is_constant or node.dtype != F32 or _spreads_nan(node, facts):
+    if x.is_fixed == y.is_fixed or x.is_constant or y.is_constant or node.dtype != F32:
         return None
-    if x.is_fixed:
-        return _by_band(x, y)
-    turned = _by_band(b.swap_last(y), b.swap_last(x))
-    return turned and b.swap_last(turned)
+    matrix, data = (x, y) if x.is_fixed else (b.swap_last(y), b.swap_last(x))
+    if not (product := _by_band(matrix)):
+        return None
+    result = _spreading_nan(node, data, [-2], product, facts)
+    return result if x.is_fixed else b.swap_last(result)
 
 
-def _by_band(matrix: Value, x: Value) -> Value | None:
-    """Each block of the matrix's rows takes only the rows of `x` that it weighs."""
+def _by_band(matrix: Value) -> Callable[[Value], Value] | None:
+    """Each block of the matrix's rows takes only the rows of the other operand that it weighs."""
     after, before = matrix.shape[-2:]
     if not matrix.size == after * before <= _LARGEST_MATRIX:
         return None
@@ -80,11 +87,15 @@ def _by_band(matrix: Value, x: Value) -> Value | None:
     if 2 * width > before:
         return None
     rows = np.minimum(firsts, before - width)[:, None] + np.arange(width)
-    rest = b.other_axes(x.rank, [x.rank - 2])
-    windows = b.gather(b.regroup(x, [x.rank - 2], rest), constant(rows, I32))
-    product = b.matmul(constant(np.take_along_axis(blocks, rows[:, None], 2)), windows)
-    product = b.reshape(product, (len(weights), *(x.shape[axis] for axis in rest)))
-    return b.move_axis(b.slice_axis(product, 0, 0, after), 0, -2)
+    bands = constant(np.take_along_axis(blocks, rows[:, None], 2))
+
+    def product(x: Value) -> Value:
+        rest = b.other_axes(x.rank, [x.rank - 2])
+        windows = b.gather(b.regroup(x, [x.rank - 2], rest), constant(rows, I32))
+        padded = b.reshape(b.matmul(bands, windows), (len(weights), *(x.shape[axis] for axis in rest)))
+        return b.move_axis(b.slice_axis(padded, 0, 0, after), 0, -2)
+
+    return product
 
 
 @rule
@@ -113,10 +124,14 @@ def _changed_axes(resize: Resize) -> list[int]:
 
 
 @rule
-def resize_by_kernel(node: Resize) -> Value:
+def resize_by_kernel(node: Resize, *, facts: Analysis) -> Value:
     axes = _changed_axes(node)
     size = (1, *(node.shape[axis] for axis in axes))[-2:]
-    return b.as_image(node.x, axes, lambda image: node.method(image, size))
+
+    def resize(x: Value) -> Value:
+        return b.as_image(x, axes, lambda image: node.method(image, size))
+
+    return _spreading_nan(node, node.x, axes, resize, facts) if node.method is ops.ResizeBilinear else resize(node.x)
 
 
 @rule

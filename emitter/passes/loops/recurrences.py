@@ -38,6 +38,7 @@ _LEAST_HORIZON, _ANY_LENGTH = 1 << 16, 1 << 31
 """A loop of symbolic length is solved if that holds for this many steps. A longer call runs the original loop."""
 _LEAST_DECAY = 2**-11
 """A factor that comes at run time is rounded, and that error adds up over the inverse of its decay."""
+_LARGEST_TOTAL = 2.0**100
 
 _Additive = ops.Add | ops.Sub | ops.Neg | ops.Concatenate | ops.Pad | ops.UpdateSlice | ops.Select
 _OfOne = ops.Movement | ops.Sum | ops.Cumsum
@@ -61,8 +62,6 @@ def _solved(counted: Counted, facts: Analysis) -> Values | None:
         inputs := for_all_trips(counted, substitute(following, zeros))
     ):
         return None
-    if not all(facts(x).is_finite for x in (*initial, *inputs)):
-        return None
 
     def over_time(parts: Values) -> Value:
         """[elements, steps], with one more step, before which the state is the last."""
@@ -82,6 +81,9 @@ def _solved(counted: Counted, facts: Analysis) -> Values | None:
         states = _states(over_time(factors), first, added)
     else:
         return None
+    # The blocks' products would carry NaN or infinity back to earlier steps, so such a call runs the loop.
+    for x in (x for x in (*initial, *inputs) if not facts(x).is_finite):
+        is_safe &= b.reduce(ops.Sum, abs(x), range(x.rank)) <= _LARGEST_TOTAL
 
     before, last, offset = dict[Value, Value](), {counter: constant(trips, counter.dtype)}, 0
     for x in state:

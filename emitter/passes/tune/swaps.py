@@ -13,6 +13,8 @@ from jax2tflite.emitter.passes.fuse.resizing import nearest_pixels
 _LARGE_PATCH, _COLOURS = 64, 4
 _DEPTHWISE_TAPS = 25
 _FEW_CHANNELS = 32
+_MOST_CANCELLED = 64
+"""Folding a mean into a shift may cost this many times the rounding error: 6 of float32's 24 bits."""
 
 
 @rule
@@ -94,4 +96,10 @@ def _as_depthwise(node: Add | Activated, x: Value, centre: Value, factor: Value)
     mean, scale, shift = (per_channel(each, node.shape[3]) for each in (centre, factor, node.y))
     if mean is None or scale is None or shift is None or node.shape[3] < _FEW_CHANNELS or not factor.rank:
         return None
-    return ops.DepthwiseConv(x, constant(scale.reshape(1, 1, 1, -1)), constant(shift - mean * scale), activation)
+    # x * scale is rounded at the size of mean * scale. The program's own last sum is rounded at the size of the shift.
+    if np.abs(mean * scale).max() > _MOST_CANCELLED * np.abs(shift).mean() or dims.is_symbolic(node.shape[2]):
+        return None
+    # XNNPACK would pad a single tap with zero taps on the same pixel, and 0 * inf is NaN. These two lie off the image.
+    taps = constant(np.pad(scale.reshape(1, 1, 1, -1), [(0, 0), (0, 0), (1, 1), (0, 0)]))
+    spread = {"dilations": (1, node.shape[2]), "padding": "SAME"}
+    return ops.DepthwiseConv(x, taps, constant(shift - mean * scale), activation, **spread)

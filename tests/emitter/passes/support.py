@@ -16,6 +16,15 @@ def linen(module, *args):
     return lambda *xs: module.apply(variables, *xs)
 
 
+def pixels(*shape):
+    return np.random.default_rng(shape).integers(0, 256, shape, np.int32)
+
+
+def of_pixels(function):
+    """The function behind a CAST and a MUL. Its operand is then provably finite, so its kernels need no guards."""
+    return lambda x: function(x.astype(np.float32) * (1 / 256))
+
+
 def result_shapes(model, *names):
     """The shape that each of these builtins gives, or that every op does."""
     codes = model.unpacked.operatorCodes

@@ -18,7 +18,7 @@ def test_scores_of_two_symbolic_sizes_keep_their_shape(numerics):
 
     shapes = "1, t, 6, 8", "1, c, 2, 8", "1, 1, t, c"
     ops = check(attend, *sample(3, 5), more=[sample(1, 1), sample(4, 2)], shapes=shapes, numerics=numerics).ops
-    assert numerics == "strict" or ops[ops.index("SOFTMAX") - 1] == "ADD"
+    assert numerics == "strict" or ops[ops.index("SOFTMAX") - 1] == "SELECT_V2"
 
 
 def test_a_few_queries_read_the_keys_where_they_lie():

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 
+from tests.emitter.passes.support import pixels
 from tests.support import check, convert, export, rand
 
 f32 = np.float32
@@ -134,8 +135,8 @@ def test_what_cannot_arise_or_show_costs_nothing():
         weights = jax.nn.softmax(jnp.where(mask, x @ x.T, -1e30))
         return jax.nn.sigmoid(weights @ x).argmax(1), jax.nn.relu(x / x[::-1])
 
-    counts = convert(export(network, rand(3, 4), np.ones(3, bool))).counts
-    assert (counts["SOFTMAX"], counts["RSQRT"], counts["SELECT_V2"]) == (1, 1, 1)  # that of the mask alone
+    counts = convert(export(lambda x, mask: network(x / 256, mask), pixels(3, 4), np.ones(3, bool))).counts
+    assert (counts["SOFTMAX"], counts["RSQRT"], counts["SELECT_V2"]) == (1, 1, 1)  # it makes the mask's addend
     assert not {"NOT_EQUAL", "LESS", "RELU", "MAXIMUM"} & set(counts)
 
 

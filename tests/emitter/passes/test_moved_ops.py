@@ -12,7 +12,7 @@ from tests.support import check, rand
 @pytest.mark.parametrize("function", [lambda x: jnp.exp(x)[1:], lambda x: (x + x).T])
 def test_they_stay_clear_of_the_inputs_and_outputs_own_types(function, dtype):
     model = check(function, rand(3, 4, dtype=dtype))
-    (graph,) = model.unpacked.subgraphs
+    graph = model.unpacked.subgraphs[0]
     moves = [op for op, name in zip(graph.operators, model.ops) if name in ("SLICE", "TRANSPOSE")]
     assert {graph.tensors[op.inputs[0]].type for op in moves} == {schema.TensorType.FLOAT32}
 

@@ -19,7 +19,9 @@ POINTS = np.concatenate([[0], SIZES, -SIZES, np.linspace(-90, 90, 721), np.linsp
 erf, erfc = (np.vectorize(function, otypes=[float]) for function in (math.erf, math.erfc))
 
 NAMES = "abs negative sign floor ceil rint square sqrt cbrt exp expm1 exp2 log log1p log2 tanh sinh cosh arctan arcsinh"
-OPS = {name: (getattr(jnp, name), getattr(np, name)) for name in [*NAMES.split(), "reciprocal", "sin", "cos"]} | {
+OPS = {
+    name: (getattr(jnp, name), getattr(np, name)) for name in [*NAMES.split(), "reciprocal", "sin", "cos", "tan"]
+} | {
     "rsqrt": (lax.rsqrt, lambda x: x**-0.5),
     "power": (lambda x: x**0.75, lambda x: x**0.75),
     "hypot": (lambda x: jnp.hypot(x, x / 2), lambda x: np.hypot(x, x / 2)),
@@ -37,7 +39,6 @@ OPS = {name: (getattr(jnp, name), getattr(np, name)) for name in [*NAMES.split()
 }
 ABSOLUTE = {"sin": 1e-6, "cos": 1e-6, "gelu": 1e-6, "log": 1e-7, "log2": 1e-7, "hard_swish": 1e-7}
 """For those that cross zero away from 0, or have a tail by cancellation."""
-LARGEST_ANGLE = {"fast": 1e4, "strict": 1e6}
 
 RUN = """
 import importlib, sys, numpy as np
@@ -55,19 +56,19 @@ RUNTIMES = {
 }
 
 
-@pytest.fixture(scope="module", params=[(backend, numerics) for backend in BACKENDS for numerics in LARGEST_ANGLE])
+@pytest.fixture(scope="module", params=[(backend, numerics) for backend in BACKENDS for numerics in ("fast", "strict")])
 def swept(request, tmp_path_factory):
     (backend, numerics), folder = request.param, tmp_path_factory.mktemp("sweep")
     artifact = export(lambda x: [function(x) for function, _ in OPS.values()], POINTS)
     (folder / "model.tflite").write_bytes(convert(artifact, backend=backend, numerics=numerics).content)
     np.save(folder / "points.npy", POINTS)
-    return folder, numerics
+    return folder
 
 
 @pytest.mark.parametrize("runtime", RUNTIMES)
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_finite_results_are_right(swept, runtime):
-    (folder, numerics), (python, *arguments) = swept, RUNTIMES[runtime]
+    folder, (python, *arguments) = swept, RUNTIMES[runtime]
     if not python:
         pytest.skip("needs `make old-runtime`")
     subprocess.run([python, "-c", RUN, *arguments], cwd=folder, check=True, capture_output=True)
@@ -76,8 +77,6 @@ def test_finite_results_are_right(swept, runtime):
         wanted = exact(POINTS.astype(float))
         promised = (np.abs(wanted) < LARGEST * 0.999) & ((np.abs(POINTS) > 4 * TINY) | (np.abs(wanted) > 4 * TINY))
         slack = ABSOLUTE.get(name, 0) + 1e-37
-        if name in ("sin", "cos"):
-            promised &= np.abs(POINTS) <= LARGEST_ANGLE[numerics]
         if (wrong := promised & ~np.isclose(got, wanted, rtol=2e-5, atol=slack)).any():
             faults[name] = wrong.sum(), *(each[wrong][[0, -1]].tolist() for each in (POINTS, got, wanted))
     assert not faults

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from jax import lax
 
+from tests.emitter.passes.support import of_pixels, pixels
 from tests.support import check, rand
 
 
@@ -37,11 +38,13 @@ def average(x, rate):
 @pytest.mark.parametrize("function", [biquad, state_space, rotating, delay_line])
 def test_constant_coefficients_need_no_loop(function):
     backend = {} if function is biquad else {"backend": "direct"}
-    assert "WHILE" not in check(function, rand(700, 3), **backend).ops
+    assert "WHILE" not in check(of_pixels(function), pixels(700, 3), **backend).ops
 
 
 def test_any_length():
     model = check(biquad, rand(5000), shapes=("t",), more=[(rand(t),) for t in (1, 15, 16, 257)])
+    assert model.counts["IF"] == 1  # the loop as written is for inputs that are not finite
+    model = check(of_pixels(biquad), pixels(5000), shapes=("t",), backend="direct")
     assert (model.counts["WHILE"], model.counts["IF"]) == (1, 0)
 
 
@@ -63,7 +66,7 @@ def test_a_slow_average_keeps_its_rate():
     x, rate = np.ones(30000, np.float32), np.float32(1e-4)
     x[0] = 0
     model = check(lambda x: average(x, rate), x, tol=1e-3, backend="direct")
-    assert "WHILE" not in model.ops
+    assert "IF" in model.ops
     np.testing.assert_allclose(model(x)[0], 1 - (1 - float(rate)) ** 29999, rtol=2e-6)
 
 

@@ -23,7 +23,7 @@ def test_a_cell_adds_its_projections_once_and_never_clamps_its_counter():
     x = rand(2, 30, 5)
     model = check(linen(nn.RNN(nn.LSTMCell(4)), x), x)
     assert result_shapes(model, "ADD").count((2, 16)) == 1
-    assert not {"MINIMUM", "MAXIMUM"} & set(model.ops)
+    assert set(result_shapes(model, "MINIMUM", "MAXIMUM")) == {(2, 4)}  # only the gates' guards
 
 
 def test_a_counter_that_passes_the_end_is_still_clamped():

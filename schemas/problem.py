@@ -7,6 +7,8 @@ from typing import ClassVar
 
 from pydantic import BaseModel, Field
 
+from jax2tflite.schemas.redaction import redact
+
 
 class Source(BaseModel, frozen=True):
     """Where the user's JAX program made an op."""
@@ -48,7 +50,7 @@ class Refusal(Exception):
 
     def problem(self) -> Problem:
         title = self.code.replace("_", " ").capitalize()
-        return Problem(title=title, status=self.status, code=self.code, detail=str(self))
+        return Problem(title=title, status=self.status, code=self.code, detail=redact(str(self)))
 
 
 class InvalidArtifact(Refusal):
@@ -81,6 +83,10 @@ class InvalidEvent(Refusal):
 
 class Unauthorized(Refusal):
     status, code = 401, "unauthorized"
+
+
+class Forbidden(Refusal):
+    status, code = 403, "forbidden"
 
 
 class NotFound(Refusal):

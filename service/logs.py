@@ -4,7 +4,9 @@ import logging
 import sys
 
 import structlog
-from structlog.typing import Processor
+from structlog.typing import EventDict, Processor
+
+from jax2tflite.schemas.redaction import redact
 
 
 def configure() -> None:
@@ -13,6 +15,7 @@ def configure() -> None:
         structlog.stdlib.add_log_level,
         structlog.processors.TimeStamper(fmt="iso"),
         structlog.processors.format_exc_info,
+        _redact_urls,
     ]
     renderer = structlog.dev.ConsoleRenderer() if sys.stderr.isatty() else structlog.processors.JSONRenderer()
     handler = logging.StreamHandler()
@@ -26,3 +29,8 @@ def configure() -> None:
         logger_factory=structlog.stdlib.LoggerFactory(),
         cache_logger_on_first_use=True,
     )
+
+
+def _redact_urls(_logger: object, _level: str, event: EventDict) -> EventDict:
+    """Libraries quote whole URLs in their errors."""
+    return {name: redact(value) if isinstance(value, str) else value for name, value in event.items()}

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import ssl
 import sys
 import tempfile
 import time
@@ -16,6 +17,7 @@ import httpx
 from jax2tflite.schemas.job import Job
 from jax2tflite.schemas.problem import Cancelled, InvalidOption, Problem, Unavailable
 from jax2tflite.schemas.task import RESULTS, Outcome, Task, Watcher
+from jax2tflite.service.addresses import host_of, is_loopback
 from jax2tflite.service.settings import PREFIX
 
 T = TypeVar("T")
@@ -29,19 +31,51 @@ def run(
     task: Task, options: dict[str, Any], folder: Path, server: str, watch: Watcher, token: str | None = None
 ) -> Outcome:
     """Like `supervisor.run`, leaves the results in `folder`."""
-    token = (token or os.environ.get(f"{PREFIX}TOKEN", "")).strip()
-    headers = {"Authorization": f"Bearer {token}"} if token else {}
-    try:
-        url = server if "://" in server else f"http://{server}"
-        # A server may take minutes to store a large upload before it answers.
-        with httpx.Client(base_url=url, headers=headers, timeout=httpx.Timeout(600, connect=10)) as http:
+    with _client(server, token or os.environ.get(f"{PREFIX}TOKEN", "")) as http:
+        try:
             return _Session(http, watch).run(task, options, folder)
-    except httpx.HTTPStatusError as error:
-        return Outcome(problem=_problem_in(error.response))
-    except (httpx.InvalidURL, httpx.UnsupportedProtocol):
-        raise InvalidOption(f"The server {server} is not an http or https URL.") from None
-    except httpx.RequestError as error:
-        raise Unavailable(f"{server} does not answer: {error}. Check the address, and that the service runs.") from None
+        except httpx.HTTPStatusError as error:
+            return Outcome(problem=_problem_in(error.response))
+        except httpx.RequestError as error:
+            remedy = "Check the address, and that the service runs"
+            if _is_tls_failure(error):
+                remedy = "Check its certificate. If it speaks plain HTTP on a network that you trust, write http://"
+            raise Unavailable(f"{http.base_url} does not answer: {error}. {remedy}.") from None
+
+
+def _client(server: str, token: str) -> httpx.Client:
+    """The password is kept out of the client's URL, which errors quote."""
+    # A bare name means HTTPS, unless the request never leaves this machine.
+    stays_here = "://" not in server and is_loopback(host_of(server))
+    url = _parse(server if "://" in server else f"{'http' if stays_here else 'https'}://{server}")
+    if not (token := token.strip()).isprintable():
+        raise InvalidOption(f"The token has a line break or a control character in it. Correct {PREFIX}TOKEN.")
+    return httpx.Client(
+        base_url=url.copy_with(userinfo=b""),
+        auth=(url.username, url.password) if url.userinfo else None,
+        headers={b"Authorization": f"Bearer {token}".encode()} if token else {},
+        timeout=httpx.Timeout(600, connect=10),  # A server may take minutes to store a large upload before it answers.
+        trust_env=not stays_here,  # HTTP_PROXY would take it elsewhere.
+    )
+
+
+def _parse(server: str) -> httpx.URL:
+    """The refusal does not quote the text: in a malformed URL, any part may be the password."""
+    with contextlib.suppress(httpx.InvalidURL):
+        url = httpx.URL(server)
+        if url.scheme in ("http", "https") and url.host and not (url.query or url.fragment or "@" in url.path):
+            return url
+    raise InvalidOption(
+        "The server is not an http or https URL such as https://convert.example. "
+        "It takes no query, and any /, ? or # in a password must be percent-encoded."
+    )
+
+
+def _is_tls_failure(error: BaseException | None) -> bool:
+    """A handshake that was refused, which unlike one that was cut off will be refused again."""
+    while error and not isinstance(error, ssl.SSLError):
+        error = error.__cause__ or error.__context__
+    return isinstance(error, ssl.SSLError) and error.errno == ssl.SSL_ERROR_SSL
 
 
 class _Session:
@@ -77,6 +111,8 @@ class _Session:
                 asked = error.response.headers.get("Retry-After", "")
                 self._wait(max(pause, int(asked) if asked.isdecimal() else 0), error.response.reason_phrase)
             except (httpx.NetworkError, httpx.TimeoutException, httpx.RemoteProtocolError) as error:
+                if _is_tls_failure(error):
+                    raise
                 self._wait(pause, str(error))
         return request(*arguments)
 

@@ -16,9 +16,15 @@ HANDLER = "callback"
 _TIMEOUT_SECONDS = 15
 
 
+class Undelivered(Exception):
+    """Names only the receiver's host, since the secret of a webhook may be anywhere in the rest of its URL."""
+
+
 def errand_for(url: str, settings: Settings) -> Errand:
     if not is_allowed(url, settings):
-        raise InvalidOption(f"callback_url {url!r} is not under any of the service's {PREFIX}CALLBACK_PREFIXES.")
+        raise InvalidOption(
+            f"callback_url must be under one of the service's {PREFIX}CALLBACK_PREFIXES, and have no user or password."
+        )
     return Errand(handler=HANDLER, details={"url": url})
 
 
@@ -57,5 +63,5 @@ def deliver(node: Node, errand: Errand) -> None:
     }
     # Streamed, so that the answer's body is never read. A redirect is a failure like any other.
     with httpx.stream("POST", url, content=body, headers=headers, timeout=_TIMEOUT_SECONDS) as response:
-        if response.status_code != httpx.codes.GONE:
-            response.raise_for_status()
+        if not response.is_success and response.status_code != httpx.codes.GONE:
+            raise Undelivered(f"{response.url.host} answered {response.status_code}.")

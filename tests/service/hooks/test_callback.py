@@ -20,6 +20,9 @@ def test_a_callback_is_signed_and_retried_and_follows_no_redirect(service, recei
     assert (first["type"], first["data"]) == ("job.succeeded", service.job(job))
     assert len({headers["webhook-id"] for headers, _ in receiver.requests["/hooks/done"]}) == 1
     assert not receiver.requests["/redirected"]
+    [failure] = [line for line in service.events("errand retried") if line["job"] == job["id"]]
+    assert "127.0.0.1 answered 307" in failure["error"]
+    assert not any(secret in service.log.read_text() for secret in ("/hooks/done", "build=7"))
 
 
 def test_every_way_to_end_calls_back(service, receiver):
@@ -34,6 +37,12 @@ def test_every_way_to_end_calls_back(service, receiver):
 def test_a_url_outside_the_prefixes_is_refused(service, receiver):
     response = service.convert(b"x", callback_url=f"{receiver.url}/elsewhere")
     assert "JAX2TFLITE_CALLBACK_PREFIXES" in refusal(response, 400, "invalid_option")
+
+
+def test_a_refusal_quotes_no_secret_of_a_callback(service, receiver):
+    good = f"{receiver.url}/hooks/a?token=hunter2"
+    for urls in [good.replace("hooks", "other")], [good.replace("//", "//me:hunter2@")], [good, f"{good}0"]:
+        assert "hunter2" not in refusal(service.convert(b"x", callback_url=urls), 400, "invalid_option")
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import base64
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     HttpUrl,
@@ -21,6 +23,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from jax2tflite.schemas.limits import Limits
 from jax2tflite.schemas.options import Options
+from jax2tflite.service.addresses import host_of
 
 PREFIX = "JAX2TFLITE_"
 _CALLBACK_SECRET = "`whsec_` and at least 24 bytes in base64, such as `whsec_$(openssl rand -base64 32)`"
@@ -37,6 +40,13 @@ def _explain(mistake: Any) -> str:
 
 def _split(text: Any) -> Any:
     return [item.strip() for item in text.split(",") if item.strip()] if isinstance(text, str) else text
+
+
+def _host_names(entries: list[str]) -> list[str]:
+    names = [host_of(entry) for entry in entries]
+    if not all(re.fullmatch(r"\w[\w.-]*|[\da-f:]+", name) for name in names):
+        raise ValueError("It takes whole host names with commas between them, such as convert.example,api")
+    return names
 
 
 class TaskSettings(BaseSettings):
@@ -70,11 +80,12 @@ class Settings(TaskSettings):
 
     tokens: Annotated[list[SecretStr], NoDecode, BeforeValidator(_split)] = []
     allow_anonymous: bool = False
+    allowed_hosts: Annotated[list[str], NoDecode, BeforeValidator(_split), AfterValidator(_host_names)] = []
 
     upload_bytes: PositiveInt = 16 << 30
     queue_length: PositiveInt = 1000
     concurrency: PositiveInt = 2
-    retention_seconds: PositiveFloat = 7 * 24 * 3600
+    retention_seconds: PositiveFloat = Field(7 * 24 * 3600, le=10**11)  # Dates end in the year 9999.
     drain_seconds: NonNegativeFloat = 25
     takeover_seconds: PositiveFloat = 20
 

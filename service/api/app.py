@@ -1,5 +1,6 @@
 """The application: its routers, its error handling and its access log."""
 
+import asyncio
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -13,9 +14,11 @@ from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from jax2tflite.schemas import VERSION
+from jax2tflite.schemas.problem import Unavailable
 from jax2tflite.service import metrics
 from jax2tflite.service.api import hooks, operations, problems, routes
 from jax2tflite.service.api.context import Context
+from jax2tflite.service.api.cross_site import CrossSiteGuard
 from jax2tflite.service.web import routes as pages
 
 log = structlog.get_logger()
@@ -23,7 +26,7 @@ log = structlog.get_logger()
 _PROBES = ("/healthz", "/readyz", "/metrics")
 
 
-def create_app(context: Context) -> FastAPI:
+def create_app(context: Context, host: str) -> FastAPI:
     app = FastAPIOffline(
         title="jax2tflite",
         version=VERSION,
@@ -37,9 +40,22 @@ def create_app(context: Context) -> FastAPI:
     app.openapi = partial(_openapi, app)  # type: ignore[method-assign]
     app.include_router(routes.router)
     app.include_router(hooks.router)
+    app.include_router(operations.probes)
     app.include_router(operations.router)
     app.include_router(pages.router)
+    if not (settings := context.node.settings).tokens:
+        app.add_middleware(CrossSiteGuard, settings.allowed_hosts, host)
     app.add_middleware(_Observed)
+    problems.handle_errors(app)
+    return app
+
+
+def create_worker_app(context: Context) -> FastAPI:
+    """What a worker that runs alone serves: its probes and its metrics."""
+    app = FastAPI(openapi_url=None)
+    app.state.context = context
+    app.include_router(operations.probes)
+    app.include_router(operations.worker_router)
     problems.handle_errors(app)
     return app
 
@@ -70,18 +86,23 @@ class _Observed:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        started, status, job = time.monotonic(), 500, None
+        started, status, job, answered = time.monotonic(), 500, None, False
 
         async def observe(message: Message) -> None:
-            nonlocal status, job
+            nonlocal status, job, answered
             if message["type"] == "http.response.start":
                 headers = MutableHeaders(scope=message)
                 headers["X-Content-Type-Options"] = "nosniff"
-                status, job = int(message["status"]), headers.get("X-Job-Id")
+                status, job, answered = int(message["status"]), headers.get("X-Job-Id"), True
             await send(message)
 
         try:
             await self._app(scope, receive, observe)
+        except asyncio.CancelledError:  # The drain is over. uvicorn would answer 500, which clients do not repeat.
+            if answered:
+                raise
+            stopping = Unavailable("This node is stopping. Repeat the request.")
+            await problems.answer(stopping.problem())(scope, receive, observe)
         finally:
             seconds = time.monotonic() - started
             # Labels come from fixed sets, or a client could make a series per request.

@@ -3,11 +3,12 @@
 import asyncio
 import hmac
 import time
-from dataclasses import dataclass
-from typing import Annotated
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Annotated, Any, TypeVar
 
+import anyio
 from fastapi import Depends, Request
-from fastapi.concurrency import run_in_threadpool
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from starlette.requests import ClientDisconnect
 
@@ -16,7 +17,10 @@ from jax2tflite.schemas.problem import Unauthorized
 from jax2tflite.service.jobs.worker import Worker
 from jax2tflite.service.node import Node
 
+T = TypeVar("T")
+
 _SHORTEST_POLL, _LONGEST_POLL = 0.01, 0.25
+_QUERIES_AT_ONCE = 16
 
 
 @dataclass
@@ -25,6 +29,11 @@ class Context:
     worker: Worker | None
     closing: bool = False
     """Set once the node has drained: whoever still waits for a job must ask another."""
+    _query_threads: anyio.CapacityLimiter = field(default_factory=lambda: anyio.CapacityLimiter(_QUERIES_AT_ONCE))
+
+    async def query(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Call what needs only the database, on threads that requests waiting for a hung store cannot use up."""
+        return await anyio.to_thread.run_sync(function, *arguments, limiter=self._query_threads)
 
     async def wait(self, request: Request, job: Job, seconds: float) -> Job:
         """The job once it has ended, or as it stands when the time is up or the node closes."""
@@ -35,7 +44,7 @@ class Context:
             last_look = self.closing
             # Looking at a twentieth of the time spent adds little to a short job's latency or a long one's load.
             await asyncio.sleep(min(max(waited / 20, _SHORTEST_POLL), _LONGEST_POLL))
-            job = await run_in_threadpool(self.node.ledger.get, job.id)
+            job = await self.query(self.node.ledger.get, job.id)
             if last_look:
                 break
         return job

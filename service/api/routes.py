@@ -21,7 +21,7 @@ from jax2tflite.service.api.context import Context, Service, authorize
 router = APIRouter(
     prefix="/v1",
     dependencies=[Depends(authorize)],
-    responses=problems.documented(problem.Unauthorized, problem.Unavailable),
+    responses=problems.documented(problem.Unauthorized, problem.Forbidden, problem.Unavailable),
 )
 
 _AT_ONCE = (problem.InvalidArtifact, problem.InvalidOption, problem.InvalidWeights, problem.TooLarge, problem.Busy)
@@ -73,14 +73,14 @@ async def submit_job(request: Request, response: Response, service: Service, kin
 
 
 @router.get("/jobs", responses=problems.documented(problem.InvalidOption))
-def list_jobs(
+async def list_jobs(
     service: Service,
     limit: Annotated[int, Query(ge=1, le=500)] = 50,
     before: Annotated[int | None, Query(ge=0, le=2**53, description="The last page's `next`.")] = None,
     status: Status | None = None,
     kind: Kind | None = None,
 ) -> JobPage:
-    return service.node.ledger.page(limit, before, status, [kind] if kind else [])
+    return await service.query(service.node.ledger.page, limit, before, status, [kind] if kind else [])
 
 
 @router.get("/jobs/{id}", responses=_FINDING | problems.documented(problem.InvalidOption))
@@ -90,13 +90,13 @@ async def get_job(
     service: Service,
     wait: Annotated[float, Query(ge=0, le=3600, description="Seconds to wait for the job to end.")] = 0,
 ) -> Job:
-    return await service.wait(request, await run_in_threadpool(service.node.ledger.get, id), wait)
+    return await service.wait(request, await service.query(service.node.ledger.get, id), wait)
 
 
 @router.post("/jobs/{id}/cancel", responses=_FINDING)
-def cancel_job(id: str, service: Service) -> Job:
+async def cancel_job(id: str, service: Service) -> Job:
     """Cancel a job that is queued or running. One that has ended stays as it is, so this is safe to repeat."""
-    return service.node.ledger.cancel(id) or service.node.ledger.get(id)
+    return await service.query(service.node.ledger.cancel, id) or await service.query(service.node.ledger.get, id)
 
 
 @router.delete("/jobs/{id}", response_model=Job, responses={204: {"description": "Deleted."}, **_FINDING})

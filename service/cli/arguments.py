@@ -48,7 +48,7 @@ def parser() -> argparse.ArgumentParser:
     _add_node_flags(serve)
 
     worker = command("worker", "Run jobs from the queue.")
-    worker.add_argument("--metrics-port", type=int, metavar="PORT", help="serve Prometheus metrics there")
+    worker.add_argument("--metrics-port", type=int, metavar="PORT", help="serve /metrics, /healthz and /readyz there")
     _add_node_flags(worker)
     return root
 

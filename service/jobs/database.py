@@ -1,17 +1,20 @@
 """Our tables. They share DBOS's database, so that a row and the workflow it needs are committed together."""
 
+import contextlib
+from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
 from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer, EnqueueOptions
 from sqlalchemy.dialects import postgresql, sqlite
 
+from jax2tflite.service.jobs.disk import make_private
 from jax2tflite.service.settings import PREFIX, Misconfigured, Settings
 
 APPLICATION = "jax2tflite"
 # The version of everything stored: these tables, the layout of the files and the workflows' arguments. It is not the
 # product's version, so that a new release takes up the jobs of the last. Raising it takes a migration in `_migrate`.
-# A new table needs neither: it is made where it is missing, and earlier releases do not mind it.
+# A new table or nullable column needs neither: it is made where it is missing, and earlier releases do not mind it.
 STORE_VERSION = 1
 
 # Each is the name of a queue, and of the one workflow on it.
@@ -24,12 +27,19 @@ _MIGRATION_LOCK = int.from_bytes(b"jax2tfl")
 
 metadata = sa.MetaData()
 store = sa.Table("jax2tflite_store", metadata, sa.Column("version", sa.Integer, primary_key=True))
+identity = sa.Table(
+    "jax2tflite_identity",
+    metadata,
+    sa.Column("row", sa.Integer, primary_key=True, comment="Always 1."),
+    sa.Column("id", sa.String, nullable=False),
+    sa.Column("bound", sa.Boolean, nullable=False, comment="Whether a store has been given a copy of the id."),
+)
 runs = sa.Table(
     "jax2tflite_runs",
     metadata,
     sa.Column("id", sa.String, primary_key=True),
     sa.Column("key", sa.String, unique=True, comment="The request's digest, while identical ones may share the run."),
-    sa.Column("release", sa.String, nullable=False, comment="The product version that the key stands for."),
+    sa.Column("release", sa.String, nullable=False, comment="The fingerprint of the software that made the key."),
     sa.Column("task", sa.JSON, nullable=False),
     sa.Column("status", sa.String, nullable=False, index=True),
     sa.Column("stage", sa.String),
@@ -37,6 +47,7 @@ runs = sa.Table(
     sa.Column("attempts", sa.Integer, nullable=False, default=0),
     sa.Column("outcome", sa.JSON),
     sa.Column("files", sa.JSON, nullable=False, default={}),
+    sa.Column("report", sa.LargeBinary, comment="A copy of the stored report, so that showing a job needs no store."),
 )
 jobs = sa.Table(
     "jax2tflite_jobs",
@@ -50,6 +61,7 @@ jobs = sa.Table(
     sa.Column("errand", sa.JSON, comment="What to do when the job ends."),
     sa.Column("created_at", sa.Double, nullable=False),
     sa.Column("finished_at", sa.Double, index=True),
+    sa.Column("retention_seconds", sa.Double, comment="As the node that accepted the job promised."),
 )
 workers = sa.Table(
     "jax2tflite_workers",
@@ -80,7 +92,7 @@ class Database:
         default = f"sqlite:///{settings.data_dir.absolute() / 'jobs.sqlite'}"
         self.url = settings.database_url.get_secret_value() if settings.database_url else default
         self.engine = _engine(self.url)
-        self._migrate()
+        self.is_new = self._migrate()
         self.queues = DBOSClient(
             system_database_engine=self.engine,
             serializer=DBOSPortableJSONSerializer(),
@@ -102,7 +114,8 @@ class Database:
         insert = sqlite.insert(table) if self.engine.name == "sqlite" else postgresql.insert(table)
         transaction.execute(insert.values(row).on_conflict_do_nothing())
 
-    def _migrate(self) -> None:
+    def _migrate(self) -> bool:
+        """Returns whether the database was empty."""
         with self.engine.begin() as transaction:
             # Nodes that start together take turns.
             if self.engine.name == "sqlite":
@@ -118,16 +131,40 @@ class Database:
                     f"The store has version {found}, and this release reads up to {STORE_VERSION}. Upgrade jax2tflite."
                 )
             metadata.create_all(transaction)
+            _add_missing_columns(transaction)
         DBOS.migrate(self.url)
+        return found is None
+
+
+def _add_missing_columns(transaction: sa.Connection) -> None:
+    for table in metadata.tables.values():
+        present = {column["name"] for column in sa.inspect(transaction).get_columns(table.name)}
+        for column in (column for column in table.columns if column.name not in present):
+            definition = sa.schema.CreateColumn(column).compile(transaction)
+            transaction.exec_driver_sql(f"ALTER TABLE {table.name} ADD COLUMN {definition}")
 
 
 def _engine(text: str) -> sa.Engine:
-    if text.startswith("postgresql://"):
-        url = sa.make_url(text).set(drivername="postgresql+psycopg")
-        return sa.create_engine(url, pool_pre_ping=True, connect_args={"connect_timeout": 5})
-    if not text.startswith("sqlite:///"):
-        raise Misconfigured(f"{PREFIX}DATABASE_URL must look like postgresql://user:password@host/database.")
+    if text.startswith("sqlite:///"):
+        return _sqlite_engine(text)
+    with contextlib.suppress(ValueError, sa.exc.ArgumentError):
+        url = sa.make_url(text)
+        # After a bare `@`, the rest of a password is taken for the host or the database, which errors quote.
+        if url.drivername == "postgresql" and url.database and "@" not in f"{url.host}{url.database}":
+            url = url.set(drivername="postgresql+psycopg")
+            return sa.create_engine(url, pool_pre_ping=True, connect_args={"connect_timeout": 5})
+    raise Misconfigured(
+        f"{PREFIX}DATABASE_URL must look like postgresql://user:password@host/database. "
+        "Percent-encode the password, with %40 for @, or give it as PGPASSWORD."
+    )
+
+
+def _sqlite_engine(text: str) -> sa.Engine:
     engine = sa.create_engine(text, connect_args={"timeout": 30})
+    # SQLite gives a new log and its index the mode of the database, but leaves those that exist as they are.
+    Path(str(engine.url.database)).touch(0o600)
+    for suffix in ("", "-wal", "-shm"):
+        make_private(Path(f"{engine.url.database}{suffix}"))
     with engine.connect() as connection:
         connection.exec_driver_sql("PRAGMA journal_mode=WAL")
     return engine

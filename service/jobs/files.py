@@ -6,20 +6,25 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from pathlib import Path
 
 from obstore.exceptions import BaseError
 from obstore.store import LocalStore, ObjectStore, S3Store, from_url
 
 from jax2tflite.service.jobs.database import STORE_VERSION
+from jax2tflite.service.jobs.disk import private_folder
 from jax2tflite.service.settings import PREFIX, Misconfigured, Settings
 
 _ROOT = f"v{STORE_VERSION}/runs"
 _CHUNK_BYTES = 8 << 20
 # S3 takes 10,000 parts, so this allows 160 GB, and with four at a time bounds an upload's memory.
 _PART_BYTES, _PARTS_AT_ONCE = 16 << 20, 4
+# How long S3 has to answer a request that moves no file, and one that moves a part or lists the whole store.
+_SHORT_WAIT, _LONG_WAIT = timedelta(seconds=10), timedelta(minutes=5)
 
 INPUTS = "inputs"
+OWNER = "database-id"
 
 
 @contextlib.contextmanager
@@ -31,39 +36,69 @@ def _as_os_error() -> Iterator[None]:
         raise OSError(str(error).partition("\n")[0]) from error
 
 
+def _open_store(settings: Settings, wait: timedelta) -> ObjectStore:
+    if not settings.storage_url:
+        return LocalStore(private_folder(settings.data_dir.absolute() / "files"))
+    try:
+        store = from_url(
+            settings.storage_url,
+            # Plain HTTP still takes an endpoint that asks for it.
+            client_options={"timeout": wait, "allow_http": True},
+            retry_config={"max_retries": 3, "retry_timeout": wait},
+        )
+    except (BaseError, ValueError):
+        raise Misconfigured(f"{PREFIX}STORAGE_URL must look like s3://bucket/prefix.") from None
+    if isinstance(store, LocalStore):
+        private_folder(Path(store.prefix or "/", _ROOT))
+    return store
+
+
 class Files:
     """A file appears whole or not at all."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._store: ObjectStore
-        if settings.storage_url:
-            try:
-                self._store = from_url(
-                    settings.storage_url,
-                    # Plain HTTP still takes an endpoint that asks for it.
-                    client_options={"timeout": "5m", "allow_http": True},
-                    retry_config={"max_retries": 3},
-                )
-            except (BaseError, ValueError):
-                raise Misconfigured(f"{PREFIX}STORAGE_URL must look like s3://bucket/prefix.") from None
-        else:
-            self._store = LocalStore(settings.data_dir.absolute() / "files", mkdir=True)
+    def __init__(self, settings: Settings, before_use: Callable[[], None] = lambda: None) -> None:
+        """`before_use` raises OSError if the runs' files in this store must not be touched."""
+        self._store, self._quick_store = _open_store(settings, _LONG_WAIT), _open_store(settings, _SHORT_WAIT)
+        self._before_use = before_use
+
+    def owner(self) -> str | None:
+        """The id of the database that the store is bound to."""
+        with contextlib.suppress(FileNotFoundError), _as_os_error():
+            return bytes(self._quick_store.get(OWNER).bytes()).decode("utf-8-sig", "replace").strip()
+        return None
+
+    def claim(self, database_id: str) -> str:
+        """Bind the store to a database, unless another was quicker. Returns the owner."""
+        with contextlib.suppress(BaseError):  # Not every store has conditional writes.
+            self._store.put(OWNER, database_id.encode(), mode="create")
+        if not (owner := self.owner()):
+            with _as_os_error():
+                self._store.put(OWNER, database_id.encode())
+        self._sync_path(Path(OWNER))
+        return owner or database_id
 
     def put(self, run: str, name: str, source: Path) -> None:
         """Once this returns, the file outlives a power cut."""
+        self._before_use()
         path = Path(_ROOT, run, name)
         with _as_os_error():
             self._store.put(str(path), source, chunk_size=_PART_BYTES, max_concurrency=_PARTS_AT_ONCE)
+        self._sync_path(path)
+
+    def _sync_path(self, path: Path) -> None:
         if isinstance(self._store, LocalStore):
             root = Path(self._store.prefix or "")
             for entry in (path, *path.parents, Path("..")):  # Any of the folders may be new too.
                 _sync(root / entry)
 
+    def size(self, run: str, name: str) -> int:
+        self._before_use()
+        with _as_os_error():
+            return self._quick_store.head(f"{_ROOT}/{run}/{name}")["size"]
+
     def read(self, run: str, name: str) -> Iterator[memoryview]:
         """Raises at once, and not on the first chunk, if the file cannot be had."""
-        path = f"{_ROOT}/{run}/{name}"
-        with _as_os_error():
-            size = self._store.head(path)["size"]
+        path, size = f"{_ROOT}/{run}/{name}", self.size(run, name)
 
         # By ranges, since obstore streams a local file in pieces so small that they cost more than the copy.
         def chunks() -> Iterator[memoryview]:
@@ -79,13 +114,14 @@ class Files:
             file.writelines(self.read(run, name))
 
     def delete(self, run: str, under: str = "") -> None:
+        self._before_use()
         prefix = f"{_ROOT}/{run}/{under}".rstrip("/")
         if isinstance(self._store, LocalStore):
             # The store's own listing hides the half-written files of a process that was killed.
             shutil.rmtree(Path(self._store.prefix or "", prefix), ignore_errors=True)
             return
         with _as_os_error():
-            self._store.delete([file["path"] for file in self._store.list(prefix).collect()])
+            self._quick_store.delete([file["path"] for file in self._quick_store.list(prefix).collect()])
 
     def abort_uploads(self, is_abandoned: Callable[[str], bool]) -> None:
         """Drop what killed processes had half sent to S3, for the runs that `is_abandoned` picks by their ids."""
@@ -99,16 +135,16 @@ class Files:
             return [prefix.rpartition("/")[2] for prefix in self._store.list_with_delimiter(_ROOT)["common_prefixes"]]
 
     def check(self) -> None:
+        self._before_use()
         with _as_os_error():
-            self._store.list_with_delimiter(f"{_ROOT}/none")
+            self._quick_store.list_with_delimiter(f"{_ROOT}/none")
 
 
 class Scratch:
     """This process's temporary folders. It holds a lock on them, so those that nobody has locked are a dead one's."""
 
     def __init__(self, settings: Settings) -> None:
-        parent = settings.data_dir.absolute() / "scratch"
-        parent.mkdir(parents=True, exist_ok=True)
+        parent = private_folder(settings.data_dir.absolute() / "scratch")
         turn = _lock(parent, fcntl.LOCK_EX)
         for other in parent.iterdir():
             with contextlib.suppress(BlockingIOError, FileNotFoundError):

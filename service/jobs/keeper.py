@@ -49,11 +49,11 @@ class Keeper:
         for chore, seconds in chores.items():
             self._repeat(chore, seconds)
 
-    def stop(self) -> None:
-        """Sign off, so that others take this worker's runs at once."""
+    def stop(self, deadline: float | None = None) -> None:
+        """Sign off, so that others take this worker's runs at once. Chores get until the deadline to end."""
         self._stopping.set()
         for thread in self._threads:
-            thread.join()
+            thread.join(deadline and deadline - time.monotonic())
         with contextlib.suppress(*FAULTS), self._engine.begin() as transaction:
             transaction.execute(workers.delete().filter_by(id=self._worker))
 
@@ -101,7 +101,7 @@ class Keeper:
             log.warning("taking over", workers=dead, workflows=len(DBOS.recover_workflows(dead)))
 
     def _expire(self) -> None:
-        old = jobs.c.finished_at < time.time() - self._node.settings.retention_seconds
+        old = jobs.c.finished_at + jobs.c.retention_seconds < time.time()
         while not self._stopping.is_set():
             with self._engine.connect() as connection:
                 expired = connection.scalars(sa.select(jobs.c.id).where(old).limit(_BATCH)).all()
@@ -112,6 +112,7 @@ class Keeper:
                     self._node.ledger.delete(job)
 
     def _sweep(self) -> None:
+        self._node.binding.verify()  # Again, since the database or the store may have been replaced meanwhile.
         stored = {run for run in self._node.files.runs() if _is_old(run)}
         with self._engine.connect() as connection:
             orphans = stored.difference(connection.scalars(sa.select(runs.c.id)))
@@ -126,6 +127,7 @@ class Keeper:
             queues.delete_workflows([workflow.workflow_id for workflow in finished])
 
     def _abort_uploads(self) -> None:
+        self._node.binding.verify()
         database = self._node.database
         self._node.files.abort_uploads(lambda run: _is_old(run) and status_of(database, run) not in UNFINISHED)
 

@@ -10,11 +10,11 @@ import json
 import re
 import secrets
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import sqlalchemy as sa
 import structlog
@@ -27,11 +27,14 @@ from jax2tflite.schemas.task import REPORT, Kind, Outcome, Protections, Task
 from jax2tflite.service import metrics
 from jax2tflite.service.jobs import errands
 from jax2tflite.service.jobs.database import RUNS, Database, jobs, runs, store, workers
+from jax2tflite.service.jobs.disk import reserve_released
 from jax2tflite.service.jobs.errands import Errand
 from jax2tflite.service.jobs.files import Files
+from jax2tflite.service.jobs.fingerprint import fingerprint
 from jax2tflite.service.settings import PREFIX, Settings
 
 log = structlog.get_logger()
+T = TypeVar("T")
 
 _STATUS = sa.case((jobs.c.cancelled, "cancelled"), else_=runs.c.status)
 _JOBS = sa.select(jobs, _STATUS.label("status"), runs.c.stage, runs.c.task, runs.c.outcome, runs.c.files).join(runs)
@@ -64,18 +67,22 @@ class Submission:
         """The digest of all that decides the result. Of the files' names, only signatures' and a tokenizer's do."""
         signatures = list(self.task.signatures)
         inputs = sorted(zip((file.part for file in self.task.inputs), self.digests), key=lambda pair: pair[0])
-        facts = [VERSION, self.task.kind, self.task.options.model_dump(), inputs, len(signatures) > 1 and signatures]
-        facts += list(self.task.tokenizer)
+        facts: list[object] = [fingerprint(), self.task.kind, self.task.options.model_dump(), inputs]
+        facts += [len(signatures) > 1 and signatures, *self.task.tokenizer]
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
 
 class Ledger:
+    """Showing and cancelling jobs takes the database alone, so neither a lost file nor a hung store can stop it."""
+
     def __init__(self, settings: Settings, database: Database, files: Files) -> None:
         self._settings, self._database, self._files = settings, database, files
         self._engine = database.engine
+        self._release = fingerprint()  # At the start, while the files on disk are the code that runs.
 
     def submit(self, submission: Submission) -> Job:
         """Once this returns, the job and its files outlive any process."""
+        self._unshare_if_damaged(submission.key)
         while not (job := self._join_run(submission) or self._start_run(submission)):
             pass  # An identical request started a run in between.
         metrics.jobs.labels(job.kind, str(job.cached).lower()).inc()
@@ -83,7 +90,7 @@ class Ledger:
 
     def get(self, job_id: str) -> Job:
         with self._engine.connect() as connection:
-            return self._show(self._row(connection, job_id))
+            return self._show(connection, _row(connection, job_id))
 
     def page(self, limit: int, before: int | None, status: Status | None, kinds: Collection[Kind]) -> JobPage:
         query = _JOBS.order_by(jobs.c.number.desc()).limit(limit + 1)
@@ -95,60 +102,101 @@ class Ledger:
             query = query.where(runs.c.task["kind"].as_string().in_(kinds))
         with self._engine.connect() as connection:
             rows = connection.execute(query).all()
-        following = rows[limit - 1].number if len(rows) > limit else None
-        return JobPage(jobs=[self._show(row) for row in rows[:limit]], next=following)
+            shown = [self._show(connection, row) for row in rows[:limit]]
+        return JobPage(jobs=shown, next=rows[limit - 1].number if len(rows) > limit else None)
 
     def read(self, job_id: str, name: str) -> tuple[Job, Iterator[memoryview]]:
         """A job and the content of one of its results."""
         with self._engine.connect() as connection:
-            row = self._row(connection, job_id)
-        job, link = self._show(row), Path(name).stem
+            row = _row(connection, job_id)
+            job, link = self._show(connection, row), Path(name).stem
+            renamed = _renamed_report(connection, row) if name == REPORT else None
         if not job.finished:
             raise NotReady(f"The job is {job.status}. Wait for it with GET {job.links['self']}?wait=60.")
         if link not in job.files:
             raise NoResult(f"The job ended as {job.status}, with no {link}. GET {job.links['self']} says more.")
-        if name == REPORT and (renamed := self._renamed_report(row)):
+        if renamed:
             return job, iter([memoryview(renamed)])
+        if not self._is_whole(row.run_id, job.files[link]):
+            raise NoResult(f"The job's {link} is missing from the service's store. Submit the request again.")
         return job, self._files.read(row.run_id, job.files[link].sha256)
 
     def cancel(self, job_id: str) -> Job | None:
         """None if the job has ended already. Its run stops unless another job wants it."""
-        with self._engine.begin() as transaction:
-            run = self._row(transaction, job_id).run_id
-            _lock(transaction, runs.c.id == run)
-            if not end_jobs(self._database, transaction, jobs.c.id == job_id, cancelled=True):
-                return None
-            if not transaction.scalar(sa.select(sa.exists().where(jobs.c.run_id == run, ~jobs.c.cancelled))):
-                transaction.execute(runs.update().filter_by(id=run).values(status="cancelled", key=None, claim=None))
-            return self._show(self._row(transaction, job_id))
+        return self._commit_on_a_full_disk(self._cancel, job_id)
 
     def delete(self, job_id: str) -> None:
         """Forget a job that has ended, and with its run's last job, the run and its files."""
-        with self._engine.begin() as transaction:
-            run = self._row(transaction, job_id).run_id
-            _lock(transaction, runs.c.id == run)
-            transaction.execute(jobs.delete().filter_by(id=job_id))
-            unused = transaction.execute(
-                runs.delete().where(runs.c.id == run, ~sa.exists().where(jobs.c.run_id == run))
-            )
-        if unused.rowcount:
+        if unused := self._commit_on_a_full_disk(_delete, job_id):
             with contextlib.suppress(OSError):  # The keeper removes files that have no run.
-                self._files.delete(run)
+                self._files.delete(unused)
         log.info("job deleted", job=job_id)
+
+    def adopt_earlier_jobs(self) -> None:
+        """Record what earlier releases worked out each time that an API node showed a job."""
+        unrecorded = jobs.c.retention_seconds.is_(None)
+        with self._engine.connect() as connection:
+            rows = connection.execute(_JOBS.where(runs.c.report.is_(None))).all()
+        reports = {row.run_id: row.files[REPORT]["sha256"] for row in rows if REPORT in row.files and _is_renamed(row)}
+        with self._engine.begin() as transaction:
+            transaction.execute(
+                jobs.update().where(unrecorded).values(retention_seconds=self._settings.retention_seconds)
+            )
+        with contextlib.suppress(OSError):  # The store is unavailable, so the rest wait for the next start.
+            for run, name in reports.items():
+                with contextlib.suppress(FileNotFoundError):
+                    report = b"".join(self._files.read(run, name))
+                    with self._engine.begin() as transaction:
+                        transaction.execute(runs.update().filter_by(id=run).values(report=report))
 
     def backlog(self) -> dict[str, int]:
         query = sa.select(runs.c.status, sa.func.count()).where(runs.c.status.in_(UNFINISHED)).group_by(runs.c.status)
         with self._engine.connect() as connection:
             return dict.fromkeys(UNFINISHED, 0) | dict(connection.execute(query).all())
 
+    def live_workers(self) -> list[dict[str, bool]]:
+        """Each one's protections."""
+        lately = workers.c.beat_at > time.time() - self._settings.takeover_seconds
+        with self._engine.connect() as connection:
+            return list(connection.scalars(sa.select(workers.c.protections).where(lately)))
+
     def readiness(self) -> Readiness:
         """Raises if the database or the store does not answer."""
         self._files.check()
-        lately = workers.c.beat_at > time.time() - self._settings.takeover_seconds
-        with self._engine.connect() as connection:
-            live = connection.scalars(sa.select(workers.c.protections).where(lately)).all()
+        live = self.live_workers()
         common = {name: all(worker.get(name) for worker in live) for name in Protections.model_fields}
         return Readiness(version=VERSION, workers=len(live), protections=Protections(**common) if live else None)
+
+    def _commit_on_a_full_disk(self, write: Callable[[sa.Connection, str], T], job_id: str) -> T:
+        """For the writes by which users free room, since SQLite needs some even to delete a row."""
+        with contextlib.suppress(sa.exc.OperationalError), self._engine.begin() as transaction:
+            return write(transaction, job_id)
+        with reserve_released(self._settings.data_dir), self._engine.begin() as transaction:
+            return write(transaction, job_id)
+
+    def _cancel(self, transaction: sa.Connection, job_id: str) -> Job | None:
+        run = _row(transaction, job_id).run_id
+        _lock(transaction, runs.c.id == run)
+        if not end_jobs(self._database, transaction, jobs.c.id == job_id, cancelled=True):
+            return None
+        if not transaction.scalar(sa.select(sa.exists().where(jobs.c.run_id == run, ~jobs.c.cancelled))):
+            transaction.execute(runs.update().filter_by(id=run).values(status="cancelled", key=None, claim=None))
+        return self._show(transaction, _row(transaction, job_id))
+
+    def _is_whole(self, run: str, file: StoredFile) -> bool:
+        with contextlib.suppress(FileNotFoundError):
+            if self._files.size(run, file.sha256) == file.size:
+                return True
+        log.warning("a result is lost", run=run, file=file.sha256)
+        return False
+
+    def _unshare_if_damaged(self, key: str) -> None:
+        """A run that has lost a result is no answer to a request, which must then run anew."""
+        with self._engine.connect() as connection:
+            run = connection.execute(sa.select(runs.c.id, runs.c.files).filter_by(key=key)).first()
+        if run and not all(self._is_whole(run.id, StoredFile(**file)) for file in run.files.values()):
+            with self._engine.begin() as transaction:
+                transaction.execute(runs.update().filter_by(id=run.id).values(key=None))
 
     def _join_run(self, submission: Submission) -> Job | None:
         with self._engine.begin() as transaction:
@@ -158,6 +206,7 @@ class Ledger:
     def _start_run(self, submission: Submission) -> Job | None:
         with self._engine.connect() as connection:
             self._check_room(connection, submission)  # Already here, so as not to store files in vain.
+        self._files.check()  # An upload would wait minutes for a store that hangs.
         run, task = new_id(), submission.task
         try:
             for file in task.inputs:
@@ -166,7 +215,7 @@ class Ledger:
                 # New runs take turns on the store's one row, or several would be given the last place.
                 transaction.execute(store.update().values(version=store.c.version))
                 self._check_room(transaction, submission)
-                row = {"id": run, "key": submission.key, "release": VERSION, "task": task.model_dump(mode="json")}
+                row = {"id": run, "key": submission.key, "release": self._release, "task": task.model_dump(mode="json")}
                 transaction.execute(runs.insert().values(**row, status="queued"))
                 self._database.enqueue(transaction, RUNS, run, run)
                 return self._add_job(transaction, submission, run, cached=False)
@@ -188,33 +237,19 @@ class Ledger:
     def _add_job(self, transaction: sa.Connection, submission: Submission, run: str, *, cached: bool) -> Job:
         job_id, errand = new_id(), submission.errand and submission.errand.model_dump()
         row = {"id": job_id, "run_id": run, "artifacts": submission.task.filenames, "errand": errand}
-        transaction.execute(jobs.insert().values(**row, cached=cached, created_at=time.time()))
+        times = {"created_at": time.time(), "retention_seconds": self._settings.retention_seconds}
+        transaction.execute(jobs.insert().values(**row, **times, cached=cached))
         log.info("job accepted", job=job_id, run=run, kind=submission.task.kind, cached=cached)
         if transaction.scalar(sa.select(runs.c.status).filter_by(id=run)) not in UNFINISHED:
             end_jobs(self._database, transaction, jobs.c.id == job_id)
-        return self._show(self._row(transaction, job_id))
+        return self._show(transaction, _row(transaction, job_id))
 
-    @staticmethod
-    def _row(connection: sa.Connection, job_id: str) -> sa.Row[Any]:
-        if is_id(job_id) and (row := connection.execute(_JOBS.where(jobs.c.id == job_id)).first()):
-            return row
-        raise NotFound(f"There is no job {job_id!r}. It may have been deleted, or have expired.")
-
-    def _renamed_report(self, row: sa.Row[Any]) -> bytes | None:
-        """The report of a job that shares a run whose artifacts had other names. None if the stored one will do."""
-        if row.artifacts == [x["filename"] for x in row.task["inputs"] if x["part"] == "artifact" and x["filename"]]:
-            return None
-        report = Report.model_validate_json(b"".join(self._files.read(row.run_id, row.files[REPORT]["sha256"])))
-        if "artifacts" not in report.model_fields_set:
-            return None
-        report.name_files(row.artifacts)
-        return report.model_dump_json(indent=2).encode()
-
-    def _show(self, row: sa.Row[Any]) -> Job:
+    def _show(self, connection: sa.Connection, row: sa.Row[Any]) -> Job:
         outcome = Outcome.model_validate(row.outcome) if row.outcome and not row.cancelled else Outcome()
         files = {} if row.cancelled else row.files
-        if REPORT in files and (renamed := self._renamed_report(row)):
+        if REPORT in files and (renamed := _renamed_report(connection, row)):
             files = {**files, REPORT: StoredFile(size=len(renamed), sha256=hashlib.sha256(renamed).hexdigest())}
+        retention = row.retention_seconds or self._settings.retention_seconds
         place = f"/v1/jobs/{row.id}"
         results = {Path(name).stem: f"{place}/{name.removesuffix('.json')}" for name in files}
         if outcome.problem and outcome.problem.code == ParityFailed.code:
@@ -229,8 +264,7 @@ class Ledger:
             cached=row.cached,
             created_at=datetime.fromtimestamp(row.created_at, UTC),
             finished_at=row.finished_at and datetime.fromtimestamp(row.finished_at, UTC),
-            expires_at=row.finished_at
-            and datetime.fromtimestamp(row.finished_at + self._settings.retention_seconds, UTC),
+            expires_at=row.finished_at and datetime.fromtimestamp(row.finished_at + retention, UTC),
             verdict=outcome.verdict,
             summary=outcome.summary,
             problem=outcome.problem,
@@ -252,6 +286,37 @@ def end_jobs(
         if job.errand:
             errands.send(database, transaction, f"job/{job.id}", Errand.model_validate({**job.errand, "job": job.id}))
     return [job.id for job in ended]
+
+
+def _row(connection: sa.Connection, job_id: str) -> sa.Row[Any]:
+    if is_id(job_id) and (row := connection.execute(_JOBS.where(jobs.c.id == job_id)).first()):
+        return row
+    raise NotFound(f"There is no job {job_id!r}. It may have been deleted, or have expired.")
+
+
+def _delete(transaction: sa.Connection, job_id: str) -> str | None:
+    """Returns the job's run, if that went with it."""
+    run = _row(transaction, job_id).run_id
+    _lock(transaction, runs.c.id == run)
+    transaction.execute(jobs.delete().filter_by(id=job_id))
+    unused = runs.delete().where(runs.c.id == run, ~sa.exists().where(jobs.c.run_id == run))
+    return transaction.scalar(unused.returning(runs.c.id))
+
+
+def _is_renamed(row: sa.Row[Any]) -> bool:
+    """Whether the job shares a run whose artifacts had other names."""
+    return row.artifacts != [x["filename"] for x in row.task["inputs"] if x["part"] == "artifact" and x["filename"]]
+
+
+def _renamed_report(connection: sa.Connection, row: sa.Row[Any]) -> bytes | None:
+    """The run's report with the job's own file names. None if the stored one will do."""
+    if not (_is_renamed(row) and (stored := connection.scalar(sa.select(runs.c.report).filter_by(id=row.run_id)))):
+        return None
+    report = Report.model_validate_json(stored)
+    if "artifacts" not in report.model_fields_set:
+        return None
+    report.name_files(row.artifacts)
+    return report.model_dump_json(indent=2).encode()
 
 
 def _lock(transaction: sa.Connection, which: sa.ColumnElement[bool]) -> str | None:

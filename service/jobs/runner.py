@@ -6,13 +6,13 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import structlog
 
 from jax2tflite.schemas.job import UNFINISHED, StoredFile
 from jax2tflite.schemas.problem import Internal, LimitExceeded, Unavailable
-from jax2tflite.schemas.task import RESULTS, Outcome, Task, Watcher
+from jax2tflite.schemas.task import REPORT, RESULTS, Outcome, Task, Watcher
 from jax2tflite.service import metrics
 from jax2tflite.service.jobs import database
 from jax2tflite.service.jobs.files import INPUTS
@@ -23,12 +23,17 @@ from jax2tflite.service.sandbox.launcher import Launcher
 
 log = structlog.get_logger()
 T = TypeVar("T")
-Results = tuple[Outcome, dict[str, StoredFile]]
 
 # How often a run may see its child or its worker die.
 _ATTEMPTS = 3
 # How long a run waits for a full disk or an absent store, and the longest pause between its tries.
 _PATIENCE_SECONDS, _LONGEST_PAUSE = 300, 30
+
+
+class Results(NamedTuple):
+    outcome: Outcome
+    files: Mapping[str, StoredFile] = {}
+    report: bytes | None = None
 
 
 class Interrupted(BaseException):
@@ -43,13 +48,21 @@ class Runner:
     def __init__(self, node: Node, launchers: Mapping[str, Launcher]) -> None:
         self._node, self._launchers = node, launchers
         self._interrupted = threading.Event()
+        self._claims: dict[str, Claim] = {}
 
     def interrupt(self) -> None:
         """Kill every child and give its run back."""
         self._interrupted.set()
 
+    def abandon(self) -> None:
+        """Give back the runs that have not noticed the interruption, because they wait for a store that hangs."""
+        for claim in list(self._claims.values()):
+            with contextlib.suppress(*database.FAULTS):
+                claim.give_back()
+
     def run(self, run: str) -> None:
         while claim := self._insist(lambda: Claim.take(self._node.database, run)):
+            self._claims[claim.token] = claim
             with structlog.contextvars.bound_contextvars(job=claim.first_job, run=run, attempt=claim.attempt):
                 try:
                     self._see_through(claim)
@@ -62,13 +75,15 @@ class Runner:
                     with contextlib.suppress(*database.FAULTS):
                         claim.give_back()
                     raise
+                finally:
+                    del self._claims[claim.token]
         self._tidy(run)
 
     def _see_through(self, claim: Claim) -> None:
         log.info("run started")
         started = time.monotonic()
-        outcome, files = self._results(claim)
-        self._insist(lambda: claim.finish(outcome, files))
+        outcome, files, report = self._results(claim)
+        self._insist(lambda: claim.finish(outcome, files, report))
         result, seconds = outcome.problem.code if outcome.problem else "succeeded", time.monotonic() - started
         metrics.run_seconds.labels(claim.task["kind"], claim.task["options"]["backend"], result).observe(seconds)
         log.info("run finished", result=result, verdict=outcome.verdict, seconds=round(seconds, 3))
@@ -76,7 +91,7 @@ class Runner:
     def _results(self, claim: Claim) -> Results:
         if claim.attempt > _ATTEMPTS:
             cause = f"The job's process or its worker was killed {_ATTEMPTS} times, most likely for want of memory."
-            return Outcome.refusing(LimitExceeded(f"{cause} Use smaller shapes, or workers with more memory.")), {}
+            return Results(Outcome.refusing(LimitExceeded(f"{cause} Use smaller shapes, or workers with more memory.")))
         deadline, pause, watch = time.monotonic() + _PATIENCE_SECONDS, 1, self._watcher(claim)
         while True:
             try:
@@ -86,12 +101,13 @@ class Runner:
                 log.warning("storage failed", error=str(error))
                 if isinstance(error, FileNotFoundError) or time.monotonic() > deadline:
                     refusal = Unavailable("The service's disk is full or its store failed. Submit the job again later.")
-                    return Outcome.refusing(refusal), {}
+                    return Results(Outcome.refusing(refusal))
             except (supervisor.Killed, _Superseded):
                 raise
             except Exception:
                 log.exception("the worker failed")
-                return Outcome.refusing(Internal("The worker failed. This is a bug; the service's log has more.")), {}
+                bug = Internal("The worker failed. This is a bug; the service's log has more.")
+                return Results(Outcome.refusing(bug))
             watch("waiting for storage")
             self._pause(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)
@@ -107,7 +123,8 @@ class Runner:
         # A refusal with no verdict may have come halfway through writing the model.
         complete = outcome.verdict or not outcome.problem
         names = [name for name in RESULTS if complete and (folder / name).is_file()]
-        return outcome, {name: self._store(claim, folder / name) for name in names}
+        files = {name: self._store(claim, folder / name) for name in names}
+        return Results(outcome, files, (folder / REPORT).read_bytes() if REPORT in files else None)
 
     def _store(self, claim: Claim, path: Path) -> StoredFile:
         with path.open("rb") as file:

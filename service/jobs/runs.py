@@ -6,15 +6,16 @@ earlier one's writes match no row, which is also how it learns of a cancellation
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import sqlalchemy as sa
 
-from jax2tflite.schemas import VERSION
 from jax2tflite.schemas.job import UNFINISHED, StoredFile
 from jax2tflite.schemas.task import Outcome
 from jax2tflite.service.jobs.database import Database, jobs, runs
+from jax2tflite.service.jobs.fingerprint import fingerprint
 from jax2tflite.service.jobs.ledger import end_jobs, new_id
 
 
@@ -52,16 +53,17 @@ class Claim:
         with self.database.engine.begin() as transaction:
             self._update(transaction, status="queued", claim=None, attempts=runs.c.attempts - 1)
 
-    def finish(self, outcome: Outcome, files: dict[str, StoredFile]) -> None:
+    def finish(self, outcome: Outcome, files: Mapping[str, StoredFile], report: bytes | None) -> None:
         """Publish files that are wholly stored, and end the run's jobs."""
         # During an upgrade, one release's worker may be given a run that was keyed by another.
-        shareable = outcome.repeatable and self.release == VERSION
+        shareable = outcome.repeatable and self.release == fingerprint()
         with self.database.engine.begin() as transaction:
             if self._update(
                 transaction,
                 status="failed" if outcome.problem else "succeeded",
                 outcome=outcome.model_dump(mode="json"),
                 files={name: file.model_dump() for name, file in files.items()},
+                report=report,
                 key=runs.c.key if shareable else None,
                 claim=None,
             ):

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import threading
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,6 +22,8 @@ _POLL_SECONDS = {RUNS: 0.05, ERRANDS: 0.25}
 _ERRANDS_AT_ONCE = 8
 # An errand whose worker dies this often is dropped. Runs count their own attempts, to fail with a reason.
 _ERRAND_RECOVERIES = 10
+# How long interrupted runs and the keeper's chores have to end. One that takes longer waits for a server that hangs.
+_STOP_SECONDS = 2
 
 
 class Worker:
@@ -67,9 +70,11 @@ class Worker:
         """Take no more work, let what runs finish for a while, and give the rest back to the queue."""
         DBOS.destroy(workflow_completion_timeout_sec=math.ceil(self._node.settings.drain_seconds))
         self._runner.interrupt()
+        deadline = time.monotonic() + _STOP_SECONDS
         for done in list(self._busy):
-            done.wait()
-        self._keeper.stop()
+            done.wait(deadline - time.monotonic())
+        self._runner.abandon()
+        self._keeper.stop(deadline)
         for launcher in self._launchers.values():
             launcher.close()
 

@@ -22,5 +22,6 @@ def receiver():
 def service(tmp_path_factory, receiver):
     """One node as `jax2tflite serve` gives it, for the tests that do it no harm."""
     settings = {"callback_prefixes": f"{receiver.url}/hooks", "callback_secret": receiver.secret}
+    settings["allowed_hosts"] = "api, https://Convert.example:8443/"
     with Service(tmp_path_factory.mktemp("service"), **settings) as service:
         yield service

@@ -67,6 +67,16 @@ def gone(process):
         return True
 
 
+@contextlib.contextmanager
+def suspended(process):
+    """A server that takes connections and answers none."""
+    process.suspend()
+    try:
+        yield
+    finally:
+        process.resume()
+
+
 class Process:
     """A program in the background, with its output in a file. Leaving the `with` ends all that it started."""
 
@@ -106,10 +116,10 @@ class Process:
 class Worker(Process):
     ready = "worker started"
 
-    def __init__(self, folder, *, arguments=("worker",), wrapper=(), **settings):
+    def __init__(self, folder, *, arguments=("worker",), **settings):
         self.data = folder / "data"
         self.data.mkdir(parents=True)
-        command = [*wrapper, COMMAND, *arguments, "--data-dir", self.data]
+        command = [COMMAND, *arguments, "--data-dir", self.data]
         gate = os.pathsep.join([str(Path(__file__).with_name("gate")), _GATE.name])
         super().__init__(command, folder / "log", env=environment(PYTHONPATH=gate, **settings))
 

@@ -38,6 +38,11 @@ def test_all_but_the_probes_and_docs_need_a_token(guarded):
         assert stranger.get("/v1/jobs", headers={"Authorization": "Bearer second"}).status_code == 200
 
 
+def test_with_tokens_any_name_and_origin_will_do(guarded):
+    headers = {"Host": "convert.example", "Origin": "https://site.example"}
+    assert guarded.http.get("/v1/jobs", headers=headers).status_code == 200
+
+
 def test_the_command_line_sends_its_token(guarded, scaler, tmp_path):
     (artifact := tmp_path / "a.jaxexport").write_bytes(scaler.artifact)
     assert "JAX2TFLITE_TOKEN" in cli("inspect", artifact, server=guarded.url).stderr

@@ -1,99 +1,41 @@
 """API nodes and workers that share nothing but a real PostgreSQL and a real S3."""
 
 import contextlib
-import os
-import shutil
-import signal
-import subprocess
-import tempfile
+import json
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from http.client import HTTPConnection
 
 import botocore.session
+import httpx
 import pytest
 from obstore.store import S3Store
 
-from jax2tflite.schemas.options import Options
 from jax2tflite.schemas.problem import Busy
 from jax2tflite.schemas.registry import ModelVersion
-from jax2tflite.schemas.task import Protections
 from jax2tflite.service.hooks.catch_up import is_first
-from jax2tflite.service.intake import Intake
-from jax2tflite.service.jobs.keeper import Keeper
 from jax2tflite.service.node import Node
 from jax2tflite.service.settings import Settings
 from tests.service.artifacts import Scaler
-from tests.service.harness import Process, Service, Worker, free_ports, gone, held_child, holding, refusal, tool, until
-
-# PostgreSQL will not run as root. It keeps the right to read, since its programs may be under root's home.
-KEEP_READING = ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
-AS_NOBODY = ["setpriv", "--reuid=nobody", *KEEP_READING] if os.geteuid() == 0 else []
-
-
-class Postgres(Process):
-    def __init__(self, folder):
-        [self.port] = free_ports(1)
-        self.url = f"postgresql://tester@127.0.0.1:{self.port}/postgres"
-        if AS_NOBODY:
-            shutil.chown(folder, "nobody")
-        data = folder / "data"
-        initdb = [
-            *AS_NOBODY,
-            tool("servers/bin/initdb"),
-            "-D",
-            data,
-            "-U",
-            "tester",
-            "--auth=trust",
-            "--no-sync",
-            "-E",
-            "UTF8",
-        ]
-        subprocess.run(initdb, check=True, capture_output=True)
-        command = [*AS_NOBODY, tool("servers/bin/postgres"), "-D", data, "-h", "127.0.0.1", "-p", self.port, "-k", ""]
-        super().__init__(command, folder / "log")
-
-    def start(self):
-        return super().start().wait_for(lambda: "ready to accept connections" in self.log.read_text())
-
-    def new_database(self, name):
-        subprocess.run([tool("servers/bin/psql"), self.url, "-qc", f"CREATE DATABASE {name}"], check=True)
-        return f"{self.url.rpartition('/')[0]}/{name}"
-
-    def crash(self):
-        self.process.send_signal(signal.SIGQUIT)
-        self.process.wait()
-
-
-@pytest.fixture(scope="module")
-def postgres():
-    with tempfile.TemporaryDirectory() as folder, Postgres(Path(folder)) as server:
-        yield server
-        server.crash()
-
-
-@pytest.fixture(scope="module")
-def s3(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("s3")
-    names = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
-    ports = dict(zip(names, free_ports(len(names))))
-    command = [tool("servers/bin/weed"), "server", "-s3", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"]
-    command += ["-master.telemetry=false", "-master.volumeSizeLimitMB=64", "-s3.port.iceberg=0"]
-    command += ["-master.raftHashicorp", "-master.electionTimeout=1s", *(f"-{name}={ports[name]}" for name in names)]
-    command += ["-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock"]
-    keys = {"AWS_ACCESS_KEY_ID": "tester", "AWS_SECRET_ACCESS_KEY": "not-a-secret"}
-    endpoint = f"http://127.0.0.1:{ports['s3.port']}"
-    with Process(command, folder / "log", cwd=folder, env={**os.environ, **keys}) as server:
-        signed = ["curl", "-sf", "--aws-sigv4", "aws:amz:us-east-1:s3", "-u", ":".join(keys.values())]
-        signed += ["-H", "x-amz-content-sha256: UNSIGNED-PAYLOAD"]
-        server.wait_for(lambda: subprocess.run([*signed, "-X", "PUT", f"{endpoint}/models"]).returncode == 0)
-        yield {**keys, "AWS_ENDPOINT": endpoint, "AWS_REGION": "us-east-1"}
+from tests.service.harness import (
+    PATIENCE,
+    Service,
+    Worker,
+    free_ports,
+    gone,
+    held_child,
+    holding,
+    refusal,
+    suspended,
+    until,
+)
+from tests.service.jobs.nodes import accept, keeper_of
 
 
 class Cluster:
-    def __init__(self, api, other_api, *workers):
+    def __init__(self, worker_url, api, other_api, *workers):
+        self.worker_url = worker_url
         self.api, self.other_api, self.workers = api, other_api, workers
 
     def live_workers(self):
@@ -114,10 +56,12 @@ def cluster(tmp_path_factory, s3, postgres):
     settings = {"database_url": postgres.url, "storage_url": "s3://models/test", **s3}
     settings |= {"takeover_seconds": 2, "drain_seconds": 0}
     nodes = [Service(folder / f"api{number}", "--no-worker", **settings) for number in range(2)]
-    nodes += [Worker(folder / f"worker{number}", **settings) for number in range(6)]
+    nodes += [Worker(folder / f"worker{number}", **settings) for number in range(5)]
+    [port] = free_ports(1)
+    nodes.append(Worker(folder / "watched", arguments=("worker", "--metrics-port", port), **settings))
     # All at once on an empty database, so that they race to create the tables.
     with contextlib.ExitStack() as stack, ThreadPoolExecutor(len(nodes)) as together:
-        yield Cluster(*together.map(stack.enter_context, nodes))
+        yield Cluster(f"http://127.0.0.1:{port}", *together.map(stack.enter_context, nodes))
 
 
 def test_any_node_serves_any_job(cluster, s3, scaler):
@@ -150,10 +94,8 @@ def test_requests_that_arrive_together_do_not_overfill_the_queue(database, postg
     monkeypatch.setattr(node.files, "put", lambda *arguments: (put(*arguments), together.wait(60)))
 
     def submit(content):
-        with node.scratch.folder() as folder, Intake(folder, 100) as intake, contextlib.suppress(Busy):
-            intake.begin("artifact", "")
-            intake.write(bytes([content]))
-            return node.ledger.submit(intake.submission("convert", Options(), None))
+        with contextlib.suppress(Busy):
+            return accept(node, bytes([content]))
 
     with ThreadPoolExecutor(together.parties) as clients:
         jobs = list(clients.map(submit, range(together.parties)))
@@ -185,7 +127,7 @@ def test_a_worker_aborts_the_uploads_that_a_killed_process_left(s3, tmp_path, mo
     for name, value in s3.items():
         monkeypatch.setenv(name, value)
     node = Node(Settings(data_dir=tmp_path, storage_url="s3://models/uploads"))
-    keeper = Keeper(node, "a worker", Protections(files=False, network=False, signals=False))
+    keeper = keeper_of(node)
     keeper.start({})
     keeper.stop()  # Each chore is done at least once.
     assert unfinished() == {arriving, anothers}
@@ -193,7 +135,10 @@ def test_a_worker_aborts_the_uploads_that_a_killed_process_left(s3, tmp_path, mo
 
 def test_a_job_outlives_a_crash_of_postgresql(cluster, postgres, scaler):
     job, worker, child = cluster.submit_and_hold(scaler.artifact)
+    assert httpx.get(f"{cluster.worker_url}/readyz", timeout=PATIENCE).status_code == 200
     postgres.crash()
+    refusal(httpx.get(f"{cluster.worker_url}/readyz", timeout=PATIENCE), 503, "unavailable")
+    assert "jax2tflite_run_seconds" in httpx.get(f"{cluster.worker_url}/metrics", timeout=PATIENCE).text
     refusal(cluster.api.http.get("/readyz"), 503, "unavailable")
     refusal(cluster.api.convert(Scaler().artifact), 503, "unavailable")
     child.resume()
@@ -234,3 +179,32 @@ def test_a_job_that_keeps_killing_workers_fails_for_good(cluster, scaler):
     job = cluster.api.finish(job)
     assert (job["status"], job["problem"]["code"]) == ("failed", "limit_exceeded")
     scaler.check(cluster.api.convert(scaler.artifact, parity="off").content)
+
+
+def test_a_hung_s3_blocks_neither_probes_nor_status_nor_shutdown(tmp_path, s3, seaweedfs, scaler):
+    with Service(tmp_path, storage_url="s3://models/hung", drain_seconds=0, **s3) as node:
+        done = node.finish(node.submit(scaler.artifact, parity="off", filename="first"))
+        renamed = node.submit(scaler.artifact, parity="off", filename="second")
+        stuck, child = node.submit_and_hold(Scaler().artifact)
+        with suspended(seaweedfs.process), contextlib.ExitStack() as opened:
+            child.resume()
+            refusal(node.http.get("/readyz"), 503, "unavailable")
+
+            def send(*request):
+                client = opened.enter_context(contextlib.closing(HTTPConnection(node.url.removeprefix("http://"))))
+                client.request(*request)
+                return client
+
+            # More than the server has threads for.
+            clients = [send("POST", "/v1/convert", b"a"), *(send("GET", done["links"]["model"]) for _ in range(49))]
+            # On a new connection, which the server accepts after all of those.
+            assert json.load(send("GET", renamed["links"]["self"]).getresponse()) == renamed
+            assert len(node.http.get("/v1/jobs").json()["jobs"]) == 3
+            # So neither answer had to wait for a download to give up its thread.
+            assert not [line for line in node.events("request") if line["path"] == done["links"]["model"]]
+            node.process.terminate()
+            assert node.process.wait(PATIENCE) == 0
+            assert {client.getresponse().status for client in clients} == {503}
+        node.start()
+        assert node.finish(stuck)["status"] == "succeeded"
+        assert [run["attempt"] for run in node.events("run started")] == [1]

@@ -2,7 +2,6 @@
 
 import contextlib
 import http.client
-import shutil
 import sqlite3
 import subprocess
 import time
@@ -14,7 +13,8 @@ import pytest
 
 from jax2tflite.schemas.report import Report
 from tests.service.artifacts import Scaler, X, run
-from tests.service.harness import Service, cli, gone, holding, needs, refusal, until
+from tests.service.harness import Process, Service, cli, gone, holding, needs, refusal, until
+from tests.service.jobs.nodes import copy_version_1
 
 
 @pytest.fixture(scope="module")
@@ -88,20 +88,32 @@ def test_sigterm_finishes_what_runs_and_keeps_what_does_not(node):
     stuck.check(node.model({"links": {"self": f"/v1/jobs/{second.result().headers['X-Job-Id']}"}}))
 
 
-def test_a_full_disk_delays_a_job_and_refuses_new_ones(tmp_path):
+@pytest.fixture
+def small_disk(tmp_path):
+    """A service whose disk outlives it, a function that fills the disk, and the file that it fills it with."""
     namespace = ["unshare", "--map-root-user", "--mount"]
     needs(subprocess.run([*namespace, "true"]).returncode == 0, "user namespaces, to mount a small disk")
-    small_disk = [*namespace, "sh", "-c", 'mount -t tmpfs -o size=32m tmpfs "$0" && exec "$@"', tmp_path / "data"]
-    accepted, refused = Scaler(), Scaler()
-    with Service(tmp_path, wrapper=small_disk) as node:
-        job, child = node.submit_and_hold(accepted.artifact)
-        ballast = Path(f"/proc/{node.process.pid}/root{node.data}/ballast")
+    data = tmp_path / "node/data"
+    script = 'mount -t tmpfs -o size=32m tmpfs "$0" && echo mounted && exec sleep infinity'
+    node = Service(data.parent)
+    with Process([*namespace, "sh", "-c", script, data], tmp_path / "log") as holder:
+        holder.wait_for(holder.log.read_text)
+        node.command[:0] = ["nsenter", f"--target={holder.process.pid}", "--user", "--mount", "--preserve-credentials"]
+        ballast = Path(f"/proc/{holder.process.pid}/root{data}/ballast")
 
         def fill():
             with contextlib.suppress(OSError), ballast.open("ab", buffering=0) as file:
                 while True:
                     file.write(bytes(1 << 16))
 
+        yield node, fill, ballast
+
+
+def test_a_full_disk_delays_a_job_and_refuses_new_ones(small_disk):
+    node, fill, ballast = small_disk
+    accepted, refused = Scaler(), Scaler()
+    with node:
+        job, child = node.submit_and_hold(accepted.artifact)
         fill()
         assert "disk is full" in refusal(node.convert(refused.artifact), 503, "unavailable")
         child.resume()
@@ -113,6 +125,44 @@ def test_a_full_disk_delays_a_job_and_refuses_new_ones(tmp_path):
         refused.check(node.convert(refused.artifact, parity="off").content)
 
 
+def test_a_node_starts_on_a_full_disk_and_deletes_jobs_or_says_why_not(small_disk, scaler):
+    node, fill, ballast = small_disk
+    fill()
+    assert Process.start(node).process.wait() == 2
+    [message] = node.log.read_text().splitlines()
+    assert "disk is full" in message
+    ballast.unlink()
+
+    with node:
+        jobs = [node.finish(node.submit(scaler.artifact, parity="off")) for _ in range(4)]
+        for job in jobs[:2]:
+            fill()
+            assert node.http.delete(job["links"]["self"]).status_code == 204
+    fill()
+    with node:
+        scaler.check(node.model(jobs[2]))
+        for job in jobs[2:]:
+            fill()
+            assert node.http.delete(job["links"]["self"]).status_code == 204
+        assert node.http.get("/v1/jobs").json()["jobs"] == []
+
+
+@pytest.mark.parametrize(
+    ("link", "damage"), [("report", Path.unlink), ("model", lambda path: path.write_bytes(b"cut"))]
+)
+def test_a_lost_result_harms_only_its_download_and_is_made_anew(node, link, damage):
+    scaler = Scaler()
+    jobs = [node.finish(node.submit(scaler.artifact, parity="off", filename=name)) for name in ("first", "second")]
+    [stored] = (node.data / "files").rglob(jobs[0]["files"][link]["sha256"])
+    damage(stored)
+    assert node.http.get("/v1/jobs?limit=2").json()["jobs"] == jobs[::-1]
+    assert node.http.get("/page/jobs").status_code == 200
+    assert "Submit the request again" in refusal(node.http.get(jobs[0]["links"][link]), 409, "no_result")
+    again = node.submit(scaler.artifact, parity="off", filename="first")
+    assert not again["cached"]
+    scaler.check(node.model(again))
+
+
 def test_a_newer_releases_store_is_left_alone(tmp_path):
     with contextlib.closing(sqlite3.connect(tmp_path / "jobs.sqlite")) as database:
         database.executescript("CREATE TABLE jax2tflite_store (version); INSERT INTO jax2tflite_store VALUES (99)")
@@ -122,13 +172,10 @@ def test_a_newer_releases_store_is_left_alone(tmp_path):
 
 
 def test_a_store_of_version_1_still_opens(tmp_path):
-    """It is as a killed service left it: y = 2x converted, and y = 3x running. Never regenerate it; add the next."""
-    stored = Path(__file__).with_name("store_v1")
     node = Service(tmp_path, retention_seconds=10**10, takeover_seconds=1)
-    shutil.copytree(stored / "files", node.data / "files")
-    with contextlib.closing(sqlite3.connect(node.data / "jobs.sqlite")) as database:
-        database.executescript((stored / "jobs.sql").read_text())
+    copy_version_1(node.data)
     with node:
+        assert (node.data / "files/database-id").exists()
         running, done = node.http.get("/v1/jobs").json()["jobs"]
         assert Report.model_validate_json(node.http.get(done["links"]["report"]).content).verdict == "pass"
         for factor, job in (2, done), (3, running):

@@ -1,0 +1,34 @@
+"""Nodes in the test's own process, for tests of the store that need no conversion."""
+
+import contextlib
+import shutil
+import sqlite3
+from pathlib import Path
+
+from jax2tflite.schemas.options import Options
+from jax2tflite.schemas.task import Protections
+from jax2tflite.service.intake import Intake
+from jax2tflite.service.jobs.keeper import Keeper
+
+STORE_V1 = Path(__file__).with_name("store_v1")
+
+
+def accept(node, content, filename=""):
+    with node.scratch.folder() as folder, Intake(folder, 100) as intake:
+        intake.begin("artifact", filename)
+        intake.write(content)
+        return node.ledger.submit(intake.submission("convert", Options(), None))
+
+
+def keeper_of(node):
+    return Keeper(node, "a worker", Protections(files=False, network=False, signals=False))
+
+
+def copy_version_1(data, *, with_files=True):
+    """It is as a killed service left it: y = 2x converted, and y = 3x running. Never regenerate it; add the next."""
+    data.mkdir(exist_ok=True)
+    if with_files:
+        shutil.copytree(STORE_V1 / "files", data / "files")
+    with contextlib.closing(sqlite3.connect(data / "jobs.sqlite")) as database:
+        database.executescript((STORE_V1 / "jobs.sql").read_text())
+    return data

@@ -29,7 +29,7 @@ RUN uv pip install --python /opt/jax2tflite --no-deps .
 
 FROM pythons
 RUN useradd --uid 10001 --no-create-home --home-dir /data jax2tflite \
- && install --directory --owner jax2tflite --group jax2tflite /data
+ && install --directory --mode 700 --owner jax2tflite --group jax2tflite /data
 COPY --from=lavapipe /opt/lavapipe /opt/lavapipe
 COPY --from=build /opt /opt
 ENV PATH=/opt/jax2tflite/bin:$PATH \

@@ -16,6 +16,11 @@ x-node: &node
   env_file:
     - { path: .env, required: false } # Any other JAX2TFLITE_* setting.
 
+# What is under `environment` wins over .env, so these two take their values from it.
+x-access: &access
+  JAX2TFLITE_ALLOW_ANONYMOUS: ${JAX2TFLITE_ALLOW_ANONYMOUS-true} # Tokens, once set, are required all the same.
+  JAX2TFLITE_ALLOWED_HOSTS: jax2tflite,api,${JAX2TFLITE_ALLOWED_HOSTS-} # As other containers call the service.
+
 x-s3-keys: &s3-keys
   AWS_ACCESS_KEY_ID: jax2tflite
   AWS_SECRET_ACCESS_KEY: ${S3_SECRET:-jax2tflite}
@@ -24,10 +29,10 @@ x-member: &member
   <<: *node
   profiles: [cluster]
   environment:
-    <<: *s3-keys
+    <<: [*access, *s3-keys]
     AWS_ENDPOINT: http://s3:8333
-    JAX2TFLITE_ALLOW_ANONYMOUS: "true"
-    JAX2TFLITE_DATABASE_URL: postgresql://jax2tflite:${POSTGRES_PASSWORD:-jax2tflite}@postgres/jax2tflite
+    JAX2TFLITE_DATABASE_URL: postgresql://jax2tflite@postgres/jax2tflite
+    PGPASSWORD: ${POSTGRES_PASSWORD:-jax2tflite} # Not in the URL, where it would have to be percent-encoded.
     JAX2TFLITE_STORAGE_URL: s3://jax2tflite
   depends_on:
     postgres: { condition: service_healthy }
@@ -38,8 +43,7 @@ services:
     <<: *node
     image: jax2tflite
     ports: ["127.0.0.1:8000:8000"]
-    environment:
-      JAX2TFLITE_ALLOW_ANONYMOUS: "true" # Tokens, once set, are required all the same.
+    environment: *access
     volumes: ["data:/data"]
 
   api:

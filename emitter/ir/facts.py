@@ -13,7 +13,7 @@ from jax2tflite.emitter.ir.value import Array, Value
 INF, LARGEST, TINY = math.inf, float(np.finfo(np.float32).max), float(np.finfo(np.float32).tiny)
 LARGEST_PRODUCT = 1e15
 """Where nothing overflows, no layer or matrix product is taken to exceed this."""
-_MOST_TERMS = 2**31
+_MOST_TERMS, _PIECE = 2**31, 1 << 16
 
 
 class Facts(NamedTuple):
@@ -54,8 +54,8 @@ def of_array(data: Array) -> Facts:
     if not data.size:
         return Facts(0, 0)
     # Weights are unaligned views of a file, which NumPy reduces quickly only from a buffer that fits the cache.
-    pieces = np.nditer(data, ["external_loop", "buffered"], [["readonly", "aligned"]], buffersize=1 << 16)
-    ends = np.array([(piece.min(), piece.max()) for piece in pieces]) if data.size > 1 << 16 else data  # type: ignore[attr-defined]
+    pieces: Any = np.nditer(data, ["external_loop", "buffered"], ["readonly", "aligned"], buffersize=_PIECE)
+    ends = np.array([(piece.min(), piece.max()) for piece in pieces]) if data.size > _PIECE else data
     low, high = float(ends.min()), float(ends.max())
     if not math.isnan(low):
         return Facts(0 if 0 < low < TINY else low, 0 if -TINY < high < 0 else high)

@@ -101,5 +101,5 @@ def _as_depthwise(node: Add | Activated, x: Value, centre: Value, factor: Value)
         return None
     # XNNPACK would pad a single tap with zero taps on the same pixel, and 0 * inf is NaN. These two lie off the image.
     taps = constant(np.pad(scale.reshape(1, 1, 1, -1), [(0, 0), (0, 0), (1, 1), (0, 0)]))
-    spread = {"dilations": (1, node.shape[2]), "padding": "SAME"}
-    return ops.DepthwiseConv(x, taps, constant(shift - mean * scale), activation, **spread)
+    bias = constant(shift - mean * scale)
+    return ops.DepthwiseConv(x, taps, bias, activation, dilations=(1, node.shape[2]), padding="SAME")

@@ -54,7 +54,7 @@ def of_array(data: Array) -> Facts:
     if not data.size:
         return Facts(0, 0)
     # Weights are unaligned views of a file, which NumPy reduces quickly only from a buffer that fits the cache.
-    pieces: Any = np.nditer(data, ["external_loop", "buffered"], ["readonly", "aligned"], buffersize=_PIECE)
+    pieces: Any = np.nditer(data, ("external_loop", "buffered"), ("readonly", "aligned"), buffersize=_PIECE)
     ends = np.array([(piece.min(), piece.max()) for piece in pieces]) if data.size > _PIECE else data
     low, high = float(ends.min()), float(ends.max())
     if not math.isnan(low):

@@ -21,12 +21,35 @@ Uses = Callable[[Value], int]
 """How many ops and outputs read a value."""
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(eq=False)
 class Rule:
     function: Callable[..., Value | None]
     ops: Any
     keywords: tuple[str, ...]
     absorbs: bool
+    applied: int = 0
+    """How often it has, in this process. The tests require each rule to apply somewhere."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.function.__module__.rpartition('.')[2]}.{self.function.__name__}"
+
+
+class RuleLoop(RecursionError):
+    """Rules that keep rewriting their own results. It counts them as the stack unwinds."""
+
+    def __init__(self) -> None:
+        self.rules = Counter[str]()
+
+    @classmethod
+    def through(cls, error: RecursionError, rule: Rule) -> "RuleLoop":
+        loop = error if isinstance(error, cls) else cls()
+        loop.rules[rule.name] += 1
+        return loop
+
+    def __str__(self) -> str:
+        most = max(self.rules.values())
+        return "these rules never settle: " + ", ".join(name for name, n in self.rules.items() if 4 * n >= most)
 
 
 def rule(function: Callable[..., Value | None], absorbs: bool = False) -> Rule:
@@ -50,12 +73,18 @@ class Rules:
         rules, self._once = [x for x in members if isinstance(x, Rule)], once
         self._for: Callable[[Any], list[Rule]] = cache(lambda op: [x for x in rules if issubclass(op, x.ops)])
 
-    def first(self, node: Value, given: Mapping[str, Any] = {}) -> Value | None:
-        """What the first rule that applies makes of one value."""
+    def first(
+        self, node: Value, given: Mapping[str, Any] = {}, then: Callable[[Value], Value] | None = None
+    ) -> Value | None:
+        """What the first rule that applies makes of one value, and what `then` makes of that."""
         for each in self._for(type(node)):
-            found = each.function(node, **({name: given[name] for name in each.keywords} if each.keywords else {}))
-            if found and found is not node and (not each.absorbs or _frees_all(node, found, given["uses"])):
-                return found
+            try:
+                found = each.function(node, **({name: given[name] for name in each.keywords} if each.keywords else {}))
+                if found and found is not node and (not each.absorbs or _frees_all(node, found, given["uses"])):
+                    each.applied += 1
+                    return then(found) if then else found
+            except RecursionError as error:
+                raise RuleLoop.through(error, each) from None
         return None
 
     def __call__(self, program: Program, **given: Any) -> Program:
@@ -65,23 +94,19 @@ class Rules:
         facts = Analysis(program)
         given |= {"program": program, "facts": facts, "uses": lambda x: after.get(x) or 1}
 
-        def settle(node: Value) -> Value:
-            """Its inputs are settled."""
-            better = self.first(node, given)
-            final[node] = settle_all(better) if better else node
-            return final[node]
-
-        def settle_all(value: Value) -> Value:
+        def settle(value: Value) -> Value:
             for node in walk([value], final.__contains__):
                 rebuilt = node.on([final[x] for x in node.inputs])
-                final[node] = settle(node) if rebuilt is node else settle_all(rebuilt)
+                final[node] = (self.first(node, given, settle) or node) if rebuilt is node else settle(rebuilt)
             return final[value]
 
         def visit(node: Value, inputs: list[Value]) -> Value:
             value = node.on(inputs)
             facts.originals[value] = node
             if not self._once:
-                value = final.get(value) or (settle if value is node else settle_all)(value)
+                if value is node and node not in final:  # its inputs are settled, which spares the walk
+                    final[node] = self.first(node, given, settle) or node
+                value = final.get(value) or settle(value)
             elif type(value) is type(node) and self._for(type(node)):  # else it became one that has had its turn
                 value = self.first(value, given | {"original": node}) or value
             # A value that takes the place of its own user loses that use, and gains the user's.

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import enum
 import inspect
 import itertools
 import re
@@ -31,6 +32,18 @@ Type: TypeAlias = tuple[Shape, DType]
 SMALL = 16384
 """Constants of up to this many elements are computed at once, whether or not the file grows by it."""
 _REQUIRED = object()
+
+
+class KeepsNan(enum.IntEnum):
+    """Where an op's kernel can be relied on to propagate NaN. Each level includes the one before."""
+
+    NEVER = 0
+    IN_XNNPACK = 1
+    """In the XNNPACK of a current LiteRT, on x86-64 and on ARM64."""
+    ON_CPUS = 2
+    """Also in LiteRT's builtin kernels."""
+    ALWAYS = 3
+    """On any runtime that has NaN."""
 
 
 class Origin(Protocol):
@@ -103,6 +116,8 @@ class Value:
     name: ClassVar[str]
     numpy: ClassVar[Callable[..., Any]]
     """Takes an array for each operand, and then the attributes by name."""
+    keeps_nan: ClassVar[KeepsNan] = KeepsNan.NEVER
+    """An op that declares nothing gets a guard wherever NaN can reach it."""
     is_constant: ClassVar[bool] = False
     is_distinct: ClassVar[bool] = False
     """Whether each call makes a new value, whatever the fields."""

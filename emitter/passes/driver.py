@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from jax2tflite.emitter.ir import Program, Rules, printer, workspace
+from jax2tflite.emitter.ir.rewrite import RuleLoop
 from jax2tflite.emitter.passes.stages import Stage
 from jax2tflite.schemas import Options
 
@@ -58,7 +59,7 @@ def run(passes: Sequence[Pass], programs: Sequence[Program], options: Options) -
                 before, started, stage = programs, time.perf_counter(), each.leaves or stage
                 try:
                     programs = each(programs, options)
-                except TypeError as error:
+                except (TypeError, RuleLoop) as error:
                     raise BrokenGraph(f"The pass {each.name!r} failed: {error}") from error
                 if debug and debug != "1":
                     _dump(each.name, programs, time.perf_counter() - started, Path(debug))

@@ -10,11 +10,11 @@ from jax2tflite.emitter.ir.dims import Dim, Shape
 from jax2tflite.emitter.ir.evaluation import computable
 from jax2tflite.emitter.ir.ops.elementwise import Activation
 from jax2tflite.emitter.ir.ops.leaves import Sized
-from jax2tflite.emitter.ir.value import Array, Type, Value
+from jax2tflite.emitter.ir.value import Array, KeepsNan, Type, Value
 from jax2tflite.emitter.ir.windows import Slide
 
 
-class MatrixProduct(Value):
+class MatrixProduct(Value, keeps_nan=KeepsNan.ALWAYS):
     """Both operands have one rank, and their batch axes broadcast."""
 
     x: Value
@@ -41,8 +41,8 @@ class MatmulTransposed(MatrixProduct, summed_axis=-1):
     """x @ y.T"""
 
 
-class Layer(Value):
-    """activation(a linear function of x + bias)"""
+class Layer(Value, keeps_nan=KeepsNan.ALWAYS):
+    """activation(a linear function of x + bias). The activation has its own `keeps_nan`."""
 
     x: Value
     weights: Value
@@ -123,7 +123,7 @@ class Pool(Windowed):
     window: Shape
 
 
-class ResizeImage(Sized):
+class ResizeImage(Sized, keeps_nan=KeepsNan.ALWAYS):
     """It samples at the centres of pixels."""
 
     x: Value
@@ -149,7 +149,7 @@ class Resize(Value):
     method: type[ResizeImage]
 
 
-class DepthToSpace(Value):
+class DepthToSpace(Value, keeps_nan=KeepsNan.ALWAYS):
     x: Value
     block: int
 

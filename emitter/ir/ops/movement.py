@@ -8,10 +8,10 @@ import numpy as np
 from jax2tflite.emitter.ir import dims, dtypes
 from jax2tflite.emitter.ir.dims import Shape
 from jax2tflite.emitter.ir.ops.leaves import Sized
-from jax2tflite.emitter.ir.value import Array, Type, Value
+from jax2tflite.emitter.ir.value import Array, KeepsNan, Type, Value
 
 
-class Movement(Value):
+class Movement(Value, keeps_nan=KeepsNan.ALWAYS):
     moved: ClassVar[int | None] = 1
     """How many of its first inputs hold the elements, if not all."""
 

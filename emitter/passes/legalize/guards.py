@@ -2,13 +2,27 @@
 
 Each is added only where the analysis says that such a number can arise, and that the program could notice.
 
-By default the rules trust LiteRT's CPU kernels: most of those keep NaN, and the guards around the rest are arithmetic,
-which stays inside XNNPACK. For `numerics=strict` and for other targets, every guard is a comparison and a select.
+By default the rules trust each op's `keeps_nan`, and their guards are arithmetic, which stays inside XNNPACK. For
+`numerics=strict` and for other targets they trust only what holds on any runtime, and guard with selects.
 """
 
 import numpy as np
 
-from jax2tflite.emitter.ir import F32, I32, Analysis, Facts, Program, Rules, Value, b, constant, dims, ops, rule
+from jax2tflite.emitter.ir import (
+    F32,
+    I32,
+    Analysis,
+    Facts,
+    KeepsNan,
+    Program,
+    Rules,
+    Value,
+    b,
+    constant,
+    dims,
+    ops,
+    rule,
+)
 from jax2tflite.emitter.ir.facts import LARGEST, TINY
 from jax2tflite.emitter.ir.variances import averaged_terms
 from jax2tflite.schemas import Options
@@ -16,8 +30,6 @@ from jax2tflite.schemas import Options
 _HUGE, _LARGEST_EXPONENT, _LARGEST_LOGIT = 2.0**125, 88, 2.0**84
 """Past these, XNNPACK's SQRT and LOG, its EXP, and its LOGISTIC go wrong."""
 
-_Clamping = ops.Relu | ops.Relu6 | ops.Elu | ops.LeakyRelu | ops.HardSwish | ops.Gelu | ops.Tanh | ops.Logistic
-_Rounding = ops.Sign | ops.Floor | ops.Ceil | ops.Round
 _Extreme = ops.Max | ops.Min | ops.MaxPool | ops.SegmentMax | ops.SegmentMin
 
 
@@ -27,47 +39,57 @@ def add_guards(program: Program, options: Options) -> Program:
     return _GUARDS(program, is_float=is_float, trusts=not program.is_finite and not program.is_strict)
 
 
-def _keeping_nan(x: Value, result: Value, by_select: bool = True) -> Value:
-    """The arithmetic form relies on XNNPACK's clamp. Near a comparison a select costs little, and holds anywhere."""
-    return b.where(b.is_nan(x), x, result) if by_select else result - b.minimum(ops.Relu(x), 0)
+def _needed(original: Value, facts: Analysis, trusts: bool) -> KeepsNan:
+    """The `keeps_nan` with which this value's op needs no guard. A NaN that is compared must survive on any CPU."""
+    if not facts.shows_nan(original):
+        return KeepsNan.NEVER
+    return KeepsNan.ALWAYS if not trusts else KeepsNan.ON_CPUS if facts.is_compared(original) else KeepsNan.IN_XNNPACK
 
 
-@rule
-def either_nan(node: ops.Maximum | ops.Minimum, *, original: Value, facts: Analysis, trusts: bool) -> Value | None:
-    by_select = not trusts or facts.is_compared(original)
-    if not facts.shows_nan(original) or (not by_select and node.y.is_constant and not node.y.rank):
-        return None  # with a scalar, XNNPACK makes it a clamp
-    result: Value = node
-    for x in node.inputs:
-        result = _keeping_nan(x, result, by_select) if facts(x).may_be_nan else result
-    return result
+def _keeping_nan(x: Value, result: Value, needed: KeepsNan) -> Value:
+    """NaN where `x` is, and elsewhere `result`. XNNPACK makes one clamp of the minimum and the ReLU."""
+    if needed is KeepsNan.IN_XNNPACK:
+        return result - b.minimum(ops.Relu(x), 0)
+    return b.where(b.is_nan(x), x, result)
 
 
 @rule
 def fused_activation(
     node: ops.Layer | ops.Activated, *, original: Value, facts: Analysis, trusts: bool
 ) -> Value | None:
-    if trusts or not node.activation or not facts.shows_nan(original):
+    if not node.activation or node.activation.keeps_nan >= (needed := _needed(original, facts, trusts)):
         return None
     plain = node.replace(activation=None) if isinstance(node, ops.Layer) else node.arithmetic(*node.inputs)
-    return _keeping_nan(plain, node.activation(plain))
+    return _keeping_nan(plain, node.activation(plain), needed)
 
 
 @rule
-def one_operand(
-    node: _Clamping | _Rounding | ops.Exp, *, original: Value, facts: Analysis, is_float: bool, trusts: bool
-) -> Value | None:
-    result: Value = node
-    by_select = not trusts or facts.is_compared(original)
-    loses_nan = not trusts or isinstance(node, ops.Exp) or (by_select and isinstance(node, ops.Sign))
-    if is_float and isinstance(node, ops.Exp) and facts(node.x).high > _LARGEST_EXPONENT:
-        result = ops.Square(b.exp(node.x * 0.5))
-    if is_float and isinstance(node, ops.Logistic) and facts(node.x).magnitude > _LARGEST_LOGIT:
-        result, loses_nan = ops.Logistic(b.clip(node.x, -128, 128)), by_select
-    if is_float and isinstance(node, ops.Round) and facts(node.x).low < 0 and facts.shows_sign_of_zero(original):
-        result = b.where(abs(node.x) <= 0.5, node.x * 0, node)  # the builtin kernel gives +0
-    is_exposed = loses_nan and facts.shows_nan(original) and facts(node.x).may_be_nan
-    return _keeping_nan(node.x, result, by_select) if is_exposed else result
+def elementwise(node: ops.Elementwise, *, original: Value, facts: Analysis, is_float: bool, trusts: bool) -> Value:
+    """For every op that has no rule of its own."""
+    if node.dtype != F32 or isinstance(node, ops.Activated):
+        return node
+    result, keeps_nan = _in_range(node, original, facts) if is_float else node, node.keeps_nan
+    match result:
+        case ops.Maximum(_, ops.Constant(rank=0)) | ops.Minimum(_, ops.Constant(rank=0)):
+            keeps_nan = KeepsNan.IN_XNNPACK  # it becomes a clamp
+        case ops.Logistic() if result is not node:
+            keeps_nan = KeepsNan.IN_XNNPACK  # and so does this one's clip
+    if keeps_nan is not KeepsNan.ALWAYS and keeps_nan < (needed := _needed(original, facts, trusts)):
+        for x in node.inputs:
+            result = _keeping_nan(x, result, needed) if facts(x).may_be_nan else result
+    return result
+
+
+def _in_range(node: Value, original: Value, facts: Analysis) -> Value:
+    """The same function, by a kernel whose operand stays where that kernel is right."""
+    match node:
+        case ops.Exp(x) if facts(x).high > _LARGEST_EXPONENT:
+            return ops.Square(b.exp(x * 0.5))
+        case ops.Logistic(x) if facts(x).magnitude > _LARGEST_LOGIT:
+            return ops.Logistic(b.clip(x, -128, 128))
+        case ops.Round(x) if facts(x).low < 0 and facts.shows_sign_of_zero(original):
+            return b.where(abs(x) <= 0.5, x * 0, node)  # the builtin kernel gives +0
+    return node
 
 
 @rule
@@ -96,7 +118,7 @@ def ends_of_the_range(
     if trusts and not facts.is_compared(original):
         if known.high == np.inf:
             return result + ops.Activated(x * 2.0**-126, constant(8, F32), ops.Sub, ops.Relu)  # 0, inf or NaN
-        return _keeping_nan(x, result, by_select=False) if known.may_be_nan else result
+        return _keeping_nan(x, result, KeepsNan.IN_XNNPACK) if known.may_be_nan else result
     if known.high == np.inf or (known.may_be_nan and shows_nan):
         result = b.where(x < np.inf, result, x)
     if known.low < 0 and shows_nan:
@@ -127,7 +149,8 @@ def whole_power(node: ops.Pow, *, original: Value, facts: Analysis) -> Value | N
 
 @rule
 def undefined_angles(node: ops.Sin | ops.Cos, *, original: Value, facts: Analysis, trusts: bool) -> Value | None:
-    return b.where(abs(node.x) < np.inf, node, np.nan) if not trusts and facts.shows_nan(original) else None
+    is_exposed = node.keeps_nan < _needed(original, facts, trusts)
+    return b.where(abs(node.x) < np.inf, node, np.nan) if is_exposed else None
 
 
 @rule
@@ -141,7 +164,7 @@ def extremes(node: _Extreme, *, original: Value, facts: Analysis, trusts: bool) 
         if isinstance(node, ops.MaxPool):
             return node - _nan_in_windows(node, facts)
         total = ops.Sum(x if facts(x).low >= 0 else abs(x), node.axes)
-        return _keeping_nan(total, node, by_select=facts.is_compared(original))
+        return _keeping_nan(total, node, _needed(original, facts, trusts))
     if not (facts.shows_nan(original) or (facts(original).may_be_infinite and facts.shows_infinity(original))):
         return None
     # The same op, on each element's class, tells when the answer is not finite.
@@ -174,7 +197,7 @@ def undefined_windows(node: ops.AveragePool, *, original: Value, facts: Analysis
 @rule
 def undefined_rows(node: ops.AlongRows, *, original: Value, facts: Analysis, trusts: bool) -> Value | None:
     """A softmax is NaN throughout a row that holds NaN or infinity, or only -inf."""
-    if trusts or not facts.shows_nan(original):
+    if node.keeps_nan >= _needed(original, facts, trusts):
         return None
     x, last = node.x, [node.rank - 1]
     is_defined = b.reduce(ops.AllTrue, x < np.inf, last, True) & b.reduce(ops.AnyTrue, x > -np.inf, last, True)
@@ -195,8 +218,8 @@ def nan_as_an_integer(node: ops.Cast, *, facts: Analysis) -> Value | None:
     return node.replace(x=b.where(b.is_nan(node.x), 0, node.x)) if is_exposed else None
 
 
-_GUARDS = Rules(
-    *(either_nan, fused_activation, one_operand, negated_zero, ends_of_the_range, whole_power, undefined_angles),
-    *(extremes, undefined_windows, undefined_rows, first_nan, nan_as_an_integer),
-    once=True,
+RULES = (
+    *(fused_activation, negated_zero, ends_of_the_range, whole_power, undefined_angles),
+    *(extremes, undefined_windows, undefined_rows, first_nan, nan_as_an_integer, elementwise),
 )
+_GUARDS = Rules(*RULES, once=True)

@@ -1,6 +1,8 @@
 import numpy as np
+import pytest
 
 from jax2tflite.emitter.ir import F32, Program, Rules, Value, b, constant, fusion, ops, rule
+from jax2tflite.emitter.ir.rewrite import RuleLoop
 from jax2tflite.emitter.passes.fuse import layers, patterns
 
 
@@ -50,6 +52,25 @@ def test_rules_apply_to_what_they_make():
 def test_rules_that_apply_once_do_not():
     x = ops.Input((3,), F32)
     assert names(Rules(halve, once=True)(program(x, b.sin(x)))) == ["mul", "sin"]
+
+
+@rule
+def to_cosine(node: ops.Sin) -> Value:
+    return b.cos(node.x)
+
+
+@rule
+def to_sine(node: ops.Cos) -> Value:
+    return b.sin(node.x)
+
+
+@pytest.mark.parametrize("looping", [[halve], [to_cosine, to_sine]])
+def test_rules_that_never_settle_are_named(looping):
+    x = ops.Input((3,), F32)
+    with pytest.raises(RuleLoop) as raised:
+        Rules(root_of_a_square, *looping)(program(x, b.sin(b.sqrt(x * x))))
+    named = str(raised.value).partition(": ")[2].split(", ")
+    assert sorted(named) == [each.name for each in looping]
 
 
 def test_no_pattern_takes_an_activated_op_for_plain():

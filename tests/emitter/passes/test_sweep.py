@@ -11,6 +11,10 @@ import numpy as np
 import pytest
 from jax import lax
 
+from jax2tflite.emitter.backends import direct
+from jax2tflite.emitter.ir import F32, KeepsNan, Program, ops, workspace
+from jax2tflite.emitter.tflite import ModelFile
+from jax2tflite.emitter.tflite.kernels import KERNELS
 from tests.support import BACKENDS, convert, export
 
 LARGEST, TINY = (float(x) for x in (np.finfo(np.float32).max, np.finfo(np.float32).tiny))
@@ -80,3 +84,21 @@ def test_finite_results_are_right(swept, runtime):
         if (wrong := promised & ~np.isclose(got, wanted, rtol=2e-5, atol=slack)).any():
             faults[name] = wrong.sum(), *(each[wrong][[0, -1]].tolist() for each in (POINTS, got, wanted))
     assert not faults
+
+
+@pytest.mark.parametrize("runtime", ["xnnpack", "builtin"])
+def test_each_kernel_keeps_nan_where_its_op_declares_it(runtime, tmp_path):
+    level = KeepsNan.IN_XNNPACK if runtime == "xnnpack" else KeepsNan.ON_CPUS
+    declaring = [
+        x.op for x in KERNELS if x.op and issubclass(x.op, ops.Unary | ops.AlongRows) and x.op.keeps_nan >= level
+    ]
+    attributes = {ops.LeakyRelu: [0.1], ops.Gelu: [False], ops.Cast: [F32]}
+    with workspace(simplifying=False):
+        x, model = ops.Input((67,), F32), ModelFile()
+        results = {op.name: op(x, *attributes.get(op, ())) for op in declaring if not issubclass(op, ops.Part)}
+        direct.emit(Program({"x": x}, results), {}, model)
+    model.write(tmp_path / "model.tflite")
+    np.save(tmp_path / "points.npy", np.resize(np.float32([np.nan, -np.nan]), 67))
+    python, *arguments = RUNTIMES[runtime]
+    subprocess.run([python, "-c", RUN, *arguments], cwd=tmp_path, check=True, capture_output=True)
+    assert [name for name, got in zip(results, np.load(tmp_path / "results.npy")) if not np.isnan(got).all()] == []

@@ -1,6 +1,7 @@
 from jax2tflite.emitter.backends import direct
 from jax2tflite.emitter.backends.tensorflow.ops import TF_OPS
-from jax2tflite.emitter.ir import ops
+from jax2tflite.emitter.ir import KeepsNan, ops
+from jax2tflite.emitter.passes.legalize import guards
 from jax2tflite.emitter.tflite.kernels import BUILTIN_NAMES, KERNELS
 
 
@@ -12,3 +13,10 @@ def test_each_kernel_is_a_builtin_declared_once():
 def test_the_back_ends_have_rows_for_just_the_kernels():
     chosen = {kernel.name for kernel in KERNELS if kernel.op and not issubclass(kernel.op, ops.Control)}
     assert set(TF_OPS) == chosen >= set(direct.OPERANDS)
+
+
+def test_each_kernel_that_may_lose_nan_has_a_guard():
+    without_float_results = ops.Control | ops.ShapeOf | ops.Iota | ops.TopK | ops.AnyTrue | ops.AllTrue
+    losing = [x.op for x in KERNELS if x.op and x.op.keeps_nan < KeepsNan.ALWAYS]
+    unguarded = [op for op in losing if not any(issubclass(op, rule.ops) for rule in guards.RULES)]
+    assert [op for op in unguarded if not issubclass(op, without_float_results)] == []

@@ -16,8 +16,8 @@ from jax2tflite.emitter.passes.legalize import carriers, complex_pairs, empties,
 from jax2tflite.emitter.passes.legalize import results, sizes
 from jax2tflite.emitter.passes.loops import counting, trimming, writes
 from jax2tflite.emitter.tflite import ModelFile
-from jax2tflite.emitter.tflite.aliases import protect_aliases
-from jax2tflite.emitter.tflite.outputs import fit_to_buffers
+from jax2tflite.emitter.tflite.patches.aliases import protect_aliases
+from jax2tflite.emitter.tflite.patches.outputs import fit_to_buffers
 from jax2tflite.schemas import Options
 
 BACKENDS = {"direct": "jax2tflite.emitter.backends.direct", "tf": "jax2tflite.emitter.backends.tensorflow.converter"}

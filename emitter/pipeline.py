@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from jax2tflite.emitter import compiler, formats, quantize, signatures, targets
-from jax2tflite.emitter.formats import header
+from jax2tflite.emitter.formats import c_header as header
 from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.frontend.loading import by_signature, load_entries
 from jax2tflite.emitter.ir import Program, workspace
@@ -49,7 +49,7 @@ def convert(
         stage("optimize")
         programs = _legalized(entries, options)
         if options.format == "litertlm":
-            from jax2tflite.emitter.language import conversion  # few need its libraries
+            from jax2tflite.emitter.formats.litertlm import conversion  # few need its libraries
 
             for entry in entries:
                 divergence.check(entry, [], limits.run_seconds)
@@ -127,7 +127,7 @@ def _plain_tensorflow(
     entries: list[Entry], programs: list[Program], output: Path, parity: Session, stage: Progress
 ) -> Report:
     from jax2tflite.emitter.formats.graph_def import output_nodes  # these load TensorFlow
-    from jax2tflite.emitter.formats.runners import opened
+    from jax2tflite.emitter.formats.plain.runners import opened
 
     options = parity.options
     plain = formats.named(options.format)

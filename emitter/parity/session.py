@@ -10,16 +10,7 @@ from typing import Self
 
 from jax2tflite.emitter import targets
 from jax2tflite.emitter.frontend.entry import Entry
-from jax2tflite.emitter.parity import (
-    accelerated,
-    conditions,
-    culprit,
-    deployment,
-    divergence,
-    foreign,
-    quantized,
-    wording,
-)
+from jax2tflite.emitter.parity import conditions, culprit, deployment, divergence, foreign, quantized, wording
 from jax2tflite.emitter.parity.cases import Cases
 from jax2tflite.emitter.parity.comparison import Closeness
 from jax2tflite.emitter.parity.matching import Matcher
@@ -28,6 +19,7 @@ from jax2tflite.emitter.parity.steadiness import Steadiness
 from jax2tflite.emitter.parity.tracing import Build, BuildTracer, Replay, Tracer
 from jax2tflite.emitter.parity.trial import Trial
 from jax2tflite.emitter.runtimes import OLD_RUNTIME, Compiled, Interpreter, Runtime, RuntimeMissing, Worker, arm
+from jax2tflite.emitter.targets.gpu import check as accelerated
 from jax2tflite.emitter.tflite import ModelFile, StoredModel
 from jax2tflite.schemas import Culprit, Limits, Options, Report
 

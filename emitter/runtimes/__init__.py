@@ -1,6 +1,5 @@
 """What runs a model. Interpreters live in processes of their own, so that a crash or a hang is only a finding."""
 
-from jax2tflite.emitter.runtimes.accelerator import LAVAPIPE, Accelerator
 from jax2tflite.emitter.runtimes.arm import ARM
 from jax2tflite.emitter.runtimes.binding import Binding, bind
 from jax2tflite.emitter.runtimes.compiled import Compiled

@@ -13,9 +13,9 @@ from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-_PACKAGES = [f"jax2tflite.emitter.{name}" for name in ("lowering", "ir.simplify", "passes")]
+_PACKAGES = [f"jax2tflite.emitter.{name}" for name in ("lowering", "ir.simplify", "passes", "targets")]
 _DECLARING = ("rule", "fusion", "lowers", "lowers_function")
-_NOT_REWRITES = ("registry", "refusals", "driver", "stages")
+_NOT_REWRITES = (".check", ".limits", ".runtime", ".worker", "registry", "refusals", "driver", "stages")
 
 
 def _both_ways(*pairs: tuple[Any, Any]) -> dict[Any, Any]:

@@ -4,8 +4,8 @@ from jax2tflite.emitter import targets
 from jax2tflite.emitter.ir import Analysis, Rules, Value, b, dims, ops, rule
 from jax2tflite.emitter.ir.dtypes import CARRIERS, F32
 from jax2tflite.emitter.passes import OPTIMIZED, Pass
-from jax2tflite.emitter.passes.devices import copies
 from jax2tflite.emitter.passes.legalize import ranks
+from jax2tflite.emitter.targets.gpu import copies
 from jax2tflite.schemas import Options
 
 

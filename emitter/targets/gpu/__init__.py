@@ -6,21 +6,17 @@ from pathlib import Path
 
 from jax2tflite.emitter.ir import Rules
 from jax2tflite.emitter.passes import CHOSEN, OPTIMIZED, Pass
-from jax2tflite.emitter.passes.devices import accelerator, copies, flattening, images, shaders, spellings
-from jax2tflite.emitter.passes.legalize import ranks
-from jax2tflite.emitter.runtimes import Accelerator, Runtime
+from jax2tflite.emitter.passes.legalize import decompositions, ranks
+from jax2tflite.emitter.runtimes import Runtime
 from jax2tflite.emitter.targets import Target
-from jax2tflite.emitter.targets.gpu import limits
+from jax2tflite.emitter.targets.gpu import copies, flattening, images, limits, rewrites, shaders
+from jax2tflite.emitter.targets.gpu.runtime import Accelerator
 from jax2tflite.emitter.tflite import ModelFile
-from jax2tflite.emitter.tflite.dot_products import make_rows_odd
-from jax2tflite.emitter.tflite.slices import size_slices_ahead
+from jax2tflite.emitter.tflite.patches.dot_products import make_rows_odd
+from jax2tflite.emitter.tflite.patches.slices import size_slices_ahead
 from jax2tflite.schemas import Limits, Report
 
-_MISSING = Rules(
-    *accelerator.MISSING,
-    *(spellings.stored_range, spellings.first_extreme, spellings.top_by_counting, spellings.segments_by_masks),
-    *(spellings.flipped_low_bits, spellings.forward_cumsum, spellings.integer_cumsum),
-)
+_MISSING = Rules(*rewrites.MISSING, *decompositions.FOR_DEVICES, decompositions.first_extreme)
 
 
 def _amend(model: ModelFile) -> None:
@@ -38,11 +34,11 @@ TARGET = Target(
     "The GPU accelerator",
     tuning=[Pass("unroll loops and take both branches", CHOSEN, flattening.flatten)],
     fitting=[
-        Pass("mend what the gpu gets wrong", OPTIMIZED, Rules(*accelerator.ONCE, once=True)),
+        Pass("mend what the gpu gets wrong", OPTIMIZED, Rules(*rewrites.ONCE, once=True)),
         Pass("write out what the gpu lacks", OPTIMIZED, _MISSING),
-        Pass("broadcast choices", OPTIMIZED, Rules(accelerator.whole_choices, once=True)),
+        Pass("broadcast choices", OPTIMIZED, Rules(rewrites.whole_choices, once=True)),
         Pass("limit ranks", OPTIMIZED, partial(ranks.limit_all_ranks, most=images.AXES)),
-        Pass("broadcast by products", OPTIMIZED, Rules(accelerator.broadcast_by_products, once=True)),
+        Pass("broadcast by products", OPTIMIZED, Rules(rewrites.broadcast_by_products, once=True)),
         Pass("make images", OPTIMIZED, Rules(images.as_image, once=True)),
         Pass("clear spare lanes", OPTIMIZED, copies.clear_spare_lanes),
         Pass("separate operands", OPTIMIZED, copies.separate_operands),

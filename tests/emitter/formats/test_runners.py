@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from jax2tflite import emitter
-from jax2tflite.emitter.formats import for_tfjs
+from jax2tflite.emitter.formats.tfjs import rewrites
 from jax2tflite.schemas.limits import Limits
 from jax2tflite.schemas.options import Options
 from tests.emitter.formats.support import TFJS, Converted, needs_tfjs
@@ -50,7 +50,7 @@ def test_node_runs_tfjs(tmp_path, artifact):
 
 @pytest.mark.usefixtures("with_node")
 def test_a_fault_that_only_tfjs_shows_fails_the_check(tmp_path, monkeypatch):
-    monkeypatch.delitem(for_tfjs._STEPS, "write out what tfjs does otherwise")
+    monkeypatch.delitem(rewrites._STEPS, "write out what tfjs does otherwise")
     artifact = export(lambda x: jax.lax.div(-7 * abs(x) - 1, 7), np.int32([1, 2]))
     assert Converted(tmp_path, artifact, "tfjs", parity="report").report.verdict == "fail"
 

@@ -7,8 +7,8 @@ import litert_lm
 import numpy as np
 import pytest
 
-from jax2tflite.emitter.language.text import Text
-from jax2tflite.emitter.language.tokenizer import Tokenizer
+from jax2tflite.emitter.formats.litertlm.text import Text
+from jax2tflite.emitter.formats.litertlm.tokenizer import Tokenizer
 from jax2tflite.schemas import InvalidArtifact, InvalidOption, InvalidSamples, InvalidTokenizer, Options
 from tests.emitter.language import tiny
 from tests.emitter.language.tiny import TEXT, caches, exported, inputs, sizes, spec

@@ -1,6 +1,7 @@
 import pytest
 
-from jax2tflite.emitter.runtimes import ARM, LAVAPIPE, OLD_RUNTIME
+from jax2tflite.emitter.runtimes import ARM, OLD_RUNTIME
+from jax2tflite.emitter.targets.gpu.runtime import LAVAPIPE
 from tests.service.harness import ROOT, needs
 
 

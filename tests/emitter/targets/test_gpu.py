@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jax2tflite.emitter.parity import accelerated
-from jax2tflite.emitter.runtimes import LAVAPIPE
+from jax2tflite.emitter.targets.gpu import check as accelerated
+from jax2tflite.emitter.targets.gpu.runtime import LAVAPIPE
 from jax2tflite.schemas import Report, Unsupported
 from tests.emitter.quantize.models import Subject
 from tests.emitter.targets.test_targets import WEIGHTS, attention

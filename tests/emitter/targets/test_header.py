@@ -3,7 +3,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from jax2tflite.emitter.formats import header
+from jax2tflite.emitter.formats import c_header as header
 from jax2tflite.schemas.problem import LimitExceeded
 from tests.emitter.quantize.models import Subject, cnn
 from tests.support import Model, rand

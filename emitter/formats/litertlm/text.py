@@ -1,0 +1,85 @@
+"""The text that a language model is calibrated and checked on."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from jax2tflite.emitter.formats.litertlm.tokenizer import Tokenizer
+from jax2tflite.schemas import InvalidSamples, LimitExceeded, Origin
+
+WINDOW = 128
+_BUILT_IN = Path(__file__).with_name("passages.txt")
+_MOST_BYTES, _FEWEST_TOKENS = 8 << 20, 8
+_MOST_WINDOWS, _CHECKED, _CHECKED_TOKENS, _IN_A_CHAT = 128, 4, 56, 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Passage:
+    """The `opening` goes through prefill, and each token of the `rest` is predicted."""
+
+    opening: list[str]
+    """In two parts, of which the last is one token."""
+    rest: str
+    tokens: list[int]
+    given: int
+    """How many of the tokens are the opening's."""
+
+
+class Text:
+    """Cut into windows. A few, spread evenly, are for the check, and the quantizer learns from the others."""
+
+    def __init__(self, paths: Sequence[Path], tokenizer: Tokenizer, most_tokens: int) -> None:
+        self.origin: Origin = "user" if paths else "generated"
+        if sum(path.stat().st_size for path in paths) > _MOST_BYTES:
+            raise LimitExceeded(
+                f"The samples hold over {_MOST_BYTES} bytes of text. Some 100,000 are all that is used."
+            )
+        texts = [_read(path, number) for number, path in enumerate(paths or [_BUILT_IN], 1)]
+        self._tokenizer, tokens = tokenizer, tokenizer.encode("\n\n".join(texts))
+        if len(tokens) < _FEWEST_TOKENS:
+            raise InvalidSamples(f"The samples hold {len(tokens)} tokens of text. Send some pages, or leave them out.")
+        self.window = min(WINDOW, most_tokens, len(tokens))
+        windows = [tokens[i : i + self.window] for i in range(0, len(tokens) - self.window + 1, self.window)]
+        checked = _spread(len(windows), _CHECKED)
+        length = max(min(_CHECKED_TOKENS, most_tokens - 8), 2)
+        self.passages = [self._passage(windows[i][:length], most_tokens) for i in checked]
+        self.is_held_out = len(windows) >= 3 * _CHECKED
+        others = [x for i, x in enumerate(windows) if i not in checked or not self.is_held_out]
+        self._windows = [others[i] for i in _spread(len(others), _MOST_WINDOWS)]
+
+    def to_learn_from(self, length: int) -> list[list[int]]:
+        """Each of this length. Some are the answer in a chat, so that the template's tokens are seen too."""
+        tokenizer, rows = self._tokenizer, []
+        stream = [token for window in self._windows for token in window]
+        for number, at in enumerate(range(0, len(stream), length), 1):
+            before = tokenizer.prompt("Go on.") if tokenizer.chats and not number % _IN_A_CHAT else tokenizer.begun([])
+            rows.append(np.resize(before[: length // 2] + stream[at : at + length], length).tolist())
+        return rows
+
+    def _passage(self, window: list[int], most_tokens: int) -> Passage:
+        """LiteRT-LM takes text, so the tokens are those of the parts, each by itself."""
+        encode, decode = self._tokenizer.encode, self._tokenizer.decode
+        cuts = range(len(window) // 4, len(window) - 1)
+        cut = next((at for at in cuts if len(encode(decode([window[at]]))) == 1), None)
+        last, cut = ("a", cuts.start) if cut is None else (decode([window[cut]]), cut)
+        start, rest = decode(window[:cut]) or "a", decode(window[cut + 1 :]) or "a"
+        first = self._tokenizer.begun(encode(start) + encode(last))
+        while rest[1:] and len(first + encode(rest)) >= most_tokens - 1:
+            rest = rest[:-1]
+        return Passage([start, last], rest, first + encode(rest), len(first))
+
+
+def _spread(count: int, most: int) -> list[int]:
+    return sorted({int((i + 0.5) * count / most) for i in range(most)})
+
+
+def _read(path: Path, number: int) -> str:
+    try:
+        text = path.read_text("utf-8-sig")
+    except UnicodeError:
+        text = "\0"
+    if "\0" in text:
+        raise InvalidSamples(f"Sample {number} is not text in UTF-8. With format=litertlm, send a .txt saved as that.")
+    return text.strip()

@@ -1,0 +1,1 @@
+"""What the formats of plain TensorFlow ops share."""

@@ -1,0 +1,119 @@
+"""What the parity check adds on the GPU accelerator: how much of the model it took, and what float16 does to it."""
+
+import contextlib
+import dataclasses
+import math
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from jax2tflite.emitter.ir import Array
+from jax2tflite.emitter.parity.cases import Case, Cases
+from jax2tflite.emitter.parity.fidelity import Fidelity, shortfall
+from jax2tflite.emitter.parity.tracing import batches
+from jax2tflite.emitter.runtimes import Interpreter, RunFailed, Runtime, bind
+from jax2tflite.emitter.targets.gpu.runtime import LAVAPIPE, Accelerator
+from jax2tflite.emitter.tflite import Operator, operators, shape_of, type_of
+from jax2tflite.schemas import Check, Gpu, Obstacle, Options, Report
+
+LARGEST_HALF = 65504
+_LEAST_SNR = 30.0
+_MOST_OVERFLOWS = 5
+_NO_GPU = (
+    "No GPU ran the model, since LiteRT found no driver. Install your GPU's Vulkan driver, or Mesa's lavapipe, which "
+    f"needs no GPU: `make lavapipe` does so, and {LAVAPIPE} names its folder."
+)
+
+
+def loaded(devices: Sequence[Runtime], report: Report) -> list[Runtime]:
+    """Without an accelerator that has no driver."""
+    for gpu in (each for each in devices if isinstance(each, Accelerator)):
+        left, count = gpu.load(), len(operators(gpu.model))
+        report.gpu = Gpu(ops=count, adapter=gpu.adapter or None, delegated_ops=count - left if gpu.adapter else None)
+        why_not = f"No GPU ran the model, since its driver failed ({gpu.breakdown})." if gpu.breakdown else _NO_GPU
+        report.notes.append(f"The GPU accelerator took {count - left} of {count} ops." if gpu.adapter else why_not)
+    return [each for each in devices if not isinstance(each, Accelerator) or each.adapter]
+
+
+def survey(
+    report: Report, runtimes: Sequence[Runtime], cpu: Interpreter, signatures: Sequence[Cases], options: Options
+) -> None:
+    """After the verdict, which float16 does not change: an app can ask for float32."""
+    if not report.gpu or report.verdict != "pass":
+        return
+    if not (gpu := next((each.in_float16() for each in runtimes if isinstance(each, Accelerator)), None)):
+        report.summary += " No GPU ran it."
+        return
+    report.runtimes[gpu.name] = gpu.description
+    judge = Fidelity(min(_LEAST_SNR, math.inf if options.quantize == "none" else Fidelity.of(options).min_snr), 0.5)
+    tried = [(x, case, _checked(gpu, x, case, judge)) for x in signatures for case in x.ordinary[: gpu.most_samples]]
+    report.checks += [check for _, _, check in tried]
+    report.gpu.float16_snr = min((x.snr for *_, each in tried for x in each.outputs if x.snr is not None), default=None)
+    if failure := next((each for each in tried if each[2].failed), None):
+        cases, case, check = failure
+        with contextlib.suppress(RunFailed):
+            report.gpu.float16_overflows = _overflows(gpu, cpu, cases, case)
+        cause = "".join(f" {each}" for each in report.gpu.float16_overflows[:1]) or " No overflow was found."
+        report.notes.append(
+            f"In float16, the accelerator's default, {check.detail} on {check.sample}.{cause} "
+            "Have the app ask for float32, or keep the numbers smaller."
+        )
+
+
+def _checked(gpu: Accelerator, cases: Cases, case: Case, judge: Fidelity) -> Check:
+    sample = case.sample
+    check = Check(
+        signature=cases.entry.name,
+        sample=sample.name,
+        origin=sample.origin,
+        sizes=dict(sample.sizes),
+        runtime=gpu.name,
+        status="pass",
+        decisive=False,
+    )
+    try:
+        got = gpu.run(cases.entry, sample.inputs)
+    except RunFailed as reason:
+        return check.model_copy(update={"status": reason.status, "detail": f"the model {reason}"})
+    check.outputs = [judge(name, got[name], want, finite_only=True) for name, want in case.want.items()]
+    if wrong := next((x for x in check.outputs if not x.passed), None):
+        ratio = f"has a signal-to-noise ratio of {wrong.snr:g} dB" if shortfall(wrong) and wrong.snr else "differs"
+        check.status, check.detail = "fail", f"{wrong.name} {ratio}"
+    return check
+
+
+def _overflows(gpu: Accelerator, cpu: Interpreter, cases: Cases, case: Case) -> list[Obstacle]:
+    """The ops at which the numbers, as the CPU computes them, first leave float16's range."""
+    binding = bind(cpu.model, cases.entry)
+    main = [op for op in operators(gpu.model) if op.subgraph == binding.subgraph]
+    peaks = {index: _peak(case.sample.inputs[name]) for name, index in binding.inputs.items()}
+    peaks |= _peaks(main, cpu, cases, case.sample.inputs)
+    found = []
+    for op in main:
+        if all(peaks.get(i, 0) <= LARGEST_HALF or i in binding.inputs.values() for i in op.raw.inputs):
+            count = math.prod(shape_of(op.inputs[0])) / math.prod(shape_of(op.outputs[0])) if op.name == "MEAN" else 1
+            if (peak := peaks.get(op.raw.outputs[0], 0) * count) > LARGEST_HALF:
+                what = "Its sum" if count > 1 else "It"
+                reason = f"{what} reaches {peak:.3g}, and float16 ends at {LARGEST_HALF}."
+                # A mask's huge number is mostly harmless, so it is named last.
+                found.append((op.name.startswith("SELECT"), Obstacle(op=op.name, source=op.source, reason=reason)))
+    return [each for _, each in sorted(found, key=lambda pair: pair[0])][:_MOST_OVERFLOWS]
+
+
+def _peaks(
+    main: Sequence[Operator], cpu: Interpreter, cases: Cases, inputs: Mapping[str, Array]
+) -> Iterator[tuple[int, float]]:
+    binding, floats = bind(cpu.model, cases.entry), (op for op in main if type_of(op.outputs[0]) == "float32")
+    sizes = {op.raw.outputs[0]: math.prod(shape_of(op.outputs[0])) for op in floats}
+    with tempfile.TemporaryDirectory() as folder:
+        for number, batch in enumerate(batches(sizes)):
+            cpu.model.copy_with_outputs(binding.subgraph, batch, path := Path(folder, str(number)))
+            traced = dataclasses.replace(binding, outputs={str(index): int(index) for index in batch})
+            yield from zip(batch, map(_peak, cpu.worker.run(path, traced, inputs, delegated=True).outputs.values()))
+            path.unlink()
+
+
+def _peak(x: Array) -> float:
+    return float(np.abs(x[np.isfinite(x)]).max(initial=0)) if x.dtype.kind == "f" else 0

@@ -3,13 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jax2tflite.aliasing import alias
-
 if TYPE_CHECKING:
     from jax2tflite.emitter.pipeline import convert, inspect, verify
-
-if __name__ == "emitter":  # with a checkout on the path, Python finds this folder before aliases/
-    alias(__name__)
 
 __all__ = ["PRELOAD", "convert", "inspect", "verify"]
 

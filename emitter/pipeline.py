@@ -17,8 +17,8 @@ from jax2tflite.emitter.parity.tracing import Build
 from jax2tflite.emitter.provenance import Provenance
 from jax2tflite.emitter.reporting import Progress, Stopwatch, unchecked
 from jax2tflite.emitter.tflite import ModelFile, StoredModel
+from jax2tflite.files.folders import check_tokenizer, files_of
 from jax2tflite.schemas import Inspection, InvalidOption, InvalidSamples, Limits, Obstacle, Options, Report, Unsupported
-from jax2tflite.schemas.folders import check_tokenizer, files_of
 
 StrPath = str | os.PathLike[str]
 
@@ -65,7 +65,7 @@ def convert(
                 report = _plain_tensorflow(entries, programs, output, parity, stage)
             else:
                 report = _tflite(entries, programs, output, parity, provenance, stage)
-    report.name_files([path.name for path in by_signature(paths).values()], output.name)
+    report.artifacts = [path.name for path in by_signature(paths).values()]
     report.summarize_weights()
     report.seconds = stage.seconds()
     return report

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from jax2tflite.files.roles import is_macos_metadata
 from jax2tflite.schemas import PROVENANCE_ENTRY, Options
-from jax2tflite.schemas.roles import is_macos_metadata
 
 # These change how a model is checked, and the same model must have the same bytes.
 _NOT_IN_THE_MODEL = {"parity", "rtol", "atol", "min_snr", "min_top1", "max_kl", "metadata"}

@@ -2,7 +2,6 @@
 
 from importlib.metadata import version
 
-from jax2tflite.aliasing import alias
 from jax2tflite.schemas.devices import Candidate, FloatWeights, Gpu, LayerLoss, Microcontroller, Quantization
 from jax2tflite.schemas.inspection import Inspection, Tensor
 from jax2tflite.schemas.language import Language
@@ -37,8 +36,5 @@ from jax2tflite.schemas.report import (
     Report,
     Step,
 )
-
-if __name__ == "schemas":  # with a checkout on the path, Python finds this folder before aliases/
-    alias(__name__)
 
 VERSION = version("jax2tflite")

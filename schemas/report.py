@@ -8,9 +8,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from jax2tflite.schemas import calls
 from jax2tflite.schemas.devices import Gpu, Microcontroller, Quantization
-from jax2tflite.schemas.formats import FORMATS, download_name
 from jax2tflite.schemas.language import Language
 from jax2tflite.schemas.problem import Source, listed
 from jax2tflite.schemas.signature import Signature
@@ -196,14 +194,6 @@ class Report(BaseModel):
     language: Language | None = Field(None, description="With `format=litertlm`.")
     versions: dict[str, str] = Field({}, description="Of the packages that made and checked the model.")
     seconds: dict[str, float] = Field({}, description="By stage, in order. The stages' names may change.")
-
-    def name_files(self, artifacts: Sequence[str], model_file: str | None = None) -> None:
-        """Record the artifacts' names, and write the code that loads `model_file`, by default the download."""
-        self.artifacts = list(artifacts)
-        format_name = self.options.get("format", "tflite")
-        model_file = model_file or download_name(artifacts, FORMATS[format_name].extension)
-        for signature in self.signatures if self.backend else ():
-            signature.code = calls.code(signature, format_name, model_file)
 
     def summarize_weights(self) -> None:
         """End the summary with the arguments that are no longer inputs."""

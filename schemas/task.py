@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from jax2tflite.schemas import text
-from jax2tflite.schemas.folders import check_tokenizer, files_of
 from jax2tflite.schemas.options import Options
-from jax2tflite.schemas.problem import InvalidArtifact, InvalidOption, Problem, Refusal
+from jax2tflite.schemas.problem import Problem, Refusal
 
 Kind = Literal["convert", "inspect", "verify"]
 
@@ -37,15 +35,6 @@ class Input(BaseModel, frozen=True):
     path: Path
     """Absolute, or within the task's folder. It is a file, but for an Orbax checkpoint on this machine."""
 
-    @classmethod
-    def at(cls, part: str, path: Path, earlier: Sequence[Input] = ()) -> list[Input]:
-        """Those that a user's path stands for, beside the task's `earlier` inputs."""
-        samples = [file.path for file in earlier if file.part == "samples"]
-        files = [file.absolute() for file in files_of(part, path, samples)]
-        for file in files:
-            text.checked(str(file), f"The path {file}")
-        return [cls(part=part, filename=file.name, path=file) for file in files]
-
     @property
     def stem(self) -> str:
         return PurePosixPath(self.filename).stem
@@ -55,24 +44,6 @@ class Task(BaseModel, frozen=True):
     kind: Kind
     options: Options
     inputs: list[Input]
-
-    @classmethod
-    def of(cls, kind: Kind, options: Options, inputs: Sequence[Input]) -> Task:
-        """A task from a user's files, which must be the ones that its kind takes."""
-        task = cls(kind=kind, options=options, inputs=list(inputs))
-        artifacts = len(task.paths("artifact"))
-        if not artifacts:
-            raise InvalidArtifact("There is no artifact. Send it as the body, or as the form's part `artifact`.")
-        if artifacts > 1 and kind != "convert":
-            raise InvalidArtifact(f"There are {artifacts} artifacts, and {kind} takes one.")
-        if len(task.signatures) < artifacts or (artifacts > 1 and "" in task.signatures):
-            names = ", ".join(repr(file.filename) for file in inputs if file.part == "artifact")
-            raise InvalidArtifact(f"Each signature is named after its file, so these need distinct names: {names}.")
-        if kind == "verify" and len(task.paths("model")) != 1:
-            raise InvalidOption("Send the one .tflite to verify as the form's part `model`.")
-        if kind == "convert":
-            check_tokenizer([file.filename for file in inputs if file.part == "tokenizer"], options.format)
-        return task
 
     def paths(self, part: str) -> list[Path]:
         return [file.path for file in self.inputs if file.part == part]

@@ -1,7 +1,6 @@
 """Users' text, which is UTF-8 or is refused."""
 
 import re
-from pathlib import Path
 
 from jax2tflite.schemas.problem import InvalidOption
 
@@ -11,10 +10,3 @@ def checked(text: str, what: str) -> str:
     if re.search("[\ud800-\udfff]", text):
         raise InvalidOption(f"{what.encode(errors='backslashreplace').decode()} is not text in UTF-8. Save it as that.")
     return text.removeprefix("\N{BYTE ORDER MARK}")
-
-
-def read(path: Path) -> str:
-    """An option's value from a file. An empty one would leave the option without effect."""
-    if not (text := checked(path.read_text("utf-8", "surrogateescape"), str(path))):
-        raise InvalidOption(f"{path} is empty. Write it again, or leave its option out.")
-    return text

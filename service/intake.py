@@ -6,13 +6,14 @@ from pathlib import Path
 from types import TracebackType
 from typing import BinaryIO, Self
 
+from jax2tflite.execution.settings import PREFIX
+from jax2tflite.files.tasks import make_task
 from jax2tflite.schemas.options import Options
 from jax2tflite.schemas.problem import TooLarge
-from jax2tflite.schemas.task import Input, Kind, Task
+from jax2tflite.schemas.task import Input, Kind
 from jax2tflite.service.jobs.errands import Errand
 from jax2tflite.service.jobs.files import INPUTS
 from jax2tflite.service.jobs.ledger import Submission
-from jax2tflite.service.settings import PREFIX
 
 _MOST_FILES = 1000
 
@@ -58,7 +59,7 @@ class Intake:
     def submission(self, kind: Kind, options: Options, errand: Errand | None) -> Submission:
         self._close()
         digests = [digest.hexdigest() for digest in self._hashes]
-        return Submission(Task.of(kind, options, self._inputs), self._folder, digests, errand)
+        return Submission(make_task(kind, options, self._inputs), self._folder, digests, errand)
 
     def _close(self) -> None:
         if self._file:

@@ -13,15 +13,16 @@ import structlog
 import uvicorn
 from fastapi import FastAPI
 
+from jax2tflite.execution.addresses import is_loopback
+from jax2tflite.execution.settings import PREFIX, Misconfigured
 from jax2tflite.schemas.redaction import redact
 from jax2tflite.service import hooks, logs
-from jax2tflite.service.addresses import is_loopback
-from jax2tflite.service.api.app import create_app, create_worker_app
-from jax2tflite.service.api.context import Context
+from jax2tflite.service.http.app import create_app, create_worker_app
+from jax2tflite.service.http.context import Context
 from jax2tflite.service.jobs.disk import reserve_released
 from jax2tflite.service.jobs.worker import Worker
 from jax2tflite.service.node import Node
-from jax2tflite.service.settings import PREFIX, Misconfigured, Settings
+from jax2tflite.service.settings import Settings
 
 log = structlog.get_logger()
 

@@ -1,11 +1,11 @@
-"""Settings: the environment's JAX2TFLITE_* variables. docs/deployment.md describes each."""
+"""The service's settings: the environment's JAX2TFLITE_* variables. docs/deployment.md describes each."""
 
 from __future__ import annotations
 
 import base64
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any
 
 from pydantic import (
     AfterValidator,
@@ -16,26 +16,14 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     SecretStr,
-    ValidationError,
     model_validator,
 )
-from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+from pydantic_settings import NoDecode
 
-from jax2tflite.schemas.limits import Limits
-from jax2tflite.schemas.options import Options
-from jax2tflite.service.addresses import host_of
+from jax2tflite.execution.addresses import host_of
+from jax2tflite.execution.settings import PREFIX, TaskSettings
 
-PREFIX = "JAX2TFLITE_"
 _CALLBACK_SECRET = "`whsec_` and at least 24 bytes in base64, such as `whsec_$(openssl rand -base64 32)`"
-
-
-class Misconfigured(Exception):
-    """The program cannot start as it is set up. The message says what to change."""
-
-
-def _explain(mistake: Any) -> str:
-    name = f"{PREFIX}{'_'.join(map(str, mistake['loc'])).upper()}: " if mistake["loc"] else ""
-    return f"{name}{mistake['msg'].removeprefix('Value error, ')}."
 
 
 def _split(text: Any) -> Any:
@@ -49,38 +37,14 @@ def _host_names(entries: list[str]) -> list[str]:
     return names
 
 
-class TaskSettings(BaseSettings):
-    """What bears on one task, in the service and on the command line alike."""
-
-    model_config = SettingsConfigDict(
-        env_prefix=PREFIX, env_ignore_empty=True, env_nested_delimiter="_", env_nested_max_split=1, frozen=True
-    )
-
-    backend: Literal["tf", "direct"] = Options().backend
-    job_seconds: PositiveInt = 1800
-    memory_bytes: PositiveInt = 16 << 30
-    limit: Limits = Limits()
-
-    @classmethod
-    def load(cls, **flags: Any) -> Self:
-        """Read the environment. A flag that was given wins over it."""
-        try:
-            return cls(**{name: value for name, value in flags.items() if value is not None})
-        except ValidationError as error:
-            raise Misconfigured(" ".join(map(_explain, error.errors()))) from None
-
-    def options(self, given: dict[str, Any]) -> Options:
-        return Options.parse({"backend": self.backend, **given})
-
-
 class Settings(TaskSettings):
     data_dir: Path = Field(default_factory=lambda: Path.home() / ".local/share/jax2tflite")
     database_url: SecretStr | None = None
     storage_url: str | None = None
 
-    tokens: Annotated[list[SecretStr], NoDecode, BeforeValidator(_split)] = []
+    tokens: Annotated[list[SecretStr], NoDecode, BeforeValidator(_split)] = Field([])
     allow_anonymous: bool = False
-    allowed_hosts: Annotated[list[str], NoDecode, BeforeValidator(_split), AfterValidator(_host_names)] = []
+    allowed_hosts: Annotated[list[str], NoDecode, BeforeValidator(_split), AfterValidator(_host_names)] = Field([])
 
     upload_bytes: PositiveInt = 16 << 30
     queue_length: PositiveInt = 1000
@@ -89,7 +53,7 @@ class Settings(TaskSettings):
     drain_seconds: NonNegativeFloat = 25
     takeover_seconds: PositiveFloat = 20
 
-    callback_prefixes: Annotated[list[HttpUrl], NoDecode, BeforeValidator(_split)] = []
+    callback_prefixes: Annotated[list[HttpUrl], NoDecode, BeforeValidator(_split)] = Field([])
     callback_secret: SecretStr | None = None
 
     mlflow_url: HttpUrl | None = None

@@ -3,6 +3,8 @@ import os
 
 import pytest
 
+pytest_plugins = ["tests.service.fixtures"]
+
 os.environ.setdefault("JAX2TFLITE_DEBUG_PASSES", "1")
 gc.set_threshold(100_000, 20, 50)  # each full collection walks all of JAX and TensorFlow
 

@@ -15,15 +15,6 @@ from packaging.utils import canonicalize_name
 ROOT = Path(__file__).parents[1]
 ARTIFACT = ROOT / "examples/classifier.jaxexport"
 
-SHORT_NAMES = """
-import emitter, schemas.options, service.settings
-from schemas.problem import Refusal
-import jax2tflite.emitter, jax2tflite.schemas.options, jax2tflite.schemas.problem
-assert emitter is jax2tflite.emitter and schemas.options is jax2tflite.schemas.options
-assert Refusal is jax2tflite.schemas.problem.Refusal
-assert service.settings.__spec__.name == "jax2tflite.service.settings"
-"""
-
 
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):
@@ -45,19 +36,10 @@ def test_the_wheel_holds_each_source_file_once(installed):
 
     for part in ("emitter", "schemas", "service"):
         assert files(installed / "jax2tflite" / part) == files(ROOT / part)
-        assert not (installed / part).exists()
 
 
-def test_a_users_own_modules_do_not_get_in_the_way(installed, tmp_path):
-    for name in ("schemas", "service"):
-        (tmp_path / f"{name}.py").write_text("MINE = True")
-    code = f"""
-import pathlib, emitter, schemas, service
-from jax2tflite.schemas.options import Options
-report = emitter.convert(pathlib.Path({str(ARTIFACT)!r}), pathlib.Path("model.tflite"), Options(backend="direct"))
-print(report.verdict, schemas.MINE, service.MINE, emitter.__file__)
-"""
-    assert run(code, tmp_path, installed) == f"pass True True {installed}/jax2tflite/emitter/__init__.py"
+def test_the_wheel_holds_one_top_level_name(installed):
+    assert [path.name for path in installed.iterdir() if path.suffix != ".dist-info"] == ["jax2tflite"]
 
 
 def test_a_flax_module_takes_four_lines_beside_a_users_own_modules(installed, tmp_path):
@@ -71,12 +53,6 @@ print(model.report.verdict, np.allclose(model(x), module(x)), jax2tflite.__file_
 """
     assert run(code, tmp_path, installed) == f"pass True {installed}/jax2tflite/__init__.py"
     assert (installed / "jax2tflite/py.typed").exists()
-
-
-@pytest.mark.parametrize("where", ["wheel", "checkout"])
-def test_the_short_names_give_the_same_modules(installed, tmp_path, where):
-    site = installed if where == "wheel" else ROOT
-    assert run(SHORT_NAMES + "print(emitter.__file__)", tmp_path, site) == f"{site}/jax2tflite/emitter/__init__.py"
 
 
 def test_pip_would_take_every_pin():

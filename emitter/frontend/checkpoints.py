@@ -15,9 +15,9 @@ import safetensors
 
 from jax2tflite.emitter.frontend.artifact import original
 from jax2tflite.emitter.ir import Array, dtypes
+from jax2tflite.files.folders import checkpoint_among
+from jax2tflite.files.roles import ORBAX_METADATA, holds_only_arrays, members_of
 from jax2tflite.schemas import InvalidWeights, listed
-from jax2tflite.schemas.folders import checkpoint_among
-from jax2tflite.schemas.roles import ORBAX_METADATA, holds_only_arrays, members_of
 
 Arrays = dict[str, Array]
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from jax2tflite.emitter.frontend.entry import Entry, Port
 from jax2tflite.emitter.ir import Array, dims, dtypes
+from jax2tflite.files.roles import is_macos_metadata
 from jax2tflite.schemas import InvalidSamples, LimitExceeded, Limits, Origin, listed
-from jax2tflite.schemas.roles import is_macos_metadata
 from jax2tflite.schemas.signature import RENAMED_INPUTS
 
 EXPECTED = "expected_"

@@ -19,10 +19,11 @@ from numpy.typing import NDArray
 
 from jax2tflite.api.report import Report
 from jax2tflite.api.trees import Trees, as_array, flattened
+from jax2tflite.files.outputs import Output, deliver
+from jax2tflite.reports.snippets import name_files
 from jax2tflite.schemas.problem import InvalidOption
 from jax2tflite.schemas.signature import RENAMED_INPUTS
 from jax2tflite.schemas.task import MODEL
-from jax2tflite.service.outputs import Output, deliver
 
 
 class Model:
@@ -35,7 +36,7 @@ class Model:
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         deliver([(self._path, Output(path := Path(path)))], shutil.copyfile)
-        self.report.name_files(self.report.artifacts, path.name)  # The report's code then loads this file.
+        name_files(self.report, self.report.artifacts, path.name)  # The report's code then loads this file.
         return path
 
     def __bytes__(self) -> bytes:

@@ -3,22 +3,22 @@
 import html
 from typing import Any
 
+from jax2tflite.reports.html import report_html
+from jax2tflite.reports.text import evidence
 from jax2tflite.schemas import report
 from jax2tflite.schemas.problem import ParityFailed
-from jax2tflite.service import web
-from jax2tflite.service.cli import display
 
 
 class Report(report.Report):
     def __str__(self) -> str:
-        return f"{display.evidence(self)}Parity: {self.verdict}. {self.summary}"
+        return f"{evidence(self)}Parity: {self.verdict}. {self.summary}"
 
     def __repr__(self) -> str:
         return f"<Report {self.verdict}: {self.summary}>"
 
     def to_html(self) -> str:
         """One page that needs no other file."""
-        return web.report_html(self)
+        return report_html(self)
 
     def _repr_html_(self) -> str:
         """In a frame, which keeps the page's style from the notebook's, and the notebook's from it."""
@@ -37,4 +37,4 @@ class ParityError(ParityFailed):
 
     def __str__(self) -> str:
         remedy = 'This error\'s `report` has the details; parity="report" accepts the model as it is.'
-        return f"{self.report.summary}\n{display.evidence(self.report)}{remedy}"
+        return f"{self.report.summary}\n{evidence(self.report)}{remedy}"

@@ -11,13 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from jax2tflite.api.sources import File
-from jax2tflite.schemas import text
+from jax2tflite.execution import remote, supervisor
+from jax2tflite.execution.linux.launcher import Launcher
+from jax2tflite.execution.settings import PREFIX, TaskSettings
+from jax2tflite.files.tasks import inputs_at, make_task, read_option
 from jax2tflite.schemas.problem import Internal, Problem, Refusal, Unsupported
-from jax2tflite.schemas.task import Input, Kind, Outcome, Task
-from jax2tflite.service.cli import remote
-from jax2tflite.service.sandbox import supervisor
-from jax2tflite.service.sandbox.launcher import Launcher
-from jax2tflite.service.settings import PREFIX, TaskSettings
+from jax2tflite.schemas.task import Input, Kind, Outcome
 
 # Each loads its libraries on first use, and ends with this process.
 _LAUNCHERS = {backend: Launcher(backend) for backend in ("tf", "direct")}
@@ -43,11 +42,11 @@ class Request:
             (path := self.next_path()).write_bytes(file)
         else:
             path = Path(file)
-        found = Input.at(part, path, self._inputs)
+        found = inputs_at(part, path, self._inputs)
         self._inputs += [x.model_copy(update={"filename": filename or x.filename}) for x in found]
 
     def run(self, kind: Kind) -> Outcome:
-        task = Task.of(kind, self.options, self._inputs)
+        task = make_task(kind, self.options, self._inputs)
         try:
             if self.server:
                 # The server's default back end holds, unless one is set here.
@@ -79,7 +78,7 @@ def _as_text(name: str, value: Any) -> Any:
         case "metadata" | "quantize_recipe", Mapping():
             return json.dumps(dict(value))
         case "quantize_recipe", Path():
-            return text.read(value)
+            return read_option(value)
         case "quantize_skip", list() | tuple():
             return ",".join(value) or None
     return value

@@ -6,11 +6,12 @@ from urllib.parse import unquote
 
 import httpx
 
+from jax2tflite.execution.settings import PREFIX
 from jax2tflite.schemas.problem import InvalidOption, NotFound
 from jax2tflite.service.hooks.signing import sign
 from jax2tflite.service.jobs.errands import Errand
 from jax2tflite.service.node import Node
-from jax2tflite.service.settings import PREFIX, Settings
+from jax2tflite.service.settings import Settings
 
 HANDLER = "callback"
 _TIMEOUT_SECONDS = 15

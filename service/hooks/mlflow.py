@@ -10,6 +10,7 @@ import httpx
 import structlog
 from pydantic import ValidationError
 
+from jax2tflite.execution.settings import PREFIX
 from jax2tflite.schemas.formats import FORMATS
 from jax2tflite.schemas.job import Job
 from jax2tflite.schemas.problem import Busy, InvalidEvent, NotFound, Problem, Refusal, Unauthorized, Unavailable
@@ -23,7 +24,6 @@ from jax2tflite.service.intake import Intake
 from jax2tflite.service.jobs import errands
 from jax2tflite.service.jobs.errands import Errand
 from jax2tflite.service.node import Node
-from jax2tflite.service.settings import PREFIX
 
 log = structlog.get_logger()
 

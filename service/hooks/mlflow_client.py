@@ -16,9 +16,10 @@ from urllib.parse import quote, urlsplit
 
 import httpx
 
+from jax2tflite.execution.settings import PREFIX
 from jax2tflite.schemas.problem import InvalidArtifact, Refusal, TooLarge
 from jax2tflite.schemas.registry import ModelVersion
-from jax2tflite.service.settings import PREFIX, Settings
+from jax2tflite.service.settings import Settings
 
 _ARTIFACTS = "/api/2.0/mlflow-artifacts/artifacts"
 _PROXIED = "mlflow-artifacts"

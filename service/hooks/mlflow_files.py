@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-from jax2tflite.schemas import roles
-from jax2tflite.schemas.folders import TOKENIZER_FILES
+from jax2tflite.files import roles
+from jax2tflite.files.folders import TOKENIZER_FILES
 from jax2tflite.schemas.options import Options
 from jax2tflite.schemas.problem import InvalidWeights
 from jax2tflite.service.hooks.mlflow_client import Mlflow

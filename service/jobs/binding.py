@@ -8,10 +8,11 @@ import secrets
 
 import sqlalchemy as sa
 
+from jax2tflite.execution.settings import PREFIX, Misconfigured
 from jax2tflite.schemas.job import UNFINISHED
 from jax2tflite.service.jobs.database import Database, identity, runs
 from jax2tflite.service.jobs.files import OWNER, Files
-from jax2tflite.service.settings import PREFIX, Misconfigured, Settings
+from jax2tflite.service.settings import Settings
 
 
 class Binding:

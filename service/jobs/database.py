@@ -8,8 +8,9 @@ import sqlalchemy as sa
 from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer, EnqueueOptions
 from sqlalchemy.dialects import postgresql, sqlite
 
+from jax2tflite.execution.settings import PREFIX, Misconfigured
 from jax2tflite.service.jobs.disk import make_private
-from jax2tflite.service.settings import PREFIX, Misconfigured, Settings
+from jax2tflite.service.settings import Settings
 
 APPLICATION = "jax2tflite"
 # The version of everything stored: these tables, the layout of the files and the workflows' arguments. It is not the

@@ -12,9 +12,10 @@ from pathlib import Path
 from obstore.exceptions import BaseError
 from obstore.store import LocalStore, ObjectStore, S3Store, from_url
 
+from jax2tflite.execution.settings import PREFIX, Misconfigured
 from jax2tflite.service.jobs.database import STORE_VERSION
 from jax2tflite.service.jobs.disk import private_folder
-from jax2tflite.service.settings import PREFIX, Misconfigured, Settings
+from jax2tflite.service.settings import Settings
 
 _ROOT = f"v{STORE_VERSION}/runs"
 _CHUNK_BYTES = 8 << 20

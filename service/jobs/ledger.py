@@ -19,6 +19,8 @@ from typing import Any, TypeVar
 import sqlalchemy as sa
 import structlog
 
+from jax2tflite.execution.settings import PREFIX
+from jax2tflite.reports.snippets import name_files
 from jax2tflite.schemas import VERSION
 from jax2tflite.schemas.job import UNFINISHED, Job, JobPage, Readiness, Status, StoredFile
 from jax2tflite.schemas.problem import Busy, NoResult, NotFound, NotReady, ParityFailed
@@ -31,7 +33,7 @@ from jax2tflite.service.jobs.disk import reserve_released
 from jax2tflite.service.jobs.errands import Errand
 from jax2tflite.service.jobs.files import Files
 from jax2tflite.service.jobs.fingerprint import fingerprint
-from jax2tflite.service.settings import PREFIX, Settings
+from jax2tflite.service.settings import Settings
 
 log = structlog.get_logger()
 T = TypeVar("T")
@@ -315,7 +317,7 @@ def _renamed_report(connection: sa.Connection, row: sa.Row[Any]) -> bytes | None
     report = Report.model_validate_json(stored)
     if "artifacts" not in report.model_fields_set:
         return None
-    report.name_files(row.artifacts)
+    name_files(report, row.artifacts)
     return report.model_dump_json(indent=2).encode()
 
 

@@ -10,6 +10,8 @@ from typing import NamedTuple, TypeVar
 
 import structlog
 
+from jax2tflite.execution import supervisor
+from jax2tflite.execution.linux.launcher import Launcher
 from jax2tflite.schemas.job import UNFINISHED, StoredFile
 from jax2tflite.schemas.problem import Internal, LimitExceeded, Unavailable
 from jax2tflite.schemas.task import REPORT, RESULTS, Outcome, Task, Watcher
@@ -18,8 +20,6 @@ from jax2tflite.service.jobs import database
 from jax2tflite.service.jobs.files import INPUTS
 from jax2tflite.service.jobs.runs import Claim, status_of
 from jax2tflite.service.node import Node
-from jax2tflite.service.sandbox import supervisor
-from jax2tflite.service.sandbox.launcher import Launcher
 
 log = structlog.get_logger()
 T = TypeVar("T")

@@ -9,6 +9,7 @@ from typing import Any
 
 from dbos import DBOS, DBOSConfig, DBOSPortableJSONSerializer
 
+from jax2tflite.execution.linux.launcher import Launcher
 from jax2tflite.service.jobs import errands
 from jax2tflite.service.jobs.database import APPLICATION, ERRANDS, RUNS, STORE_VERSION
 from jax2tflite.service.jobs.errands import Errand, Handler
@@ -16,7 +17,6 @@ from jax2tflite.service.jobs.keeper import Chores, Keeper
 from jax2tflite.service.jobs.ledger import new_id
 from jax2tflite.service.jobs.runner import Runner
 from jax2tflite.service.node import Node
-from jax2tflite.service.sandbox.launcher import Launcher
 
 _POLL_SECONDS = {RUNS: 0.05, ERRANDS: 0.25}
 _ERRANDS_AT_ONCE = 8

@@ -12,15 +12,16 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import HTMLResponse, JSONResponse
 from pydantic import BaseModel, ValidationError
 
+from jax2tflite.reports.html import REPORT_POLICY, report_html
 from jax2tflite.schemas import VERSION, problem
 from jax2tflite.schemas.inspection import Inspection
 from jax2tflite.schemas.job import Job
 from jax2tflite.schemas.report import Report
 from jax2tflite.schemas.task import INSPECTION, REPORT
-from jax2tflite.service.api import problems, upload
-from jax2tflite.service.api.context import Context, Service, authorize
+from jax2tflite.service.http import problems, upload
+from jax2tflite.service.http.context import Context, Service, authorize
 from jax2tflite.service.web import controls, sorting
-from jax2tflite.service.web.rendering import PAGE_POLICY, REPORT_POLICY, render, report_html
+from jax2tflite.service.web.rendering import PAGE_POLICY, render
 
 Document = TypeVar("Document", bound=BaseModel)
 

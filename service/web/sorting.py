@@ -4,7 +4,7 @@ from pathlib import PurePosixPath
 
 from pydantic import BaseModel
 
-from jax2tflite.schemas import roles
+from jax2tflite.files import roles
 
 ASK, SKIP = "", "skip"
 

@@ -88,7 +88,7 @@ def test_the_callers_settings_hold_and_stay():
 
 
 def test_the_package_loads_nothing_heavy_until_it_is_used():
-    code = "import sys, jax2tflite, jax2tflite.schemas, jax2tflite.service.cli; print(dir(jax2tflite), *sys.modules)"
+    code = "import sys, jax2tflite, jax2tflite.schemas, jax2tflite.cli; print(dir(jax2tflite), *sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True)
     assert "'convert'" in loaded
     assert not {"jax", "numpy", "jax2tflite.api"} & set(loaded.split())

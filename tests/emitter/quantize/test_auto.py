@@ -9,8 +9,8 @@ import pytest
 
 from jax2tflite.emitter.quantize import calibration
 from jax2tflite.emitter.reporting import Stopwatch
+from jax2tflite.reports.html import report_html
 from jax2tflite.schemas.problem import InvalidOption, InvalidSamples
-from jax2tflite.service.web.rendering import report_html
 from tests.emitter.quantize.models import Subject, conv, weight
 from tests.support import rand
 

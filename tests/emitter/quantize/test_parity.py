@@ -8,9 +8,9 @@ import pytest
 from jax2tflite.emitter.parity.fidelity import Fidelity, divergence, shortfall, snr
 from jax2tflite.emitter.runtimes import OLD_RUNTIME
 from jax2tflite.emitter.tflite.kernels import KERNELS
+from jax2tflite.reports.html import report_html
+from jax2tflite.reports.text import evidence
 from jax2tflite.schemas.options import Options
-from jax2tflite.service.cli.display import evidence
-from jax2tflite.service.web.rendering import report_html
 from tests.emitter.quantize.models import Subject, cnn, language_model
 from tests.service.harness import needs
 from tests.support import rand

@@ -10,10 +10,11 @@ from unittest import mock
 import pytest
 from obstore.store import from_url
 
+from jax2tflite.execution.settings import Misconfigured
 from jax2tflite.service.jobs.database import identity, jobs, runs
 from jax2tflite.service.jobs.files import OWNER
 from jax2tflite.service.node import Node
-from jax2tflite.service.settings import Misconfigured, Settings
+from jax2tflite.service.settings import Settings
 from tests.service.harness import cli, free_ports
 from tests.service.jobs.nodes import STORE_V1, accept, copy_version_1, keeper_of
 

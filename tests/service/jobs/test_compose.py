@@ -7,9 +7,10 @@ from unittest import mock
 import pytest
 import sqlalchemy as sa
 
-from jax2tflite.service.cli.arguments import parser
+from jax2tflite.cli.arguments import parser
+from jax2tflite.execution.settings import PREFIX
 from jax2tflite.service.jobs.database import Database
-from jax2tflite.service.settings import PREFIX, Settings
+from jax2tflite.service.settings import Settings
 from tests.service.harness import ROOT, environment, needs, tool
 
 

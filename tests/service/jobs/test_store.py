@@ -11,6 +11,7 @@ from unittest import mock
 import pytest
 import sqlalchemy as sa
 
+from jax2tflite.reports.snippets import name_files
 from jax2tflite.schemas.report import Report
 from jax2tflite.schemas.task import REPORT, Outcome
 from jax2tflite.service.jobs import fingerprint
@@ -75,7 +76,7 @@ def test_an_earlier_releases_jobs_keep_the_expiry_and_the_names_that_the_api_sho
     # As if the job had joined a run of other files, whose report names them.
     [stored] = tmp_path.rglob(done.files["report"].sha256)
     report = Report.model_validate_json(stored.read_bytes())
-    report.name_files([])
+    name_files(report, [])
     stored.write_text(report.model_dump_json())
     with worker.database.engine.begin() as transaction:
         transaction.execute(jobs.update().values(artifacts=["mine.jaxexport"]))

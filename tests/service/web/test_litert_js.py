@@ -11,7 +11,7 @@ import pytest
 
 from jax2tflite.schemas import InvalidOption
 from tests.emitter.formats.test_guides import FEATURES, blocks, command, follow
-from tests.service.web.test_calls import logged_by
+from tests.reports.test_snippets import logged_by
 from tests.support import assert_matches, convert, export, rand
 
 ON_BOTH = """

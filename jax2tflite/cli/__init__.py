@@ -1,0 +1,41 @@
+"""The `jax2tflite` command. Each subcommand imports only what it needs, so that a local conversion starts at once."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+
+from jax2tflite.cli.arguments import parser
+from jax2tflite.execution.settings import Misconfigured
+from jax2tflite.schemas.problem import Refusal
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    given = parser().parse_args(arguments)
+    # As an exception, so that children are killed and temporary files removed.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        return _operate(given) if given.command in ("serve", "worker") else _perform(given)
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except (Misconfigured, Refusal, OSError) as error:
+        print(f"jax2tflite: {error}", file=sys.stderr)
+        return 2 if isinstance(error, Misconfigured) else 1
+
+
+def _perform(given: argparse.Namespace) -> int:
+    from jax2tflite.cli import commands
+
+    return commands.perform(given)
+
+
+def _operate(given: argparse.Namespace) -> int:
+    from jax2tflite.service import server
+    from jax2tflite.service.settings import Settings
+
+    settings = Settings.load(data_dir=given.data_dir)
+    if given.command == "serve":
+        server.serve(settings, given.host, given.port, with_worker=not given.no_worker)
+    else:
+        server.work(settings, given.host, given.metrics_port)
+    return 0

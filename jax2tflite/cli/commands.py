@@ -1,0 +1,99 @@
+"""`convert`, `inspect` and `verify`: one task, done here or by a server, and its results put in place."""
+
+import argparse
+import sys
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jax2tflite.cli import destinations, display
+from jax2tflite.cli.destinations import HTML, JUNIT, PRODUCTS, RECIPE
+from jax2tflite.execution import child, supervisor
+from jax2tflite.execution.settings import Misconfigured, TaskSettings
+from jax2tflite.files.outputs import Output, deliver
+from jax2tflite.files.tasks import inputs_at, make_task, read_option
+from jax2tflite.reports import text
+from jax2tflite.reports.snippets import name_files
+from jax2tflite.schemas.inspection import Inspection
+from jax2tflite.schemas.options import Options
+from jax2tflite.schemas.problem import InvalidOption
+from jax2tflite.schemas.report import Report
+from jax2tflite.schemas.task import INSPECTION, MODEL, PARTS, REPORT, Input, Outcome, Task
+
+
+def perform(given: argparse.Namespace) -> int:
+    with destinations.claimed(given) as outputs:
+        settings, options = TaskSettings.load(), _options(given)
+        task = make_task(given.command, settings.options(options), _inputs(given))
+        if RECIPE in outputs and task.options.quantize == "none":
+            raise InvalidOption("--save-recipe has no effect without --quantize.")
+
+        scratch = outputs[MODEL].scratch() if MODEL in outputs else tempfile.TemporaryDirectory(prefix="jax2tflite-")
+        with scratch as name:
+            outcome = _run(given, task, options, settings, folder := Path(name))
+            report = _rendered_report(folder, task, outputs)
+            due = [x for x in outputs if (folder / x).exists() and not (outcome.problem and x in PRODUCTS)]
+            deliver([(folder / result, outputs[result]) for result in due])
+            _conclude(given, outcome, report, folder)
+    return 1 if outcome.problem else 0
+
+
+def _run(
+    given: argparse.Namespace, task: Task, options: dict[str, Any], settings: TaskSettings, folder: Path
+) -> Outcome:
+    with display.progress(given.quiet) as watch:
+        if not given.server:
+            return supervisor.run(task, folder, settings, child.start, watch)
+        from jax2tflite.execution import remote
+
+        # The server's default back end holds, unless one is set here.
+        chosen = {**settings.model_dump(include={"backend"}, exclude_unset=True), **options}
+        return remote.run(task, chosen, folder, given.server, watch)
+
+
+def _options(given: argparse.Namespace) -> dict[str, Any]:
+    options = {name: value for name in Options.model_fields if (value := getattr(given, name)) is not None}
+    if isinstance(recipe := given.quantize_recipe, Path):
+        try:
+            options["quantize_recipe"] = read_option(recipe)
+        except (OSError, InvalidOption) as error:
+            raise Misconfigured(f"--quantize-recipe takes a JSON object or a file of one: {error}") from None
+    return options
+
+
+def _inputs(given: argparse.Namespace) -> list[Input]:
+    inputs: list[Input] = []
+    for part in PARTS[given.command]:
+        files = [file for path in getattr(given, part) or () for file in inputs_at(part, path, inputs)]
+        inputs += dict.fromkeys(files) if part == "weights" else files  # An index may come with its shards.
+    return inputs
+
+
+def _rendered_report(folder: Path, task: Task, wanted: Mapping[str, Output]) -> Report | None:
+    """The task's report, if it left one, with the forms of it that are wanted written beside it."""
+    if not (folder / REPORT).exists():
+        return None
+    report = Report.model_validate_json((folder / REPORT).read_bytes())
+    if MODEL in wanted and not wanted[MODEL].is_stream:
+        name_files(report, task.filenames, wanted[MODEL].path.name)
+        (folder / REPORT).write_text(report.model_dump_json(indent=2), "utf-8")
+    if report.quantization:
+        (folder / RECIPE).write_text(report.quantization.recipe_json, "utf-8")
+    for name in wanted.keys() & {HTML, JUNIT}:
+        from jax2tflite.reports import html, junit
+
+        (folder / name).write_text((html.report_html if name == HTML else junit.junit_xml)(report), "utf-8")
+    return report
+
+
+def _conclude(given: argparse.Namespace, outcome: Outcome, report: Report | None, folder: Path) -> None:
+    if report and not given.quiet:
+        print(text.evidence(report), end="", file=sys.stderr)
+    if outcome.problem:
+        print(display.refusal(outcome.problem, outcome.last_words), file=sys.stderr)
+    elif given.command == "inspect":
+        document = (folder / INSPECTION).read_text()
+        print(document if given.json else text.inspection(Inspection.model_validate_json(document)))
+    elif not given.quiet:
+        print(display.success(outcome, getattr(given, "output", None)), file=sys.stderr)

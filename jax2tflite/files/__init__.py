@@ -1,0 +1,7 @@
+"""The user's files.
+
+roles    classifies a file as an artifact, samples or weights
+folders  expands a path to the files that it stands for
+tasks    builds a task from those files
+outputs  writes results atomically to the user's paths
+"""

@@ -1,0 +1,74 @@
+"""The files that a path on this machine stands for. `roles` says which of a folder's files is what."""
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path, PurePosixPath
+
+from jax2tflite.files.roles import ORBAX_METADATA, Listing, is_index
+from jax2tflite.schemas.problem import InvalidOption, InvalidTokenizer, InvalidWeights, listed
+
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "generation_config.json",
+    "config.json",
+)
+WRITE_A_TOKENIZER = "`AutoTokenizer.from_pretrained(name).save_pretrained(folder)` writes one."
+_ORBAX_DEPTH = 4
+"""A run's folder may hold a `CheckpointManager`'s, which has one for each step, and in that one for each item."""
+
+
+def files_of(part: str, path: Path, samples: Iterable[Path] = ()) -> list[Path]:
+    """What a path that a user gives for this part stands for. Only an Orbax checkpoint stays a folder.
+
+    `samples` are the files that the user gave as those, which are no candidates in a folder of weights.
+    """
+    if not path.exists():
+        raise InvalidOption(f"{path} does not exist.")
+    if part == "weights" and path.is_dir():
+        marks = [mark for depth in range(_ORBAX_DEPTH) for mark in path.glob("*/" * depth + ORBAX_METADATA)]
+        taken = {os.path.realpath(x) for x in samples}
+        files = {x for x in (*path.iterdir(), *marks) if os.path.realpath(x) not in taken}
+        return checkpoint_among(files, path, str(path))
+    if part == "tokenizer" and path.is_dir():
+        if not (path / TOKENIZER_FILES[0]).is_file():
+            raise InvalidTokenizer(f"{path} holds no tokenizer.json. {WRITE_A_TOKENIZER}")
+        return [path / name for name in TOKENIZER_FILES if (path / name).is_file()]
+    if not path.is_file():
+        raise InvalidOption(f"{path} is not a regular file.")
+    if part == "weights" and is_index(path):
+        beside = _listing(path.parent.iterdir(), path.parent, str(path.absolute().parent))
+        return [path.parent / shard for shard in beside.shards_of(PurePosixPath(path.name))]
+    return [path]
+
+
+def check_tokenizer(names: Sequence[str], format_name: str) -> None:
+    """Its files are told apart by their published names."""
+    if names and format_name != "litertlm":
+        raise InvalidOption("`tokenizer` has no effect without format=litertlm.")
+    if odd := [repr(name) for name in names if name not in TOKENIZER_FILES or names.count(name) > 1]:
+        raise InvalidTokenizer(
+            f"The tokenizer has the files {listed(odd)}. Send each once, by its name: {listed(TOKENIZER_FILES)}."
+        )
+    if format_name == "litertlm" and TOKENIZER_FILES[0] not in names:
+        raise InvalidTokenizer(
+            "format=litertlm needs `tokenizer`: the model's Hugging Face folder, or its tokenizer.json and the JSON "
+            f"files beside that. {WRITE_A_TOKENIZER}"
+        )
+
+
+def checkpoint_among(paths: Iterable[Path], folder: Path, where: str) -> list[Path]:
+    """The one checkpoint among these paths in `folder`, which the user has said holds weights."""
+    listing = _listing(paths, folder, where)
+    if found := listing.checkpoint("give the checkpoint's own files as `weights`"):
+        return [folder / path for path in found]
+    samples = [str(path) for path in listing.having("samples")]
+    hint = f" These are taken for samples: {listed(samples)}. If one is weights, give that file." if samples else ""
+    raise InvalidWeights(f"{where} holds no .safetensors, .msgpack or .npz of weights, and no Orbax checkpoint.{hint}")
+
+
+def _listing(paths: Iterable[Path], folder: Path, where: str) -> Listing:
+    files = (PurePosixPath(path.relative_to(folder)) for path in paths if path.is_file())
+    return Listing(files, lambda path: (folder / path).open("rb"), where)

@@ -1,0 +1,7 @@
+"""Renders a parity report.
+
+text      for a terminal
+html      as a self-contained page, with `templates/` and `plots`
+junit     as JUnit XML
+snippets  the code that calls the model, in each language
+"""

@@ -1,0 +1,51 @@
+"""Swift, with the TensorFlowLiteSwift pod."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from jax2tflite.reports.snippets.common import lacking, real, remark, stored
+from jax2tflite.schemas.signature import ModelTensor, Signature
+
+_TYPES = {
+    "float64": "Double",
+    "float32": "Float",
+    "float16": "Float16",
+    "int64": "Int64",
+    "int32": "Int32",
+    "int16": "Int16",
+    "uint8": "UInt8",
+    "bool": "Bool",
+}
+
+
+def litert(signature: Signature, file: str) -> Iterator[str]:
+    if refusal := lacking(signature.tensors, _TYPES, "TensorFlowLiteSwift"):
+        yield from refusal
+        return
+    yield from ("import Foundation", "import TensorFlowLite", "")
+    yield "func callModel() throws {"
+    yield f"    let path = Bundle.main.path(forResource: {_quoted(file)}, ofType: nil)!"
+    yield f"    let runner = try Interpreter(modelPath: path).signatureRunner(with: {_quoted(signature.name)})"
+    for x in (x for x in signature.inputs if x.is_symbolic):
+        yield f"    try runner.resizeInput(named: {_quoted(x.name)}, toShape: {x.example_shape})"
+    yield "    try runner.invoke(with: ["
+    yield from [f"        {_quoted(x.name)}: {_zeros(x)}, // {remark(x)}{stored(x)}" for x in signature.inputs] or [":"]
+    yield "    ])"
+    for position, x in enumerate(signature.outputs):
+        yield f"    let output{position} = try runner.output(named: {_quoted(x.name)}).data // {remark(x)}"
+        yield f"        .withUnsafeBytes {{ Array($0.bindMemory(to: {_TYPES[x.dtype]}.self)) }}"
+        scaled = "" if x.scale is None else f".map {{ {real(x, 'Float($0)')} }}"
+        yield f"    print(output{position}{scaled})"
+    yield "}"
+
+
+def _zeros(tensor: ModelTensor) -> str:
+    zero = "false" if tensor.dtype == "bool" else tensor.zero_point or 0
+    array = f"[{_TYPES[tensor.dtype]}](repeating: {zero}, count: {tensor.example_size})"
+    return f"{array}.withUnsafeBytes {{ Data($0) }}"
+
+
+def _quoted(text: str) -> str:
+    plain = (letter if letter.isprintable() and letter not in '"\\' else f"\\u{{{ord(letter):x}}}" for letter in text)
+    return f'"{"".join(plain)}"'

@@ -18,7 +18,7 @@ from jax2tflite.emitter.parity.samples import Sample, read_samples, write_sample
 from jax2tflite.emitter.parity.steadiness import Steadiness
 from jax2tflite.emitter.parity.tracing import Build, BuildTracer, Replay, Tracer
 from jax2tflite.emitter.parity.trial import Trial
-from jax2tflite.emitter.runtimes import OLD_RUNTIME, Compiled, Interpreter, Runtime, RuntimeMissing, Worker, arm
+from jax2tflite.emitter.runtimes import Compiled, Interpreter, Runtime, RuntimeMissing, Worker, arm
 from jax2tflite.emitter.targets.gpu import check as accelerated
 from jax2tflite.emitter.tflite import ModelFile, StoredModel
 from jax2tflite.schemas import Culprit, Limits, Options, Report
@@ -176,9 +176,9 @@ def _run(trials: Sequence[Trial], runtimes: Sequence[Runtime]) -> tuple[list[Run
                 trial.run(runtime, probing=runtime is runtimes[0])
             working.append(runtime)
         except RuntimeMissing as reason:
-            setting = arm.ARM if isinstance(runtime, arm.Emulated) else OLD_RUNTIME * (runtime.name == "tflite_runtime")
-            remedy = f"Correct or unset {setting}" if setting else "Install it again"
-            missing.append(f"The check could not run: {reason}. {remedy}, or accept the model with parity=report.")
+            missing.append(
+                f"The check could not run: {reason}. {reason.remedy}, or accept the model with parity=report."
+            )
         if any(check.status == "hang" and check.decisive for trial in trials for check in trial.checks):
             break  # the verdict is settled, and each further runtime would take as long
     return working, missing

@@ -147,3 +147,7 @@ def untried(conditions: Sequence[Condition]) -> list[str]:
 
 def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def could_not_run(reason: Exception, remedy: str) -> str:
+    return f"The check could not run: {reason}. {remedy}, or accept the model with parity=report."

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.ir import Array
-from jax2tflite.emitter.runtimes.interpreter import Interpreter, Worker
+from jax2tflite.emitter.runtimes.interpreter import INTERPRETERS, Interpreter, Worker
 from jax2tflite.emitter.runtimes.runtime import RunFailed
 
 ARM = "JAX2TFLITE_ARM"
@@ -18,7 +18,7 @@ CORE = "cortex-a76"
 
 
 def command(root: Path) -> list[str]:
-    """The emulator's, up to its last option, and then Python's."""
+    """The emulator with its options, and then Python."""
     return [str(root / "usr/bin/qemu-aarch64-static"), "-cpu", CORE, "-L", str(root), str(root / "usr/bin/python3.11")]
 
 
@@ -26,7 +26,8 @@ def worker(package: str, seconds: float) -> Worker | None:
     if not (folder := os.environ.get(ARM)):
         return None
     root = Path(folder).absolute()
-    return Worker([*command(root), "-P", "-s"], package, seconds, environment={"PYTHONPATH": str(root / package)})
+    python, environment = [*command(root), "-P", "-s"], {"PYTHONPATH": str(root / package)}
+    return Worker.running(INTERPRETERS, package, seconds, python, environment=environment, setting=ARM)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -22,7 +22,7 @@ class Compiled:
     worker: Worker
     model: ModelFile
     path: Path
-    way: str = "cpu"
+    mode: str = "cpu"
     """The hardware that it may use and, for a GPU, the precision."""
     keeps_infinity: bool = True
     is_decisive: bool = True
@@ -56,7 +56,7 @@ class Compiled:
         results = self._exchange(
             [as_stored(inputs[name], tensor) for name, tensor in taken.items()],
             model=str(self.path),
-            way=self.way,
+            mode=self.mode,
             signature=entry.name,
             inputs=list(taken),
             outputs={name: (shapes[name], type_of(tensor)) for name, tensor in given.items()},

@@ -21,7 +21,7 @@ from jax2tflite.emitter.tflite import StoredModel
 
 OLD_RUNTIME = "JAX2TFLITE_OLD_RUNTIME"
 
-_WORKER = Path(__file__).with_name("interpreter_worker.py")
+_MAIN, INTERPRETERS = Path(__file__).with_name("worker_main.py"), Path(__file__).with_name("interpreter_worker.py")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,37 +34,41 @@ class Run:
 
 
 class Worker:
-    """The process of one interpreter package. It starts at once, to load while the model is still being made."""
+    """The process of one runtime package. It starts at once, so that it loads while the model is being made."""
 
     def __init__(
-        self,
-        python: list[str],
-        package: str,
-        seconds: float,
-        script: Path = _WORKER,
-        environment: Mapping[str, str] = {},
+        self, command: list[str], package: str, seconds: float, environment: Mapping[str, str] = {}, setting: str = ""
     ) -> None:
+        """`setting` is the environment variable that chose the command, if one did."""
         self._environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1", **environment}
-        self.package, self.version, self._seconds = package, "", seconds
-        self._command = [*python, str(script), package]
+        self.package, self.version, self._seconds, self._setting = package, "", seconds, setting
+        self._command = [*command, package]
         self._folder = tempfile.TemporaryDirectory(prefix="parity-")
         self._log, self._arrays = Path(self._folder.name, "log"), Path(self._folder.name, "arrays.npz")
         self._process: subprocess.Popen[str] | None = None
         self._start()
 
     @classmethod
+    def running(
+        cls, script: Path, package: str, seconds: float, python: Sequence[str] = (sys.executable, "-P"), **rest: Any
+    ) -> Self:
+        """A worker for a script of `worker_main`."""
+        return cls([*python, str(_MAIN), str(script)], package, seconds, **rest)
+
+    @classmethod
     def current(cls, seconds: float, environment: Mapping[str, str] = {}) -> Self:
-        return cls([sys.executable, "-P"], "ai_edge_litert", seconds, environment=environment)
+        return cls.running(INTERPRETERS, "ai_edge_litert", seconds, environment=environment)
 
     @classmethod
     def old(cls, seconds: float) -> Self | None:
-        python = os.environ.get(OLD_RUNTIME)
-        return cls([python, "-I"], "tflite_runtime", seconds) if python else None
+        if not (python := os.environ.get(OLD_RUNTIME)):
+            return None
+        return cls.running(INTERPRETERS, "tflite_runtime", seconds, [python, "-I"], setting=OLD_RUNTIME)
 
     @property
     def log(self) -> str:
-        """What its last process has printed."""
-        return self._log.read_text(errors="replace")
+        """What the process has printed since the last request began."""
+        return self._log.read_bytes()[self._log_start :].decode(errors="replace")
 
     def close(self) -> None:
         self._stop()
@@ -81,11 +85,11 @@ class Worker:
         ones: Sequence[int] = (),
         shapes: int = 0,
     ) -> Run:
-        """The tensors in `ones` are filled with 1, and so many of the first have their `shapes` told."""
+        """Fills the tensors in `ones` with 1, and also returns the shapes of the first `shapes` tensors."""
         outputs, answer = self.exchange(
             [inputs[name] for name in binding.inputs],
             model=str(model),
-            way="xnnpack" if delegated else "builtin",
+            mode="xnnpack" if delegated else "builtin",
             subgraph=binding.subgraph,
             inputs=list(binding.inputs.values()),
             outputs=list(binding.outputs.values()),
@@ -96,7 +100,7 @@ class Worker:
         return Run(dict(zip(binding.outputs, outputs)), answer["seconds"], answer["partitions"], answer["shapes"])
 
     def exchange(self, arrays: Sequence[Array], **request: Any) -> tuple[list[Array], Any]:
-        """`request`, with arrays each way."""
+        """Like `request`, but sends and receives arrays too."""
         np.savez(self._arrays, *arrays)
         answer = self.request(arrays=str(self._arrays), **request)
         with np.load(self._arrays) as archive:
@@ -106,11 +110,11 @@ class Worker:
         """The script's answer. Raises `RunFailed` or `RuntimeMissing`."""
         answer = self._ask(seconds=self._seconds, **request)
         if "error" in answer:
-            raise RunFailed("error", f"does not run: {' '.join(answer['error'].split())[:300].rstrip('.')}")
+            raise RunFailed.error(answer["error"])
         return answer
 
     def _start(self) -> None:
-        self._greeted = False
+        self._greeted, self._log_start = False, 0
         with self._log.open("w") as log:
             try:
                 pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log, "text": True}
@@ -130,8 +134,11 @@ class Worker:
         if not self._greeted:
             if not (greeting := self._read_line()):
                 self._stop()
-                raise RuntimeMissing(f"{self.package} does not start under {self._command[0]} ({self.last_words()})")
+                reason = f"{self.package} does not start under {self._command[0]} ({self.last_words()})"
+                raise RuntimeMissing(reason, self._setting)
             self.version, self._greeted = json.loads(greeting)["version"], True
+        else:
+            self._log_start = self._log.stat().st_size
         assert self._process and self._process.stdin
         print(json.dumps(request), file=self._process.stdin, flush=True)
         if answer := self._read_line():
@@ -139,7 +146,7 @@ class Worker:
         status = self._process.wait()
         self._stop()
         if status == -signal.SIGALRM:
-            raise RunFailed("hang", f"had not finished after {self._seconds:g} s")
+            raise RunFailed.hang(self._seconds)
         how = signal.strsignal(-status) if status < 0 else self.last_words()
         raise RunFailed("crash", f"crashes the interpreter ({how})")
 
@@ -174,7 +181,7 @@ class Interpreter:
         return self.timed(entry, inputs, 0).outputs
 
     def timed(self, entry: Entry, inputs: Mapping[str, Array], seconds: float) -> Run:
-        """Runs again until that much time is spent, and keeps the least."""
+        """Repeats the run for `seconds`, and reports the shortest time."""
         has_uint16_scalar = any(x.dtype == np.uint16 and not x.ndim for x in inputs.values())
         if self.worker.package == "tflite_runtime" and has_uint16_scalar:
             raise RunFailed("inconclusive", "takes a uint16 scalar, which this runtime's Python API cannot pass")

@@ -1,16 +1,7 @@
-"""Runs models in an interpreter, in a process that may crash or hang without harm.
+"""The TFLite interpreters and LiteRT's `CompiledModel`, as a script for `worker_main`."""
 
-This is a script. It may run under the Python of tflite-runtime, so it needs only that or ai-edge-litert, and NumPy.
-Each line of its input is a request in JSON, and each line of its output an answer. Arrays pass through an .npz.
-"""
-
-import contextlib
 import importlib
-import json
 import math
-import os
-import signal
-import sys
 import time
 from typing import Any
 
@@ -20,12 +11,13 @@ _MOST_REPEATS = 20
 
 
 class _Model:
-    """Calls the wrapper as the signature runner does, which itself cannot pass empty tensors or unnamed ones."""
+    """Calls the interpreter's C wrapper directly, since the signature runner cannot pass empty or unnamed tensors."""
 
-    def __init__(self, package: Any, path: str, way: str) -> None:
-        resolvers = package.OpResolverType
-        kernels = resolvers.AUTO if way == "xnnpack" else resolvers.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-        self.interpreter = package.Interpreter(model_path=path, num_threads=1, experimental_op_resolver_type=kernels)
+    def __init__(self, package: str, path: str, mode: str) -> None:
+        api = importlib.import_module(f"{package}.interpreter")
+        resolvers = api.OpResolverType
+        kernels = resolvers.AUTO if mode == "xnnpack" else resolvers.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+        self.interpreter = api.Interpreter(model_path=path, num_threads=1, experimental_op_resolver_type=kernels)
         self.wrapper = self.interpreter._interpreter
 
     def feed(self, subgraph: int, arrays: dict[int, Any]) -> None:
@@ -65,8 +57,8 @@ class _Model:
         nodes = [i for i in range(self.wrapper.NumNodes()) if self.wrapper.NodeName(i) == "DELEGATE"]
         return [[self.wrapper.NodeInputs(i).tolist(), self.wrapper.NodeOutputs(i).tolist()] for i in nodes]
 
-    def run(self, inputs: dict[int, Any], request: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-        subgraph = request["subgraph"]
+    def run(self, arrays: list[Any], request: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        subgraph, inputs = request["subgraph"], dict(zip(request["inputs"], arrays))
         for index in request["ones"]:
             inputs[index] = np.ones(self.wrapper.TensorSize(index, subgraph), self.wrapper.TensorType(index, subgraph))
         times: list[float] = []
@@ -84,19 +76,19 @@ class _CompiledModel:
     Its Python binding knows few types, so every tensor passes as bytes.
     """
 
-    def __init__(self, path: str, way: str) -> None:
+    def __init__(self, path: str, mode: str) -> None:
         api = importlib.import_module("ai_edge_litert.compiled_model")
         hardware = {"cpu": api.HardwareAccelerator.CPU, "gpu": api.HardwareAccelerator.GPU}
-        options = api.Options(api.HardwareAccelerator(sum(hardware.get(word, 0) for word in way.split())))
+        options = api.Options(api.HardwareAccelerator(sum(hardware.get(word, 0) for word in mode.split())))
         options.cpu_options.num_threads = 1
-        if "gpu" in way:
-            options.gpu_options.enforce_f32 = "float32" in way
+        if "gpu" in mode:
+            options.gpu_options.enforce_f32 = "float32" in mode
         self.model = api.CompiledModel.from_file(path, options=options)
         self.late: dict[tuple[str, str], Any] = {}
         self.largest: dict[tuple[str, str], int] = {}
 
-    def run(self, inputs: dict[str, Any], request: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-        model, key = self.model, request["signature"]
+    def run(self, arrays: list[Any], request: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        model, key, inputs = self.model, request["signature"], dict(zip(request["inputs"], arrays))
         for name, details in model.get_input_tensor_details(key).items():
             if tuple(details["shape"]) != inputs[name].shape:
                 model.resize_input_tensor_by_name(key, name, inputs[name].shape)
@@ -111,48 +103,24 @@ class _CompiledModel:
         ], {}
 
     def output(self, key: str, name: str, shape: list[int], dtype: str) -> Any:
-        """The model learns too late the size of an output behind a computed shape, so the caller brings a buffer."""
+        """An output's buffer. The model finds a computed shape too late, so such a buffer is allocated here."""
         place, size = (key, name), math.prod(shape)
-        if place not in self.late:  # on the next call it knows the shape, and still offers the first one's bytes
+        if place not in self.late:  # later calls report the new shape, but keep the first call's buffer size
             buffer = self.model.create_output_buffer_by_name(key, name)
             self.largest[place] = math.prod(buffer.get_tensor_details()["shape"])
             if self.largest[place] == size:
                 return buffer
             self.late[place] = type(buffer)
-        # Until it has run, it takes the output to be as large as it was before, or as the file says.
+        # Before it runs, the model expects the output's previous size, or the size in the file.
         self.largest[place] = max(self.largest[place], size)
         return self.late[place].create_from_host_memory(np.zeros(self.largest[place], dtype).view(np.int8))
 
 
-def _serve(model: Any, request: dict[str, Any]) -> Any:
-    with np.load(request["arrays"]) as archive:
-        inputs = dict(zip(request["inputs"], (archive[f"arr_{i}"] for i in range(len(archive)))))
-    outputs, answer = model.run(inputs, request)
-    np.savez(request["arrays"], *outputs)
-    return answer
+def start(package: str) -> str:
+    importlib.import_module(f"{package}.interpreter")
+    return str(importlib.import_module(package).__version__)
 
 
-def main(name: str) -> None:
-    answers = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)  # kernels print
-    package = importlib.import_module(f"{name}.interpreter")
-    model: Any = None
-    loaded = None
-    print(json.dumps({"version": importlib.import_module(name).__version__}), file=answers)
-    for request in map(json.loads, sys.stdin):
-        signal.setitimer(signal.ITIMER_REAL, request["seconds"])  # its signal ends the process, wherever that is
-        try:
-            path, way = request["model"], request["way"]
-            if not model or loaded != (path, way):
-                model, loaded = None, (path, way)  # first, so that two never share the memory
-                model = _Model(package, path, way) if way in ("xnnpack", "builtin") else _CompiledModel(path, way)
-            answer = _serve(model, request) if "arrays" in request else {}
-        except (RuntimeError, ValueError) as error:
-            model, answer = None, {"error": str(error)}
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        print(json.dumps(answer), file=answers)
-
-
-if __name__ == "__main__":
-    with contextlib.suppress(BrokenPipeError, KeyboardInterrupt):
-        main(sys.argv[1])
+def load(package: str, request: dict[str, Any]) -> Any:
+    path, mode = request["model"], request["mode"]
+    return _Model(package, path, mode) if mode in ("xnnpack", "builtin") else _CompiledModel(path, mode)

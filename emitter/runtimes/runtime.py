@@ -1,7 +1,7 @@
 """What the parity check asks of a runtime."""
 
 from collections.abc import Mapping
-from typing import Literal, Protocol
+from typing import Literal, Protocol, Self
 
 from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.ir import Array
@@ -14,9 +14,21 @@ class RunFailed(Exception):
         super().__init__(detail)
         self.status = status
 
+    @classmethod
+    def error(cls, message: str) -> Self:
+        return cls("error", f"does not run: {' '.join(message.split())[:300].rstrip('.')}")
+
+    @classmethod
+    def hang(cls, seconds: float) -> Self:
+        return cls("hang", f"had not finished after {seconds:g} s")
+
 
 class RuntimeMissing(Exception):
     """The runtime itself does not start, which says nothing about the model."""
+
+    def __init__(self, reason: str, setting: str = "") -> None:
+        super().__init__(reason)
+        self.remedy = f"Correct or unset {setting}" if setting else "Install it again"
 
 
 class Runtime(Protocol):
@@ -28,15 +40,15 @@ class Runtime(Protocol):
 
     @property
     def is_decisive(self) -> bool:
-        """If not, its failures only advise."""
+        """Whether its failures count towards the verdict."""
 
     @property
     def keeps_infinity(self) -> bool:
-        """If not, a case that holds infinity cannot be held against the model."""
+        """Whether its kernels keep infinity. If not, a sample with infinite values cannot fail the model."""
 
     @property
     def most_samples(self) -> int | None:
-        """For one that is slow, or that has the kernels of another."""
+        """A limit on its samples, for a runtime that is slow or has the same kernels as another."""
 
     def run(self, entry: Entry, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """A signature's outputs, by name. Raises `RunFailed` or `RuntimeMissing`."""

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import gc
 import math
-import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -28,7 +27,6 @@ DEFAULT_KL = {"float16": 0.01, "int8_weights": 0.05, "int4_weights": 0.3, "auto"
 _SIGNATURES, _ENGINE = "compiled_model", "litert_lm"
 _WORKER = Path(__file__).with_name("worker.py")
 _QUESTION, _OPENING, _ANSWER_TOKENS = "Why is the sky blue?", "The sky is blue because", 20
-_ACCEPT = "or accept the model with parity=report."
 
 Call = tuple[str, int, list[int]]
 
@@ -54,9 +52,8 @@ class Examiner:
             if got is not None:
                 self._in_the_engine(bundle, want, got)
         except (NotRunnable, RuntimeMissing) as reason:
-            remedy = "Install it again" if isinstance(reason, RuntimeMissing) else "Export the function for the CPU"
-            self.report.verdict = "unverified"
-            self.report.summary = f"The check could not run: {reason}. {remedy}, {_ACCEPT}"
+            remedy = reason.remedy if isinstance(reason, RuntimeMissing) else "Export the function for the CPU"
+            self.report.verdict, self.report.summary = "unverified", wording.could_not_run(reason, remedy)
             return
         if failed := next((check for check in self.report.checks if check.failed), None):
             remedy = f" {self.report.culprit.remedy}" if self.report.culprit else ""
@@ -109,7 +106,7 @@ class Examiner:
             # When it scores, release 0.18 writes an opening's last token over the one before. So that is sent twice.
             for repeats in (1, 0):
                 parts = [(x.opening + x.opening[-1:] * repeats, x.rest) for x in self.text.passages]
-                answers = [worker.request(model=str(bundle), opening=opening, rest=rest) for opening, rest in parts]
+                answers = [worker.exchange([], model=str(bundle), opening=x, rest=rest)[1] for x, rest in parts]
                 if len(scores := np.concatenate([x["scores"] for x in answers])) != len(wanted):
                     raise RunFailed("error", f"makes {len(scores)} tokens of a text that has {len(wanted)}")
                 if (error := np.abs(scores - wanted).mean()) <= allowed:
@@ -119,7 +116,7 @@ class Examiner:
                 check.status = "fail"
                 check.detail = f"a token's log-probability is {error:.3g} from JAX's, where {allowed:.3g} is allowed"
             if question := self.facts.question:
-                answer = worker.request(model=str(bundle), question=question, most=_ANSWER_TOKENS)
+                _, answer = worker.exchange([], model=str(bundle), question=question, most=_ANSWER_TOKENS)
                 self.facts.answers[_ENGINE] = answer["answer"]
                 if answer["prompt_tokens"] != (count := len(self.tokenizer.prompt(question))):
                     check.status = "fail"
@@ -133,7 +130,7 @@ class Examiner:
         check = Check(
             signature=DECODE, sample="text", origin=self.text.origin, runtime=name, status="pass", decisive=True
         )
-        with contextlib.closing(Worker([sys.executable, "-P"], package, self.limits.run_seconds, _WORKER)) as worker:
+        with contextlib.closing(Worker.running(_WORKER, package, self.limits.run_seconds)) as worker:
             try:
                 yield worker, check
             except RunFailed as reason:

@@ -1,16 +1,11 @@
-"""Runs a language model, in a process that may crash or hang without harm. It speaks as `interpreter_worker` does.
+"""The runtimes of a language model, as a script for `worker_main`.
 
 With `ai_edge_litert` it calls the signatures as LiteRT-LM would, and so can give whole rows of logits. With
 `litert_lm` it is that runtime itself, which takes and gives text.
 """
 
-import contextlib
 import importlib
 import importlib.metadata
-import json
-import os
-import signal
-import sys
 from typing import Any
 
 import numpy as np
@@ -25,7 +20,7 @@ class _Signatures:
         options.cpu_options.num_threads = 1
         self.model = api.CompiledModel.from_file(path, options=options)
 
-    def serve(self, request: dict[str, Any]) -> Any:
+    def run(self, _: list[Any], request: dict[str, Any]) -> tuple[list[Any], Any]:
         """Each call is a signature, its number of tokens, and the tokens, which may be fewer."""
         model, rows, start, logits = self.model, request["rows"], 0, []
         cache: dict[str, Any] = {}
@@ -51,8 +46,7 @@ class _Signatures:
             taken = {"logits": model.create_output_buffer_by_name(key, "logits")} if key == "decode" else {}
             model.run_by_name(key, given | cache, taken | cache)
             logits += [buffer.read(request["vocabulary"], np.float32) for buffer in taken.values()]
-        np.savez(request["arrays"], np.stack(logits))
-        return {}
+        return [np.stack(logits)], {}
 
 
 class _Engine:
@@ -62,36 +56,22 @@ class _Engine:
             path, backend=api.Backend.CPU(thread_count=1), cache_dir=":nocache", enable_benchmark=True
         )
 
-    def serve(self, request: dict[str, Any]) -> Any:
+    def run(self, _: list[Any], request: dict[str, Any]) -> tuple[list[Any], Any]:
         greedy = self.api.SamplerConfig(top_k=1)
         if "question" in request:
             with self.engine.create_conversation(max_output_tokens=request["most"], sampler_config=greedy) as talk:
                 parts = talk.send_message(request["question"]).get("content", [])
                 counted = talk.get_benchmark_info().last_prefill_token_count
-            return {"answer": "".join(part.get("text", "") for part in parts), "prompt_tokens": counted}
+            return [], {"answer": "".join(part.get("text", "") for part in parts), "prompt_tokens": counted}
         with self.engine.create_session(apply_prompt_template=False, sampler_config=greedy) as session:
             session.run_prefill(request["opening"])
-            return {"scores": session.run_text_scoring([request["rest"]]).token_scores[0]}
+            return [], {"scores": session.run_text_scoring([request["rest"]]).token_scores[0]}
 
 
-def main(package: str) -> None:
-    answers = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)  # the runtimes print
+def start(package: str) -> str:
     importlib.import_module(package)
-    kind, distribution = (_Engine, "litert-lm-api") if package == "litert_lm" else (_Signatures, package)
-    print(json.dumps({"version": importlib.metadata.version(distribution)}), file=answers)
-    model: Any = None
-    for request in map(json.loads, sys.stdin):
-        signal.setitimer(signal.ITIMER_REAL, request["seconds"])  # its signal ends the process, wherever that is
-        try:
-            model = model or kind(request["model"])
-            answer = model.serve(request)
-        except (RuntimeError, ValueError) as error:
-            model, answer = None, {"error": str(error)}
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        print(json.dumps(answer), file=answers)
+    return importlib.metadata.version("litert-lm-api" if package == "litert_lm" else package)
 
 
-if __name__ == "__main__":
-    with contextlib.suppress(BrokenPipeError, KeyboardInterrupt):
-        main(sys.argv[1])
+def load(package: str, request: dict[str, Any]) -> Any:
+    return (_Engine if package == "litert_lm" else _Signatures)(request["model"])

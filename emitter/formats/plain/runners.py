@@ -111,7 +111,7 @@ class InNode(Runner):
     def __init__(self, node: str, packages: Path, model: Path, seconds: float) -> None:
         super().__init__("tfjs")
         package, script = packages / "node_modules/@tensorflow/tfjs", Path(tfjs.__file__).with_name("worker.js")
-        self._model, self._worker = model, Worker([node], str(package.absolute()), seconds, script)
+        self._model, self._worker = model, Worker([node, str(script)], str(package.absolute()), seconds, setting=TFJS)
 
     @property
     def description(self) -> str:

@@ -32,12 +32,12 @@ class Accelerator(Compiled):
     def of(cls, model: ModelFile, path: Path, seconds: float, with_cpu: bool) -> Self:
         """In float32. Close its worker afterwards."""
         samples = _SAMPLES_OF_A_SMALL_MODEL if path.stat().st_size < _SMALL_MODEL else 1
-        way = "gpu float32 cpu" if with_cpu else "gpu float32"
-        return cls("gpu_float32", Worker.current(seconds, _with_lavapipe()), model, path, way, most_samples=samples)
+        mode = "gpu float32 cpu" if with_cpu else "gpu float32"
+        return cls("gpu_float32", Worker.current(seconds, _with_lavapipe()), model, path, mode, most_samples=samples)
 
     def in_float16(self) -> Self:
         """As it computes unless it is told otherwise."""
-        return dataclasses.replace(self, name="gpu_float16", way=self.way.replace("32", "16"), is_decisive=False)
+        return dataclasses.replace(self, name="gpu_float16", mode=self.mode.replace("32", "16"), is_decisive=False)
 
     @property
     def description(self) -> str:
@@ -47,7 +47,7 @@ class Accelerator(Compiled):
     def load(self) -> int:
         """Finds the adapter, if there is one. Returns how many ops it leaves to the CPU."""
         try:
-            self.worker.request(model=str(self.path), way=self.way)
+            self.worker.request(model=str(self.path), mode=self.mode)
             self.adapter = "this machine's GPU"  # only its WebGPU back end logs a name
         except RunFailed as failure:  # if it got as far as an adapter, a run will say why
             self.breakdown = "" if failure.status == "error" else f"{failure.status}: {self.worker.last_words()}"
@@ -56,15 +56,14 @@ class Accelerator(Compiled):
 
     def _exchange(self, arrays: list[Array], **request: Any) -> list[Array]:
         """A shader that does not compile is only logged, and leaves zeros."""
-        seen = len(self.worker.log)
         try:
             results = super()._exchange(arrays, **request)
         except RunFailed as failure:
             if failure.status == "hang" and "llvmpipe" in self.adapter:
                 raise RunFailed("inconclusive", f"{failure}, on a driver that computes on the CPU") from None
             raise
-        if invalid := re.search(r"Validation error: (.*)", self.worker.log[seen:]):
-            raise RunFailed("error", f"does not run: {invalid[1][:300].rstrip('.')}")
+        if invalid := re.search(r"Validation error: (.*)", self.worker.log):
+            raise RunFailed.error(invalid[1])
         return results
 
 

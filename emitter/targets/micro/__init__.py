@@ -3,8 +3,8 @@
 The facts are those of its micro_mutable_op_resolver.h and its reference kernels.
 """
 
-import contextlib
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
@@ -87,13 +87,14 @@ def _check_request(entries: Sequence[Entry]) -> None:
     require_fixed_sizes("TFLite Micro", entries)
 
 
-def _runtimes(model: ModelFile, path: Path, limits: Limits, report: Report, _: contextlib.ExitStack) -> list[Runtime]:
+def _runtimes(model: ModelFile, path: Path, limits: Limits, report: Report, stack: ExitStack) -> list[Runtime]:
     """The report gets the arena, and the methods of `MicroMutableOpResolver` that a program must call."""
     interpreter, names = MicroInterpreter(model, path, limits.run_seconds), {op.name for op in operators(model)}
+    stack.callback(interpreter.worker.close)
     methods = ("Add" + _IRREGULAR_METHODS.get(name, name.title().replace("_", "")) for name in names)
     report.micro = Microcontroller(registrations=sorted(methods))
-    with contextlib.suppress(RunFailed, RuntimeMissing):  # the check says why
-        report.micro.arena_bytes = interpreter.arena_bytes
+    with suppress(RunFailed, RuntimeMissing):  # the check says why
+        report.micro.arena_bytes = interpreter.measure_arena()
     return [interpreter]
 
 

@@ -1,28 +1,26 @@
-"""Runs a model once in TFLite Micro, in a process that may crash. This is a script.
+"""TFLite Micro's interpreter, as a script for `worker_main`. A request's `mode` is the arena's size in bytes."""
 
-    micro_worker.py MODEL ARENA_BYTES [ARRAYS.npz OUTPUT_COUNT]
-
-The .npz holds the inputs, and afterwards the outputs. Without one, it only prints the use of the arena.
-"""
-
-import sys
-
-import numpy as np
+import importlib
+import importlib.metadata
+from typing import Any
 
 
-def main(model: str, arena: str, arrays: str = "", outputs: str = "0") -> None:
-    from tflite_micro import runtime
+class _Model:
+    def __init__(self, package: str, request: dict[str, Any]) -> None:
+        api = importlib.import_module(package).runtime
+        self.interpreter = api.Interpreter.from_file(request["model"], arena_size=request["mode"])
+        self.interpreter.print_allocations()
 
-    interpreter = runtime.Interpreter.from_file(model, arena_size=int(arena))
-    if not arrays:
-        interpreter.print_allocations()
-        return
-    with np.load(arrays) as archive:
-        for index in range(len(archive)):
-            interpreter.set_input(archive[f"arr_{index}"], index)
-    interpreter.invoke()
-    np.savez(arrays, *(interpreter.get_output(index) for index in range(int(outputs))))
+    def run(self, arrays: list[Any], request: dict[str, Any]) -> tuple[list[Any], Any]:
+        for index, array in enumerate(arrays):
+            self.interpreter.set_input(array, index)
+        self.interpreter.invoke()
+        return [self.interpreter.get_output(index) for index in range(request["outputs"])], {}
 
 
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+def start(package: str) -> str:
+    importlib.import_module(package)
+    return importlib.metadata.version(package)
+
+
+load = _Model

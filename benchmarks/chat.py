@@ -62,7 +62,7 @@ def models(folder: Path, peer: str) -> tuple[Path, Path]:
     return ours, theirs
 
 
-def race(paths: tuple[Path, Path]) -> None:
+def benchmark(paths: tuple[Path, Path]) -> None:
     """They take turns, each in a process of its own, and each figure is the median."""
     commands = [[sys.executable, __file__, "--time", path] for path in paths]
     rounds = [
@@ -84,4 +84,4 @@ if __name__ == "__main__":
         print(json.dumps(timed(given.time)))
     else:
         given.folder.mkdir(parents=True, exist_ok=True)
-        race(models(given.folder, given.peer))
+        benchmark(models(given.folder, given.peer))

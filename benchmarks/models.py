@@ -66,7 +66,7 @@ def latencies(interpreters: dict[str, Interpreter]) -> dict[str, float]:
     return {name: 1e3 * statistics.median(each) for name, each in times.items()}
 
 
-def race(artifact: Path, backend: str, peers: list[str], folder: Path) -> float | None:
+def benchmark(artifact: Path, backend: str, peers: list[str], folder: Path) -> float | None:
     """Prints a row of the table, and returns the better peer's latency over ours."""
     models = {name: folder / f"{artifact.stem}.{name}.tflite" for name in ("ours", *peers)}
     commands = {peer: [sys.executable, HERE / "peers.py", peer, artifact, models[peer]] for peer in peers}
@@ -74,8 +74,8 @@ def race(artifact: Path, backend: str, peers: list[str], folder: Path) -> float 
     costs = {name: cost(command) for name, command in commands.items()}
     inputs, wanted = sample(artifact)
     timed = latencies({name: found for name, path in models.items() if (found := loaded(path, inputs, wanted))})
-    rivals = [timed[peer] for peer in peers if peer in timed]
-    ratio = min(rivals) / timed["ours"] if rivals and "ours" in timed else None
+    of_peers = [timed[peer] for peer in peers if peer in timed]
+    ratio = min(of_peers) / timed["ours"] if of_peers and "ours" in timed else None
     cells = [f"{timed[name]:.3g} ms; {costs[name]}" if name in timed else "fails" for name in models]
     print(f"| {artifact.stem} | {' | '.join(cells)} | {f'{ratio:.2f}' if ratio else ''} |", flush=True)
     for path in models.values():
@@ -107,7 +107,7 @@ def main() -> None:
     parser.add_argument("--backend", default="direct")
     parser.add_argument("--peers", default="litert,jax2tf")
     parser.add_argument("--match", default="")
-    parser.add_argument("--artifacts", type=Path, help="race these *.jaxexport files, not the built-in networks")
+    parser.add_argument("--artifacts", type=Path, help="benchmark these *.jaxexport files, not the built-in networks")
     parser.add_argument("--chart", type=Path)
     options = parser.parse_args()
     peers = options.peers.split(",")
@@ -121,7 +121,7 @@ def main() -> None:
             x for x in sorted((options.artifacts or folder).glob("*.jaxexport")) if re.search(options.match, x.stem)
         ]
         print(f"| Model | ours | {' | '.join(peers)} | Ratio |\n{'| --- ' * (len(peers) + 3)}|")
-        ratios = {x.stem: ratio for x in artifacts if (ratio := race(x, options.backend, peers, folder))}
+        ratios = {x.stem: ratio for x in artifacts if (ratio := benchmark(x, options.backend, peers, folder))}
     print(f"\nGeometric mean: {statistics.geometric_mean(ratios.values()):.2f}")
     if options.chart:
         options.chart.write_text(chart(ratios))

@@ -9,12 +9,12 @@ from jax2tflite.emitter import targets
 from jax2tflite.emitter.backends.tensorflow import workarounds
 from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.ir import Program, Rules
-from jax2tflite.emitter.passes import CARRIED, CHOSEN, FITTED, IMPORTED, OPTIMIZED, Pass, is_fast, run
+from jax2tflite.emitter.passes import FITTED, IMPORTED, LEGALIZED, OPTIMIZED, SELECTED, Pass, is_fast, run
 from jax2tflite.emitter.passes.fuse import activations, attention, demand, integer_weights, layers, layout, masks
 from jax2tflite.emitter.passes.fuse import norms, patterns, pools, products, resizing, sharing
-from jax2tflite.emitter.passes.legalize import carriers, complex_pairs, empties, guards, integers, narrowing, ranks
-from jax2tflite.emitter.passes.legalize import results, sizes
-from jax2tflite.emitter.passes.loops import counting, trimming, writes
+from jax2tflite.emitter.passes.legalize import carriers, complex_pairs, empty_tensors, guards, integers, narrowing
+from jax2tflite.emitter.passes.legalize import ranks, results, sizes
+from jax2tflite.emitter.passes.loops import cleanup, induction, writes
 from jax2tflite.emitter.tflite import ModelFile
 from jax2tflite.emitter.tflite.patches.aliases import protect_aliases
 from jax2tflite.emitter.tflite.patches.outputs import fit_to_buffers
@@ -24,39 +24,39 @@ BACKENDS = {"direct": "jax2tflite.emitter.backends.direct", "tf": "jax2tflite.em
 
 _LEGALIZE = [
     Pass("split complex numbers", IMPORTED, complex_pairs.split_complex),
-    Pass("mask as XLA does", IMPORTED, masks.mask_by_choice),
-    Pass("restate float64 idioms", IMPORTED, Rules(narrowing), when=lambda options: options.float64 == "narrow"),
-    Pass("carry types", IMPORTED, carriers.to_carriers, leaves=CARRIED),
+    Pass("rewrite mask products as selects", IMPORTED, masks.mask_by_select),
+    Pass("rewrite float64 idioms", IMPORTED, Rules(narrowing), when=lambda options: options.float64 == "narrow"),
+    Pass("legalize types", IMPORTED, carriers.legalize_types, leaves=LEGALIZED),
 ]
 
 _AXES_BACK = Rules(layout.reshape_after_elementwise, attention.smaller_operand_last)
-_SPELLINGS = Rules(patterns, *resizing.SPELLINGS, norms.inverse_root_last, norms.scale_last)
+_CANONICAL_FORMS = Rules(patterns, *resizing.PATTERNS, norms.inverse_root_last, norms.scale_last)
 _WITHOUT_TRANSPOSES = Rules(layout, patterns, resizing.merged_resizes, attention.scale_queries)
 _ON_IMAGES = Rules(layout, pools, norms.groups_as_channels, norms.whole_axes_first, attention.rows_in_stored_order)
 _TIDY_LOOPS = [
-    Pass("drop unused loop state", CARRIED, trimming.drop_unused_state),
-    Pass("count trips", CARRIED, counting.count_trips),
+    Pass("eliminate dead loop state", LEGALIZED, cleanup.eliminate_dead_state),
+    Pass("canonicalize induction variables", LEGALIZED, induction.canonicalize_counters),
 ]
 _CHOOSE_KERNELS = [
-    Pass("merge equal weights", CARRIED, sharing.merge_equal_weights, jointly=True),
-    Pass("see through integer weights", CARRIED, Rules(integer_weights), when=lambda x: not x.is_plain_tensorflow),
+    Pass("deduplicate weights", LEGALIZED, sharing.deduplicate_weights, jointly=True),
+    Pass("fold dequantized weights", LEGALIZED, Rules(integer_weights), when=lambda x: not x.is_plain_tensorflow),
     # Integer products may become float ones, which the passes below should see.
-    Pass("expand integer ops", CARRIED, integers.expand_integers),
+    Pass("expand integer ops", LEGALIZED, integers.expand_integers),
     # Patterns are easier to see once reductions have their axes back.
-    Pass("give reductions their axes back", CARRIED, _AXES_BACK),
-    Pass("recognize activations", CARRIED, activations.recognize_activations, when=is_fast),
-    Pass("recognize spellings", CARRIED, _SPELLINGS, when=is_fast),
-    Pass("cancel transposes", CARRIED, _WITHOUT_TRANSPOSES, when=is_fast),
-    Pass("choose resizes", CARRIED, Rules(resizing.resize_by_kernel), when=is_fast),
-    Pass("choose products", CARRIED, products.choose_products),
+    Pass("sink reshapes", LEGALIZED, _AXES_BACK),
+    Pass("recognize activations", LEGALIZED, activations.recognize_activations, when=is_fast),
+    Pass("canonicalize patterns", LEGALIZED, _CANONICAL_FORMS, when=is_fast),
+    Pass("cancel transposes", LEGALIZED, _WITHOUT_TRANSPOSES, when=is_fast),
+    Pass("select resize kernels", LEGALIZED, Rules(resizing.resize_by_kernel), when=is_fast),
+    Pass("select dense kernels", LEGALIZED, products.select_dense),
     # With transposes out of the way, each layer has its bias, norm and activation right behind it.
-    Pass("recognize ops on images", CARRIED, _ON_IMAGES),
-    Pass("skip tables and copies", CARRIED, Rules(demand)),
-    Pass("compute only what is used", CARRIED, demand.compute_only_demanded),
+    Pass("recognize pools and group norms", LEGALIZED, _ON_IMAGES),
+    Pass("sink tables and merge concatenations", LEGALIZED, Rules(demand)),
+    Pass("compute only demanded elements", LEGALIZED, demand.compute_only_demanded),
     # Only now is it plain which NaNs would reach an output.
-    Pass("mask by arithmetic", CARRIED, masks.mask_by_arithmetic, when=is_fast),
+    Pass("mask by arithmetic", LEGALIZED, masks.mask_by_arithmetic, when=is_fast),
     # This mixes tokens with heads, after which no slice would pass.
-    Pass("share heads", CARRIED, Rules(attention.shared_heads_as_rows), leaves=CHOSEN),
+    Pass("fold grouped-query heads", LEGALIZED, Rules(attention.shared_heads_as_rows), leaves=SELECTED),
 ]
 
 
@@ -68,11 +68,11 @@ def _may_merge_layers(options: Options) -> bool:
 
 _LAST_OF_A_LAYER = Rules(layers.enlarge_last, layers.activation, norms.small_factors_first)
 _FOLD_LAYERS = [
-    Pass("fold biases and scales", CHOSEN, Rules(layers.bias, layers.output_scale, layers.pool_first), when=is_fast),
-    Pass("fold biases", CHOSEN, Rules(layers.bias), when=lambda options: not is_fast(options)),
-    Pass("fold activations", CHOSEN, _LAST_OF_A_LAYER, when=is_fast),
-    Pass("fold norms forward", CHOSEN, norms.fold_norms_forward, when=is_fast),
-    Pass("merge siblings", CHOSEN, layers.merge_siblings, when=_may_merge_layers),
+    Pass("fold biases and scales", SELECTED, Rules(layers.bias, layers.output_scale, layers.pool_first), when=is_fast),
+    Pass("fold biases", SELECTED, Rules(layers.bias), when=lambda options: not is_fast(options)),
+    Pass("fold activations", SELECTED, _LAST_OF_A_LAYER, when=is_fast),
+    Pass("fold norms forward", SELECTED, norms.fold_norms_forward, when=is_fast),
+    Pass("fuse sibling layers", SELECTED, layers.merge_siblings, when=_may_merge_layers),
 ]
 
 
@@ -87,16 +87,16 @@ def optimize(programs: Sequence[Program], options: Options) -> list[Program]:
     passes = [
         *_TIDY_LOOPS,
         *targets.named(options.target).looping,
-        Pass("expand scatters", CARRIED, Rules(writes.expand_scatter)),
+        Pass("expand scatters", LEGALIZED, Rules(writes.expand_scatter)),
         *_TIDY_LOOPS,
         *_CHOOSE_KERNELS,
-        Pass("find weights that may change", CHOSEN, partial(sharing.with_own_weights, _FOLD_LAYERS), jointly=True),
+        Pass("find exclusive weights", SELECTED, partial(sharing.find_exclusive_weights, _FOLD_LAYERS), jointly=True),
         *_FOLD_LAYERS,
-        Pass("project inputs before loops", CHOSEN, Rules(trimming.project_inputs_first)),
+        Pass("hoist input projections", SELECTED, Rules(cleanup.hoist_input_projection)),
         *targets.named(options.target).tuning,
-        Pass("keep kernels from empty tensors", CHOSEN, Rules(empties, once=True)),
-        Pass("read operands transposed", CHOSEN, Rules(attention.transposed_operand)),
-        Pass("guard kernels", CHOSEN, guards.add_guards, leaves=OPTIMIZED),
+        Pass("pad tensors that may be empty", SELECTED, Rules(empty_tensors, once=True)),
+        Pass("fold transposes into products", SELECTED, Rules(attention.transposed_operand)),
+        Pass("guard kernels", SELECTED, guards.add_guards, leaves=OPTIMIZED),
     ]
     return run(passes, programs, options)
 
@@ -104,14 +104,14 @@ def optimize(programs: Sequence[Program], options: Options) -> list[Program]:
 def fit(programs: Sequence[Program], options: Options) -> list[Program]:
     """Each value of the results is one builtin op."""
     passes = [
-        Pass("keep edge types at the edge", OPTIMIZED, Rules(carriers.broadcast_in_a_carrier, once=True)),
+        Pass("broadcast in carrier types", OPTIMIZED, Rules(carriers.broadcast_in_a_carrier, once=True)),
         *workarounds.BEFORE_THE_TARGET,
-        Pass("separate results", OPTIMIZED, Rules(results, once=True)),
+        Pass("copy aliased results", OPTIMIZED, Rules(results, once=True)),
         *targets.named(options.target).fitting,
         *workarounds.AFTER_THE_TARGET,
         # On int16 data of more than two axes, tflite-runtime 2.14 computes only part of a FULLY_CONNECTED.
         Pass("flatten rows", OPTIMIZED, Rules(ranks.flat_rows, once=True), when=lambda x: x.quantize == "int16x8"),
-        Pass("add sizes", OPTIMIZED, sizes.add_sizes, leaves=FITTED),
+        Pass("add size operands", OPTIMIZED, sizes.add_sizes, leaves=FITTED),
     ]
     return run(passes, programs, options)
 

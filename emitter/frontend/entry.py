@@ -13,7 +13,7 @@ from jax2tflite.emitter.frontend.artifact.flattened import Place
 from jax2tflite.emitter.frontend.artifact.names import distinct
 from jax2tflite.emitter.frontend.constraints import Constraints
 from jax2tflite.emitter.frontend.importer import Site, import_artifact
-from jax2tflite.emitter.ir import Array, Program, Shape, Value, b, constant, dims, dtypes, on_behalf_of
+from jax2tflite.emitter.ir import Array, Program, Shape, Value, b, constant, dims, dtypes, with_origin
 from jax2tflite.emitter.ir.ops import Input
 from jax2tflite.schemas import InvalidOption, LimitExceeded, Limits, Obstacle, Tensor
 
@@ -144,7 +144,7 @@ def _ports(leaves: Sequence[Leaf], artifact: Artifact, pinned: Mapping[str, int]
 
 
 def _as_output(x: Value, port: Port) -> Value:
-    with on_behalf_of(x.origin):
+    with with_origin(x.origin):
         return b.cast(x, port.dtype)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from jax2tflite.emitter.ir import Dim, Value, Values, b, on_behalf_of, ops, walk
+from jax2tflite.emitter.ir import Dim, Value, Values, b, ops, walk, with_origin
 
 
 def batched(results: Values, given: Mapping[Value, Value]) -> list[Value] | None:
@@ -13,7 +13,7 @@ def batched(results: Values, given: Mapping[Value, Value]) -> list[Value] | None
         return new.get(x) or b.broadcast_to(x, (count, *x.shape))
 
     for node in walk(results, lambda x: x in given or x.free.isdisjoint(given)):
-        with on_behalf_of(node.origin):
+        with with_origin(node.origin):
             if not (found := _batched(node, [whole(x) for x in node.inputs], [x in new for x in node.inputs], count)):
                 return None
         new[node] = b.broadcast_to(found, (count, *node.shape))

@@ -16,10 +16,10 @@ def as_array(content: Content) -> Array:
 
 def fingerprint(content: Content) -> Hashable:
     """Equal for constants with the same flattened elements that were come by in the same way."""
-    if isinstance(content, Constant) and isinstance(recipe := content.source, Value):
-        if isinstance(recipe, Reshape):
-            return fingerprint(recipe.x)
-        return recipe.name, recipe.size, recipe.dtype, *recipe.attributes.values(), *map(fingerprint, recipe.inputs)
+    if isinstance(content, Constant) and isinstance(source := content.source, Value):
+        if isinstance(source, Reshape):
+            return fingerprint(source.x)
+        return source.name, source.size, source.dtype, *source.attributes.values(), *map(fingerprint, source.inputs)
     array = as_array(content)
     return array.dtype, array.size, array.flat[:64].tobytes(), array.flat[max(0, array.size - 64) :].tobytes()
 

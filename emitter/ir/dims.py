@@ -118,7 +118,7 @@ def _syntax(text: str) -> ast.expr:
     return ast.parse(_VARIABLE.sub(r"_\g<0>", text).replace("^", "**").strip(), mode="eval").body
 
 
-def roughly(size: Dim) -> int:
+def estimate(size: Dim) -> int:
     """A likely value, by which to weigh costs."""
     return int(evaluate(size, dict.fromkeys(variables(size), 128))) if is_symbolic(size) else int(size)
 
@@ -129,7 +129,7 @@ def shifted(size: Dim, least: Mapping[str, int]) -> Dim:
     return evaluate(size, {name: variable(name) + least.get(name, 1) - 1 for name in names}) if names else size
 
 
-def agree(a: Dim, b: Dim) -> bool:
+def provably_equal(a: Dim, b: Dim) -> bool:
     """Whether two expressions are certain to be the same function, however they are written.
 
     One that is linear in one variable, but for rounding and extremes, repeats itself past its last kink with each

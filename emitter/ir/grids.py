@@ -6,34 +6,34 @@ from jax2tflite.emitter.ir.ops import Constant
 from jax2tflite.emitter.ir.value import Array, Value
 
 
-def own_steps(data: Array, axes: tuple[int, ...]) -> Array | None:
+def exact_scales(data: Array, axes: tuple[int, ...]) -> Array | None:
     """The largest scales under which all are whole numbers up to 128, with one scale along `axes`, or else None."""
     rows = np.moveaxis(data, axes, range(-len(axes), 0))
     kept = rows.shape[: data.ndim - len(axes)]
     first = rows[(0,) * len(kept)].reshape(1, -1)
     if first.size < 4 or not np.isfinite(largest := np.abs(first).max()):
         return None
-    if largest and not _are_whole(first[:, :64] / largest * np.arange(1, 129)[:, None]).any():
+    if largest and not _are_integers(first[:, :64] / largest * np.arange(1, 129)[:, None]).any():
         return None  # as for nearly all weights, and without reading the rest
-    steps = _steps(rows.reshape(-1, first.size))
-    return None if steps is None else np.expand_dims(steps.reshape(kept), axes)
+    scales = _row_scales(rows.reshape(-1, first.size))
+    return None if scales is None else np.expand_dims(scales.reshape(kept), axes)
 
 
-def _are_whole(rows: Array) -> Array:
+def _are_integers(rows: Array) -> Array:
     return np.asarray(np.abs(rows - np.rint(rows)).max(1) < 1e-4)
 
 
-def _steps(rows: Array) -> Array | None:
+def _row_scales(rows: Array) -> Array | None:
     largest = np.abs(rows).max(1)
     if not np.isfinite(largest).all():
         return None
-    steps = np.where(largest == 0, np.float32(1e-12), 0)
+    scales = np.where(largest == 0, np.float32(1e-12), 0)
     for count in range(1, 129):
-        (left,) = np.nonzero(steps == 0)
+        (left,) = np.nonzero(scales == 0)
         for columns in (slice(16), slice(None)):
-            left = left[_are_whole(rows[left, columns] / (largest[left, None] / count))]
-        steps[left] = largest[left] / count
-    return steps if steps.all() else None
+            left = left[_are_integers(rows[left, columns] / (largest[left, None] / count))]
+        scales[left] = largest[left] / count
+    return scales if scales.all() else None
 
 
 def is_from_integers(x: object) -> bool:

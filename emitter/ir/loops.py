@@ -6,7 +6,7 @@ from jax2tflite.emitter.ir import I32, Dim, Value, b, constant, substitute, walk
 from jax2tflite.emitter.ir.ops import Gather, If, Layer, Matmul, Variable, While
 from jax2tflite.emitter.ir.value import Values
 
-_UNROLLED_TRIPS, _UNROLLED_OPS = 8, 1000
+_UNROLLED_STEPS, _UNROLLED_OPS = 8, 1000
 _UNROLLED_LAYERS, _UNROLLED_LAYER_OPS = 128, 50_000
 
 
@@ -39,12 +39,12 @@ def fori_loop(count: Dim | Value, body: Callable[..., Values], initial: Values) 
 def _unrolled(loop: While) -> Values | None:
     state: Values = loop.initial
     body = _body(loop)
-    trips, most = (_UNROLLED_LAYERS, _UNROLLED_LAYER_OPS) if _scans_layers(body) else (_UNROLLED_TRIPS, _UNROLLED_OPS)
-    for _ in range(1 + min(trips, most // (1 + len(body)))):
+    limit, most = (_UNROLLED_LAYERS, _UNROLLED_LAYER_OPS) if _scans_layers(body) else (_UNROLLED_STEPS, _UNROLLED_OPS)
+    for _ in range(1 + min(limit, most // (1 + len(body)))):
         now = dict(zip(loop.variables, state))
-        going = substitute([loop.condition], now)[0].scalar
-        if not going:
-            return None if going is None else state
+        continues = substitute([loop.condition], now)[0].scalar
+        if not continues:
+            return None if continues is None else state
         state = substitute(loop.following, now)
     return None
 

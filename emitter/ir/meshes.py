@@ -3,7 +3,7 @@
 import functools
 import operator
 
-from jax2tflite.emitter.ir import Value, Values, b, on_behalf_of, walk
+from jax2tflite.emitter.ir import Value, Values, b, walk, with_origin
 from jax2tflite.emitter.ir.ops import Exchange, Result, Variable, While
 
 
@@ -17,14 +17,14 @@ def on_first_device(results: Values, shared: Values, devices: int) -> list[Value
         return copies.get(x) or [x] * devices
 
     for node in filter(varying.__contains__, order):
-        with on_behalf_of(node.origin):
+        with with_origin(node.origin):
             match node:
                 case Exchange(x, _, rule):
                     copies[node] = [rule(each(x), device) for device in range(devices)]
                 case Variable(shape, dtype):
                     copies[node] = [Variable(shape, dtype) for _ in range(devices)]
                 case While():
-                    ends[node] = _in_step(*([each(x) for x in part] for part in _parts(node)))
+                    ends[node] = _in_lockstep(*([each(x) for x in part] for part in _parts(node)))
                 case Result(While() as loop, index):
                     copies[node] = ends[loop][index]
                 case _:
@@ -48,7 +48,7 @@ def _varying(order: Values) -> set[Value]:
     return found
 
 
-def _in_step(
+def _in_lockstep(
     initial: list[Values], variables: list[Values], conditions: list[Values], following: list[Values]
 ) -> list[Values]:
     """One loop for all devices, in which those that have finished wait. Each value is given for each device."""

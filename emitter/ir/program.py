@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from functools import cached_property
 from typing import Self
 
-from jax2tflite.emitter.ir.value import WORKSPACE, Value, on_behalf_of, walk
+from jax2tflite.emitter.ir.value import WORKSPACE, Value, walk, with_origin
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Program:
     outputs: Mapping[str, Value]
     stands_for: Mapping[Hashable, Value] = dataclasses.field(default_factory=dict)
     """For results of the artifact's ops, the value that holds each. One that a pass fuses away drops out."""
-    own_weights: Set[Hashable] = frozenset()
+    exclusive_weights: Set[Hashable] = frozenset()
     """The `content.storage` of the weights that a layer can change without a second copy in the file."""
     is_finite: bool = False
     """Whether it need be right only for finite results, where no sum, product or quotient overflows.
@@ -46,7 +46,7 @@ class Program:
 def translate(program: Program, visit: Callable[[Value, list[Value]], Value]) -> Program:
     """Replace each value by `visit(value, its inputs' replacements)`, which may have another type."""
     new: dict[Value, Value] = {}
-    with on_behalf_of(None):
+    with with_origin(None):
         space = WORKSPACE.get()
         for node in program.values:
             space.origin = node.origin
@@ -58,6 +58,6 @@ def substitute(results: Sequence[Value], given: Mapping[Value, Value]) -> list[V
     """`results` with other values in the place of some variables."""
     new = dict(given)
     for node in walk(results, lambda x: x in given or x.free.isdisjoint(given)):
-        with on_behalf_of(node.origin):
+        with with_origin(node.origin):
             new[node] = node.on(new.get(x, x) for x in node.inputs)
     return [new.get(x, x) for x in results]

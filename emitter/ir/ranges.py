@@ -85,7 +85,7 @@ def _minimum(x: Bounds, y: Bounds) -> Bounds | None:
     return low and (low[0], x[1] if _at_most(x[1], y[1]) else y[1])
 
 
-def _natural(rule: Callable[[Bounds, Bounds], Bounds | None]) -> Callable[[Bounds, Bounds], Bounds | None]:
+def _if_non_negative(rule: Callable[[Bounds, Bounds], Bounds | None]) -> Callable[[Bounds, Bounds], Bounds | None]:
     """A rule that holds for operands that are static and not negative."""
     return lambda x, y: rule(x, y) if dims.is_static((*x, *y)) and x[0] >= 0 and y[0] >= 0 else None
 
@@ -116,6 +116,6 @@ _RULES: dict[type[Value], Callable[..., Bounds | None]] = {
     ops.Minimum: _minimum,
     ops.Select: lambda _, x, y: _hull(x, y),
     ops.And: _and,
-    **dict.fromkeys((ops.Or, ops.Xor), _natural(lambda x, y: (0, 2 ** max(x[1], y[1]).bit_length() - 1))),
+    **dict.fromkeys((ops.Or, ops.Xor), _if_non_negative(lambda x, y: (0, 2 ** max(x[1], y[1]).bit_length() - 1))),
     ops.ShiftRight: _shift_right,
 }

@@ -49,7 +49,7 @@ class RuleLoop(RecursionError):
 
     def __str__(self) -> str:
         most = max(self.rules.values())
-        return "these rules never settle: " + ", ".join(name for name, n in self.rules.items() if 4 * n >= most)
+        return "these rules never fixpoint: " + ", ".join(name for name, n in self.rules.items() if 4 * n >= most)
 
 
 def rule(function: Callable[..., Value | None], absorbs: bool = False) -> Rule:
@@ -80,7 +80,7 @@ class Rules:
         for each in self._for(type(node)):
             try:
                 found = each.function(node, **({name: given[name] for name in each.keywords} if each.keywords else {}))
-                if found and found is not node and (not each.absorbs or _frees_all(node, found, given["uses"])):
+                if found and found is not node and (not each.absorbs or _is_only_user(node, found, given["uses"])):
                     each.applied += 1
                     return then(found) if then else found
             except RecursionError as error:
@@ -94,10 +94,10 @@ class Rules:
         facts = Analysis(program)
         given |= {"program": program, "facts": facts, "uses": lambda x: after.get(x) or 1}
 
-        def settle(value: Value) -> Value:
+        def fixpoint(value: Value) -> Value:
             for node in walk([value], final.__contains__):
                 rebuilt = node.on([final[x] for x in node.inputs])
-                final[node] = (self.first(node, given, settle) or node) if rebuilt is node else settle(rebuilt)
+                final[node] = (self.first(node, given, fixpoint) or node) if rebuilt is node else fixpoint(rebuilt)
             return final[value]
 
         def visit(node: Value, inputs: list[Value]) -> Value:
@@ -105,8 +105,8 @@ class Rules:
             facts.originals[value] = node
             if not self._once:
                 if value is node and node not in final:  # its inputs are settled, which spares the walk
-                    final[node] = self.first(node, given, settle) or node
-                value = final.get(value) or settle(value)
+                    final[node] = self.first(node, given, fixpoint) or node
+                value = final.get(value) or fixpoint(value)
             elif type(value) is type(node) and self._for(type(node)):  # else it became one that has had its turn
                 value = self.first(value, given | {"original": node}) or value
             # A value that takes the place of its own user loses that use, and gains the user's.
@@ -117,7 +117,7 @@ class Rules:
         return translate(program, visit)
 
 
-def _frees_all(node: Value, replacement: Value, uses: Uses) -> bool:
+def _is_only_user(node: Value, replacement: Value, uses: Uses) -> bool:
     """Whether the values that `node` needs and its replacement does not are read only on the way to `node`."""
     needed, reads = {replacement}, Counter(node.inputs)
     while dropped := [x for x in reads if x not in needed and not x.is_constant]:

@@ -25,8 +25,8 @@ def schedule(parameters: Values, results: Values, outer: frozenset[Value] = froz
     """A value goes to the outermost block that can compute it, unless one side of a branch alone needs it."""
     visible = outer.union(parameters)
     order = walk(results, lambda x: x in visible or x.is_constant)
-    sides = _exclusive_sides(order, results)
-    steps = [x for x in order if x.free <= visible and sides[x] is None]
+    branches = _exclusive_branches(order, results)
+    steps = [x for x in order if x.free <= visible and branches[x] is None]
     reachable = visible.union(steps)
     inner: dict[Value, tuple[Block, Block]] = {x: _inner_blocks(x, reachable) for x in steps if isinstance(x, Control)}
     reads = [*results, *(x for step in steps for x in (operands(step, inner[step]) if step in inner else step.inputs))]
@@ -49,20 +49,20 @@ def _inner_blocks(node: Control, outer: frozenset[Value]) -> tuple[Block, Block]
     return first, second
 
 
-def _exclusive_sides(order: list[Value], results: Values) -> dict[Value, Hashable]:
+def _exclusive_branches(order: list[Value], results: Values) -> dict[Value, Hashable]:
     """For each value, the one side of a branch through which all its uses go, or None."""
-    sides: dict[Value, Hashable] = dict.fromkeys([*results, *_free_of_data(order)])
+    branches: dict[Value, Hashable] = dict.fromkeys([*results, *_data_independent(order)])
     for node in reversed(order):
         for position, x in enumerate(node.inputs):
-            side = sides[node]
-            if side is None and isinstance(node, If) and position:
-                side = (node, position > len(node.inputs) // 2)
-            sides[x] = side if sides.get(x, side) == side else None
+            branch = branches[node]
+            if branch is None and isinstance(node, If) and position:
+                branch = (node, position > len(node.inputs) // 2)
+            branches[x] = branch if branches.get(x, branch) == branch else None
     # A loop or a branch gives all its results at once.
-    return sides | {x: sides[x.control] for x in order if isinstance(x, Result)}
+    return branches | {x: branches[x.control] for x in order if isinstance(x, Result)}
 
 
-def _free_of_data(order: list[Value]) -> set[Value]:
+def _data_independent(order: list[Value]) -> set[Value]:
     """Kernels may compute these once, as tensors are allocated. Inside a branch, IF would then lose such a result."""
     found: set[Value] = set()
     for node in order:

@@ -68,7 +68,7 @@ WORKSPACE: ContextVar[Workspace] = ContextVar("workspace")
 
 
 @contextlib.contextmanager
-def on_behalf_of(origin: Origin | None) -> Iterator[None]:
+def with_origin(origin: Origin | None) -> Iterator[None]:
     space = WORKSPACE.get()
     previous, space.origin = space.origin, origin
     try:

@@ -33,4 +33,4 @@ class Slide:
 
     def is_same(self, length: Dim) -> bool:
         same = self.same(length)
-        return dims.agree(self.low, same.low) and dims.agree(self.high, same.high)
+        return dims.provably_equal(self.low, same.low) and dims.provably_equal(self.high, same.high)

@@ -54,10 +54,10 @@ def _convolved(x: Value, filters: Value, moves: Sequence[Slide], groups: int) ->
     if 0 in (*shape, *x.shape, *filters.shape):
         return b.full(shape, 0, x.dtype)
     for axis in range(1, x.rank - 1) if not _suits_transposed(x, moves, groups) else ():
-        if phased := _by_phases(x, filters, moves, groups, axis):
+        if phased := _polyphase(x, filters, moves, groups, axis):
             return phased
     if not dtypes.is_float(x.dtype) or not dims.is_static(filters.shape):
-        return b.reshape(_as_product(x, filters, moves, groups), shape)
+        return b.reshape(_im2col(x, filters, moves, groups), shape)
     if len(moves) < 2:
         taller = _convolved(b.expand_dims(x, 1), b.expand_dims(filters, 1), [Slide(), *moves], groups)
         return b.squeeze(taller, 1)
@@ -68,7 +68,7 @@ def _convolved(x: Value, filters: Value, moves: Sequence[Slide], groups: int) ->
     return _by_kernel(x, filters, moves, groups)
 
 
-def _by_phases(x: Value, filters: Value, moves: Sequence[Slide], groups: int, axis: int) -> Value | None:
+def _polyphase(x: Value, filters: Value, moves: Sequence[Slide], groups: int, axis: int) -> Value | None:
     """Resampling: on a dilated input, each output meets only some of the taps, and which ones comes round in a cycle.
 
     So the outputs of one cycle are the channels of an ordinary convolution, which never sees the zeros.
@@ -96,7 +96,7 @@ def _by_phases(x: Value, filters: Value, moves: Sequence[Slide], groups: int, ax
     return b.slice_axis(y, axis, 0, count)
 
 
-def _as_product(x: Value, filters: Value, moves: Sequence[Slide], groups: int) -> Value:
+def _im2col(x: Value, filters: Value, moves: Sequence[Slide], groups: int) -> Value:
     """The general form: each window is a row of a matrix."""
     patches = windows(x, [Slide(), *moves, Slide()], 0)
     area, outputs, inputs = patches.shape[0], filters.shape[0] // groups, filters.shape[-1]

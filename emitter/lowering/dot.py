@@ -18,7 +18,7 @@ def dot_general(x: Value, y: Value, *, dot_dimension_numbers: Any, types: Types)
     numbers, dtype = dot_dimension_numbers, types[0].dtype
     x_batch, y_batch = numbers.lhs_batching_dimensions, numbers.rhs_batching_dimensions
     x_summed, y_summed = numbers.lhs_contracting_dimensions, numbers.rhs_contracting_dimensions
-    if not _is_backwards(x, y, x_summed, y_summed):
+    if not _should_swap(x, y, x_summed, y_summed):
         return _product(x, y, (x_batch, y_batch), (x_summed, y_summed), dtype)
     product = _product(y, x, (y_batch, x_batch), (y_summed, x_summed), dtype)
     batch, first_row = len(x_batch), y.rank - len(y_summed)
@@ -44,7 +44,7 @@ def scaled_dot(x: Value, y: Value, x_scale: Value, y_scale: Value, *, dimension_
     return b.cast(_product(scaled(x, x_scale), scaled(y, y_scale), batch, summed, F32), types[0].dtype)
 
 
-def _is_backwards(x: Value, y: Value, x_summed: Axes, y_summed: Axes) -> bool:
+def _should_swap(x: Value, y: Value, x_summed: Axes, y_summed: Axes) -> bool:
     """Kernels want weights on the right, and the summed axis last on the left. Equinox and `einsum` do otherwise."""
     if x.is_fixed != y.is_fixed:
         return x.is_fixed

@@ -59,7 +59,7 @@ def _complex_type(x: Value) -> DType:
     return C128 if dtypes.part(x.dtype) == dtypes.F64 else C64
 
 
-def _roots(powers: Value, length: int, dtype: DType) -> Value:
+def _twiddles(powers: Value, length: int, dtype: DType) -> Value:
     """exp(2 pi i powers / length). A small table is a constant; a large one is computed by the model."""
     powers = (powers + length // 2) % length - length // 2
     if powers.is_constant:
@@ -98,7 +98,7 @@ def _factor(length: int) -> int | None:
 
 
 def _by_definition(x: Value, length: int, sign: int, count: int) -> Value:
-    matrix = _roots(_products(x.shape[1], count) * sign, length, _complex_type(x))
+    matrix = _twiddles(_products(x.shape[1], count) * sign, length, _complex_type(x))
     if dtypes.is_complex(x.dtype):
         return b.matmul(x, matrix)
     return b.complex_(b.matmul(x, b.real(matrix)), b.matmul(x, b.imag(matrix)))
@@ -110,7 +110,7 @@ def _cooley_tukey(x: Value, rows: int, columns: int, sign: int, count: int) -> V
     filled, wanted = dims.ceil_div(given, columns), dims.ceil_div(count, rows)
     x = b.reshape(b.pad_axis(x, 1, 0, filled * columns - given), (batch, filled, columns))
     x = _transform(b.move_axis(x, 1, 2), rows, sign, rows)
-    x = x * _roots(_products(columns, rows) * sign, rows * columns, x.dtype)
+    x = x * _twiddles(_products(columns, rows) * sign, rows * columns, x.dtype)
     x = _transform(b.move_axis(x, 1, 2), columns, sign, wanted)
     return b.slice_axis(b.regroup(x, [0], [2, 1]), 1, 0, count)
 
@@ -123,7 +123,7 @@ def _bluestein(x: Value, length: int, sign: int, count: int) -> Value:
 
     def chirp(places: Value, sign: int) -> Value:
         wide = b.cast(places, I64)
-        return _roots(b.cast(wide * wide % (2 * length), I32) * sign, 2 * length, dtype)
+        return _twiddles(b.cast(wide * wide % (2 * length), I32) * sign, 2 * length, dtype)
 
     places = b.iota(longer)
     kernel = _scaled(chirp(b.where(places < count, places, longer - places), -sign), 1 / longer)

@@ -85,8 +85,8 @@ def _paired_axis(shape: Shape) -> tuple[Value, Value]:
     """The size and the stride of the first even axis or, if there is none, of the first of the longest."""
     size = stride = constant(1, I32)
     for axis in reversed(range(len(shape))):
-        rival = b.maximum(constant(shape[axis], I32), 1)
-        wins = b.equal(rival % 2, 0) | (b.equal(size % 2, 1) & (rival >= size))
+        candidate = b.maximum(constant(shape[axis], I32), 1)
+        wins = b.equal(candidate % 2, 0) | (b.equal(size % 2, 1) & (candidate >= size))
         inner = b.maximum(constant(dims.product(shape[axis + 1 :]), I32), 1)
-        size, stride = b.where(wins, rival, size), b.where(wins, inner, stride)
+        size, stride = b.where(wins, candidate, size), b.where(wins, inner, stride)
     return size, stride

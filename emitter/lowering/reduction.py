@@ -23,7 +23,7 @@ def reduce(*operands: Value, dimensions: Shape, regions: Regions) -> Values:
 def reduce_axes(body: Combiner, xs: Values, initial: Values, axes: Shape) -> Values:
     if (simple := simple_ops(body, xs)) and REPLACE not in simple:
         return [apply(op, repeat(op, x, axes), first) for op, x, first in zip(simple, xs, initial)]
-    if len(axes) == 1 and (found := _extreme_and_position(body, xs, initial, axes[0])):
+    if len(axes) == 1 and (found := _as_argmax_or_argmin(body, xs, initial, axes[0])):
         return found
     rest = [[axis] for axis in b.other_axes(xs[0].rank, axes)]
     return fold(body, [b.regroup(x, sorted(axes), *rest) for x in xs], initial)
@@ -62,15 +62,15 @@ def fold(body: Combiner, xs: Values, initial: Values) -> Values:
     return state
 
 
-def _extreme_and_position(body: Combiner, xs: Values, initial: Values, axis: int) -> list[Value] | None:
+def _as_argmax_or_argmin(body: Combiner, xs: Values, initial: Values, axis: int) -> list[Value] | None:
     """The body of `argmax` or `argmin` is told by what it does, since releases write it differently."""
-    if len(xs) != 2 or not _counts_along(xs[1], axis) or initial[1].scalar != 0 or dtypes.is_complex(xs[0].dtype):
+    if len(xs) != 2 or not _is_iota(xs[1], axis) or initial[1].scalar != 0 or dtypes.is_complex(xs[0].dtype):
         return None
     x, index = xs
     old, new, results = traced(body, xs)
     given = {*old, *new}
     steps = walk(results, given.__contains__)
-    if not all(_only_orders(node, given) for node in steps) or _mixes(steps, {old[0], new[0]}, {old[1], new[1]}):
+    if not all(_only_compares(node, given) for node in steps) or _mixes(steps, {old[0], new[0]}, {old[1], new[1]}):
         return None
     # So it depends only on how its arguments compare, and these are all the ways in which they can.
     numbers = [0, 1, *([np.nan] if dtypes.is_float(x.dtype) else [])]
@@ -92,7 +92,7 @@ def _extreme_and_position(body: Combiner, xs: Values, initial: Values, axis: int
     return None
 
 
-def _only_orders(node: Value, arguments: Set[Value]) -> bool:
+def _only_compares(node: Value, arguments: Set[Value]) -> bool:
     """Whether it compares arguments, or combines and acts on what such comparisons found."""
     if isinstance(node, ops.Cast):  # booleans are compared as integers
         return node.x.dtype == BOOL and node.x in arguments
@@ -110,7 +110,7 @@ def _mixes(steps: Values, elements: set[Value], positions: set[Value]) -> bool:
     return False
 
 
-def _counts_along(x: Value, axis: int) -> bool:
+def _is_iota(x: Value, axis: int) -> bool:
     """Whether `x` is an iota along `axis`. Equal values are one object."""
     return x is b.broadcast_to(b.cast(b.iota(x.shape[axis], axis, x.rank), x.dtype), x.shape)
 
@@ -120,7 +120,7 @@ def scan(body: Combiner, xs: Values, axis: int, reverse: bool = False) -> Values
     if simple_ops(body, xs) == [ops.Add] * len(xs):
         return [ops.Cumsum(x, axis=axis, reverse=reverse) for x in xs]
     length = xs[0].shape[axis]
-    if dims.at_most(_BLOCK**2, length) and dims.roughly(xs[0].size) >= _LEAST_BLOCKED:
+    if dims.at_most(_BLOCK**2, length) and dims.estimate(xs[0].size) >= _LEAST_BLOCKED:
         if not reverse:
             return _scan_in_blocks(body, xs, axis)
         flipped = [b.reverse(x, axis) for x in xs]

@@ -107,7 +107,7 @@ def digamma_function(body: Region, *operands: Value) -> list[Value] | None:
 
 
 def _instead_of(
-    body: Region, operands: Sequence[Value], recipe: Callable[[Value], Value], known: Set[str]
+    body: Region, operands: Sequence[Value], lowering: Callable[[Value], Value], known: Set[str]
 ) -> list[Value] | None:
     """The recipe, if the body is one of JAX's own, op for op and constant for constant."""
     if not operands or operands[-1].dtype not in (dtypes.F32, dtypes.F64):
@@ -117,7 +117,7 @@ def _instead_of(
         return None
     argument = ops.Input(x.shape, x.dtype)
     results = body(*leading, argument)
-    return [recipe(x)] if len(results) == 1 and digest(results[0], argument) in known else None
+    return [lowering(x)] if len(results) == 1 and digest(results[0], argument) in known else None
 
 
 def digest(result: Value, argument: Value) -> str | None:

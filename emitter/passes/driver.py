@@ -67,9 +67,9 @@ def run(passes: Sequence[Pass], programs: Sequence[Program], options: Options) -
                 if (
                     debug
                     and is_changed
-                    and (fault := next(itertools.chain(*map(stage.faults, programs, before)), None))
+                    and (violation := next(itertools.chain(*map(stage.violations, programs, before)), None))
                 ):
-                    raise BrokenGraph(f"The pass {each.name!r} left a graph that is not {stage.name}: {fault}.")
+                    raise BrokenGraph(f"The pass {each.name!r} left a graph that is not {stage.name}: {violation}.")
     return list(programs)
 
 

@@ -18,7 +18,7 @@ class Stage:
     is_simplified: bool = True
     """If not, the passes that need it run without simplification, which would undo them."""
 
-    def faults(self, program: Program, before: Program) -> Iterator[str]:
+    def violations(self, program: Program, before: Program) -> Iterator[str]:
         """`before` is the program that this one was made of."""
         for name, old in before.outputs.items():
             if (x := program.outputs[name]).dtype != old.dtype or not dims.may_equal(x.shape, old.shape):
@@ -29,8 +29,8 @@ class Stage:
         for node in program.values:
             if isinstance(node, ops.Input) and node not in inputs:
                 yield f"{node} is none of the program's inputs"
-            for fault in filter(None, (check(node) for check in self.checks)):
-                yield f"{node}{f' of {node.origin.source}' if node.origin else ''} {fault}"
+            for violation in filter(None, (check(node) for check in self.checks)):
+                yield f"{node}{f' of {node.origin.source}' if node.origin else ''} {violation}"
 
 
 def _unfused(node: Value) -> str | None:
@@ -43,7 +43,7 @@ def _unfitted(node: Value) -> str | None:
     return "has the form of its kernel too early" if is_fitted else None
 
 
-def _carried(node: Value) -> str | None:
+def _has_legal_types(node: Value) -> str | None:
     """Other types are only stored, moved, and converted at the model's edge."""
     is_passive = isinstance(node, ops.Movement | ops.Cast | ops.Bitcast | ops.Part | ops.ShapeOf)
     is_foreign = node.inputs and not is_passive and any(x.dtype not in CARRIERS for x in (node, *node.inputs))
@@ -70,7 +70,7 @@ def _fits_kernel(node: Value) -> str | None:
 
 
 IMPORTED = Stage("imported", [_unfused, _unfitted])
-CARRIED = Stage("carried", [_unfused, _unfitted, _carried])
-CHOSEN = Stage("chosen", [_unfitted, _carried, _has_kernel])
-OPTIMIZED = Stage("optimized", [_carried, _has_kernel], is_simplified=False)
-FITTED = Stage("fitted", [_carried, _has_kernel, _fits_kernel], is_simplified=False)
+LEGALIZED = Stage("legalized", [_unfused, _unfitted, _has_legal_types])
+SELECTED = Stage("selected", [_unfitted, _has_legal_types, _has_kernel])
+OPTIMIZED = Stage("optimized", [_has_legal_types, _has_kernel], is_simplified=False)
+FITTED = Stage("fitted", [_has_legal_types, _has_kernel, _fits_kernel], is_simplified=False)

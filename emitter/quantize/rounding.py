@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from jax2tflite.emitter.ir import Array
-from jax2tflite.emitter.ir.grids import own_steps
+from jax2tflite.emitter.ir.grids import exact_scales
 from jax2tflite.emitter.quantize.calibration import Moments, Progress
 from jax2tflite.emitter.quantize.editing import elements
 from jax2tflite.emitter.quantize.graph import Graph, Place, place_of, weights_of
@@ -77,7 +77,7 @@ def shared_axes(op: Operator) -> tuple[int, ...]:
 
 
 def own_steps_of(op: Operator) -> Array | None:
-    return own_steps(elements(op.model, weights_of(op)), shared_axes(op))
+    return exact_scales(elements(op.model, weights_of(op)), shared_axes(op))
 
 
 def own_blocks(data: Array) -> Array | None:
@@ -87,7 +87,7 @@ def own_blocks(data: Array) -> Array | None:
         return None
     blocks = rows.reshape(len(rows), -1, INT4_BLOCK)
     for axes in ((1, 2), (2,)):
-        if (steps := own_steps(blocks, axes)) is not None and (np.abs(blocks / steps + 0.5) < 8).all():
+        if (steps := exact_scales(blocks, axes)) is not None and (np.abs(blocks / steps + 0.5) < 8).all():
             return np.broadcast_to(steps[..., 0], blocks.shape[:2])
     return None
 
@@ -97,7 +97,7 @@ def is_on_a_grid(op: Operator) -> bool:
 
 
 def _to_int8(data: Array, axes: tuple[int, ...], moments: Sequence[Moments], least: Array | None) -> Rounded:
-    own = own_steps(data, axes)
+    own = exact_scales(data, axes)
     scales = np.maximum(data.max(axes, keepdims=True), -data.min(axes, keepdims=True)) / 127 if own is None else own
     scales = np.maximum(scales, 1e-12 if least is None or least.size != scales.size else least.reshape(scales.shape))
     steps = data / (scales := np.maximum(scales, 1e-12).astype(np.float32))

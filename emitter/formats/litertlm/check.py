@@ -145,7 +145,7 @@ class Examiner:
         while at < end:
             fitting = [x for x in prefills if dims.is_symbolic(x[1]) or at + x[1] <= self.steps.context]
             name, length = fitting[(len(calls) + self.text.passages.index(passage)) % len(fitting)]
-            count = min(end - at, end // 2 + 1, dims.roughly(length))
+            count = min(end - at, end // 2 + 1, dims.estimate(length))
             calls.append((name, count if dims.is_symbolic(length) else length, tokens[at : at + count]))
             at += count
         return calls + [(DECODE, 1, [token]) for token in tokens[end:-1]]

@@ -32,7 +32,7 @@ def served(steps: Steps, options: Options, limits: Limits) -> list[Entry]:
 
 def calibrating(steps: Steps, length: int, options: Options, limits: Limits) -> Entry:
     """From some tokens, on an empty cache, to their logits. It shares the weights, and shows each layer many rows."""
-    step = max(steps.prefills, key=lambda x: (bool(x.logits), dims.roughly(x.length)))
+    step = max(steps.prefills, key=lambda x: (bool(x.logits), dims.estimate(x.length)))
     step = step.pinned({step.length: length, step.free_context: length}, limits)
     program = _adapted(step, length if dims.is_symbolic(steps.context) else steps.context, bool(step.logits))
     inputs = {name: program.inputs[name] for name in ("tokens", "input_pos")}

@@ -32,7 +32,7 @@ def finished(
     rewrites = [Pass(name, _PLAIN, Rules(*rules, once=True)) for name, rules in steps.items()]
     sizing = [
         Pass("limit ranks", _SIZED, ranks.limit_ranks),
-        Pass("add sizes", _SIZED, sizes.add_sizes),
+        Pass("add size operands", _SIZED, sizes.add_sizes),
         *([Pass("rewrite last", _SIZED, last)] if last else []),
     ]
     return run(sizing, run(rewrites, [program], Options()), Options())[0]

@@ -15,7 +15,7 @@ from jax2tflite.emitter.frontend.artifact.mlir import terminator
 from jax2tflite.emitter.frontend.artifact.names import symbols
 from jax2tflite.emitter.frontend.importer import attributes
 from jax2tflite.emitter.frontend.importer.sites import Site
-from jax2tflite.emitter.ir import BOOL, I32, Value, b, constant, dims, on_behalf_of
+from jax2tflite.emitter.ir import BOOL, I32, Value, b, constant, dims, with_origin
 from jax2tflite.emitter.ir.ops import Unknown
 from jax2tflite.emitter.lowering.registry import FUNCTIONS, RULES, Mesh, ResultType, Rule, Unlowerable
 from jax2tflite.schemas import InvalidArtifact, LimitExceeded, Limits, Obstacle
@@ -122,7 +122,7 @@ class _Importer:
             raise LimitExceeded(f"The program has over {self.limits.ops} ops, the limit. Roll repeats into `lax.scan`.")
         for position, op in enumerate(steps):
             site = Site(_name(op), (*place.path, position), op.location, place.call, place.first_call)
-            with on_behalf_of(site):
+            with with_origin(site):
                 results = self._results(op, site, scope, place)
             scope.update(zip(op.results, results, strict=True))
             if not place.in_region:

@@ -11,8 +11,8 @@ from jax2tflite.emitter.ir.value import WORKSPACE, Workspace
 @contextlib.contextmanager
 def workspace(*, simplifying: bool = True) -> Iterator[None]:
     """Values are built inside one of these. Legalization turns `simplifying` off, since that would undo its work."""
-    never_undoing = Rules(folding.empty, folding.folded, movement.plain_reshape)
-    token = WORKSPACE.set(Workspace((Rules(folding, arithmetic, movement) if simplifying else never_undoing).first))
+    minimal = Rules(folding.empty, folding.fold_constant, movement.simplify_reshape)
+    token = WORKSPACE.set(Workspace((Rules(folding, arithmetic, movement) if simplifying else minimal).first))
     try:
         yield
     finally:

@@ -15,7 +15,7 @@ from jax2tflite.emitter.ir.rewrite import rule
 from jax2tflite.emitter.ir.value import Value
 
 
-def _same(x: Value, node: Value) -> Value:
+def _broadcast_like(x: Value, node: Value) -> Value:
     return b.broadcast_to(x, node.shape)
 
 
@@ -29,10 +29,10 @@ def _compact(x: Value) -> Value:
 
 
 @rule
-def broadcast_afterwards(node: ops.Elementwise) -> Value | None:
+def sink_broadcast(node: ops.Elementwise) -> Value | None:
     """f(broadcast(x), y) is broadcast(f(x, y)), and that broadcast mostly has nothing left to do."""
     inputs = tuple(map(_compact, node.inputs))
-    return _same(node.on(inputs), node) if inputs != node.inputs else None
+    return _broadcast_like(node.on(inputs), node) if inputs != node.inputs else None
 
 
 @rule
@@ -64,7 +64,7 @@ def arithmetic_on_sizes(node: ops.Elementwise) -> Value | None:
 
 
 @rule
-def neutral_operand(node: ops.Binary) -> Value | None:
+def identity_operand(node: ops.Binary) -> Value | None:
     x, number = node.x, node.y.scalar
     match node:
         case _ if number is None:
@@ -79,16 +79,16 @@ def neutral_operand(node: ops.Binary) -> Value | None:
 @rule
 def absorbing_operand(node: Mul | ops.And | ops.Or) -> Value | None:
     absorbing = ops.identity(ops.And, node.dtype) if isinstance(node, ops.Or) else 0
-    return _same(node.y, node) if node.is_discrete and node.y.scalar == absorbing else None
+    return _broadcast_like(node.y, node) if node.is_discrete and node.y.scalar == absorbing else None
 
 
 @rule
-def twice(node: Neg | ops.Not) -> Value | None:
+def double_negation(node: Neg | ops.Not) -> Value | None:
     return node.x.inputs[0] if type(node.x) is type(node) else None
 
 
 @rule
-def with_itself(node: ops.And | ops.Or | Maximum | Minimum) -> Value | None:
+def idempotent(node: ops.And | ops.Or | Maximum | Minimum) -> Value | None:
     return node.x if node.x is node.y else None
 
 
@@ -98,23 +98,23 @@ def cancelled_addend(node: Sub) -> Value | None:
         case Sub(x, y, is_discrete=True) if x is y:
             return b.full(node.shape, 0, node.dtype)
         case Sub(Add(x, y), part, is_discrete=True) if part in (x, y):
-            return _same(y if part is x else x, node)
+            return _broadcast_like(y if part is x else x, node)
 
 
 @rule
-def settled_choice(node: ops.Select) -> Value | None:
+def constant_select(node: ops.Select) -> Value | None:
     condition, yes, no = node.inputs
     if condition.scalar is not None or yes is no:
-        return _same(yes if condition.scalar else no, node)
+        return _broadcast_like(yes if condition.scalar else no, node)
     if isinstance(condition, ops.Not):
         return ops.Select(condition.x, no, yes)
     if node.dtype == BOOL and (yes.scalar is not None or no.scalar is not None):
-        return _same((condition & yes) | (~condition & no), node)
+        return _broadcast_like((condition & yes) | (~condition & no), node)
     return None
 
 
 @rule
-def settled_comparison(node: ops.Comparison) -> Value | None:
+def constant_comparison(node: ops.Comparison) -> Value | None:
     x, y = node.inputs
     if not x.is_discrete:
         return None
@@ -130,21 +130,21 @@ def settled_comparison(node: ops.Comparison) -> Value | None:
 
 
 @rule
-def idle_clamp(node: Maximum | Minimum) -> Value | None:
+def redundant_clamp(node: Maximum | Minimum) -> Value | None:
     for low, high in (node.inputs, node.inputs[::-1]) if node.is_discrete else ():
         if ranges.never_above(low, high):
-            return _same(high if isinstance(node, Maximum) else low, node)
+            return _broadcast_like(high if isinstance(node, Maximum) else low, node)
     return None
 
 
 @rule
-def idle_modulus(node: ops.FloorMod) -> Value | None:
+def redundant_modulus(node: ops.FloorMod) -> Value | None:
     x, y = node.inputs
-    return _same(x, node) if x.is_discrete and ranges.within(x, 0, ranges.bounds(y)[0] - 1) else None
+    return _broadcast_like(x, node) if x.is_discrete and ranges.within(x, 0, ranges.bounds(y)[0] - 1) else None
 
 
 @rule
-def single_outcome(node: ops.ShiftRight | ops.ShiftRightUnsigned | ops.FloorDiv | ops.Div) -> Value | None:
+def constant_by_range(node: ops.ShiftRight | ops.ShiftRightUnsigned | ops.FloorDiv | ops.Div) -> Value | None:
     if not node.is_discrete:
         return None
     low, high = ranges.bounds(node)
@@ -166,7 +166,7 @@ def cast_of_exact_cast(node: Cast) -> Value | None:
 def bitcast_of_bitcast(node: ops.Bitcast) -> Value | None:
     match node.x:
         case Broadcast(x, node.shape):
-            return _same(b.bitcast(x, node.dtype), node)
+            return _broadcast_like(b.bitcast(x, node.dtype), node)
         case ops.Bitcast(x) if x.dtype == node.dtype:
             return x
 
@@ -176,7 +176,7 @@ def part_of_pair(node: ops.Part) -> Value | None:
     x, is_real = node.x, isinstance(node, ops.Real)
     if not dtypes.is_complex(x.dtype):
         return x if is_real else b.full(x.shape, 0, x.dtype)
-    return _same(x.x if is_real else x.y, node) if isinstance(x, ops.Complex) else None
+    return _broadcast_like(x.x if is_real else x.y, node) if isinstance(x, ops.Complex) else None
 
 
 @rule

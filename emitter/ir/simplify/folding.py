@@ -27,8 +27,8 @@ def empty_at_any_size(node: Value) -> Value | None:
 
 
 @rule
-def folded(node: Value) -> Value | None:
-    if not node.is_fixed or not _has_stored_inputs(node):
+def fold_constant(node: Value) -> Value | None:
+    if not node.is_fixed or not _has_constant_inputs(node):
         return None
     match node:
         case Broadcast():
@@ -39,10 +39,10 @@ def folded(node: Value) -> Value | None:
             return None  # NumPy has no answer, and a later rule has
         case Transpose() | Slice() | Reshape() if isinstance(node.x, Constant) and _is_uniform(node.x.source):
             # Views go first. There two transposes cancel, and a slice of a stack does not compute the whole stack.
-            recipe = cast(Value, node.x.source)
-            moved = type(recipe)(*(node.replace(x=x) if x.rank else x for x in recipe.inputs), **recipe.attributes)
-            is_recipe = isinstance(moved, ops.Elementwise) and all(x.is_constant for x in moved.inputs)
-            return Constant(moved) if is_recipe else moved
+            source = cast(Value, node.x.source)
+            moved = type(source)(*(node.replace(x=x) if x.rank else x for x in source.inputs), **source.attributes)
+            is_foldable = isinstance(moved, ops.Elementwise) and all(x.is_constant for x in moved.inputs)
+            return Constant(moved) if is_foldable else moved
     if node.is_small or _is_view(node):
         return constant(compute(node, *(x.data for x in node.inputs)))
     copies = isinstance(node, _View | ops.Reverse | Concatenate | ops.Gather)
@@ -52,21 +52,21 @@ def folded(node: Value) -> Value | None:
 
 
 @rule
-def stored_filter(node: ops.Layer) -> Value | None:
+def materialize_filter(node: ops.Layer) -> Value | None:
     """A box filter comes as a broadcast, and only the slowest kernels take weights that are computed."""
     match node.weights:
         case Broadcast(Constant() as taps, shape) if node.weights.is_small:
             return node.replace(weights=constant(np.broadcast_to(taps.data, shape)))
 
 
-def _has_stored_inputs(node: Value) -> bool:
+def _has_constant_inputs(node: Value) -> bool:
     """Other rules move a broadcast past most ops. A concatenation has to take it as it is."""
     takes_broadcasts = isinstance(node, Concatenate) and node.is_small
     return all((x.x if takes_broadcasts and isinstance(x, Broadcast) else x).is_constant for x in node.inputs)
 
 
-def _is_uniform(recipe: Value | Array) -> bool:
-    return isinstance(recipe, ops.Elementwise) and all(x.shape in ((), recipe.shape) for x in recipe.inputs)
+def _is_uniform(source: Value | Array) -> bool:
+    return isinstance(source, ops.Elementwise) and all(x.shape in ((), source.shape) for x in source.inputs)
 
 
 def _is_view(node: Value) -> bool:

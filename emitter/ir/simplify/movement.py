@@ -27,7 +27,7 @@ def moved_sizes(node: Reshape | Transpose | Slice | Concatenate | Reverse) -> Va
 
 
 @rule
-def plain_reshape(node: Reshape) -> Value | None:
+def simplify_reshape(node: Reshape) -> Value | None:
     if node.size_operands:
         return None
     if node.x.shape == node.shape:
@@ -50,7 +50,7 @@ def reshape_of_broadcast(node: Reshape) -> Value | None:
 
 
 @rule
-def plain_broadcast(node: Broadcast) -> Value | None:
+def simplify_broadcast(node: Broadcast) -> Value | None:
     x = node.x
     if isinstance(x, Broadcast):
         return b.broadcast_to(x.x, node.shape)
@@ -60,7 +60,7 @@ def plain_broadcast(node: Broadcast) -> Value | None:
 
 
 @rule
-def plain_transpose(node: Transpose) -> Value | None:
+def simplify_transpose(node: Transpose) -> Value | None:
     x, order = node.x, node.order
     if list(order) == sorted(order):
         return x
@@ -72,7 +72,7 @@ def plain_transpose(node: Transpose) -> Value | None:
 
 
 @rule
-def plain_reverse(node: Reverse) -> Value | None:
+def simplify_reverse(node: Reverse) -> Value | None:
     match node.x:
         case x if x.shape[node.axis] == 1:
             return x
@@ -82,7 +82,7 @@ def plain_reverse(node: Reverse) -> Value | None:
 
 
 @rule
-def plain_slice(node: Slice) -> Value | None:
+def simplify_slice(node: Slice) -> Value | None:
     x, start, stop, step = node.x, node.start, node.stop, node.step
     if node.shape == x.shape:
         return x
@@ -114,13 +114,13 @@ def slice_of_one_part(node: Slice) -> Value | None:
 
 
 @rule
-def plain_concatenation(node: Concatenate) -> Value | None:
+def simplify_concatenation(node: Concatenate) -> Value | None:
     parts = tuple(x for x in node.parts if x.shape[node.axis] != 0) or node.parts[:1]
     return parts[0] if len(parts) == 1 else node.replace(parts=parts)
 
 
 @rule
-def plain_pad(node: ops.Pad) -> Value | None:
+def simplify_pad(node: ops.Pad) -> Value | None:
     match node.x:
         case x if x.shape == node.shape:
             return x
@@ -198,7 +198,7 @@ def _progression(index: Value) -> tuple[Dim, int] | None:
 
 
 @rule
-def plain_reduction(node: ops.Reduction) -> Value | None:
+def simplify_reduction(node: ops.Reduction) -> Value | None:
     x = node.x
     axes = tuple(axis for axis in node.axes if x.shape[axis] != 1)
     if not axes:
@@ -219,7 +219,7 @@ def degenerate_product(node: ops.Matmul) -> Value | None:
 
 
 @rule
-def settled_branch(node: ops.Result) -> Value | None:
+def constant_condition(node: ops.Result) -> Value | None:
     match node:
         case ops.Result(ops.If(condition, yes, no), i) if condition.scalar is not None or yes[i] is no[i]:
             return yes[i] if condition.scalar else no[i]

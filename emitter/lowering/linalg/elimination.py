@@ -212,14 +212,14 @@ def _eliminated(equations: Value) -> Value:
     _, size, width = equations.shape
     following = b.pad_axis(equations, 1, -1, 1)
 
-    def moved_on(equation: Value) -> Value:
+    def shifted(equation: Value) -> Value:
         coefficients = b.pad_axis(b.slice_axis(equation, 2, 1, 3), 2, 0, 1)
         return b.concatenate([coefficients, b.slice_axis(equation, 2, 3, width)], 2)
 
     def step(i: Value, upper: Value, current: Value) -> list[Value]:
-        rival = m.row(following, i)
-        swap = _pivot_size(_leading(rival)) > _pivot_size(_leading(current))
-        pivot, other = b.where(swap, rival, current), b.where(swap, current, rival)
-        return [m.with_row(upper, i, pivot), moved_on(other - _leading(other) / m.or_one(_leading(pivot)) * pivot)]
+        candidate = m.row(following, i)
+        swap = _pivot_size(_leading(candidate)) > _pivot_size(_leading(current))
+        pivot, other = b.where(swap, candidate, current), b.where(swap, current, candidate)
+        return [m.with_row(upper, i, pivot), shifted(other - _leading(other) / m.or_one(_leading(pivot)) * pivot)]
 
-    return m.steps(size, step, [equations, moved_on(b.slice_axis(equations, 1, 0, 1))])[0]
+    return m.steps(size, step, [equations, shifted(b.slice_axis(equations, 1, 0, 1))])[0]

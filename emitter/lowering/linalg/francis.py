@@ -90,10 +90,10 @@ def _shifted_column(t: Value, low: Value, high: Value, is_stuck: Value) -> Value
     centre, square = corner + half, half * half + entry(1, 0) * entry(0, 1)
     if not dtypes.is_complex(t.dtype):  # of two real shifts, the one nearer the corner is taken twice
         centre, square = centre - _along(half, b.sqrt(b.maximum(square, 0))), b.minimum(square, 0)
-    nudge = b.cast(absolute(entry(0, 1)) + absolute(entry(1, 2)), t.dtype)
+    exceptional = b.cast(absolute(entry(0, 1)) + absolute(entry(1, 2)), t.dtype)
     centre, square = (
-        b.where(is_stuck, corner + nudge * 0.75, centre),
-        b.where(is_stuck, nudge * nudge * -0.4375, square),
+        b.where(is_stuck, corner + exceptional * 0.75, centre),
+        b.where(is_stuck, exceptional * exceptional * -0.4375, square),
     )
     rows = m.row_numbers(t)
     unit = b.cast(b.equal(rows, low) & (high > 0), t.dtype)

@@ -17,8 +17,8 @@ from jax2tflite.emitter.lowering.linalg import bisection, householder, matrices 
 _MOST_SWEEPS = 30  # about ten do for a matrix of 200 rows
 _TOLERANCE = 3e-7
 _NEGLIGIBLE = 1e-18  # in a matrix scaled to 1; its square is still a normal float32
-_LARGE, _MOST_NUDGES = 48, 3
-_NUDGED, _SWEPT = 1e-7, 1e-6
+_LARGE, _MOST_REFINES = 48, 3
+_REFINED, _SWEPT = 1e-7, 1e-6
 """In a large matrix, a coupling of this share of the norm is not worth a nudge, or a sweep."""
 
 Slack = Callable[[Value], Value]
@@ -56,11 +56,11 @@ def _coupled(a: Value, slack: Slack | None, share: float) -> Value:
     return (absolute(a) > bound) & b.not_equal(m.row_numbers(a), m.column_numbers(a))
 
 
-def _nudge(a: Value, slack: Slack) -> Rotation:
+def _refining(a: Value, slack: Slack) -> Rotation:
     """The rotation of rows that clears, to first order, all couplings that are small beside their pair's gap."""
     own = b.expand_dims(b.real(m.diagonal(a)), 2)
     a, gap = m.times(a + m.adjoint(a), 0.5), own - b.swap_last(own)
-    angles = b.where(_coupled(a, slack, _NUDGED / 4) & (absolute(a) * 16 < abs(gap)), m.over(a, m.or_one(gap)), 0)
+    angles = b.where(_coupled(a, slack, _REFINED / 4) & (absolute(a) * 16 < abs(gap)), m.over(a, m.or_one(gap)), 0)
     norm = b.reduce(ops.Max, b.reduce(ops.Sum, absolute(angles), [2], keepdims=True), [1], keepdims=True)
     change = angles = m.over(angles, b.maximum(norm * 8, 1))
     for term in (4, 3, 2):  # of exp(angles) - 1
@@ -90,7 +90,7 @@ def _until_diagonal(
         return while_loop(unfinished, lambda count, *state: [count + 1, *step(*state)], [constant(0, I32), *state])[1:]
 
     if slack:
-        state = repeated(lambda *each: rotated(_nudge(gram(each[0]), slack), *each), state, _MOST_NUDGES, _NUDGED)
+        state = repeated(lambda *each: rotated(_refining(gram(each[0]), slack), *each), state, _MOST_REFINES, _REFINED)
     return repeated(sweep, state, _MOST_SWEEPS, _SWEPT)
 
 

@@ -19,7 +19,7 @@ from jax2tflite.emitter.ir.evaluation import compute
 from jax2tflite.emitter.ir.facts import Facts
 from jax2tflite.emitter.passes.fuse.equivalence import Tolerance, is_within
 
-_LANDMARKS = np.array([-100, -1, 1], F32)
+_PROBE_POINTS = np.array([-100, -1, 1], F32)
 _SPECIAL = np.array([-np.inf, np.inf, np.nan], F32)
 _PIECEWISE_LINEAR, _SMOOTH = Tolerance(3e-7), Tolerance(4e-6)
 _FARTHEST_INPUT = 6
@@ -73,25 +73,25 @@ def _candidates(last: Value, far_below: float, at_minus_one: float, at_one: floa
 
 
 def recognize_activations(program: Program) -> Program:
-    return Rules(_recognized)(program, stretches=_Stretches())
+    return Rules(_recognized)(program, subgraphs=_Subgraphs())
 
 
 @dataclasses.dataclass(eq=False)
-class _Spelling:
+class _Form:
     """What is known of the stretches that have the same ops and constants, as each layer of a network has."""
 
-    at_landmarks: Array
+    at_probes: Array
     matches: list[_Match] | None = None
     """None until the proofs have been tried."""
 
 
-class _Stretches:
+class _Subgraphs:
     def __init__(self) -> None:
         self.chains: dict[Value, list[Value]] = {}
         """For each elementwise value, the nearest values that it is a function of alone."""
-        self.spelt: dict[Value, dict[Value, _Spelling]] = {}
+        self.by_ends: dict[Value, dict[Value, _Form]] = {}
         """By a stretch's first value and its last."""
-        self.spellings: dict[object, _Spelling] = {None: _Spelling(_LANDMARKS)}
+        self.forms: dict[object, _Form] = {None: _Form(_PROBE_POINTS)}
 
     def add(self, node: Value) -> list[Value]:
         chains = [[x, *self.chains.get(x, ())] for x in node.inputs if x.rank or not x.is_constant]
@@ -100,28 +100,28 @@ class _Stretches:
         self.chains[node] = shared[: 4 * _FARTHEST_INPUT]
         return shared[:_FARTHEST_INPUT]
 
-    def spelling(self, node: Value, x: Value) -> _Spelling:
-        known = self.spelt.setdefault(x, {x: self.spellings[None]})
+    def form(self, node: Value, x: Value) -> _Form:
+        known = self.by_ends.setdefault(x, {x: self.forms[None]})
         for y in walk([node], known.__contains__):
             parts = [known[each] for each in y.inputs]
             key = y if y.is_constant else (type(y), *y.attributes.values(), *parts)
-            if key not in self.spellings:
-                results = y.data if y.is_constant else compute(y, *(each.at_landmarks for each in parts))
-                self.spellings[key] = _Spelling(results)
-            known[y] = self.spellings[key]
+            if key not in self.forms:
+                results = y.data if y.is_constant else compute(y, *(each.at_probes for each in parts))
+                self.forms[key] = _Form(results)
+            known[y] = self.forms[key]
         return known[node]
 
 
 @rule
-def _recognized(node: ops.Elementwise, *, stretches: _Stretches, facts: Analysis) -> Value | None:
-    sources = stretches.add(node)
+def _recognized(node: ops.Elementwise, *, subgraphs: _Subgraphs, facts: Analysis) -> Value | None:
+    sources = subgraphs.add(node)
     if isinstance(node, ops.Arithmetic | ops.Select | ops.Maximum | ops.Minimum) and node.dtype == F32:
         for x in (x for x in reversed(sources) if x.dtype == F32):
-            spelling = stretches.spelling(node, x)
-            if spelling.matches is None:
-                candidates = _candidates(node, *spelling.at_landmarks.tolist())
-                spelling.matches = [match for each in candidates if (match := _proved(node, x, each))]
-            for match in spelling.matches:
+            form = subgraphs.form(node, x)
+            if form.matches is None:
+                candidates = _candidates(node, *form.at_probes.tolist())
+                form.matches = [match for each in candidates if (match := _proved(node, x, each))]
+            for match in form.matches:
                 if not any(_may_be(facts(x), number) for number in match.exceptions):
                     return match.build(x)
     return None

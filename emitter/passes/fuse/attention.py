@@ -1,8 +1,19 @@
 """The products of attention, whose operands are both computed, and whose keys and values may be a large cache."""
 
 from jax2tflite.emitter.ir import Value, b, dims, fusion, rule
-from jax2tflite.emitter.ir.ops import Broadcast, Div, Matmul, MatmulTransposed, Mul, Reshape, Sum, Transpose
+from jax2tflite.emitter.ir.ops import (
+    Broadcast,
+    Div,
+    Matmul,
+    MatmulTransposed,
+    Mul,
+    Reshape,
+    Sum,
+    Transpose,
+    UpdateSlice,
+)
 
+_FEW_ROWS = 4
 _VECTOR = 16
 """Elementwise kernels are slow on rows shorter than this."""
 
@@ -17,7 +28,7 @@ def smaller_operand_last(node: Matmul) -> Value | None:
     """`einsum` computes attention's weights @ values as (values' @ weights')'. That transposes the larger one."""
     x, y = node.inputs
     is_swapped = isinstance(y, Transpose) and b.swap_last(y) is y.x
-    if is_swapped and not x.is_constant and (_is_flipped(x) or dims.roughly(y.size) > dims.roughly(x.size)):
+    if is_swapped and not x.is_constant and (_is_flipped(x) or dims.estimate(y.size) > dims.estimate(x.size)):
         return b.swap_last(b.matmul(b.swap_last(y), b.swap_last(x)))
     return None
 
@@ -53,7 +64,7 @@ def rows_in_stored_order(node: Matmul) -> Value | None:
             batch = x.rank - 2
             same_batch = order[:batch] == tuple(range(batch)) and moved.shape[:batch] == x.shape[:-2] == node.shape[:-2]
             same_columns = order[-1] == moved.rank - 1 and moved.shape[-1] == x.shape[-1]
-            if same_batch and same_columns and dims.roughly(node.size) <= dims.roughly(x.size):
+            if same_batch and same_columns and dims.estimate(node.size) <= dims.estimate(x.size):
                 product = b.reshape(b.matmul(b.reshape(source, x.shape), y), (*source.shape[:-1], node.shape[-1]))
                 return b.reshape(b.transpose(product, order), node.shape)
 
@@ -64,7 +75,7 @@ def scale_queries(node: Mul | Div) -> Value | None:
     match node.inputs:
         case Matmul(x, y), scale if not scale.rank and scale.scalar and not x.is_fixed and not y.is_fixed:
             shrinks = (abs(scale.scalar) < 1) == isinstance(node, Mul)
-            is_cache = dims.roughly(x.size) > _VECTOR * dims.roughly(y.size)
+            is_cache = dims.estimate(x.size) > _VECTOR * dims.estimate(y.size)
             if shrinks:
                 return Matmul(x, node.replace(x=y)) if is_cache else Matmul(node.replace(x=x), y)
 
@@ -77,6 +88,15 @@ def single_row_in_place(node: Matmul) -> Value | None:
             if y.rank - 1 in order[-2:] and dims.at_most(_VECTOR, cache.shape[-1]):
                 column = b.transpose(b.swap_last(query), b.inverse(order))
                 return b.transpose(b.reduce(Sum, cache * column, [order[-2]], keepdims=True), order)
+
+
+@rule
+def keys_on_the_left(node: Matmul) -> Value | None:
+    """XNNPACK packs the right operand on each call, and reads the left one where it lies."""
+    match node:
+        case Matmul(queries, Transpose(UpdateSlice() as keys) as y) if y is b.swap_last(keys):
+            is_few = dims.at_most(queries.shape[-2], _FEW_ROWS) and dims.estimate(keys.shape[-2]) > 4 * _FEW_ROWS
+            return b.swap_last(Matmul(keys, b.swap_last(queries))) if is_few else None
 
 
 @rule

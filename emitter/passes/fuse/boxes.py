@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from jax2tflite.emitter.ir import Dim, Value, b, dims, on_behalf_of, ops
+from jax2tflite.emitter.ir import Dim, Value, b, dims, ops, with_origin
 from jax2tflite.emitter.ir.dtypes import CARRIERS
 from jax2tflite.emitter.ir.windows import Slide
 from jax2tflite.emitter.passes.legalize.carriers import is_in_carriers
@@ -39,8 +39,8 @@ def compute_parts(nodes: Sequence[Value], boxes: Mapping[Value, Box]) -> dict[Va
         return b.slice_(part, *zip(*((each.start, each.stop, each.step) for each in spans))) if wanted else part
 
     for node in nodes:
-        with on_behalf_of(node.origin):
-            parts[node] = _built(node, boxes[node], list(map(cut, node.inputs, _asked_of_inputs(node, boxes[node]))))
+        with with_origin(node.origin):
+            parts[node] = _built(node, boxes[node], list(map(cut, node.inputs, _input_boxes(node, boxes[node]))))
     return parts
 
 
@@ -49,7 +49,7 @@ def boxes_of(nodes: Sequence[Value], wanted: Mapping[Value, Box]) -> dict[Value,
     boxes = dict(wanted)
     for node in reversed(nodes):
         boxes[node] = _feasible(node, boxes[node])
-        for x, box in zip(node.inputs, _asked_of_inputs(node, boxes[node])):
+        for x, box in zip(node.inputs, _input_boxes(node, boxes[node])):
             boxes[x] = _hull(boxes[x], box) if x in boxes else box
     return boxes
 
@@ -106,7 +106,7 @@ def _feasible(node: Value, box: Box) -> Box:
             return isinstance(node, ops.Slice) and node.shape[axis] == length
         if isinstance(node, ops.Slice) or move.low == move.high == 0:
             return True
-        read = _under(move, rows)
+        read = _receptive_field(move, rows)
         return dims.is_static((*read, length)) and read.step == 1 and read.start < length and read.stop > 0
 
     return {axis: rows for axis, rows in box.items() if axis in axes and passes(axis, rows)}
@@ -122,7 +122,7 @@ def _slide(node: Value, axis: int) -> Slide:
     return node.slide(axis) if isinstance(node, ops.Windowed) else Slide()
 
 
-def _under(move: Slide, rows: Span) -> Span:
+def _receptive_field(move: Slide, rows: Span) -> Span:
     """The rows under these windows. Those in the padding count too, from below 0."""
     start, step = rows.start * move.stride - move.low, rows.step * move.stride if rows.count != 1 else 1
     return Span(start, rows.count, step) if move.size == 1 else Span(start, (rows.count - 1) * step + move.extent)
@@ -136,14 +136,14 @@ def _reads(node: Value, box: Box) -> dict[int, tuple[Span, Dim, Dim]]:
         skips = isinstance(node, ops.Slice) or move.size == 1 < move.stride
         rows = box.get(axis, Span(0, node.shape[axis]) if skips else None)
         if isinstance(rows, Span):
-            read = _under(move, rows)
+            read = _receptive_field(move, rows)
             is_padded = not isinstance(node, ops.Slice) and not move.low == move.high == 0
             low, high = (max(0, -read.start), max(0, read.stop - length)) if is_padded else (0, 0)
             reads[axis] = Span(read.start + low, read.count - low - high, read.step), low, high
     return reads
 
 
-def _asked_of_inputs(node: Value, box: Box) -> list[Box]:
+def _input_boxes(node: Value, box: Box) -> list[Box]:
     axes = rowwise_axes(node) if box else {}
     asked = [
         {own: rows for axis, rows in box.items() if (own := axes[axis][i]) is not None} for i in range(len(node.inputs))

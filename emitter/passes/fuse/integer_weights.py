@@ -5,7 +5,7 @@ find the integers in it again, which it then stores, or is to round all weights 
 """
 
 from jax2tflite.emitter.ir import F32, Value, b, dims, evaluate, ops, rule
-from jax2tflite.emitter.ir.grids import is_from_integers, own_steps
+from jax2tflite.emitter.ir.grids import exact_scales, is_from_integers
 from jax2tflite.emitter.ir.value import walk
 from jax2tflite.schemas import Options
 
@@ -28,7 +28,7 @@ def _as_constant(weights: Value, axes: tuple[int, ...], options: Options) -> Val
     found = made[weights]
     if is_rounded:
         return found
-    return found if is_from_integers(found) and own_steps(evaluate([weights], {})[0], axes) is not None else None
+    return found if is_from_integers(found) and exact_scales(evaluate([weights], {})[0], axes) is not None else None
 
 
 @rule

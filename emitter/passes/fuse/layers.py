@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from jax2tflite.emitter.ir import Array, Dim, Program, Rules, Value, b, constant, dims, fusion, on_behalf_of, ops, rule
+from jax2tflite.emitter.ir import Array, Dim, Program, Rules, Value, b, constant, dims, fusion, ops, rule, with_origin
 from jax2tflite.emitter.ir.ops import Add, Dense, Div, Layer, Mul, Sub
 from jax2tflite.emitter.passes.fuse.sharing import can_change
 
@@ -30,7 +30,7 @@ def is_pointwise(x: Value) -> bool:
 
 def _absorbed(layer: Value, **changes: object) -> Value:
     """The layer keeps its own name and line, by which users know it, whatever is folded into it."""
-    with on_behalf_of(layer.origin):
+    with with_origin(layer.origin):
         return layer.replace(**changes)
 
 
@@ -57,7 +57,7 @@ def activation(node: ops.Relu | ops.Relu6) -> Value | None:
         case Layer(activation=None) as layer:
             return _absorbed(layer, activation=type(node))
         case ops.Arithmetic(x, y) as arithmetic:
-            with on_behalf_of(arithmetic.origin):
+            with with_origin(arithmetic.origin):
                 return ops.Activated(x, y, type(arithmetic), type(node))
 
 
@@ -75,7 +75,7 @@ def enlarge_last(node: Layer) -> Value | None:
     """Likewise, such a layer comes before a resize that adds pixels."""
     match node:
         case Layer(ops.ResizeImage(x) as resized, activation=None) if is_pointwise(node):
-            enlarges = dims.roughly(x.size) < dims.roughly(resized.size)
+            enlarges = dims.estimate(x.size) < dims.estimate(resized.size)
             return resized.replace(x=node.replace(x=x)) if enlarges else None
 
 
@@ -84,19 +84,19 @@ def merge_siblings(program: Program) -> Program:
 
     For large ones, or many rows outside a loop, the slices' copies cost more than the calls that are saved.
     """
-    families = defaultdict(list)
+    groups = defaultdict(list)
     for node in (x for x in program.values if isinstance(x, Dense)):
         is_small = node.weights.size <= _MERGED_WEIGHTS and can_change(node.weights, program)
-        if is_small and (node.free or dims.roughly(dims.product(node.shape[:-1])) <= _MERGED_ROWS):
-            families[node.x, node.activation].append(node)
-    siblings = {node: family for family in families.values() if family[1:] for node in family}
+        if is_small and (node.free or dims.estimate(dims.product(node.shape[:-1])) <= _MERGED_ROWS):
+            groups[node.x, node.activation].append(node)
+    siblings = {node: group for group in groups.values() if group[1:] for node in group}
     return Rules(_part_of_a_merged_layer, once=True)(program, siblings=siblings) if siblings else program
 
 
 @rule
 def _part_of_a_merged_layer(node: Dense, *, original: Dense, siblings: Mapping[Value, list[Dense]]) -> Value | None:
-    if not (family := siblings.get(original)):
+    if not (group := siblings.get(original)):
         return None
-    weights, biases = b.concatenate([x.weights for x in family], 0), b.concatenate([x.bias for x in family], 0)
-    start = sum(x.channels for x in family[: family.index(original)])
+    weights, biases = b.concatenate([x.weights for x in group], 0), b.concatenate([x.bias for x in group], 0)
+    start = sum(x.channels for x in group[: group.index(original)])
     return b.slice_axis(node.replace(weights=weights, bias=biases), -1, start, start + node.channels)

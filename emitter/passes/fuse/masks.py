@@ -8,7 +8,7 @@ from jax2tflite.emitter.ir.facts import LARGEST
 from jax2tflite.schemas import Options
 
 
-def mask_by_choice(program: Program, options: Options) -> Program:
+def mask_by_select(program: Program, options: Options) -> Program:
     return _on_any_input(Rules(_product_as_select, once=True), program, options)
 
 

@@ -15,7 +15,7 @@ _MUCH_SMALLER = 8
 
 
 def _is_much_smaller(shape: Shape, whole: Value) -> bool:
-    return _MUCH_SMALLER * dims.roughly(dims.product(shape)) <= dims.roughly(whole.size)
+    return _MUCH_SMALLER * dims.estimate(dims.product(shape)) <= dims.estimate(whole.size)
 
 
 @rule
@@ -76,15 +76,15 @@ def fold_norms_forward(program: Program) -> Program:
     Only after a norm: a shift of data that is not centred would cancel digits if it came after the product.
     """
     layers = (x for x in program.values if isinstance(x, Dense) and not is_from_integers(x.weights))
-    readers = Counter(x.x for x in layers if can_change(x.weights, program))
-    return Rules(_norm_into_layer, once=True)(program, free={x for x, n in readers.items() if n == program.uses[x]})
+    users = Counter(x.x for x in layers if can_change(x.weights, program))
+    return Rules(_norm_into_layer, once=True)(program, foldable={x for x, n in users.items() if n == program.uses[x]})
 
 
 @rule
-def _norm_into_layer(node: Dense, *, original: Dense, free: Set[Value]) -> Value | None:
+def _norm_into_layer(node: Dense, *, original: Dense, foldable: Set[Value]) -> Value | None:
     scaled, added = node.x.inputs if isinstance(node.x, Add) else (node.x, constant(0, F32))
     match scaled:
-        case Mul(Mul(_, Rsqrt(), shape=node.x.shape) as normal, factor) if original.x in free:
+        case Mul(Mul(_, Rsqrt(), shape=node.x.shape) as normal, factor) if original.x in foldable:
             scale, shift = (per_channel(x, normal.shape[-1]) for x in (factor, added))
             if scale is not None and shift is not None:
                 shifted = np.einsum("nk,k", node.weights.data, shift)  # `@` is slow on a view that is not aligned

@@ -57,8 +57,8 @@ def _spreading_nan(
     """`node` is a product in JAX, where one NaN or infinity spoils its whole row, however many of the weights are 0."""
     if facts(x).is_finite or not facts.shows_nan(facts.originals.get(node, node)):
         return resize(x)
-    spoiled = b.reduce(ops.Sum, x * 0, axes, keepdims=True)
-    return resize(x + spoiled) if dims.roughly(x.size) < dims.roughly(node.size) else resize(x) + spoiled
+    nan_or_zero = b.reduce(ops.Sum, x * 0, axes, keepdims=True)
+    return resize(x + nan_or_zero) if dims.estimate(x.size) < dims.estimate(node.size) else resize(x) + nan_or_zero
 
 
 @rule
@@ -142,4 +142,4 @@ def _depth_to_space(node: Transpose) -> Value | None:
                 return b.reshape(ops.DepthToSpace(x, block), node.shape)
 
 
-SPELLINGS = (_linear_resize, _banded_product, _nearest_resize, _depth_to_space)
+PATTERNS = (_linear_resize, _banded_product, _nearest_resize, _depth_to_space)

@@ -15,14 +15,14 @@ def _is_weight(x: Value) -> bool:
     return x.is_constant and not x.is_small
 
 
-def merge_equal_weights(programs: Sequence[Program]) -> list[Program]:
+def deduplicate_weights(programs: Sequence[Program]) -> list[Program]:
     """A weight that equals an earlier one, or its transpose, becomes a view of that one."""
     seen: dict[Hashable, list[Value]] = defaultdict(list)
-    return [Rules(_seen_before, once=True)(program, seen=seen) for program in programs]
+    return [Rules(_duplicate_weight, once=True)(program, seen=seen) for program in programs]
 
 
 @rule
-def _seen_before(node: Constant, *, seen: Mapping[Hashable, list[Value]]) -> Value | None:
+def _duplicate_weight(node: Constant, *, seen: Mapping[Hashable, list[Value]]) -> Value | None:
     if node.is_small:
         return None
     for earlier in seen[fingerprint(node)]:
@@ -34,18 +34,18 @@ def _seen_before(node: Constant, *, seen: Mapping[Hashable, list[Value]]) -> Val
     return None
 
 
-def with_own_weights(folding: Sequence[Pass], programs: Sequence[Program], options: Options) -> list[Program]:
+def find_exclusive_weights(folding: Sequence[Pass], programs: Sequence[Program], options: Options) -> list[Program]:
     """Those that have one reader. One that `folding` would change in two ways is left alone in all programs."""
 
-    def owning(program: Program, frozen: Set[Hashable]) -> Program:
-        readers = Counter(storage(x) for node in program.values for x in node.inputs if _is_weight(x))
-        return dataclasses.replace(program, own_weights={key for key, count in readers.items() if count == 1} - frozen)
+    def annotated(program: Program, frozen: Set[Hashable]) -> Program:
+        users = Counter(storage(x) for node in program.values for x in node.inputs if _is_weight(x))
+        return dataclasses.replace(program, exclusive_weights={key for key, n in users.items() if n == 1} - frozen)
 
-    tried = run(folding, [owning(program, set()) for program in programs], options) if programs[1:] else []
+    tried = run(folding, [annotated(program, set()) for program in programs], options) if programs[1:] else []
     forms = Counter(map(storage, {x for program in tried for x in program.values if _is_weight(x)}))
-    return [owning(program, {key for key, count in forms.items() if count > 1}) for program in programs]
+    return [annotated(program, {key for key, count in forms.items() if count > 1}) for program in programs]
 
 
 def can_change(weights: Value, program: Program) -> bool:
     """Whether a layer's weights can be changed without a second copy in the file."""
-    return weights.is_constant and (weights.is_small or storage(weights) in program.own_weights)
+    return weights.is_constant and (weights.is_small or storage(weights) in program.exclusive_weights)

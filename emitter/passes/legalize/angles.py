@@ -20,8 +20,8 @@ _QUARTER_TURN, _HALF_TURN = 2**62, -(2**63)
 
 
 def reduce_angles(program: Program) -> Program:
-    waves, facts = [x for x in program.values if isinstance(x, ops.Sin | ops.Cos)], Analysis(program)
-    return Rules(_of_a_reduced_angle, once=True)(program, exact={x.x for x in waves if facts.shows_small_errors(x)})
+    sinusoids, facts = [x for x in program.values if isinstance(x, ops.Sin | ops.Cos)], Analysis(program)
+    return Rules(_of_a_reduced_angle, once=True)(program, exact={x.x for x in sinusoids if facts.shows_small_errors(x)})
 
 
 @rule

@@ -11,7 +11,7 @@ import dataclasses
 
 import numpy as np
 
-from jax2tflite.emitter.ir import Program, Value, apply, b, constant, dtypes, on_behalf_of, ops, ranges, rule, translate
+from jax2tflite.emitter.ir import Program, Value, apply, b, constant, dtypes, ops, ranges, rule, translate, with_origin
 from jax2tflite.emitter.ir.dtypes import BOOL, CARRIERS, F32, F64, I32, I64, DType
 from jax2tflite.emitter.ir.rounding import round_like
 from jax2tflite.emitter.passes.legalize.narrowing import narrowed_bits, narrowed_constant
@@ -31,14 +31,14 @@ def is_in_carriers(node: Value) -> bool:
     return all(x.dtype in CARRIERS for x in (node, *node.inputs))
 
 
-def to_carriers(program: Program, options: Options) -> Program:
+def legalize_types(program: Program, options: Options) -> Program:
     carriers = _Carriers(options)
     carried = translate(program, carriers.carry)
     if carriers.obstacles:
         raise Unsupported(carriers.obstacles)
     outputs = {}
     for name, x in program.outputs.items():
-        with on_behalf_of(x.origin):
+        with with_origin(x.origin):
             outputs[name] = carriers.unloaded(carried.outputs[name], x.dtype)
     return dataclasses.replace(carried, outputs=outputs)
 
@@ -102,7 +102,7 @@ class _Carriers:
             result = _on_integers(node, inputs)
         else:
             result = node.on(map(self.exact, node.inputs, inputs) if _shows_rounding(node) else inputs)
-        return self.settled(node, result) if dtypes.is_narrow_float(node.dtype) else result
+        return self.track_rounding(node, result) if dtypes.is_narrow_float(node.dtype) else result
 
     def can_compute(self, node: Value) -> bool:
         types = {node.dtype, *(x.dtype for x in node.inputs)}
@@ -110,7 +110,7 @@ class _Carriers:
             return True
         return isinstance(node, ops.Cast) and (node.dtype == F64 or dtypes.is_float(node.dtype))
 
-    def settled(self, node: Value, result: Value) -> Value:
+    def track_rounding(self, node: Value, result: Value) -> Value:
         """Round a narrow float now, or note that it is still to be rounded."""
         eager = self.strict or dtypes.bits(node.dtype) < 16
         if isinstance(node, ops.Variable | ops.Result):

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from jax2tflite.emitter.ir import Program, Value, b, constant, dtypes, on_behalf_of, ops
+from jax2tflite.emitter.ir import Program, Value, b, constant, dtypes, ops, with_origin
 
 Parts = tuple[Value, ...]
 """One value, or for a complex one two."""
@@ -18,11 +18,11 @@ def split_complex(program: Program) -> Program:
         return program
     parts: dict[Value, Parts] = {}
     for node in values:
-        with on_behalf_of(node.origin):
+        with with_origin(node.origin):
             parts[node] = _split(node, parts)
     new = {node: found[0] for node, found in parts.items() if len(found) == 1}
     for x in program.outputs.values():
-        with on_behalf_of(x.origin):
+        with with_origin(x.origin):
             new[x] = b.bitcast(b.stack(parts[x], -1), x.dtype) if dtypes.is_complex(x.dtype) else new[x]
     return program.with_values(new)
 

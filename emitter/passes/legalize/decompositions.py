@@ -18,7 +18,7 @@ def _fits(*sizes: Dim) -> bool:
 
 
 @rule
-def stored_range(node: ops.Iota) -> Value | None:
+def constant_iota(node: ops.Iota) -> Value | None:
     return None if dims.is_symbolic(node.length) else _places(node.length, 0, 1)
 
 
@@ -34,7 +34,7 @@ def first_extreme(node: ops.Position) -> Value | None:
 
 
 @rule
-def top_by_counting(node: ops.TopK) -> Value | None:
+def top_k_by_ranking(node: ops.TopK) -> Value | None:
     """An element's rank is the number of those that come before it."""
     rows, length = dims.product(node.x.shape[:-1]), node.x.shape[-1]
     if dims.is_symbolic(node.k) or not _fits(length, length, 1 if dims.is_symbolic(rows) else rows):
@@ -80,11 +80,11 @@ def integer_cumsum(node: ops.Cumsum) -> Value | None:
     return x
 
 
-FOR_DEVICES = (stored_range, top_by_counting, segments_by_masks, flipped_low_bits, forward_cumsum, integer_cumsum)
+FOR_DEVICES = (constant_iota, top_k_by_ranking, segments_by_masks, flipped_low_bits, forward_cumsum, integer_cumsum)
 """The rules that every target with a reduced set of kernels needs."""
 
 
-def by_halves(node: ops.Reduction) -> Value | None:
+def tree_reduction(node: ops.Reduction) -> Value | None:
     """Each round combines one half of an axis with the other."""
     x = node.x
     if not node.repeats or not node.keepdims or not dims.is_static(x.shape[axis] for axis in node.axes):

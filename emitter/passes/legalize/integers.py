@@ -11,8 +11,8 @@ from jax2tflite.emitter.ir import BOOL, F32, I32, I64, DType, Program, Value, b,
 from jax2tflite.emitter.ir.loops import branch
 
 _EXACT_IN_FLOAT32 = 2**24
-_DIGIT_RUN = _EXACT_IN_FLOAT32 // 128**2
-_MOST_RUNS, _FEW_TERMS = 64, 1 << 16
+_DIGIT_CHUNK = _EXACT_IN_FLOAT32 // 128**2
+_MAX_CHUNKS, _FEW_TERMS = 64, 1 << 16
 
 
 def expand_integers(program: Program) -> Program:
@@ -131,20 +131,20 @@ def _magnitude(x: Value) -> int:
 
 def _product(x: Value, y: Value, x_most: int, y_most: int) -> Value:
     """Floats multiply integers exactly while the sums stay small. Large integers are multiplied digit by digit."""
-    length, run = x.shape[-1], _EXACT_IN_FLOAT32 // (x_most * y_most)
-    if run >= _DIGIT_RUN or dims.at_most(length, _MOST_RUNS * run):
-        return _in_runs(x, y, run, x.dtype)
+    length, chunk = x.shape[-1], _EXACT_IN_FLOAT32 // (x_most * y_most)
+    if chunk >= _DIGIT_CHUNK or dims.at_most(length, _MAX_CHUNKS * chunk):
+        return _in_chunks(x, y, chunk, x.dtype)
     terms = b.expand_dims(x, -1) * b.expand_dims(y, -3)
     if dims.at_most(terms.size, _FEW_TERMS) or dims.at_most(terms.size, 8 * (x.size + y.size)):
         return b.reduce(ops.Sum, terms, [-2])
     by_digits = b.full((), 0, x.dtype)
     for (i, first), (j, second) in itertools.product(enumerate(_digits(x, x_most)), enumerate(_digits(y, y_most))):
         if i + j < x.dtype.itemsize:
-            by_digits += _in_runs(first, second, _DIGIT_RUN, x.dtype) * 256 ** (i + j)
+            by_digits += _in_chunks(first, second, _DIGIT_CHUNK, x.dtype) * 256 ** (i + j)
     # Most integers are far smaller than their type allows.
     x_size, y_size = (b.reduce(ops.Max, abs(b.cast(each, F32)), range(each.rank)) for each in (x, y))
-    is_exact = x_size * y_size * dims.minimum(length, _DIGIT_RUN) < _EXACT_IN_FLOAT32
-    return branch(is_exact, [_in_runs(x, y, _DIGIT_RUN, x.dtype)], [by_digits])[0]
+    is_exact = x_size * y_size * dims.minimum(length, _DIGIT_CHUNK) < _EXACT_IN_FLOAT32
+    return branch(is_exact, [_in_chunks(x, y, _DIGIT_CHUNK, x.dtype)], [by_digits])[0]
 
 
 def _digits(x: Value, most: int) -> list[Value]:
@@ -157,18 +157,18 @@ def _digits(x: Value, most: int) -> list[Value]:
     return [*digits, x]
 
 
-def _in_runs(x: Value, y: Value, run: int, dtype: DType) -> Value:
-    """The product, where a float holds the sum of any `run` terms."""
+def _in_chunks(x: Value, y: Value, chunk: int, dtype: DType) -> Value:
+    """The product, where a float holds the sum of any `chunk` terms."""
     x, y, length = b.cast(x, F32), b.cast(y, F32), x.shape[-1]
-    if dims.is_static([length]) and length <= _MOST_RUNS * run:
-        cuts = ((start, min(start + run, length)) for start in range(0, length, run))
+    if dims.is_static([length]) and length <= _MAX_CHUNKS * chunk:
+        cuts = ((start, min(start + chunk, length)) for start in range(0, length, chunk))
         parts = [b.cast(b.matmul(b.slice_axis(x, -1, *cut), b.slice_axis(y, -2, *cut)), dtype) for cut in cuts]
         return sum(parts[1:], parts[0])
-    count, run = dims.maximum(dims.ceil_div(length, run), 1), dims.minimum(length, run)
+    count, chunk = dims.maximum(dims.ceil_div(length, chunk), 1), dims.minimum(length, chunk)
 
-    def runs(each: Value, axis: int) -> Value:
-        padded = b.pad_axis(each, axis, 0, count * run - length)
-        return b.reshape(padded, dims.replaced(each.shape, axis, count, run))
+    def chunks(each: Value, axis: int) -> Value:
+        padded = b.pad_axis(each, axis, 0, count * chunk - length)
+        return b.reshape(padded, dims.replaced(each.shape, axis, count, chunk))
 
-    stacked = b.matmul(b.move_axis(runs(x, x.rank - 1), -2, -3), runs(y, y.rank - 2))
+    stacked = b.matmul(b.move_axis(chunks(x, x.rank - 1), -2, -3), chunks(y, y.rank - 2))
     return b.reduce(ops.Sum, b.cast(stacked, dtype), [-3])

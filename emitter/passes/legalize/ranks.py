@@ -85,8 +85,8 @@ def _per_axis(node: ops.Slice | ops.Pad, *, most: int) -> Value | None:
     for axis in range(node.rank):
         if node.shape[axis] != x.shape[axis]:
             around = _around(x, axis)
-            idle, given = {"stop": around.shape, "step": (1, 1, 1)}, node.attributes.items()
-            cut = {name: dims.replaced(idle.get(name, (0, 0, 0)), 1, each[axis]) for name, each in given}
+            defaults, given = {"stop": around.shape, "step": (1, 1, 1)}, node.attributes.items()
+            cut = {name: dims.replaced(defaults.get(name, (0, 0, 0)), 1, each[axis]) for name, each in given}
             x = b.reshape(node.replace(x=around, **cut), dims.replaced(x.shape, axis, node.shape[axis]))
     return x
 

@@ -9,7 +9,7 @@ from jax2tflite.emitter.ir import Value, b, rule
 from jax2tflite.emitter.ir.ops import If, While
 
 
-def _own(results: Sequence[Value], variables: Sequence[Value] = ()) -> tuple[Value, ...]:
+def _distinct(results: Sequence[Value], variables: Sequence[Value] = ()) -> tuple[Value, ...]:
     taken: list[Value] = []
     for position, x in enumerate(results):
         while not x.is_constant and (x in taken or (x in variables and x is not variables[position])):
@@ -21,5 +21,5 @@ def _own(results: Sequence[Value], variables: Sequence[Value] = ()) -> tuple[Val
 @rule
 def separate_results(node: If | While) -> Value:
     if isinstance(node, If):
-        return node.replace(if_true=_own(node.if_true), if_false=_own(node.if_false))
-    return node.replace(following=_own(node.following, node.variables))
+        return node.replace(if_true=_distinct(node.if_true), if_false=_distinct(node.if_false))
+    return node.replace(following=_distinct(node.following, node.variables))

@@ -130,4 +130,4 @@ def _from_either_end(position: Dim, length: Dim) -> Dim:
     if not dims.is_symbolic(gap := position - length):
         return gap
     gap = dims.evaluate(gap, dict.fromkeys(dims.variables(gap), 1 << 20))
-    return gap if gap < 0 and dims.agree(position, dims.maximum(length + gap, 0)) else position
+    return gap if gap < 0 and dims.provably_equal(position, dims.maximum(length + gap, 0)) else position

@@ -12,10 +12,10 @@ import numpy as np
 from jax2tflite.emitter.ir import I32, Program, Value, Values, b, constant, dims, substitute
 from jax2tflite.emitter.ir.evaluation import evaluate
 from jax2tflite.emitter.ir.ops import Variable, While
-from jax2tflite.emitter.passes.loops import counting
-from jax2tflite.emitter.passes.loops.counting import Counted, State, last_of, loop_of, state_of
-from jax2tflite.emitter.passes.loops.detours import Detour, first_place, likely, surveyed, with_rows
-from jax2tflite.emitter.passes.loops.stacks import for_all_trips, stacks_of
+from jax2tflite.emitter.passes.loops import induction
+from jax2tflite.emitter.passes.loops.induction import Counted, State, last_of, loop_of, state_of
+from jax2tflite.emitter.passes.loops.redirection import Redirection, accesses_of, estimated, first_index, with_rows
+from jax2tflite.emitter.passes.loops.stacks import stacks_of, vectorized
 
 _LEAST_SHARE, _LEAST_BLOCK = 16, 12
 
@@ -28,7 +28,7 @@ class _Journal(NamedTuple):
     fresh: int = 0
     """How many of its rows this trip has written."""
 
-    def becoming(self, last: "_Journal") -> State:
+    def as_state(self, last: "_Journal") -> State:
         """The state of a journal that starts empty."""
         empty = b.full(self.positions.shape, -1, I32), b.full(self.rows.shape, 0, self.rows.dtype)
         return {self.positions: (empty[0], last.positions), self.rows: (empty[1], last.rows)}
@@ -38,15 +38,15 @@ _Record = Callable[[_Journal, Value, Value], tuple[Value, Value]]
 """From a journal and some positions and rows, to its positions and rows with those."""
 
 
-def _detour(buffer: Value, axis: int, base: Value, record: _Record) -> Detour[_Journal]:
+def _redirection(buffer: Value, axis: int, base: Value, record: _Record) -> Redirection[_Journal]:
     def read(journal: _Journal, positions: Value) -> Value:
         rows = b.concatenate([journal.rows, b.gather(base, positions, axis)], axis)
-        return b.gather(rows, first_place(positions, b.concatenate([journal.positions, positions], 0)), axis)
+        return b.gather(rows, first_index(positions, b.concatenate([journal.positions, positions], 0)), axis)
 
     def write(journal: _Journal, positions: Value, rows: Value) -> _Journal:
         return _Journal(*record(journal, positions, rows), journal.fresh + positions.size)
 
-    return Detour(buffer, axis, read, write)
+    return Redirection(buffer, axis, read, write)
 
 
 def _new_journal(buffer: Value, axis: int, length: int) -> _Journal:
@@ -58,22 +58,22 @@ def carry_windows(program: Program) -> Program:
 
     A journal of that length serves them all, after which the loop only writes the buffer.
     """
-    return counting.with_each_counted(program, _with_windows)
+    return induction.with_each_counted(program, _with_windows)
 
 
 def _with_windows(counted: Counted) -> Values | None:
     loop, stacks, state = counted.loop, stacks_of(counted), state_of(counted.loop)
     for buffer in loop.variables:
-        survey = None if buffer in stacks else surveyed(loop_of(state, loop.condition), buffer)
-        if not survey or not survey.reads or (reach := _reach(counted, survey)) is None:
+        access = None if buffer in stacks else accesses_of(loop_of(state, loop.condition), buffer)
+        if not access or not access.reads or (distance := _dependence_distance(counted, access)) is None:
             continue
-        axis, length = survey.axis, (reach + 1) * sum(x.size for x in survey.writes)
-        if length * _LEAST_SHARE <= likely(buffer.shape[axis]):
+        axis, length = access.axis, (distance + 1) * sum(x.size for x in access.writes)
+        if length * _LEAST_SHARE <= estimated(buffer.shape[axis]):
             initial, following = zip(*state.values())
             journal, (base, last) = _new_journal(buffer, axis, length), state[buffer]
-            found = _detour(buffer, axis, base, _sliding(axis))(following, journal)
+            found = _redirection(buffer, axis, base, _sliding(axis))(following, journal)
             assert found
-            state = dict(zip(state, zip(initial, found[0]))) | journal.becoming(found[1][last])
+            state = dict(zip(state, zip(initial, found[0]))) | journal.as_state(found[1][last])
     return loop_of(state, loop.condition).results() if len(state) > len(loop.variables) else None
 
 
@@ -86,16 +86,16 @@ def _sliding(axis: int) -> _Record:
     return lambda journal, positions, rows: (pushed(journal.positions, positions, 0), pushed(journal.rows, rows, axis))
 
 
-def _reach(counted: Counted, survey: Detour[Value]) -> int | None:
+def _dependence_distance(counted: Counted, access: Redirection[Value]) -> int | None:
     """The most trips that lie between a read and the last earlier trip that wrote its row. Every trip is tried."""
-    both = [b.concatenate(positions, 0) for positions in (survey.reads, survey.writes)]
-    if not (every := for_all_trips(counted, both)) or not all(x.is_fixed for x in every):
+    both = [b.concatenate(positions, 0) for positions in (access.reads, access.writes)]
+    if not (every := vectorized(counted, both)) or not all(x.is_fixed for x in every):
         return None
-    trips = np.arange(counted.trips)[:, None]
-    reads, writes = ((x.astype(np.int64) * counted.trips + trips).ravel() for x in evaluate(every, {}))
+    iterations = np.arange(counted.iterations)[:, None]
+    reads, writes = ((x.astype(np.int64) * counted.iterations + iterations).ravel() for x in evaluate(every, {}))
     writes = np.concatenate([[-1], np.sort(writes)])
     last = writes[np.searchsorted(writes, reads) - 1]
-    return int(np.max(reads - last, initial=0, where=last // counted.trips == reads // counted.trips))
+    return int(np.max(reads - last, initial=0, where=last // counted.iterations == reads // counted.iterations))
 
 
 def carry_journals(program: Program) -> Program:
@@ -103,36 +103,36 @@ def carry_journals(program: Program) -> Program:
 
     A step then costs about the root of the buffer's length.
     """
-    return counting.with_each_loop(program, _with_journals)
+    return induction.with_each_loop(program, _with_journals)
 
 
 def _with_journals(loop: While) -> Values | None:
-    surveys = {x: survey for x in loop.variables if (survey := surveyed(loop, x))}
-    counts = {x: sum(each.size for each in survey.writes) for x, survey in surveys.items()}
-    lengths = {x: likely(x.shape[survey.axis]) for x, survey in surveys.items()}
-    surveys = {x: survey for x, survey in surveys.items() if lengths[x] >= counts[x] * _LEAST_BLOCK**2}
-    known = counting.counted(loop)
-    if surveys.keys() <= (stacks_of(known).keys() if known else set()):
+    accesses = {x: access for x in loop.variables if (access := accesses_of(loop, x))}
+    counts = {x: sum(each.size for each in access.writes) for x, access in accesses.items()}
+    lengths = {x: estimated(x.shape[access.axis]) for x, access in accesses.items()}
+    accesses = {x: access for x, access in accesses.items() if lengths[x] >= counts[x] * _LEAST_BLOCK**2}
+    known = induction.counted(loop)
+    if accesses.keys() <= (stacks_of(known).keys() if known else set()):
         return None
-    block = min(math.isqrt(lengths[x] // counts[x]) for x in surveys)
-    block = min(block, likely(known.trips)) if known else block
+    block = min(math.isqrt(lengths[x] // counts[x]) for x in accesses)
+    block = min(block, estimated(known.iterations)) if known else block
 
     done, journals = Variable((), I32), dict[Value, _Journal]()
     inner: dict[Value, Value] = {x: Variable(x.shape, x.dtype) for x in loop.variables}
     state: State = {inner[x]: (x, after) for x, after in zip(loop.variables, loop.following)}
-    state[done], going = (constant(0, I32), done + 1), (done < block) & loop.condition
-    for x, survey in surveys.items():
-        journals[x], (_, last) = _new_journal(x, survey.axis, block * counts[x]), state.pop(inner[x])
+    state[done], active = (constant(0, I32), done + 1), (done < block) & loop.condition
+    for x, access in accesses.items():
+        journals[x], (_, last) = _new_journal(x, access.axis, block * counts[x]), state.pop(inner[x])
         initial, following = map(list, zip(*state.values()))
-        detour = _detour(x, survey.axis, x, _filling(survey.axis, (block - done) * counts[x]))
-        found = detour([last, going, *following], journals[x])
+        redirection = _redirection(x, access.axis, x, _filling(access.axis, (block - done) * counts[x]))
+        found = redirection([last, active, *following], journals[x])
         assert found
-        _, going, *following = found[0]
-        state = dict(zip(state, zip(initial, following))) | journals[x].becoming(found[1][last])
+        _, active, *following = found[0]
+        state = dict(zip(state, zip(initial, following))) | journals[x].as_state(found[1][last])
     initial, following = map(list, zip(*state.values()))
-    going, *following = substitute([going, *following], {x: own for x, own in inner.items() if x not in surveys})
-    ends = last_of(dict(zip(state, zip(initial, following))), going)
-    after = {x: _flushed(x, surveys[x].axis, ends[each.positions], ends[each.rows]) for x, each in journals.items()}
+    active, *following = substitute([active, *following], {x: own for x, own in inner.items() if x not in accesses})
+    ends = last_of(dict(zip(state, zip(initial, following))), active)
+    after = {x: _flushed(x, accesses[x].axis, ends[each.positions], ends[each.rows]) for x, each in journals.items()}
     outer = {x: (first, after.get(x) or ends[inner[x]]) for x, first in zip(loop.variables, loop.initial)}
     return loop_of(outer, loop.condition).results()
 

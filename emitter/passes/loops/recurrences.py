@@ -25,10 +25,10 @@ from jax2tflite.emitter.ir import (
     walk,
 )
 from jax2tflite.emitter.ir.loops import branch, fori_loop
-from jax2tflite.emitter.passes.loops.counting import Counted, state_of, with_each_counted
-from jax2tflite.emitter.passes.loops.stacks import for_all_trips, stacks_of
+from jax2tflite.emitter.passes.loops.induction import Counted, state_of, with_each_counted
+from jax2tflite.emitter.passes.loops.stacks import stacks_of, vectorized
 
-_BLOCK, _SYMBOLIC_LEVELS, _LEAST_TRIPS, _MOST_STATE = 8, 3, 256, 256
+_BLOCK, _SYMBOLIC_LEVELS, _MIN_ITERATIONS, _MOST_STATE = 8, 3, 256, 256
 """With a larger state, the interpreter's work on a step no longer outweighs the arithmetic."""
 _NARROW, _ROW = 16, 64
 """A state narrower than this takes one product for each block, of about this many elements."""
@@ -41,25 +41,25 @@ _LEAST_DECAY = 2**-11
 _LARGEST_TOTAL = 2.0**100
 
 _Additive = ops.Add | ops.Sub | ops.Neg | ops.Concatenate | ops.Pad | ops.UpdateSlice | ops.Select
-_OfOne = ops.Movement | ops.Sum | ops.Cumsum
+_LinearUnary = ops.Movement | ops.Sum | ops.Cumsum
 
 
-def solve_recurrences(program: Program) -> Program:
+def scan_in_parallel(program: Program) -> Program:
     facts = Analysis(program)
     return with_each_counted(program, lambda counted: _solved(counted, facts))
 
 
 def _solved(counted: Counted, facts: Analysis) -> Values | None:
-    (loop, counter, trips), stacks = counted, stacks_of(counted)
+    (loop, counter, iterations), stacks = counted, stacks_of(counted)
     state = {x: ends for x, ends in state_of(loop).items() if x is not counter and x not in stacks}
-    is_short = dims.is_static([trips]) and trips < _LEAST_TRIPS
-    if is_short or not state or any(x.dtype != F32 for x in state) or dims.roughly(_size(state)) > _MOST_STATE:
+    is_short = dims.is_static([iterations]) and iterations < _MIN_ITERATIONS
+    if is_short or not state or any(x.dtype != F32 for x in state) or dims.estimate(_size(state)) > _MOST_STATE:
         return None
     initial, following = map(list, zip(*state.values()))
     steps = walk(following, lambda x: x in state or x.free.isdisjoint(state))
     zeros = {x: b.full(x.shape, 0, F32) for x in state}
     if not all(_is_linear(x, state) for x in steps) or not (
-        inputs := for_all_trips(counted, substitute(following, zeros))
+        inputs := vectorized(counted, substitute(following, zeros))
     ):
         return None
 
@@ -69,14 +69,14 @@ def _solved(counted: Counted, facts: Analysis) -> Values | None:
 
     first, added = b.concatenate([b.reshape(x, (x.size, 1)) for x in initial], 0), over_time(inputs)
     if (matrix := _matrix(steps, list(state), following)) is not None:
-        horizon = _horizon(matrix, _ANY_LENGTH if dims.is_symbolic(trips) else trips)
-        if horizon < (_LEAST_HORIZON if dims.is_symbolic(trips) else trips):
+        horizon = _horizon(matrix, _ANY_LENGTH if dims.is_symbolic(iterations) else iterations)
+        if horizon < (_LEAST_HORIZON if dims.is_symbolic(iterations) else iterations):
             return None
-        is_safe = constant(trips, I32) <= min(horizon, _ANY_LENGTH - 1)
+        is_safe = constant(iterations, I32) <= min(horizon, _ANY_LENGTH - 1)
         states = _with_matrix(matrix, first, added)
-    elif len(state) == 1 and (factors := for_all_trips(counted, _factor(steps, *state, *following) or loop.variables)):
+    elif len(state) == 1 and (factors := vectorized(counted, _factor(steps, *state, *following) or loop.variables)):
         sizes = abs(factors[0])
-        is_short_sum = b.equal(sizes, 1) & (constant(trips, I32) <= _MOST_GAIN**2)
+        is_short_sum = b.equal(sizes, 1) & (constant(iterations, I32) <= _MOST_GAIN**2)
         is_safe = b.reduce(ops.AllTrue, (sizes <= 1 - _LEAST_DECAY) | is_short_sum, range(sizes.rank))
         states = _states(over_time(factors), first, added)
     else:
@@ -85,12 +85,13 @@ def _solved(counted: Counted, facts: Analysis) -> Values | None:
     for x in (x for x in (*initial, *inputs) if not facts(x).is_finite):
         is_safe &= b.reduce(ops.Sum, abs(x), range(x.rank)) <= _LARGEST_TOTAL
 
-    before, last, offset = dict[Value, Value](), {counter: constant(trips, counter.dtype)}, 0
+    before, last, offset = dict[Value, Value](), {counter: constant(iterations, counter.dtype)}, 0
     for x in state:
-        own = b.reshape(b.swap_last(b.slice_axis(states, 0, offset, offset + x.size)), (trips + 1, *x.shape))
-        before[x], last[x] = b.slice_axis(own, 0, 0, trips), b.reshape(b.slice_axis(own, 0, trips, trips + 1), x.shape)
+        own = b.reshape(b.swap_last(b.slice_axis(states, 0, offset, offset + x.size)), (iterations + 1, *x.shape))
+        before[x] = b.slice_axis(own, 0, 0, iterations)
+        last[x] = b.reshape(b.slice_axis(own, 0, iterations, iterations + 1), x.shape)
         offset += x.size
-    if (rows := for_all_trips(counted, [b.squeeze(stack.row, 0) for stack in stacks.values()], before)) is None:
+    if (rows := vectorized(counted, [b.squeeze(stack.row, 0) for stack in stacks.values()], before)) is None:
         return None
     last |= {x: stack.ordered(each) for (x, stack), each in zip(stacks.items(), rows)}
     return branch(is_safe, [last[x] for x in loop.variables], loop.results())
@@ -107,7 +108,7 @@ def _is_linear(node: Value, state: Mapping[Value, object]) -> bool:
         return False
     if isinstance(node, ops.Mul | ops.Matmul | ops.Div):
         return reads == [True, False] or (reads == [False, True] and not isinstance(node, ops.Div))
-    return isinstance(node, _Additive | _OfOne)
+    return isinstance(node, _Additive | _LinearUnary)
 
 
 def _is_term(node: Value, x: Value) -> bool:

@@ -7,14 +7,14 @@ from typing import NamedTuple
 from jax2tflite.emitter.ir import I32, Dim, Program, Value, Values, b, constant, dims, substitute, walk
 from jax2tflite.emitter.ir.batching import batched
 from jax2tflite.emitter.ir.ops import Gather, UpdateSlice, Variable
-from jax2tflite.emitter.passes.loops.counting import Counted, State, last_of, state_of, with_each_counted
+from jax2tflite.emitter.passes.loops.induction import Counted, State, last_of, state_of, with_each_counted
 
-_LEAST_TRIPS, _LEAST_STACKED = 32, 1 << 13
-_START = 1 << 14
+_MIN_ITERATIONS, _LEAST_STACKED = 32, 1 << 13
+_LOOP_STARTUP = 1 << 14
 """Starting a loop takes about as long as copying this many elements."""
-_CACHED = 1 << 14
+_FITS_CACHE = 1 << 14
 """Larger blocks are slower to copy, so fewer of them make the next."""
-_LONG = 1 << 14
+_ASSUMED_LENGTH = 1 << 14
 """The count of trips that a loop of symbolic length is laid out for."""
 _FEW = 64
 
@@ -30,48 +30,48 @@ class Stack(NamedTuple):
 
 
 def stacks_of(counted: Counted) -> dict[Value, Stack]:
-    loop, _, trips = counted
+    loop, _, iterations = counted
     found = {}
     for at, (variable, following) in enumerate(zip(loop.variables, loop.following)):
-        if not isinstance(following, UpdateSlice) or following.x is not variable or variable.shape[0] != trips:
+        if not isinstance(following, UpdateSlice) or following.x is not variable or variable.shape[0] != iterations:
             continue
         _, row, start = following.inputs
         others = (loop.condition, row, *loop.following[:at], *loop.following[at + 1 :])
-        line = counted.line(b.slice_axis(start, 0, 0, 1))
-        is_row = row.shape == dims.replaced(variable.shape, 0, 1) and line in ((1, 0), (-1, trips - 1))
+        affine = counted.affine(b.slice_axis(start, 0, 0, 1))
+        is_row = row.shape == dims.replaced(variable.shape, 0, 1) and affine in ((1, 0), (-1, iterations - 1))
         if is_row and not any(variable in x.free for x in others):
-            found[variable] = Stack(row, line != (1, 0))
+            found[variable] = Stack(row, affine != (1, 0))
     return found
 
 
 def stacking(counted: Counted, x: Value) -> State:
     """The state that collects what `x` is on each trip."""
-    stack = Variable((counted.trips, *x.shape), x.dtype)
+    stack = Variable((counted.iterations, *x.shape), x.dtype)
     written = b.update_slice(stack, b.expand_dims(x, 0), [counted.counter, *[0] * x.rank])
     return {stack: (b.full(stack.shape, 0, x.dtype), written)}
 
 
-def for_all_trips(counted: Counted, values: Values, states: Mapping[Value, Value] = {}) -> list[Value] | None:
+def vectorized(counted: Counted, values: Values, states: Mapping[Value, Value] = {}) -> list[Value] | None:
     """What the values are on each trip, given that of the variables in `states`, with no loop.
 
     None if that would take far more memory than what the loop reads and writes: `lax.map` is often there to save it.
     """
-    given = {counted.counter: b.iota(counted.trips), **states}
+    given = {counted.counter: b.iota(counted.iterations), **states}
     if any(not x.free.intersection(counted.loop.variables) <= given.keys() for x in values):
         return None
     steps = walk(values, lambda x: x.free.isdisjoint(given))
-    read = [x for x in steps if isinstance(x, Gather) and x.x.shape[x.axis] == counted.trips and x.index.size == 1]
-    most = max(_FEW, *(2 * dims.roughly(x.size) for x in (*read, *values, *states)))
-    return batched(values, given) if all(dims.roughly(x.size) <= most for x in steps) else None
+    read = [x for x in steps if isinstance(x, Gather) and x.x.shape[x.axis] == counted.iterations and x.index.size == 1]
+    most = max(_FEW, *(2 * dims.estimate(x.size) for x in (*read, *values, *states)))
+    return batched(values, given) if all(dims.estimate(x.size) <= most for x in steps) else None
 
 
-def stack_at_once(program: Program) -> Program:
+def vectorize_stacks(program: Program) -> Program:
     """A row that no earlier trip decides needs no loop."""
 
-    def improved(counted: Counted) -> Values | None:
+    def rewrite(counted: Counted) -> Values | None:
         state, last = state_of(counted.loop), dict[Value, Value]()
         for x, stack in stacks_of(counted).items():
-            if rows := for_all_trips(counted, [b.squeeze(stack.row, 0)]):
+            if rows := vectorized(counted, [b.squeeze(stack.row, 0)]):
                 last[x] = stack.ordered(rows[0])
                 del state[x]
         if not last:
@@ -79,7 +79,7 @@ def stack_at_once(program: Program) -> Program:
         last |= last_of(state, counted.loop.condition)
         return [last[x] for x in counted.loop.variables]
 
-    return with_each_counted(program, improved)
+    return with_each_counted(program, rewrite)
 
 
 def stack_in_blocks(program: Program) -> Program:
@@ -90,12 +90,12 @@ def stack_in_blocks(program: Program) -> Program:
     return with_each_counted(program, _in_blocks)
 
 
-def _block_lengths(trips: Dim, row_size: int) -> list[int]:
+def _block_lengths(iterations: Dim, row_size: int) -> list[int]:
     """For all levels but the outermost, from the inside. A divisor of the trips needs no padding."""
-    lengths, left = list[int](), _LONG if dims.is_symbolic(trips) else trips
+    lengths, left = list[int](), _ASSUMED_LENGTH if dims.is_symbolic(iterations) else iterations
     while True:
         span = math.prod(lengths)
-        best = max(8 if span * row_size < _CACHED else 4, math.isqrt(_START // row_size) // span)
+        best = max(8 if span * row_size < _FITS_CACHE else 4, math.isqrt(_LOOP_STARTUP // row_size) // span)
         if left < 2 * best:
             return lengths
         near = sorted(range(best * 3 // 4, best * 3 // 2), key=lambda length: abs(length - best))
@@ -104,11 +104,10 @@ def _block_lengths(trips: Dim, row_size: int) -> list[int]:
 
 
 def _in_blocks(counted: Counted) -> Values | None:
-    (loop, counter, trips), stacks = counted, stacks_of(counted)
-    row_size = sum(dims.roughly(stack.row.size) for stack in stacks.values())
-    if not row_size or (dims.is_static([trips]) and (trips < _LEAST_TRIPS or trips * row_size < _LEAST_STACKED)):
-        return None
-    if not (lengths := _block_lengths(trips, row_size)):
+    (loop, counter, iterations), stacks = counted, stacks_of(counted)
+    row_size = sum(dims.estimate(stack.row.size) for stack in stacks.values())
+    is_short = dims.is_static([iterations]) and (iterations < _MIN_ITERATIONS or iterations * row_size < _LEAST_STACKED)
+    if not row_size or is_short or not (lengths := _block_lengths(iterations, row_size)):
         return None
 
     def block(level: int, state: Mapping[Value, Value]) -> dict[Value, Value]:
@@ -117,19 +116,20 @@ def _in_blocks(counted: Counted) -> Values | None:
             step = [stacks[x].row if x in stacks else after for x, after in zip(loop.variables, loop.following)]
             return dict(zip(loop.variables, substitute(step, state)))
         span, now = math.prod(lengths[:level]), {x: Variable(x.shape, x.dtype) for x in state}
-        count = dims.ceil_div(trips, span)
+        count = dims.ceil_div(iterations, span)
         count = dims.minimum(count, lengths[level]) if level < len(lengths) else count
         done, after = Variable((), I32), block(level - 1, now)
-        is_whole = level == len(lengths) or trips % (span * lengths[level]) == 0
-        going = done < (count if is_whole else b.minimum((-state[counter] + (trips + span - 1)) // span, count))
+        is_whole = level == len(lengths) or iterations % (span * lengths[level]) == 0
+        active = done < (count if is_whole else b.minimum((-state[counter] + (iterations + span - 1)) // span, count))
         carried: State = {done: (constant(0, I32), done + 1), **{now[x]: (state[x], after[x]) for x in state}}
         for x in stacks:
             rows, rest = after[x].shape[0], x.shape[1:]
             now[x] = Variable((rows * count, *rest), x.dtype)
             written = b.update_slice(now[x], after[x], [done * rows, *[0] * len(rest)])
             carried[now[x]] = b.full(now[x].shape, 0, x.dtype), written
-        last = last_of(carried, going)
+        last = last_of(carried, active)
         return {x: last[now[x]] for x in loop.variables}
 
     last = block(len(lengths), {x: first for x, first in zip(loop.variables, loop.initial) if x not in stacks})
-    return [stacks[x].ordered(b.slice_axis(last[x], 0, 0, trips)) if x in stacks else last[x] for x in loop.variables]
+    last |= {x: stack.ordered(b.slice_axis(last[x], 0, 0, iterations)) for x, stack in stacks.items()}
+    return [last[x] for x in loop.variables]

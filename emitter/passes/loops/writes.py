@@ -5,8 +5,8 @@ from jax2tflite.emitter.ir.loops import branch
 from jax2tflite.emitter.ir.ops import If, Result, Scatter, Select, UpdateSlice
 from jax2tflite.emitter.lowering.combiners import REPLACE
 from jax2tflite.emitter.lowering.scatter import expanded
-from jax2tflite.emitter.passes.loops.counting import Counted, last_of, state_of, with_each_counted
-from jax2tflite.emitter.passes.loops.stacks import for_all_trips, stacking, stacks_of
+from jax2tflite.emitter.passes.loops.induction import Counted, last_of, state_of, with_each_counted
+from jax2tflite.emitter.passes.loops.stacks import stacking, stacks_of, vectorized
 
 _LEAST_BUFFER, _LEAST_SHARE, _MOST_STACKED = 1 << 12, 16, 1 << 24
 
@@ -42,9 +42,9 @@ def conditional_write(node: Select | Result) -> Value | None:
     return None
 
 
-def defer_writes(program: Program) -> Program:
+def sink_writes(program: Program) -> Program:
     """For a buffer that the loop never reads."""
-    return with_each_counted(program, _deferred)
+    return with_each_counted(program, _with_sunk_writes)
 
 
 def _only_writes(counted: Counted, buffer: Value) -> list[Scatter]:
@@ -59,10 +59,10 @@ def _only_writes(counted: Counted, buffer: Value) -> list[Scatter]:
     return writes if version is buffer and commute and not any(buffer in x.free for x in rest) else []
 
 
-def _deferred(counted: Counted) -> Values | None:
+def _with_sunk_writes(counted: Counted) -> Values | None:
     loop, stacks, state = counted.loop, stacks_of(counted), state_of(counted.loop)
     buffers = {x: writes for x in loop.variables if x not in stacks and (writes := _only_writes(counted, x))}
-    buffers = {x: writes for x, writes in buffers.items() if all(_is_worth_it(counted, each) for each in writes)}
+    buffers = {x: writes for x, writes in buffers.items() if all(_is_profitable(counted, each) for each in writes)}
     if not buffers:
         return None
     operands = {x: stacking(counted, x) for writes in buffers.values() for write in writes for x in write.inputs[1:]}
@@ -72,27 +72,27 @@ def _deferred(counted: Counted) -> Values | None:
         last[x] = state[x][0]
         for write in writes:
             every = write.on([last[x], *(last[next(iter(operands[each]))] for each in write.inputs[1:])])
-            last[x] = _side_by_side(counted, write, every) or every
+            last[x] = _coalesced(counted, write, every) or every
     return [last[x] for x in loop.variables]
 
 
-def _is_worth_it(counted: Counted, write: Scatter) -> bool:
-    buffer, update = dims.roughly(write.size), dims.roughly(write.updates.size)
+def _is_profitable(counted: Counted, write: Scatter) -> bool:
+    buffer, update = dims.estimate(write.size), dims.estimate(write.updates.size)
     is_large = dims.is_symbolic(write.size) or buffer >= max(_LEAST_BUFFER, _LEAST_SHARE * update)
-    fits_memory = dims.roughly(counted.trips) * update <= max(_MOST_STACKED, 2 * buffer)
-    return fits_memory and (is_large or for_all_trips(counted, write.inputs[1:]) is not None)
+    fits_memory = dims.estimate(counted.iterations) * update <= max(_MOST_STACKED, 2 * buffer)
+    return fits_memory and (is_large or vectorized(counted, write.inputs[1:]) is not None)
 
 
-def _side_by_side(counted: Counted, write: Scatter, every: Value) -> Value | None:
+def _coalesced(counted: Counted, write: Scatter, every: Value) -> Value | None:
     """Windows that follow each other along an axis are one window."""
     if write.combine is not REPLACE or write.fits.size != 1 or not write.fits.scalar or len(write.axes) != 1:
         return None
-    (axis,), (x, updates), trips = write.axes, every.inputs[:2], counted.trips
-    length, (slope, offset) = write.window[axis], counted.line(write.starts[0]) or (None, None)
+    (axis,), (x, updates), iterations = write.axes, every.inputs[:2], counted.iterations
+    length, (slope, offset) = write.window[axis], counted.affine(write.starts[0]) or (None, None)
     if slope not in (length, -length):
         return None
-    windows = b.reshape(updates, (trips, *write.window))
+    windows = b.reshape(updates, (iterations, *write.window))
     windows = b.move_axis(windows if slope == length else b.reverse(windows, 0), 0, axis)
-    first = offset if slope == length else offset + slope * (trips - 1)
-    joined = b.reshape(windows, dims.replaced(write.window, axis, trips * length))
+    first = offset if slope == length else offset + slope * (iterations - 1)
+    joined = b.reshape(windows, dims.replaced(write.window, axis, iterations * length))
     return b.update_slice(x, joined, dims.replaced((0,) * x.rank, axis, first))

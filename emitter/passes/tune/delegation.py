@@ -4,7 +4,7 @@ from collections.abc import Set
 
 import numpy as np
 
-from jax2tflite.emitter.ir import SMALL, Program, Rules, Shape, Value, b, constant, dims, fusion, on_behalf_of, rule
+from jax2tflite.emitter.ir import SMALL, Program, Rules, Shape, Value, b, constant, dims, fusion, rule, with_origin
 from jax2tflite.emitter.ir.dtypes import CARRIERS, F32
 from jax2tflite.emitter.ir.ops import Broadcast, Elementwise, Mean, Pad, Reshape, Slice, Sum, Tile
 
@@ -37,7 +37,7 @@ def pad_by_concatenation(node: Pad) -> Value | None:
 
 
 @rule
-def padding_off_by_gather(node: Slice) -> Value | None:
+def slice_by_gather(node: Slice) -> Value | None:
     """With an end that is computed, STRIDED_SLICE moves one element at a time. GATHER moves rows."""
     x, count = node.x, node.shape[0]
     if x.is_fixed or node.shape[1:] != x.shape[1:] or (node.start[0], node.step[0]) != (0, 1):
@@ -66,5 +66,5 @@ def reduce_without_reshape(node: Reshape) -> Value | None:
         case Sum(keepdims=True) | Mean(keepdims=True) as reduced if node.dtype == F32:
             for axes in (reduced.axes, tuple(axis for axis, size in enumerate(reduced.shape) if size == 1)):
                 if node.shape == tuple(size for axis, size in enumerate(reduced.shape) if axis not in axes):
-                    with on_behalf_of(reduced.origin):
+                    with with_origin(reduced.origin):
                         return reduced.replace(axes=axes, keepdims=False)

@@ -39,7 +39,7 @@ def _by_queries(rows: Value, projected: Value, layer: Dense) -> Value | None:
         return None
     queries, depth = rows.shape[-2], layer.channels // heads
     before, after = heads * tokens * depth * (width + queries), heads * queries * width * (depth + tokens)
-    if dims.roughly(before) < max(_LEAST_GAIN * dims.roughly(after), _LEAST_PRODUCTS):
+    if dims.estimate(before) < max(_LEAST_GAIN * dims.estimate(after), _LEAST_PRODUCTS):
         return None
     split, at = (*batch, tokens, heads, depth), len(batch)
     are_keys = _is_view(projected, layer, split, (*range(at), at + 1, at + 2, at))

@@ -11,7 +11,7 @@ import numpy as np
 from jax2tflite.emitter.ir import Value, b, constant, dims, rule
 from jax2tflite.emitter.ir.ops import Conv, TransposedConv
 
-_WORTH_IT = 1 << 22  # multiplications
+_MIN_MULTIPLICATIONS = 1 << 22  # multiplications
 
 
 class _Phases(NamedTuple):
@@ -36,7 +36,7 @@ def _phases(length: int, window: int, stride: int, blocks: range) -> list[_Phase
 @rule
 def transposed_conv_by_phases(node: TransposedConv) -> Value | None:
     (x, filters, bias), strides, size = node.inputs, node.strides, node.image
-    if not filters.is_constant or dims.product(x.shape[:3]) * filters.size < _WORTH_IT:
+    if not filters.is_constant or dims.product(x.shape[:3]) * filters.size < _MIN_MULTIPLICATIONS:
         return None
     windows = filters.shape[1:3]
     skipped = [(window - stride) // 2 * (node.padding == "SAME") for window, stride in zip(windows, strides)]

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from jax2tflite.emitter.ir import Rules
-from jax2tflite.emitter.passes import CHOSEN, OPTIMIZED, Pass
+from jax2tflite.emitter.passes import OPTIMIZED, SELECTED, Pass
 from jax2tflite.emitter.passes.legalize import decompositions, ranks
 from jax2tflite.emitter.runtimes import Runtime
 from jax2tflite.emitter.targets import Target
@@ -32,7 +32,7 @@ def _runtimes(model: ModelFile, path: Path, given: Limits, _: Report, stack: Exi
 
 TARGET = Target(
     "The GPU accelerator",
-    tuning=[Pass("unroll loops and take both branches", CHOSEN, flattening.flatten)],
+    tuning=[Pass("unroll loops and take both branches", SELECTED, flattening.flatten)],
     fitting=[
         Pass("mend what the gpu gets wrong", OPTIMIZED, Rules(*rewrites.ONCE, once=True)),
         Pass("write out what the gpu lacks", OPTIMIZED, _MISSING),

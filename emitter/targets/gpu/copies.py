@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from jax2tflite.emitter.ir import F32, I32, Program, Rules, Uses, Value, b, constant, dims, on_behalf_of, ops, rule
+from jax2tflite.emitter.ir import F32, I32, Program, Rules, Uses, Value, b, constant, dims, ops, rule, with_origin
 from jax2tflite.emitter.passes.legalize.decompositions import EXACT_IN_FLOAT32
 from jax2tflite.emitter.targets.gpu.images import AXES, can_lift
 from jax2tflite.emitter.targets.gpu.rewrites import LANES
@@ -35,7 +35,7 @@ def separate_operands(program: Program) -> Program:
     for name, x in outputs.items():
         made = x.x if isinstance(x, ops.Reshape) else x
         if made.inputs and max(program.uses[x], program.uses[made]) > 1:
-            with on_behalf_of(x.origin):
+            with with_origin(x.origin):
                 outputs[name] = copied(x)
     return dataclasses.replace(program, outputs=outputs)
 

@@ -59,13 +59,13 @@ COMPOUND = Rules(*decompositions.FOR_DEVICES, _integer_position, _fixed_shift, _
 @rule
 def _reduction(node: ops.Sum | ops.Max | ops.Min | ops.Product, *, original: Value) -> Value | None:
     if isinstance(node, ops.Product):
-        return decompositions.by_halves(node)
+        return decompositions.tree_reduction(node)
     if node.dtype != I32:
         return None
     terms = dims.product(node.x.shape[axis] for axis in node.axes) if isinstance(node, ops.Sum) else 1
     if not dims.is_symbolic(terms) and _is_exact_as_float(original.inputs[0], terms):
         return b.cast(node.on([b.cast(node.x, F32)]), I32)
-    return decompositions.by_halves(node)
+    return decompositions.tree_reduction(node)
 
 
 @rule

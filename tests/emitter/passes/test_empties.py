@@ -73,6 +73,6 @@ def test_a_refused_op_of_symbolic_shape_is_a_refusal():
 
 def test_sizes_agree_only_if_they_do_everywhere():
     t = dims.variable("t")
-    assert dims.agree(t - 2 * (t // 2), t % 2)
-    assert not dims.agree(dims.maximum(((t // 7) // 7) % 7 - 5, 0), 0)
-    assert not dims.agree(dims.minimum(t // 9 - t // 10, 9), t // 9 - t // 10)
+    assert dims.provably_equal(t - 2 * (t // 2), t % 2)
+    assert not dims.provably_equal(dims.maximum(((t // 7) // 7) % 7 - 5, 0), 0)
+    assert not dims.provably_equal(dims.minimum(t // 9 - t // 10, 9), t // 9 - t // 10)

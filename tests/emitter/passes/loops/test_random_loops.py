@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jax2tflite.emitter.passes.loops import detours, journals, recurrences, stacks, working_sets, writes
+from jax2tflite.emitter.passes.loops import journals, recurrences, redirection, stacks, working_sets, writes
 from tests.support import check, rand
 
 ROWS, WIDTH = 40, 3
@@ -46,12 +46,18 @@ WRITES = [
 @pytest.fixture(autouse=True)
 def small_is_large(monkeypatch):
     settings = {
-        detours: {"_LEAST_BUFFER": 0},
+        redirection: {"_LEAST_BUFFER": 0},
         working_sets: {"_SHORTEST": 2, "_BLOCKS": 2, "_LEAST_SHARE": 1},
         journals: {"_LEAST_SHARE": 1, "_LEAST_BLOCK": 2},
         writes: {"_LEAST_BUFFER": 0, "_LEAST_SHARE": 1},
-        stacks: {"_LEAST_TRIPS": 0, "_LEAST_STACKED": 0, "_START": 1, "_CACHED": 0, "_LONG": 32},
-        recurrences: {"_LEAST_TRIPS": 0},
+        stacks: {
+            "_MIN_ITERATIONS": 0,
+            "_LEAST_STACKED": 0,
+            "_LOOP_STARTUP": 1,
+            "_FITS_CACHE": 0,
+            "_ASSUMED_LENGTH": 32,
+        },
+        recurrences: {"_MIN_ITERATIONS": 0},
     }
     for module, values in settings.items():
         for name, value in values.items():

@@ -15,12 +15,12 @@ def _empty_axes(x: Value, facts: Analysis) -> dict[int, int]:
     return {axis: 1 for axis, size in enumerate(x.shape) if dims.is_symbolic(size) and facts.may_be_empty(size)}
 
 
-def _longer(x: Value, added: Mapping[int, int], fill: Operand = 0, in_front: Mapping[int, int] = {}) -> Value:
+def _padded(x: Value, added: Mapping[int, int], fill: Operand = 0, in_front: Mapping[int, int] = {}) -> Value:
     low, high = ([side.get(axis, 0) for axis in range(x.rank)] for side in (in_front, added))
     return without_a_boolean_pad(b.pad(x, low, high, fill))
 
 
-def _cut(x: Value, shape: Shape) -> Value:
+def _cropped(x: Value, shape: Shape) -> Value:
     return b.slice_(x, (0,) * x.rank, shape)
 
 
@@ -28,8 +28,8 @@ def _cut(x: Value, shape: Shape) -> Value:
 def reversal(node: ops.Reverse, *, facts: Analysis) -> Value | None:
     added = _empty_axes(node, facts)
     first = added.pop(node.axis, 0)
-    longer = _longer(node.x, added, in_front={node.axis: first})
-    return _cut(node.replace(x=longer), node.shape) if added or first else None
+    longer = _padded(node.x, added, in_front={node.axis: first})
+    return _cropped(node.replace(x=longer), node.shape) if added or first else None
 
 
 @rule
@@ -39,7 +39,7 @@ def look_up(node: ops.Gather, *, facts: Analysis) -> Value | None:
     if node.x.shape[node.axis] in node.index.shape:  # then there is no index either
         added.pop(node.axis, None)
     index = b.maximum(node.index, 0) if node.axis in added else node.index
-    return _cut(node.on([_longer(node.x, added), index]), node.shape) if added else None
+    return _cropped(node.on([_padded(node.x, added), index]), node.shape) if added else None
 
 
 @rule
@@ -53,21 +53,20 @@ def product(node: ops.Matmul, *, facts: Analysis) -> Value | None:
     for axis, other in [*shared, (last, last - 1)]:
         if axis in of_x or other in of_y:
             of_x[axis] = of_y[other] = 1
-    return _cut(node.on([_longer(x, of_x), _longer(y, of_y)]), node.shape)
+    return _cropped(node.on([_padded(x, of_x), _padded(y, of_y)]), node.shape)
 
 
 @rule
 def softmax(node: ops.AlongRows, *, facts: Analysis) -> Value | None:
-    last = node.rank - 1
-    return (
-        _cut(node.on([_longer(node.x, {last: 1}, -np.inf)]), node.shape) if last in _empty_axes(node, facts) else None
-    )
+    if (last := node.rank - 1) not in _empty_axes(node, facts):
+        return None
+    return _cropped(node.on([_padded(node.x, {last: 1}, -np.inf)]), node.shape)
 
 
 @rule
 def images(node: ops.ResizeImage | ops.DepthToSpace, *, facts: Analysis) -> Value | None:
     added = _empty_axes(node.x, facts)
-    return _cut(node.replace(x=_longer(node.x, added)), node.shape) if added else None
+    return _cropped(node.replace(x=_padded(node.x, added)), node.shape) if added else None
 
 
 @rule
@@ -77,7 +76,7 @@ def windows(node: ops.Convolution | ops.Pool, *, facts: Analysis) -> Value | Non
     for axis in added.keys() & {1, 2}:
         move = node.slide(axis)
         added[axis] = move.stride * (1 if node.padding == "SAME" else dims.ceil_div(move.extent, move.stride))
-    x = _longer(node.x, added, -np.inf if isinstance(node, ops.MaxPool) and node.padding == "SAME" else 0)
+    x = _padded(node.x, added, -np.inf if isinstance(node, ops.MaxPool) and node.padding == "SAME" else 0)
     if isinstance(x, ops.Pad) and x.fill.scalar == 0 and _empty_axes(x.x, facts):
         x = x.replace(fill=constant(-0.0, x.dtype))  # XNNPACK would make a padding with +0 a part of the next kernel
-    return _cut(node.replace(x=x), node.shape)
+    return _cropped(node.replace(x=x), node.shape)

@@ -4,21 +4,21 @@ import dataclasses
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from jax2tflite.emitter.ir import BOOL, I32, Dim, Value, Values, b, dims, on_behalf_of, walk
+from jax2tflite.emitter.ir import BOOL, I32, Dim, Value, Values, b, dims, walk, with_origin
 from jax2tflite.emitter.ir.ops import Argmax, Gather, Reshape, Scatter, Slice, While
 from jax2tflite.emitter.lowering.combiners import REPLACE
-from jax2tflite.emitter.passes.loops.counting import state_of
+from jax2tflite.emitter.passes.loops.induction import state_of
 from jax2tflite.emitter.passes.loops.writes import as_scatter
 
 Store = TypeVar("Store")
 
 _LEAST_BUFFER, _MOST_ROWS = 1 << 15, 64
-_LONG = 1 << 12
+_ASSUMED_LENGTH = 1 << 12
 """The length that a symbolic axis is taken to have."""
 
 
 @dataclasses.dataclass
-class Detour(Generic[Store]):
+class Redirection(Generic[Store]):
     """Rebuilds values so that they reach `buffer`, a loop's variable, only through `read` and `write`."""
 
     buffer: Value
@@ -37,7 +37,7 @@ class Detour(Generic[Store]):
             x, *rest = node.inputs
             if any(each in stores or each in views for each in rest):
                 return None
-            with on_behalf_of(node.origin):
+            with with_origin(node.origin):
                 if x in stores and isinstance(node, Reshape):
                     views[node] = x
                 elif x in stores and as_scatter(node):
@@ -91,7 +91,7 @@ class Detour(Generic[Store]):
         if write.combine is REPLACE and write.fits.size == 1 and write.fits.scalar and len(write.axes) == 1:
             rows = b.reshape(write.updates, write.window)
         else:  # the same write on a copy of its rows, where all that meet in a row go to its first copy
-            places = first_place(positions, positions) if write.fits.size > 1 else b.iota(count)
+            places = first_index(positions, positions) if write.fits.size > 1 else b.iota(count)
             local = b.reshape(b.slice_axis(places, 0, 0, write.fits.size), write.fits.shape)
             rows = write.replace(x=self._read(store, positions), starts=dims.replaced(write.starts, at, local))
             rows = b.gather(rows, places, axis)
@@ -99,27 +99,27 @@ class Detour(Generic[Store]):
         return self.write(store, positions, rows)
 
 
-def first_place(wanted: Value, among: Value) -> Value:
+def first_index(wanted: Value, among: Value) -> Value:
     return Argmax(b.cast(b.equal(b.expand_dims(wanted, 1), among), I32), 1)
 
 
-def likely(size: Dim) -> int:
-    return _LONG if dims.is_symbolic(size) else size
+def estimated(size: Dim) -> int:
+    return _ASSUMED_LENGTH if dims.is_symbolic(size) else size
 
 
-def surveyed(loop: While, buffer: Value) -> Detour[Value] | None:
+def accesses_of(loop: While, buffer: Value) -> Redirection[Value] | None:
     """How a trip uses the buffer, if that is large and a store can stand for it."""
     last = state_of(loop)[buffer][1]
     if not (write := as_scatter(last)):
         return None
     axis = write.axes[0]
-    if likely(buffer.shape[axis]) * dims.roughly(dims.product(dims.replaced(buffer.shape, axis))) < _LEAST_BUFFER:
+    if estimated(buffer.shape[axis]) * dims.estimate(dims.product(dims.replaced(buffer.shape, axis))) < _LEAST_BUFFER:
         return None
-    detour = Detour[Value](buffer, axis, lambda x, at: b.gather(x, at, axis), lambda x, *_: x)
+    redirection = Redirection[Value](buffer, axis, lambda x, at: b.gather(x, at, axis), lambda x, *_: x)
     others = list(loop.following)
     others.remove(last)
-    found = detour([last, loop.condition, *others], buffer)
-    return detour if found and last in found[1] and found[1].keys().isdisjoint(others) else None
+    found = redirection([last, loop.condition, *others], buffer)
+    return redirection if found and last in found[1] and found[1].keys().isdisjoint(others) else None
 
 
 def with_rows(buffer: Value, axis: int, positions: Value, rows: Value, counts: Value | None = None) -> Value:

@@ -14,9 +14,9 @@ from jax2tflite.emitter.ir import (
     b,
     constant,
     dims,
-    on_behalf_of,
     rule,
     substitute,
+    with_origin,
 )
 from jax2tflite.emitter.ir.ops import Add, Less, Mul, Reshape, Result, Sub, Variable, While
 
@@ -25,19 +25,19 @@ State = dict[Value, tuple[Value, Value]]
 
 
 class Counted(NamedTuple):
-    """A loop whose `counter` goes from 0 up to `trips`, which is at least 1."""
+    """A loop whose `counter` goes from 0 up to `iterations`, which is at least 1."""
 
     loop: While
     counter: Value
-    trips: Dim
+    iterations: Dim
 
-    def line(self, x: Value) -> tuple[Dim, Dim] | None:
+    def affine(self, x: Value) -> tuple[Dim, Dim] | None:
         """The slope and the offset with which `x` follows the counter."""
         if x is self.counter or _number(x) is not None:
             return (1, 0) if x is self.counter else (0, _number(x))
         if isinstance(x, Reshape):
-            return self.line(x.x)
-        if not isinstance(x, Add | Sub | Mul) or not (first := self.line(x.x)) or not (last := self.line(x.y)):
+            return self.affine(x.x)
+        if not isinstance(x, Add | Sub | Mul) or not (first := self.affine(x.x)) or not (last := self.affine(x.y)):
             return None
         if isinstance(x, Mul):
             return (first[0] * last[1], first[1] * last[1]) if last[0] == 0 else None
@@ -53,38 +53,38 @@ def _number(x: Value) -> Dim | None:
     return None if x.dtype != I32 or x.size != 1 or (known := x.known) is None else known.item()
 
 
-def _steps(loop: While) -> dict[Value, Dim]:
+def _induction_variables(loop: While) -> dict[Value, Dim]:
     """The variables to which each trip adds a known number, and that number."""
     pairs = ((x, after) for x, after in zip(loop.variables, loop.following) if isinstance(after, Add) and after.x is x)
     return {x: step for x, after in pairs if not x.rank and (step := _number(after.inputs[1])) is not None}
 
 
-def _span(loop: While) -> tuple[Value, Dim, Dim] | None:
+def _iteration_range(loop: While) -> tuple[Value, Dim, Dim] | None:
     """The variable that the condition tests, where it starts, and the count of trips."""
-    if not isinstance(loop.condition, Less) or _steps(loop).get(counter := loop.condition.x) != 1:
+    if not isinstance(loop.condition, Less) or _induction_variables(loop).get(counter := loop.condition.x) != 1:
         return None
     first, end = _number(loop.initial[loop.variables.index(counter)]), _number(loop.condition.y)
     return None if first is None or end is None or not dims.at_most(1, end - first) else (counter, first, end - first)
 
 
 def counted(loop: While) -> Counted | None:
-    return Counted(loop, span[0], span[2]) if (span := _span(loop)) and span[1] == 0 else None
+    return Counted(loop, span[0], span[2]) if (span := _iteration_range(loop)) and span[1] == 0 else None
 
 
-def with_each_loop(program: Program, improved: Callable[[While], Values | None]) -> Program:
-    """`improved` gives a loop's results anew, or None to leave it."""
-    return Rules(_of_a_better_loop, once=True)(program, results=cache(improved))
+def with_each_loop(program: Program, rewrite: Callable[[While], Values | None]) -> Program:
+    """`rewrite` gives a loop's results anew, or None to leave it."""
+    return Rules(_rewritten_result, once=True)(program, results=cache(rewrite))
 
 
-def with_each_counted(program: Program, improved: Callable[[Counted], Values | None]) -> Program:
-    return with_each_loop(program, lambda loop: improved(found) if (found := counted(loop)) else None)
+def with_each_counted(program: Program, rewrite: Callable[[Counted], Values | None]) -> Program:
+    return with_each_loop(program, lambda loop: rewrite(found) if (found := counted(loop)) else None)
 
 
 @rule
-def _of_a_better_loop(node: Result, *, results: Callable[[While], Values | None]) -> Value | None:
-    with on_behalf_of(node.control.origin):
-        better = results(node.control) if isinstance(node.control, While) else None
-    return better[node.index] if better else None
+def _rewritten_result(node: Result, *, results: Callable[[While], Values | None]) -> Value | None:
+    with with_origin(node.control.origin):
+        rewritten = results(node.control) if isinstance(node.control, While) else None
+    return rewritten[node.index] if rewritten else None
 
 
 def state_of(loop: While) -> State:
@@ -101,25 +101,25 @@ def last_of(state: State, condition: Value) -> dict[Value, Value]:
     return dict(zip(state, loop_of(state, condition).results()))
 
 
-def count_trips(program: Program) -> Program:
+def canonicalize_counters(program: Program) -> Program:
     """One counter from 0 stands for all that step evenly. Guards that its range makes idle go."""
     return with_each_loop(program, _with_one_counter)
 
 
 def _with_one_counter(loop: While) -> Values | None:
-    if not (span := _span(loop)):
+    if not (span := _iteration_range(loop)):
         return None
-    state, steps, trips = state_of(loop), _steps(loop), span[2]
+    state, steps, iterations = state_of(loop), _induction_variables(loop), span[2]
 
     def after(count: Value) -> dict[Value, Value]:
         return {x: count * step + state[x][0] for x, step in steps.items()}
 
     # The body sees the counter only in range. The condition sees one more, so the variable cannot say so itself.
     counter, in_range = Variable((), I32), Variable((), I32)
-    in_range.bounds = 0, trips - 1
+    in_range.bounds = 0, iterations - 1
     rest = [x for x in state if x not in steps]
     following = substitute(substitute([state[x][1] for x in rest], after(in_range)), {in_range: counter})
     initial = (constant(0, I32), *(state[x][0] for x in rest))
-    results = While(initial, (counter, *rest), counter < trips, (counter + 1, *following)).results()
-    last = after(constant(trips, I32)) | dict(zip(rest, results[1:]))
+    results = While(initial, (counter, *rest), counter < iterations, (counter + 1, *following)).results()
+    last = after(constant(iterations, I32)) | dict(zip(rest, results[1:]))
     return [b.broadcast_to(last[x], x.shape) for x in loop.variables]

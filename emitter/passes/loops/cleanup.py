@@ -10,29 +10,29 @@ _Kept = Mapping[Value, list[int]]
 
 
 @rule
-def project_inputs_first(node: Dense) -> Value | None:
+def hoist_input_projection(node: Dense) -> Value | None:
     """A scan's dense(xs[i]) becomes dense(xs)[i]: one large product in place of many thin ones."""
     match node.x:
         case (Gather() as step) | Reshape(Gather() as step) if step.shape[-1:] == node.x.shape[-1:]:
             xs, index = step.inputs
-            counts_trips = index.size == 1 and len(index.free) == 1 and all(x.dtype == I32 for x in index.free)
-            is_pure = counts_trips and all(x.size == 1 for x in walk([index], lambda x: not x.free))
+            is_counter = index.size == 1 and len(index.free) == 1 and all(x.dtype == I32 for x in index.free)
+            is_pure = is_counter and all(x.size == 1 for x in walk([index], lambda x: not x.free))
             if is_pure and not xs.is_constant and index.free.isdisjoint(xs.free) and step.axis != xs.rank - 1:
                 return b.reshape(step.replace(x=node.replace(x=xs)), node.shape)
 
 
-def drop_unused_state(program: Program) -> Program:
+def eliminate_dead_state(program: Program) -> Program:
     """A scan's stacked outputs, for one, are often thrown away. A branch's results go likewise."""
     used: dict[Value, set[int]] = defaultdict(set)
     for node in program.values:
         if isinstance(node, Result):
             used[node.control].add(node.index)
-    kept = {x: _needed(x, indices) if isinstance(x, While) else sorted(indices) for x, indices in used.items()}
-    return Rules(_of_fewer_results, once=True)(program, kept=kept) if kept else program
+    kept = {x: _live_variables(x, indices) if isinstance(x, While) else sorted(indices) for x, indices in used.items()}
+    return Rules(_without_dead_results, once=True)(program, kept=kept) if kept else program
 
 
 @rule
-def _of_fewer_results(node: Result, *, original: Result, facts: Analysis, kept: _Kept) -> Value | None:
+def _without_dead_results(node: Result, *, original: Result, facts: Analysis, kept: _Kept) -> Value | None:
     if facts.originals.get(node.control) is not original.control:  # simplified to a result of something else
         return None
     state, fields = kept[original.control], node.control.fields
@@ -40,7 +40,7 @@ def _of_fewer_results(node: Result, *, original: Result, facts: Analysis, kept: 
     return Result(node.control.replace(**fewer), state.index(node.index))
 
 
-def _needed(loop: While, used: set[int]) -> list[int]:
+def _live_variables(loop: While, used: set[int]) -> list[int]:
     while True:
         read = loop.condition.free.union(*(loop.following[i].free for i in used))
         more = {i for i, variable in enumerate(loop.variables) if variable in read} - used
@@ -50,7 +50,7 @@ def _needed(loop: While, used: set[int]) -> list[int]:
 
 
 @rule
-def gates_together(node: Add | Activated) -> Value | None:
+def merge_gate_additions(node: Add | Activated) -> Value | None:
     """A recurrent cell adds two projections gate by gate. Added whole, they take fewer ops, each of which is a call."""
     match node:
         case Add(Slice(x) as gate, Slice(y) as other) | Activated(Slice(x) as gate, Slice(y) as other, ops.Add):

@@ -7,7 +7,12 @@ The names load when one is first asked for, since the service and the command im
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING
+
+# On Windows, git checks out the links to emitter/, schemas/ and service/ as plain files. The folders are one level up.
+if os.path.isfile(os.path.join(__path__[0], "emitter")):
+    __path__.append(os.path.dirname(__path__[0]))
 
 if TYPE_CHECKING:
     from jax2tflite import testing

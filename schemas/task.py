@@ -67,8 +67,8 @@ class Outcome(BaseModel):
     summary: str | None = None
     repeatable: bool = False
     """Whether the request alone decided this, so that an identical one may be given the same."""
-    last_words: str = Field("", exclude=True)
-    """What a child that died had printed. For the operator, so never stored or sent."""
+    log_tail: str = Field("", exclude=True)
+    """The end of a failed child's output. It is for the operator, and is never stored or sent."""
 
     @classmethod
     def refusing(cls, refusal: Refusal, *, repeatable: bool = False) -> Outcome:

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -51,7 +52,7 @@ module, x = nnx.Linear(4, 3, rngs=nnx.Rngs(0)), np.ones((2, 4), "float32")
 model = jax2tflite.convert(module, x, backend="direct")
 print(model.report.verdict, np.allclose(model(x), module(x)), jax2tflite.__file__)
 """
-    assert run(code, tmp_path, installed) == f"pass True {installed}/jax2tflite/__init__.py"
+    assert run(code, tmp_path, installed) == f"pass True {installed / 'jax2tflite/__init__.py'}"
     assert (installed / "jax2tflite/py.typed").exists()
 
 
@@ -62,3 +63,14 @@ def test_pip_would_take_every_pin():
         if (name := canonicalize_name(package.name)) in pins:
             assert package.version == pins[name], f"{name}: run `make install`"
             assert platform.python_version() in SpecifierSet(package.metadata.get("Requires-Python", "")), name
+
+
+def test_a_checkout_without_symbolic_links_imports(tmp_path):
+    """As git makes one on Windows, where each link is a file that holds its target."""
+    shutil.copytree(ROOT / "schemas", tmp_path / "schemas")
+    (tmp_path / "jax2tflite").mkdir()
+    shutil.copy(ROOT / "jax2tflite/__init__.py", tmp_path / "jax2tflite")
+    for part in ("emitter", "schemas", "service"):
+        (tmp_path / "jax2tflite" / part).write_text(f"../{part}")
+    found = run("import jax2tflite.schemas.options as x; print(x.__file__)", tmp_path, tmp_path)
+    assert Path(found) == tmp_path / "schemas/options.py"

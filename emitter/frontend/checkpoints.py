@@ -2,7 +2,6 @@
 
 import codecs
 import json
-import tempfile
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -17,6 +16,7 @@ from jax2tflite.emitter.frontend.artifact import original
 from jax2tflite.emitter.ir import Array, dtypes
 from jax2tflite.files.folders import checkpoint_among
 from jax2tflite.files.roles import ORBAX_METADATA, holds_only_arrays, members_of
+from jax2tflite.files.scratch import scratch_folder
 from jax2tflite.schemas import InvalidWeights, listed
 
 Arrays = dict[str, Array]
@@ -155,10 +155,10 @@ def _orbax(folder: Path) -> Arrays:
 
 def _zipped_folder(path: Path) -> Arrays:
     """A mapped file's arrays outlive its folder."""
-    with zipfile.ZipFile(path) as archive, tempfile.TemporaryDirectory(prefix="weights-") as name:
+    with zipfile.ZipFile(path) as archive, scratch_folder() as folder:
         if sum(member.file_size for member in archive.infolist()) > _MOST_UNPACKED * path.stat().st_size + (1 << 26):
             raise ValueError(f"the zip unpacks to over {_MOST_UNPACKED} times its size")
-        archive.extractall(folder := Path(name))
+        archive.extractall(folder)
         files = checkpoint_among(folder.rglob("*"), folder, "The zip")
         if _zipped_folder in map(_reader, files):
             raise ValueError("the zip holds another zip")

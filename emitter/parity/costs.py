@@ -6,7 +6,6 @@ XNNPACK does not tell the time of the operators that it took, so one of each kin
 import dataclasses
 import itertools
 import math
-import tempfile
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
@@ -20,6 +19,7 @@ from jax2tflite.emitter.runtimes import Binding, Interpreter
 from jax2tflite.emitter.tflite import ModelFile, Operator, is_resizable, shape_of, type_of
 from jax2tflite.emitter.tflite.excerpts import Excerpts
 from jax2tflite.emitter.tflite.uses import called_fields
+from jax2tflite.files.scratch import scratch_folder
 from jax2tflite.schemas import Costs, LineCost, Source
 
 _SECONDS_PER_OP, _MOST_LINES = 0.002, 10
@@ -94,7 +94,7 @@ class _Survey:
         wanted = sorted({int(i) for op in ops for i in op.raw.inputs if i >= 0 and steers(op, i)})
         if not wanted and not any(map(is_resizable, tensors)):
             return list(map(shape_of, tensors)), {}
-        with tempfile.TemporaryDirectory() as folder:
+        with scratch_folder() as folder:
             model.copy_with_outputs(binding.subgraph, wanted, path := Path(folder, "model"))
             binding = dataclasses.replace(binding, outputs={str(i): i for i in wanted})
             run = self._interpreter.worker.run(path, binding, call.inputs, delegated=False, shapes=len(tensors))
@@ -112,7 +112,7 @@ class _Survey:
             key: excerpts.add([*(weights[i] for i in op.raw.inputs if i in weights), op], shapes)
             for key, op in dict(zip(kinds, ops)).items()
         }
-        with tempfile.TemporaryDirectory() as folder:
+        with scratch_folder() as folder:
             excerpts.file.write(path := Path(folder, "model"))
             for key, (subgraph, inputs) in added.items():
                 given = {str(old): values[old] for old in inputs if old in values}

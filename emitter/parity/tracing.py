@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import itertools
 import re
-import tempfile
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -23,6 +22,7 @@ from jax2tflite.emitter.passes.driver import BrokenGraph
 from jax2tflite.emitter.runtimes import Binding, Interpreter, RunFailed, bind
 from jax2tflite.emitter.tflite import StoredModel
 from jax2tflite.emitter.tflite.model_file import LARGEST_FLATBUFFER, ModelFile
+from jax2tflite.files.scratch import scratch_folder
 from jax2tflite.schemas import Unsupported
 
 Key = TypeVar("Key")
@@ -147,7 +147,7 @@ def tensors_of(
     model = interpreter.model
     if model.facts.size > LARGEST_FLATBUFFER - 4 * len(tensors):
         raise RunFailed("inconclusive", "is too large to be given more outputs")
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch_folder() as folder:
         model.copy_with_outputs(binding.subgraph, tensors, path := Path(folder, "model"))
         binding = dataclasses.replace(binding, outputs={str(i): int(index) for i, index in enumerate(tensors)})
         return list(interpreter.worker.run(path, binding, inputs, interpreter.delegated).outputs.values())
@@ -216,7 +216,7 @@ class BuildTracer:
         except (Unsupported, BrokenGraph):  # not every value may be an output, and the fault may be a pass's
             yield None
             return
-        with tempfile.TemporaryDirectory() as folder:
+        with scratch_folder() as folder:
             build.file.write(path := Path(folder, "model"))
             yield dataclasses.replace(self.interpreter, model=StoredModel(path)), build
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -18,6 +17,7 @@ from jax2tflite.emitter.quantize import saturation
 from jax2tflite.emitter.quantize.editing import copy_of
 from jax2tflite.emitter.quantize.graph import Graph, Place, data_of, keeps_channels, place_of
 from jax2tflite.emitter.tflite import ModelFile, Operator, shape_of, text_of
+from jax2tflite.files.scratch import scratch_folder
 
 Inputs = Mapping[str, Array]
 Samples = Mapping[str, Sequence[Inputs]]
@@ -57,7 +57,7 @@ class Observer:
             for subgraph, graph in enumerate(model.subgraphs):
                 known = {*graph.inputs, *graph.outputs}
                 graph.outputs += sorted({index for at, index in watched if at == subgraph} - known)
-        with tempfile.TemporaryDirectory(prefix="calibration-") as folder:
+        with scratch_folder() as folder:
             model.write(path := Path(folder, "model.tflite"))
             self.size = path.stat().st_size
             self._interpreter = Interpreter(str(path), num_threads=1, **keeping)

@@ -22,6 +22,8 @@ from jax2tflite.emitter.tflite import StoredModel
 OLD_RUNTIME = "JAX2TFLITE_OLD_RUNTIME"
 
 _MAIN, INTERPRETERS = Path(__file__).with_name("worker_main.py"), Path(__file__).with_name("interpreter_worker.py")
+_TIMED_OUT = "Timeout ("
+"""What a worker's watchdog logs before it ends the process. These are `faulthandler`'s words."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Worker:
         self._environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1", **environment}
         self.package, self.version, self._seconds, self._setting = package, "", seconds, setting
         self._command = [*command, package]
-        self._folder = tempfile.TemporaryDirectory(prefix="parity-")
+        self._folder = tempfile.TemporaryDirectory(prefix="parity-", ignore_cleanup_errors=True)
         self._log, self._arrays = Path(self._folder.name, "log"), Path(self._folder.name, "arrays.npz")
         self._process: subprocess.Popen[str] | None = None
         self._start()
@@ -115,10 +117,10 @@ class Worker:
 
     def _start(self) -> None:
         self._greeted, self._log_start = False, 0
-        with self._log.open("w") as log:
+        with self._log.open("w", encoding="utf-8") as log:
             try:
-                pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log, "text": True}
-                self._process = subprocess.Popen(self._command, env=self._environment, **pipes)
+                pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
+                self._process = subprocess.Popen(self._command, env=self._environment, encoding="utf-8", **pipes)
             except OSError as error:
                 print(error, file=log)
 
@@ -145,7 +147,7 @@ class Worker:
             return json.loads(answer)
         status = self._process.wait()
         self._stop()
-        if status == -signal.SIGALRM:
+        if _TIMED_OUT in self.log:
             raise RunFailed.hang(self._seconds)
         how = signal.strsignal(-status) if status < 0 else self.last_words()
         raise RunFailed("crash", f"crashes the interpreter ({how})")

@@ -9,10 +9,10 @@ returns the output arrays and the answer.
 """
 
 import contextlib
+import faulthandler
 import json
 import os
 import runpy
-import signal
 import sys
 from typing import Any
 
@@ -33,7 +33,7 @@ def main(path: str, package: str) -> None:
     script, model, loaded = runpy.run_path(path), None, None
     print(json.dumps({"version": script["start"](package)}), file=answers)
     for request in map(json.loads, sys.stdin):
-        signal.setitimer(signal.ITIMER_REAL, request["seconds"])  # its signal ends the process, wherever that is
+        faulthandler.dump_traceback_later(request["seconds"], exit=True)  # works even while native code holds the GIL
         try:
             if loaded != (wanted := (request["model"], request.get("mode"))):
                 model = None  # freed first, so that two models are never in memory together
@@ -41,7 +41,7 @@ def main(path: str, package: str) -> None:
             answer = _run(model, request) if "arrays" in request else {}
         except (RuntimeError, ValueError) as error:
             loaded, answer = None, {"error": str(error)}
-        signal.setitimer(signal.ITIMER_REAL, 0)
+        faulthandler.cancel_dump_traceback_later()
         print(json.dumps(answer), file=answers)
 
 

@@ -1,5 +1,6 @@
 """The constants of a model: each is stored once, and computed only when it is written."""
 
+import contextlib
 import mmap
 from collections import defaultdict
 from collections.abc import Hashable
@@ -52,4 +53,5 @@ def _release(view: object) -> None:
     while isinstance(view, np.ndarray | memoryview):
         view = view.base if isinstance(view, np.ndarray) else view.obj
     if isinstance(view, mmap.mmap):
-        view.madvise(mmap.MADV_DONTNEED)
+        with contextlib.suppress(AttributeError):  # Windows has no madvise
+            view.madvise(mmap.MADV_DONTNEED)

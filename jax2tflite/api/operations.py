@@ -104,7 +104,7 @@ def inspect(
         examples = Examples(example_args, example_kwargs or {}, shapes, constraints)
         _add_artifacts(request, source, examples, weights_apart=False)
         if (outcome := request.run("inspect")).problem:
-            raise refusal_of(outcome.problem, outcome.last_words)
+            raise refusal_of(outcome.problem, outcome.log_tail)
         return Inspection.model_validate_json((request.folder / INSPECTION).read_bytes())
 
 
@@ -146,7 +146,7 @@ def _argument_shaped(shape: Sequence[int], artifact: Artifact, request: Request)
 def _checked(request: Request, kind: Kind) -> Report:
     outcome = request.run(kind)
     if outcome.problem and outcome.problem.code != ParityError.code:
-        raise refusal_of(outcome.problem, outcome.last_words)
+        raise refusal_of(outcome.problem, outcome.log_tail)
     report = Report.model_validate_json((request.folder / REPORT).read_bytes())
     if outcome.problem:
         raise ParityError(report, data.read_sample(request.folder / FAILING_INPUTS))

@@ -4,29 +4,24 @@ A child keeps TensorFlow, the compiler's memory and any crash or endless loop ou
 """
 
 import json
-import os
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from jax2tflite.api.sources import File
-from jax2tflite.execution import remote, supervisor
-from jax2tflite.execution.linux.launcher import Launcher
-from jax2tflite.execution.settings import PREFIX, TaskSettings
+from jax2tflite.execution.dispatch import execute
+from jax2tflite.execution.settings import TaskSettings
 from jax2tflite.files.tasks import inputs_at, make_task, read_option
 from jax2tflite.schemas.problem import Internal, Problem, Refusal, Unsupported
 from jax2tflite.schemas.task import Input, Kind, Outcome
-
-# Each loads its libraries on first use, and ends with this process.
-_LAUNCHERS = {backend: Launcher(backend) for backend in ("tf", "direct")}
 
 
 class Request:
     """Gathers a task's files in a folder, which lasts for as long as anything refers to `storage`."""
 
     def __init__(self, options: Mapping[str, Any], server: str | None, token: str | None) -> None:
-        self.server, self.token = server or os.environ.get(f"{PREFIX}SERVER"), token
+        self.server, self.token = server, token
         self._settings = TaskSettings.load()
         self._given = {name: _as_text(name, value) for name, value in options.items() if value is not None}
         self.options = self._settings.options(self._given)
@@ -48,25 +43,20 @@ class Request:
     def run(self, kind: Kind) -> Outcome:
         task = make_task(kind, self.options, self._inputs)
         try:
-            if self.server:
-                # The server's default back end holds, unless one is set here.
-                chosen = {**self._settings.model_dump(include={"backend"}, exclude_unset=True), **self._given}
-                return remote.run(task, chosen, self.folder, self.server, lambda _: None, self.token)
-            launcher = _LAUNCHERS[self.options.backend if kind == "convert" else "direct"]
-            return supervisor.run(task, self.folder, self._settings, launcher.start, lambda _: None)
+            return execute(task, self.folder, self._settings, self._given, server=self.server, token=self.token)
         finally:
             for copy in self.folder.glob("input-*"):
                 copy.unlink()
 
 
-def refusal_of(problem: Problem, last_words: str) -> Refusal:
+def refusal_of(problem: Problem, log_tail: str) -> Refusal:
     """The exception that the problem was made from."""
     if problem.code == Unsupported.code:
         return Unsupported(problem.obstacles)
     kind = next((each for each in Refusal.__subclasses__() if each.code == problem.code), Internal)
     refusal = kind(problem.detail)
-    if last_words:
-        refusal.add_note(last_words)
+    if log_tail:
+        refusal.add_note(log_tail)
     return refusal
 
 

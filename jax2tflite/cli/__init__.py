@@ -1,6 +1,7 @@
 """The `jax2tflite` command. Each subcommand imports only what it needs, so that a local conversion starts at once."""
 
 import argparse
+import io
 import signal
 import sys
 from collections.abc import Sequence
@@ -11,6 +12,8 @@ from jax2tflite.schemas.problem import Refusal
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A legacy encoding cannot hold every name. stderr does this already.
+        sys.stdout.reconfigure(errors="backslashreplace")
     given = parser().parse_args(arguments)
     # As an exception, so that children are killed and temporary files removed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
@@ -30,6 +33,8 @@ def _perform(given: argparse.Namespace) -> int:
 
 
 def _operate(given: argparse.Namespace) -> int:
+    if sys.platform == "win32":
+        raise Misconfigured(f"`{given.command}` needs Linux or macOS. On Windows, run it in Docker or WSL.")
     from jax2tflite.service import server
     from jax2tflite.service.settings import Settings
 

@@ -1,7 +1,6 @@
 """The command line's grammar."""
 
 import argparse
-import os
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
@@ -82,7 +81,6 @@ def _add_task_flags(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--server",
         metavar="URL",
-        default=os.environ.get(f"{PREFIX}SERVER"),
         help=f"have that service do the work; the bearer token is read from {PREFIX}TOKEN",
     )
     command.add_argument("-q", "--quiet", action="store_true", help="print nothing but errors")

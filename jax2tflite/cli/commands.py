@@ -2,16 +2,16 @@
 
 import argparse
 import sys
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from jax2tflite.cli import destinations, display
 from jax2tflite.cli.destinations import HTML, JUNIT, PRODUCTS, RECIPE
-from jax2tflite.execution import child, supervisor
+from jax2tflite.execution.dispatch import execute
 from jax2tflite.execution.settings import Misconfigured, TaskSettings
 from jax2tflite.files.outputs import Output, deliver
+from jax2tflite.files.scratch import scratch_folder
 from jax2tflite.files.tasks import inputs_at, make_task, read_option
 from jax2tflite.reports import text
 from jax2tflite.reports.snippets import name_files
@@ -29,27 +29,14 @@ def perform(given: argparse.Namespace) -> int:
         if RECIPE in outputs and task.options.quantize == "none":
             raise InvalidOption("--save-recipe has no effect without --quantize.")
 
-        scratch = outputs[MODEL].scratch() if MODEL in outputs else tempfile.TemporaryDirectory(prefix="jax2tflite-")
-        with scratch as name:
-            outcome = _run(given, task, options, settings, folder := Path(name))
+        with outputs[MODEL].scratch() if MODEL in outputs else scratch_folder() as folder:
+            with display.progress(given.quiet) as watch:
+                outcome = execute(task, folder, settings, options, server=given.server, watch=watch, is_only_task=True)
             report = _rendered_report(folder, task, outputs)
             due = [x for x in outputs if (folder / x).exists() and not (outcome.problem and x in PRODUCTS)]
             deliver([(folder / result, outputs[result]) for result in due])
             _conclude(given, outcome, report, folder)
     return 1 if outcome.problem else 0
-
-
-def _run(
-    given: argparse.Namespace, task: Task, options: dict[str, Any], settings: TaskSettings, folder: Path
-) -> Outcome:
-    with display.progress(given.quiet) as watch:
-        if not given.server:
-            return supervisor.run(task, folder, settings, child.start, watch)
-        from jax2tflite.execution import remote
-
-        # The server's default back end holds, unless one is set here.
-        chosen = {**settings.model_dump(include={"backend"}, exclude_unset=True), **options}
-        return remote.run(task, chosen, folder, given.server, watch)
 
 
 def _options(given: argparse.Namespace) -> dict[str, Any]:
@@ -77,13 +64,13 @@ def _rendered_report(folder: Path, task: Task, wanted: Mapping[str, Output]) -> 
     report = Report.model_validate_json((folder / REPORT).read_bytes())
     if MODEL in wanted and not wanted[MODEL].is_stream:
         name_files(report, task.filenames, wanted[MODEL].path.name)
-        (folder / REPORT).write_text(report.model_dump_json(indent=2), "utf-8")
+        (folder / REPORT).write_bytes(report.model_dump_json(indent=2).encode())
     if report.quantization:
-        (folder / RECIPE).write_text(report.quantization.recipe_json, "utf-8")
+        (folder / RECIPE).write_bytes(report.quantization.recipe_json.encode())
     for name in wanted.keys() & {HTML, JUNIT}:
         from jax2tflite.reports import html, junit
 
-        (folder / name).write_text((html.report_html if name == HTML else junit.junit_xml)(report), "utf-8")
+        (folder / name).write_bytes((html.report_html if name == HTML else junit.junit_xml)(report).encode())
     return report
 
 
@@ -91,9 +78,10 @@ def _conclude(given: argparse.Namespace, outcome: Outcome, report: Report | None
     if report and not given.quiet:
         print(text.evidence(report), end="", file=sys.stderr)
     if outcome.problem:
-        print(display.refusal(outcome.problem, outcome.last_words), file=sys.stderr)
+        print(display.refusal(outcome.problem, outcome.log_tail), file=sys.stderr)
+    elif given.command == "inspect" and given.json:
+        sys.stdout.buffer.write((folder / INSPECTION).read_bytes() + b"\n")
     elif given.command == "inspect":
-        document = (folder / INSPECTION).read_text()
-        print(document if given.json else text.inspection(Inspection.model_validate_json(document)))
+        print(text.inspection(Inspection.model_validate_json((folder / INSPECTION).read_bytes())))
     elif not given.quiet:
         print(display.success(outcome, getattr(given, "output", None)), file=sys.stderr)

@@ -1,11 +1,15 @@
-"""One confined child process per task.
+"""Runs a task, in a child process or on a server.
 
-A task lives in a folder: the parent writes the order there, the child its stage, its log and its results. Nothing
-else passes between the two, so a child that an artifact has subverted can hand back only files.
+A task has a folder. The parent writes the request there, and the child writes its stage, its log and its results.
+Nothing else passes between the two, so a child that an artifact has compromised can return only files.
 
-supervisor   the parent's side: limits, and what a child's death means
+dispatch     `execute`: the choice between a child process and a server
+remote       the HTTP client
+supervisor   the parent's side: the time limit, and the diagnosis of a failed child
 child        the child's side, and the only caller of the compiler
-confinement  environment, memory, files and network
-forkserver   a process with the libraries loaded, which forks the service's children
-launcher     the service's handle on it
+protocol     the files and interfaces between those two
+environment  the variables that a child inherits
+launchers    the choice between `linux` and `portable`
+linux/       forked children, in a sandbox
+portable     a plain subprocess, for macOS and Windows
 """

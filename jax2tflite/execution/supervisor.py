@@ -1,4 +1,4 @@
-"""The parent's side: start a child, hold it to its time, and make sense of how it ended."""
+"""The parent's side: start a child, enforce its time limit, and diagnose its exit."""
 
 import contextlib
 import errno
@@ -8,15 +8,18 @@ import signal
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Protocol
 
-from jax2tflite.execution.protocol import LOG, NO_ROOM, ORDER, OUTCOME, STAGES, Order
+from jax2tflite.execution.protocol import DISK_FULL, LOG, OUTCOME, REQUEST, STAGES, Child, Killed, Request
 from jax2tflite.execution.settings import PREFIX, TaskSettings
 from jax2tflite.schemas.problem import Internal, InvalidArtifact, LimitExceeded, Refusal
 from jax2tflite.schemas.task import Outcome, Task, Watcher
 
 _TICK_SECONDS = 0.1
 _LOG_BYTES = 8192
+# POSIX fixes these numbers, and Python on Windows has no names for them.
+_SIGKILL, _SIGALRM = 9, 14
+# On Windows a crash exits with an NTSTATUS error code, from this one up.
+_FIRST_NTSTATUS_ERROR = 0xC0000000
 # How Python, C++, XLA, LLVM and the loader each say that an allocation failed. The last is XLA's abort on reading a
 # result that it had no memory to make.
 _OUT_OF_MEMORY = re.compile(
@@ -24,50 +27,33 @@ _OUT_OF_MEMORY = re.compile(
     "|pthread_create.* failed|can't start new thread|buffer_.IsConcrete",
     re.IGNORECASE,
 )
-# Where native code parses the user's bytes, and trusts them.
+# The stages in which native code parses the user's bytes without validating them.
 _PARSING_STAGES = ("read", "import")
 # MLIR's bindings decode a name when it is first asked for, which may be in any stage, and abort if it is not UTF-8.
 _BROKEN_TEXT = "nanobind::str(): conversion error"
 
 
-class Child(Protocol):
-    """The part of multiprocessing.Process that supervision needs."""
-
-    @property
-    def pid(self) -> int | None: ...
-
-    @property
-    def exitcode(self) -> int | None: ...
-
-    def join(self, timeout: float | None = None) -> None: ...
-
-
-class Killed(LimitExceeded):
-    """Something outside ended the child: an operator, or the kernel for want of memory. Another try may succeed."""
-
-
 def run(task: Task, folder: Path, settings: TaskSettings, start: Callable[[Path], Child], watch: Watcher) -> Outcome:
-    """Carry out a task in `folder`, and leave its results there. Raises Killed, or OSError for a full disk."""
-    order = Order(task=task, limits=settings.limit, seconds=settings.job_seconds, memory_bytes=settings.memory_bytes)
-    (folder / ORDER).write_text(order.model_dump_json())
+    """Run a task in `folder`, and leave its results there. Raises Killed, or OSError for a full disk."""
+    request = Request(
+        task=task, limits=settings.limit, seconds=settings.job_seconds, memory_bytes=settings.memory_bytes
+    )
+    (folder / REQUEST).write_bytes(request.model_dump_json().encode())
     child = start(folder)
-    deadline = time.monotonic() + order.seconds
+    deadline = time.monotonic() + request.seconds
     try:
-        child.join(_TICK_SECONDS)
-        while child.exitcode is None and time.monotonic() < deadline:
+        while (status := child.wait(_TICK_SECONDS)) is None and time.monotonic() < deadline:
             watch(_stage(folder))
-            child.join(_TICK_SECONDS)
-        status = child.exitcode
     finally:
-        _end(child)
+        child.kill()
     if status == 0:
         return Outcome.model_validate_json((folder / OUTCOME).read_bytes())
-    log = _log(folder)
-    return Outcome(problem=_cause_of_death(status, _stage(folder), log, order).problem(), last_words=log)
+    log = _log_tail(folder)
+    return Outcome(problem=_diagnose(status, _stage(folder), log, request).problem(), log_tail=log)
 
 
-def _log(folder: Path) -> str:
-    """The end of what the child printed."""
+def _log_tail(folder: Path) -> str:
+    """The end of the child's stdout and stderr."""
     with contextlib.suppress(FileNotFoundError), open(folder / LOG, "rb") as log:
         log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_BYTES))
         return log.read().decode(errors="replace").strip()
@@ -76,41 +62,31 @@ def _log(folder: Path) -> str:
 
 def _stage(folder: Path) -> str | None:
     with contextlib.suppress(FileNotFoundError, IndexError):
-        return (folder / STAGES).read_text().splitlines()[-1]
+        return (folder / STAGES).read_text("utf-8").splitlines()[-1]
     return None
 
 
-def _end(child: Child) -> None:
-    """Kill the child, which may not lead a group yet, and then whatever it started."""
-    assert child.pid
-    with contextlib.suppress(ProcessLookupError):
-        if child.exitcode is None:
-            os.kill(child.pid, signal.SIGKILL)
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(child.pid, signal.SIGKILL)
-    child.join()
-
-
-def _cause_of_death(status: int | None, stage: str | None, log: str, order: Order) -> Refusal:
+def _diagnose(status: int | None, stage: str | None, log: str, request: Request) -> Refusal:
     during = f" in the stage {stage!r}" if stage else ""
-    if status == NO_ROOM or os.strerror(errno.ENOSPC) in log:
+    if status == DISK_FULL or os.strerror(errno.ENOSPC) in log:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-    if status is None or status == -signal.SIGALRM:
-        # The check names a run that does not end, and knows whether the function has a loop, if it is given the time.
+    if status is None or status == -_SIGALRM:
+        # If a run times out before the job does, the report names that run and says whether it has a loop.
         other = f", or lower {PREFIX}LIMIT_RUN_SECONDS to learn which run is slow" if stage == "check" else ""
         return LimitExceeded(
-            f"The job passed its limit of {order.seconds} s{during}. Raise {PREFIX}JOB_SECONDS{other}."
+            f"The job passed its limit of {request.seconds} s{during}. Raise {PREFIX}JOB_SECONDS{other}."
         )
-    if status in (-signal.SIGKILL, -signal.SIGTERM):
-        raise Killed(f"The job's process was killed{during}, most likely for want of memory. Use a larger machine.")
+    if status in (-_SIGKILL, -signal.SIGTERM):
+        raise Killed(f"The job's process was killed{during}, most likely for lack of memory. Use a larger machine.")
     if _OUT_OF_MEMORY.search(log):
         return LimitExceeded(
-            f"The job passed its limit of {order.memory_bytes >> 20} MiB of memory{during}. "
+            f"The job passed its limit of {request.memory_bytes >> 20} MiB of memory{during}. "
             f"Use smaller shapes, or raise {PREFIX}MEMORY_BYTES."
         )
-    cause = signal.strsignal(-status) if status < 0 else log.rpartition("\n")[2]
-    # Damaged bytes can crash MLIR's parser. What Python raises on them is a refusal already, so an exception is a bug.
-    if (status < 0 and stage in _PARSING_STAGES) or _BROKEN_TEXT in log:
+    crashed = status < 0 or status >= _FIRST_NTSTATUS_ERROR
+    cause = signal.strsignal(-status) if status < 0 else f"exit status {status:#x}" if crashed else log.split("\n")[-1]
+    # Damaged bytes can crash MLIR's parser. Python errors on them become refusals, so a traceback means a bug.
+    if (crashed and stage in _PARSING_STAGES) or _BROKEN_TEXT in log:
         return InvalidArtifact(
             f"The artifact seems corrupted: reading it ended in {cause!r}. Export it again, and copy it as binary. "
             "If it is just as JAX wrote it, this is a bug in jax2tflite; please report it."

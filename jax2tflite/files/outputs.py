@@ -5,10 +5,10 @@ import os
 import re
 import shutil
 import stat
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from jax2tflite.files.scratch import scratch_folder
 from jax2tflite.schemas.problem import InvalidOption
 
 _DESCRIPTOR = re.compile(r"/dev/(stdout|stderr|fd/\d+)|/proc/\w+/fd/\d+")
@@ -50,16 +50,14 @@ class Output:
         """The nearest of its folders that exists."""
         return next(folder for folder in self.target.parents if folder.exists())
 
-    @contextlib.contextmanager
-    def scratch(self) -> Iterator[Path]:
-        """A temporary folder from which a file reaches this path by a rename."""
-        with tempfile.TemporaryDirectory(prefix=".jax2tflite-", dir=None if self.is_stream else self._home) as folder:
-            yield Path(folder)
+    def scratch(self) -> contextlib.AbstractContextManager[Path]:
+        """A temporary folder on this path's file system, so that a file in it can be renamed to this path."""
+        return scratch_folder(None if self.is_stream else self._home)
 
     def pass_mode_to(self, file: Path) -> None:
         if self._before:
             for owner in (-1, self._before.st_gid), (self._before.st_uid, -1):
-                with contextlib.suppress(OSError):  # Only root may give a file away.
+                with contextlib.suppress(OSError, AttributeError):  # Changing the owner needs root, and POSIX.
                     os.chown(file, *owner)
             file.chmod(stat.S_IMODE(self._before.st_mode))
 

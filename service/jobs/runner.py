@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 import structlog
 
 from jax2tflite.execution import supervisor
-from jax2tflite.execution.linux.launcher import Launcher
+from jax2tflite.execution.protocol import Killed, Launcher
 from jax2tflite.schemas.job import UNFINISHED, StoredFile
 from jax2tflite.schemas.problem import Internal, LimitExceeded, Unavailable
 from jax2tflite.schemas.task import REPORT, RESULTS, Outcome, Task, Watcher
@@ -67,7 +67,7 @@ class Runner:
                 try:
                     self._see_through(claim)
                     break
-                except supervisor.Killed:
+                except Killed:
                     log.warning("the child was killed")
                 except _Superseded:
                     break
@@ -102,7 +102,7 @@ class Runner:
                 if isinstance(error, FileNotFoundError) or time.monotonic() > deadline:
                     refusal = Unavailable("The service's disk is full or its store failed. Submit the job again later.")
                     return Results(Outcome.refusing(refusal))
-            except (supervisor.Killed, _Superseded):
+            except (Killed, _Superseded):
                 raise
             except Exception:
                 log.exception("the worker failed")
@@ -118,8 +118,8 @@ class Runner:
             self._node.files.fetch(claim.run, str(file.path), folder / file.path)
         launcher = self._launchers[task.options.backend]
         outcome = supervisor.run(task, folder, self._node.settings, launcher.start, watch)
-        if outcome.last_words:
-            log.error("the child failed", output=outcome.last_words)
+        if outcome.log_tail:
+            log.error("the child failed", output=outcome.log_tail)
         # A refusal with no verdict may have come halfway through writing the model.
         complete = outcome.verdict or not outcome.problem
         names = [name for name in RESULTS if complete and (folder / name).is_file()]

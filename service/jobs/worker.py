@@ -9,7 +9,7 @@ from typing import Any
 
 from dbos import DBOS, DBOSConfig, DBOSPortableJSONSerializer
 
-from jax2tflite.execution.linux.launcher import Launcher
+from jax2tflite.execution import launchers
 from jax2tflite.service.jobs import errands
 from jax2tflite.service.jobs.database import APPLICATION, ERRANDS, RUNS, STORE_VERSION
 from jax2tflite.service.jobs.errands import Errand, Handler
@@ -29,8 +29,7 @@ _STOP_SECONDS = 2
 class Worker:
     def __init__(self, node: Node, handlers: Mapping[str, Handler]) -> None:
         self._node, self._handlers = node, handlers
-        # One per back end, so that TensorFlow is loaded only by a worker that is asked for it.
-        self._launchers = {backend: Launcher(backend) for backend in ("tf", "direct")}
+        self._launchers = launchers.by_backend()
         self._runner = Runner(node, self._launchers)
         self._busy: set[threading.Event] = set()
         self.id = new_id()

@@ -3,6 +3,7 @@
 The page itself holds nothing of anyone's, so it needs no token. Its script sends one for all the rest.
 """
 
+import hashlib
 from functools import partial
 from importlib.resources import files
 from typing import Annotated, Any, TypeVar
@@ -95,7 +96,9 @@ def job_view(id: str, service: Service) -> HTMLResponse:
 def get_report_html(id: str, service: Service) -> HTMLResponse:
     """The report as one self-contained page."""
     _, content = service.node.ledger.read(id, REPORT)
-    return _answer(report_html(Report.model_validate_json(b"".join(content))))
+    response = _answer(report_html(Report.model_validate_json(b"".join(content))))
+    response.headers["ETag"] = f'"{hashlib.sha256(response.body).hexdigest()}"'
+    return response
 
 
 def _stored(service: Context, job: Job, name: str, kind: type[Document]) -> Document | None:

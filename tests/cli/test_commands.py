@@ -2,7 +2,7 @@ import contextlib
 import io
 import json
 import os
-import pty
+import re
 import subprocess
 import sys
 
@@ -13,7 +13,7 @@ import pytest
 
 from jax2tflite.schemas.options import Options
 from tests.service.artifacts import Scaler, X, affine, endless, npz, run
-from tests.service.harness import COMMAND, Process, cli, environment, gone, until
+from tests.service.harness import COMMAND, Process, cli, environment, gone, linux_only, posix_only, until
 from tests.support import export
 
 
@@ -114,6 +114,7 @@ def test_a_failed_run_keeps_the_model_and_leaves_no_earlier_report(tmp_path, lin
     assert (tmp_path / "model").read_text() == "last week's"
 
 
+@linux_only
 def test_a_report_that_cannot_be_written_keeps_the_model(scaler, tmp_path):
     (tmp_path / "a").write_bytes(scaler.artifact)
     (tmp_path / "model").write_text("last week's")
@@ -123,6 +124,7 @@ def test_a_report_that_cannot_be_written_keeps_the_model(scaler, tmp_path):
     assert (tmp_path / "model").read_text() == "last week's"
 
 
+@posix_only
 def test_replaced_files_keep_their_modes_and_links_beside_the_weights(tmp_path):
     artifact, weights, want = affine()
     files = {"a": artifact, "weights.npz": weights, "samples.npz": npz(x=X), "model": b"", "report.json": b""}
@@ -140,6 +142,7 @@ def test_replaced_files_keep_their_modes_and_links_beside_the_weights(tmp_path):
     assert (tmp_path / "latest").is_symlink()
 
 
+@posix_only
 def test_serving_beyond_loopback_takes_a_decision(tmp_path):
     result = cli("serve", "--host", "0.0.0.0", "--port", "0", "--data-dir", tmp_path)
     assert (result.returncode, "JAX2TFLITE_ALLOW_ANONYMOUS" in result.stderr) == (2, True)
@@ -152,12 +155,14 @@ def test_an_endless_loop_is_stopped(tmp_path):
     assert "loop" not in said  # only the check knows whether there is one
 
 
+@linux_only
 def test_memory_is_limited(tmp_path):
     (tmp_path / "a").write_bytes(export(lambda x: jnp.outer(x, x), np.zeros(1 << 15, np.float32)))
     result = cli("convert", "a", "-o", "out", cwd=tmp_path, memory_bytes=3 << 30)
     assert "limit_exceeded: The job passed its limit of 3072 MiB" in result.stderr
 
 
+@posix_only
 def test_sigterm_leaves_no_process_and_no_file(tmp_path):
     (folder := tmp_path / "work").mkdir()
     (folder / "a").write_bytes(endless())
@@ -170,9 +175,10 @@ def test_sigterm_leaves_no_process_and_no_file(tmp_path):
     assert os.listdir(folder) == ["a"]
 
 
+@posix_only
 def test_a_terminal_sees_progress_and_a_pipe_gets_the_model(scaler, tmp_path):
     (tmp_path / "a").write_bytes(scaler.artifact)
-    screen, terminal = pty.openpty()
+    screen, terminal = os.openpty()
     command = [COMMAND, "convert", "a", "-o", "/dev/stdout", "--parity=off"]
     with subprocess.Popen(command, cwd=tmp_path, env=environment(), stdout=subprocess.PIPE, stderr=terminal) as process:
         os.close(terminal)
@@ -182,8 +188,8 @@ def test_a_terminal_sees_progress_and_a_pipe_gets_the_model(scaler, tmp_path):
                 shown += chunk
         os.close(screen)
         scaler.check(process.stdout.read())
-    assert b"\r\x1b[K" in shown
-    assert b"Parity: off" in shown.rpartition(b"\r\x1b[K")[2]
+    assert re.search(rb"\d\.\d s  \w+\r +\r", shown), shown
+    assert b"Parity: off" in shown
 
 
 def test_a_busy_server_is_tried_again_and_a_strange_one_is_named(receiver, tmp_path):

@@ -7,7 +7,9 @@ import sys
 
 import pytest
 
-from tests.service.harness import needs
+from tests.service.harness import linux_only, needs
+
+pytestmark = linux_only
 
 PROBE = """
 import json, os, socket, subprocess, sys

@@ -1,6 +1,5 @@
-"""What each way for a child to die is taken to mean. A shell stands in for the child, and really dies that way."""
+"""How each kind of exit is diagnosed. A shell stands in for the child, and really dies that way."""
 
-import contextlib
 import errno
 import subprocess
 from functools import partial
@@ -9,24 +8,18 @@ import psutil
 import pytest
 
 from jax2tflite.execution import supervisor
+from jax2tflite.execution.portable import SubprocessChild
 from jax2tflite.execution.settings import TaskSettings
 from jax2tflite.schemas.options import Options
 from jax2tflite.schemas.task import Task
-from tests.service.harness import gone, until
+from tests.service.harness import gone, posix_only, until
+
+pytestmark = posix_only
 
 
-class Shell:
+class Shell(SubprocessChild):
     def __init__(self, script, folder):
-        self._process = subprocess.Popen(["sh", "-c", f"ulimit -c 0; {script}"], cwd=folder, start_new_session=True)
-        self.pid = self._process.pid
-
-    @property
-    def exitcode(self):
-        return self._process.poll()
-
-    def join(self, timeout=None):
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(timeout)
+        self._process = subprocess.Popen(["sh", "-c", f"ulimit -c 0; {script}"], cwd=folder)
 
 
 def supervise(script, folder):
@@ -50,7 +43,7 @@ def supervise(script, folder):
         ("echo 'KeyError: 7' > log; exit 1", "internal", "KeyError: 7"),
     ],
 )
-def test_a_death_is_explained_and_never_cached(tmp_path, script, code, words):
+def test_a_failure_is_diagnosed_and_never_cached(tmp_path, script, code, words):
     outcome = supervise(script, tmp_path)
     assert (outcome.problem.code, outcome.repeatable) == (code, False)
     assert words in outcome.problem.detail

@@ -19,6 +19,9 @@ COMMAND = str(Path(sys.executable).with_name("jax2tflite"))
 PATIENCE = 300
 _GATE = tempfile.TemporaryDirectory()
 
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs Linux or macOS")
+
 
 def needs(present, what):
     if not present:
@@ -117,11 +120,12 @@ class Worker(Process):
     ready = "worker started"
 
     def __init__(self, folder, *, arguments=("worker",), **settings):
+        needs(os.name == "posix", "Linux or macOS, for the service")
         self.data = folder / "data"
         self.data.mkdir(parents=True)
         command = [COMMAND, *arguments, "--data-dir", self.data]
         gate = os.pathsep.join([str(Path(__file__).with_name("gate")), _GATE.name])
-        super().__init__(command, folder / "log", env=environment(PYTHONPATH=gate, **settings))
+        super().__init__(command, folder / "log", env=environment(**{"PYTHONPATH": gate, **settings}))
 
     def start(self):
         return super().start().wait_for(lambda: self.events(self.ready))
@@ -146,6 +150,7 @@ def job_processes(workers):
 @contextlib.contextmanager
 def holding():
     """Jobs that start in here stop at their first stage, and so stay `running` until their process is resumed."""
+    needs(sys.platform == "linux", "Linux, where jobs are forked")
     (gate := Path(_GATE.name, "closed")).touch()
     try:
         yield

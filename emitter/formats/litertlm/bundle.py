@@ -25,7 +25,7 @@ def write(model: Path, tokenizer: Tokenizer, most_tokens: int, output: Path) -> 
     for token in tokenizer.stops:
         metadata.stop_tokens.add().token_ids.ids.append(token)
     model.with_name("metadata.pb").write_bytes(metadata.SerializeToString())
-    model.with_name("tokenizer.json").write_text(tokenizer.json, "utf-8")
+    model.with_name("tokenizer.json").write_bytes(tokenizer.json.encode())
 
     bundle = builder.LitertLmFileBuilder()
     bundle.add_llm_metadata(str(model.with_name("metadata.pb")))

@@ -4,7 +4,6 @@ import base64
 import contextlib
 import os
 import shutil
-import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -18,6 +17,7 @@ from jax2tflite.emitter.formats.tfjs.rewrites import held_as
 from jax2tflite.emitter.frontend.entry import Entry, Port
 from jax2tflite.emitter.ir import Array
 from jax2tflite.emitter.runtimes import RunFailed, Worker
+from jax2tflite.files.scratch import scratch_folder
 
 TFJS = "JAX2TFLITE_TFJS"
 
@@ -132,7 +132,7 @@ class InNode(Runner):
 @contextlib.contextmanager
 def opened(format_name: str, model: Path, seconds: float) -> Iterator[Runner]:
     node, packages = shutil.which("node"), os.environ.get(TFJS)
-    with tempfile.TemporaryDirectory(prefix="parity-") as folder:
+    with scratch_folder() as folder:
         if format_name != "graph_def":
             with zipfile.ZipFile(model) as archive:
                 archive.extractall(folder)

@@ -46,13 +46,13 @@ def write(entries: list[Entry], programs: list[Program], output: Path, options: 
             "modelTopology": json.loads(json.dumps(MessageToDict(frozen.graph), sort_keys=True)),
             "weightsManifest": [{"paths": _write_shards(weights.values(), Path(folder)), "weights": described}],
         }
-        Path(folder, "model.json").write_text(json.dumps(model, separators=(",", ":")))
+        Path(folder, "model.json").write_bytes(json.dumps(model, separators=(",", ":")).encode())
         reproducible.pack(Path(folder), output)
 
 
 def read(folder: Path) -> tuple[Any, Any]:
     """The GraphDef and the SignatureDef that an unpacked model stands for."""
-    model = json.loads((folder / "model.json").read_text())
+    model = json.loads((folder / "model.json").read_bytes())
     graph, (manifest,) = ParseDict(model["modelTopology"], tf.compat.v1.GraphDef()), model["weightsManifest"]
     nodes = {node.name: node for node in _nodes(graph)}
     content, offset = b"".join((folder / name).read_bytes() for name in manifest["paths"]), 0

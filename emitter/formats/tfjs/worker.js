@@ -16,7 +16,10 @@ const WATCHDOG = `
   let timer;
   require("node:worker_threads").parentPort.on("message", (seconds) => {
     clearTimeout(timer);
-    if (seconds) timer = setTimeout(() => process.kill(process.pid, "SIGALRM"), seconds * 1000);
+    if (seconds) timer = setTimeout(() => {
+      require("node:fs").writeSync(2, "Timeout (" + seconds + " s)!");
+      process.kill(process.pid, "SIGKILL");
+    }, seconds * 1000);
   });`;
 
 const ownBuffer = (bytes) => new Uint8Array(bytes).buffer;

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import math
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from jax2tflite.emitter.parity.tracing import batches
 from jax2tflite.emitter.runtimes import Interpreter, RunFailed, Runtime, bind
 from jax2tflite.emitter.targets.gpu.runtime import LAVAPIPE, Accelerator
 from jax2tflite.emitter.tflite import Operator, operators, shape_of, type_of
+from jax2tflite.files.scratch import scratch_folder
 from jax2tflite.schemas import Check, Gpu, Obstacle, Options, Report
 
 LARGEST_HALF = 65504
@@ -107,12 +107,13 @@ def _peaks(
 ) -> Iterator[tuple[int, float]]:
     binding, floats = bind(cpu.model, cases.entry), (op for op in main if type_of(op.outputs[0]) == "float32")
     sizes = {op.raw.outputs[0]: math.prod(shape_of(op.outputs[0])) for op in floats}
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch_folder() as folder:
         for number, batch in enumerate(batches(sizes)):
             cpu.model.copy_with_outputs(binding.subgraph, batch, path := Path(folder, str(number)))
             traced = dataclasses.replace(binding, outputs={str(index): int(index) for index in batch})
             yield from zip(batch, map(_peak, cpu.worker.run(path, traced, inputs, delegated=True).outputs.values()))
-            path.unlink()
+            with contextlib.suppress(PermissionError):  # on Windows, while the worker has it mapped
+                path.unlink()
 
 
 def _peak(x: Array) -> float:

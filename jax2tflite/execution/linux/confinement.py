@@ -1,4 +1,4 @@
-"""What a child may reach. All of it is irreversible, is inherited, and must be set before any thread starts."""
+"""The sandbox. Its restrictions are irreversible and inherited, and must be applied before any thread starts."""
 
 import contextlib
 import ctypes
@@ -8,18 +8,13 @@ import platform
 import resource
 import shutil
 import signal
-import site
 import struct
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from jax2tflite.execution.environment import DEBUG_PASSES, OLD_RUNTIME, SEARCH_PATHS, TOOL_FOLDERS
 from jax2tflite.schemas.task import Protections
-
-_OLD_RUNTIME, _TFJS, _DEBUG_PASSES = "JAX2TFLITE_OLD_RUNTIME", "JAX2TFLITE_TFJS", "JAX2TFLITE_DEBUG_PASSES"
-_TOOL_FOLDERS = (_TFJS, "JAX2TFLITE_LAVAPIPE", "JAX2TFLITE_ARM")
-_SEARCH_PATHS = ("LD_LIBRARY_PATH", "VK_DRIVER_FILES", "VK_ICD_FILENAMES")
-_INHERITED = ("PATH", "HOME", "LANG", "LC_ALL", "PYTHONPATH", "OPENBLAS_NUM_THREADS", *_SEARCH_PATHS)
 
 _SYSTEM = (
     *("/usr", "/lib", "/lib64", "/bin", "/nix/store", "/etc/ld.so.cache", "/etc/localtime", "/etc/ssl/openssl.cnf"),
@@ -48,39 +43,27 @@ _ARCHITECTURES = {"x86_64": (0xC000003E, 41), "aarch64": (0xC00000B7, 198)}
 _IO_URING_SETUP, _FIRST_X32_CALL = 425, 0x40000000
 
 
-def clean_environment() -> dict[str, str]:
-    """An allow-list, since any variable may hold a secret."""
-    kept = {name: os.environ[name] for name in _INHERITED if name in os.environ}
-    tools = {name: os.path.abspath(os.environ[name]) for name in (_OLD_RUNTIME, *_TOOL_FOLDERS) if os.environ.get(name)}
-    if debug := os.environ.get(_DEBUG_PASSES):
-        tools[_DEBUG_PASSES] = debug if debug == "1" else os.path.abspath(debug)
-    return {**kept, **tools, "PYTHONUSERBASE": site.getuserbase(), "JAX_PLATFORMS": "cpu", "TF_CPP_MIN_LOG_LEVEL": "2"}
-
-
 def limit(seconds: int, memory_bytes: int) -> None:
-    """Bound this process's memory, and its life should its parent be gone."""
+    """Limit this process's memory and running time, and have it killed if its parent dies."""
     signal.alarm(seconds)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    if sys.platform == "linux":
-        # Not RLIMIT_AS: jaxlib reserves far more address space than it ever touches.
-        _, ceiling = resource.getrlimit(resource.RLIMIT_DATA)
-        allowed = memory_bytes if ceiling == resource.RLIM_INFINITY else min(memory_bytes, ceiling)
-        resource.setrlimit(resource.RLIMIT_DATA, (allowed, allowed))
-        _call("prctl", _SET_PDEATHSIG, signal.SIGKILL)
-        with contextlib.suppress(OSError):
-            Path("/proc/self/oom_score_adj").write_text("1000")  # When the machine runs out, the job dies first.
+    # Not RLIMIT_AS: jaxlib reserves far more address space than it ever touches.
+    _, ceiling = resource.getrlimit(resource.RLIMIT_DATA)
+    allowed = memory_bytes if ceiling == resource.RLIM_INFINITY else min(memory_bytes, ceiling)
+    resource.setrlimit(resource.RLIMIT_DATA, (allowed, allowed))
+    _call("prctl", _SET_PDEATHSIG, signal.SIGKILL)
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")  # The out-of-memory killer picks the job first.
 
 
 def confine(folder: Path, inputs: Iterable[Path] = (), with_gpu: bool = False) -> Protections:
-    """Shut this process in with its folder and its inputs, as far as the kernel allows."""
-    if sys.platform != "linux":
-        return Protections(files=False, network=False, signals=False)
+    """Restrict this process to its folder and its inputs, as far as the kernel supports it."""
     _call("prctl", _SET_NO_NEW_PRIVS, 1)
     rules = [(folder, _WRITE), (Path(os.devnull), _WRITE), *((path, _READ) for path in inputs), *_software()]
     if with_gpu:
         devices = [*Path("/dev/dri").glob("renderD*"), *Path("/dev").glob("nvidia*")]
         rules += [*((Path(path), _READ) for path in _GPU_DRIVERS), *((path, _READ | _WRITE_FILE) for path in devices)]
-    if (dumps := Path(os.environ.get(_DEBUG_PASSES, ""))).is_absolute():
+    if (dumps := Path(os.environ.get(DEBUG_PASSES, ""))).is_absolute():
         dumps.mkdir(parents=True, exist_ok=True)
         rules.append((dumps, _WRITE))
     abi = _restrict_files(rules)
@@ -90,21 +73,21 @@ def confine(folder: Path, inputs: Iterable[Path] = (), with_gpu: bool = False) -
 def _software() -> Iterator[tuple[Path, int]]:
     """The rights needed to import any module and to start the parity check's interpreters."""
     yield from ((Path(path), _READ) for path in _SYSTEM)
-    searched = (path for name in _SEARCH_PATHS for path in os.environ.get(name, "").split(os.pathsep))
-    libraries = [*searched, *map(os.environ.get, _TOOL_FOLDERS), *sys.path]
+    searched = (path for name in SEARCH_PATHS for path in os.environ.get(name, "").split(os.pathsep))
+    libraries = [*searched, *map(os.environ.get, TOOL_FOLDERS), *sys.path]
     for library in map(Path, filter(None, libraries)):
         # A checkout holds more than code: a .env, perhaps the data folder.
         yield library, _READ_DIR if (library / "pyproject.toml").exists() else _READ
     package = Path(__file__).parents[2]
     yield from ((part, _READ) for part in (package, *package.iterdir()))  # in a checkout, its parts are links
-    for program in map(Path, filter(None, [sys.executable, os.environ.get(_OLD_RUNTIME), shutil.which("node")])):
+    for program in map(Path, filter(None, [sys.executable, os.environ.get(OLD_RUNTIME), shutil.which("node")])):
         yield program, _READ
         for prefix in (program.parent.parent, program.resolve().parent.parent):
             yield from ((prefix / name, _READ) for name in ("lib", "lib64", "pyvenv.cfg"))
 
 
 def _restrict_files(rules: Iterable[tuple[Path, int]]) -> int:
-    """Apply Landlock. Returns the version that the kernel has, or 0."""
+    """Apply Landlock. Returns the kernel's Landlock ABI version, or 0 if it has none."""
     abi = _call("syscall", _CREATE_RULESET, None, 0, 1)
     if abi < 0:
         return 0
@@ -144,7 +127,7 @@ def _forbid_sockets() -> bool:
 
 
 def _call(function: str, *arguments: int | bytes | None) -> int:
-    """Call a variadic libc function with whole machine words, the unused ones zero, as the kernel insists."""
+    """Call a variadic libc function with whole machine words, the unused ones zero, as the kernel requires."""
     words = [ctypes.c_long(value) if isinstance(value, int) else value for value in (*arguments, 0, 0, 0)]
     return int(ctypes.CDLL(None, use_errno=True)[function](*words))
 

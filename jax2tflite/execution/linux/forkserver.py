@@ -12,15 +12,13 @@ import gc
 import importlib
 import multiprocessing.connection
 import os
-import signal
 import socket
 import sys
-from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 from jax2tflite import emitter
-from jax2tflite.execution import child
 from jax2tflite.execution.linux import confinement
+from jax2tflite.execution.linux.fork import ForkedChild
 
 _TENSORFLOW = "jax2tflite.emitter.backends.tensorflow.converter"
 
@@ -37,7 +35,7 @@ def main(backend: str) -> None:
 
 
 def _announce(control: socket.socket) -> None:
-    """Say which protections children get, as a child that tries them finds."""
+    """Send the protections that children get, found by applying them in a probe process."""
     if not (probe := os.fork()):
         protections = confinement.confine(Path(os.devnull))
         control.sendall(protections.model_dump_json().encode() + b"\n")
@@ -47,33 +45,29 @@ def _announce(control: socket.socket) -> None:
 
 
 def _serve(control: socket.socket) -> None:
-    """Fork on request until the service is gone, and then leave no child behind."""
-    running: dict[BaseProcess, socket.socket] = {}
+    """Fork on request until the control socket closes, and then kill the remaining children."""
+    running: dict[ForkedChild, socket.socket] = {}
     while True:
-        ready = multiprocessing.connection.wait([control, *(process.sentinel for process in running)])
-        for process in [process for process in running if process.sentinel in ready]:
-            _reap(process, running.pop(process))
+        ready = multiprocessing.connection.wait([control, *(child.process.sentinel for child in running)])
+        for child in [child for child in running if child.process.sentinel in ready]:
+            _reap(child, running.pop(child))
         if control in ready:
             _, descriptors, _, _ = socket.recv_fds(control, 1, 1)
             if not descriptors:
                 break
             channel = socket.socket(fileno=descriptors[0])
-            process = child.start(Path(os.fsdecode(channel.recv(4096))), [control, channel, *running.values()])
-            running[process] = channel
-            _answer(channel, process.pid)
-    for process, channel in running.items():
-        _reap(process, channel)
+            child = ForkedChild(Path(os.fsdecode(channel.recv(4096))), [control, channel, *running.values()])
+            running[child] = channel
+            _answer(channel, child.process.pid)
+    for child, channel in running.items():
+        _reap(child, channel)
 
 
-def _reap(process: BaseProcess, channel: socket.socket) -> None:
-    assert process.pid
-    process.kill()
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.join()
+def _reap(child: ForkedChild, channel: socket.socket) -> None:
+    child.kill()
     with channel:
-        _answer(channel, process.exitcode)
-    process.close()
+        _answer(channel, child.process.exitcode)
+    child.process.close()
 
 
 def _answer(channel: socket.socket, number: int | None) -> None:

@@ -1,7 +1,8 @@
-"""The service's handle on the forkserver."""
+"""The launcher that starts the fork server and asks it for children."""
 
 from __future__ import annotations
 
+import contextlib
 import multiprocessing.connection
 import os
 import signal
@@ -11,32 +12,41 @@ import sys
 import threading
 from pathlib import Path
 
-from jax2tflite.execution.linux.confinement import clean_environment
+from jax2tflite.execution.environment import clean_environment
+from jax2tflite.execution.linux.fork import kill_group
+from jax2tflite.execution.protocol import Killed
 from jax2tflite.execution.settings import Misconfigured
-from jax2tflite.execution.supervisor import Killed
 from jax2tflite.schemas.task import Protections
 
 
-class ForkedChild:
-    """A child of the forkserver, as seen through its channel."""
+class _ServedChild:
+    """A child of the fork server, which reports its process id and then its exit status on `channel`."""
 
     def __init__(self, channel: socket.socket) -> None:
         with channel:
             self._answers = channel.makefile("rb", buffering=0)
-        self.exitcode: int | None = None
+        self._status: int | None = None
         if not (answer := self._answers.readline()):
-            raise Killed("The forkserver was killed as the job began.")
-        self.pid = int(answer)
+            raise Killed("The fork server was killed as the job began.")
+        self._pid = int(answer)
 
-    def join(self, timeout: float | None = None) -> None:
-        if self.exitcode is None and multiprocessing.connection.wait([self._answers.fileno()], timeout):
+    def wait(self, timeout: float | None) -> int | None:
+        if self._status is None and multiprocessing.connection.wait([self._answers.fileno()], timeout):
             with self._answers:
-                # Without an answer the forkserver has died, and the kernel has killed its children.
-                self.exitcode = int(self._answers.readline() or -signal.SIGKILL)
+                # No answer means that the fork server has died, and the kernel has killed its children.
+                self._status = int(self._answers.readline() or -signal.SIGKILL)
+        return self._status
+
+    def kill(self) -> None:
+        if self._status is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._pid, signal.SIGKILL)  # It may not lead a process group yet.
+        kill_group(self._pid)
+        self.wait(None)
 
 
-class Launcher:
-    """Starts children from any thread. The forkserver is started when first needed, and again if it has died."""
+class ForkserverLauncher:
+    """The fork server is started when first needed, and again if it has died."""
 
     def __init__(self, backend: str) -> None:
         self._backend = backend
@@ -47,12 +57,12 @@ class Launcher:
         with self._lock:
             return self._running().protections
 
-    def start(self, folder: Path) -> ForkedChild:
+    def start(self, folder: Path) -> _ServedChild:
         ours, theirs = socket.socketpair()
         ours.sendall(os.fsencode(folder))
         with self._lock, theirs:
             socket.send_fds(self._running().control, [b"!"], [theirs.fileno()])
-        return ForkedChild(ours)
+        return _ServedChild(ours)
 
     def close(self) -> None:
         if self._server:

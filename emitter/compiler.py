@@ -82,8 +82,8 @@ def legalize(program: Program, options: Options) -> Program:
     return run(_LEGALIZE, [program], options)[0]
 
 
-def optimize(programs: Sequence[Program], options: Options) -> list[Program]:
-    """The programs of one model."""
+def optimize(programs: Sequence[Program], options: Options, quantizing: Sequence[Pass] = ()) -> list[Program]:
+    """The programs of one model. `quantizing` are the passes of its `Quantizer`, if it has one."""
     passes = [
         *_TIDY_LOOPS,
         *targets.named(options.target).looping,
@@ -96,9 +96,13 @@ def optimize(programs: Sequence[Program], options: Options) -> list[Program]:
         *targets.named(options.target).tuning,
         Pass("pad tensors that may be empty", SELECTED, Rules(empty_tensors, once=True)),
         Pass("fold transposes into products", SELECTED, Rules(attention.transposed_operand)),
-        Pass("guard kernels", SELECTED, guards.add_guards, leaves=OPTIMIZED),
+        *quantizing,
     ]
-    return run(passes, programs, options)
+    return guard(run(passes, programs, options), options)
+
+
+def guard(programs: Sequence[Program], options: Options) -> list[Program]:
+    return run([Pass("guard kernels", SELECTED, guards.add_guards, leaves=OPTIMIZED)], programs, options)
 
 
 def fit(programs: Sequence[Program], options: Options) -> list[Program]:

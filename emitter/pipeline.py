@@ -59,12 +59,14 @@ def convert(
             parity.begin(entries, list(map(Path, samples)))
             _check_samples(parity.samples, options)
             targets.named(options.target).check_request(entries)
-            programs = compiler.optimize(programs, options)
+            inputs = {name: [sample.inputs for sample in each] for name, each in parity.samples.items()}
+            quantizer = quantize.Quantizer(entries, options, inputs, stage)
+            programs = compiler.optimize(programs, options, quantizer.passes)
             stage("emit")
             if options.is_plain_tensorflow:
                 report = _plain_tensorflow(entries, programs, output, parity, stage)
             else:
-                report = _tflite(entries, programs, output, parity, provenance, stage)
+                report = _tflite(entries, programs, output, parity, provenance, quantizer, stage)
     report.artifacts = [path.name for path in by_signature(paths).values()]
     report.summarize_weights()
     report.seconds = stage.seconds()
@@ -72,7 +74,13 @@ def convert(
 
 
 def _tflite(
-    entries: list[Entry], programs: list[Program], output: Path, parity: Session, source: Provenance, stage: Progress
+    entries: list[Entry],
+    programs: list[Program],
+    output: Path,
+    parity: Session,
+    source: Provenance,
+    quantizer: quantize.Quantizer,
+    stage: Progress,
 ) -> Report:
     options, target = parity.options, targets.named(parity.options.target)
     programs = compiler.fit(programs, options)
@@ -80,7 +88,7 @@ def _tflite(
     model.metadata |= source.entries(options, report.versions)
     if options.quantize != "none":
         stage("quantize")
-        model = _quantized(model, entries, parity, report, stage)
+        model = _quantized(quantizer.quantize(model, programs), parity, report)
     else:
         model, notes = quantize.with_integer_weights(model, options)
         report.notes += notes
@@ -108,11 +116,7 @@ def _check_samples(samples: Mapping[str, Sequence[Sample]], options: Options) ->
         )
 
 
-def _quantized(
-    original: ModelFile, entries: list[Entry], parity: Session, report: Report, stage: Progress
-) -> ModelFile:
-    samples = {name: [sample.inputs for sample in each] for name, each in parity.samples.items()}
-    done = quantize.quantize(original, parity.options, samples, stage, entries)
+def _quantized(done: quantize.Quantized, parity: Session, report: Report) -> ModelFile:
     report.quantization = done.facts
     report.notes += done.notes
     for name, unseen in done.held_out.items():

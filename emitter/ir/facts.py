@@ -96,6 +96,8 @@ def derived(node: Value, known: Known, overflows: bool) -> Facts:
             return _mean(known(x))
         case ops.Square(x):
             return _square(known(x), overflows)
+        case ops.FakeQuantize(x, low, high):
+            return Facts(low, high, known(x).may_be_nan)
         case ops.LeakyRelu(x, alpha):
             return hull(known(x), _times(known(x), Facts(alpha, alpha), overflows))
     if type(node) in _ARITHMETIC:

@@ -15,6 +15,8 @@ class Program:
     outputs: Mapping[str, Value]
     stands_for: Mapping[Hashable, Value] = dataclasses.field(default_factory=dict)
     """For results of the artifact's ops, the value that holds each. One that a pass fuses away drops out."""
+    tracked: Mapping[Value, Value] = dataclasses.field(default_factory=dict)
+    """Likewise for values of an earlier form of this program, which the quantizer has analysed."""
     exclusive_weights: Set[Hashable] = frozenset()
     """The `content.storage` of the weights that a layer can change without a second copy in the file."""
     is_finite: bool = False
@@ -40,7 +42,8 @@ class Program:
             return self
         outputs = {name: new[x] for name, x in self.outputs.items()}
         stands_for = {key: new[x] for key, x in self.stands_for.items() if x in new}
-        return dataclasses.replace(self, outputs=outputs, stands_for=stands_for)
+        tracked = {key: new[x] for key, x in self.tracked.items() if x in new}
+        return dataclasses.replace(self, outputs=outputs, stands_for=stands_for, tracked=tracked)
 
 
 def translate(program: Program, visit: Callable[[Value, list[Value]], Value]) -> Program:

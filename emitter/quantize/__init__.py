@@ -1,38 +1,31 @@
-"""Quantization of a finished float model, whichever back end made it.
+"""Post-training quantization, for either back end.
 
-`calibration` runs the model on samples, or on `stand_ins`. `smoothing` rewrites it to an equal one that rounds better.
-`plan` chooses a method for each operator, with `scales` for those on integers and `search` for `auto`. `building`
-carries that out, with weights from `rounding`. `losses` measures what each layer lost.
+`calibration` runs a float model on samples, or on `stand_ins`, for the rewrites in `passes/quantize/`. On the model
+that the back end then emits, `plan` chooses a method for each operator, with `scales` for those on integers and
+`search` for `auto`. `building` applies the plan, with weights from `rounding`. `losses` measures each layer's error.
 """
 
-import dataclasses
+import dataclasses  # noqa: I001
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+from jax2tflite.emitter import compiler
 from jax2tflite.emitter.frontend.entry import Entry
-from jax2tflite.emitter.quantize import (
-    calibration,
-    given,
-    holding_out,
-    integers,
-    losses,
-    names,
-    scales,
-    search,
-    stand_ins,
-    state,
-    summary,
-)
+from jax2tflite.emitter.ir import Program
+from jax2tflite.emitter.passes.quantize import passes, track_values
+from jax2tflite.emitter.passes.quantize.statistics import Statistics
+from jax2tflite.emitter.quantize import calibration, holding_out, integers, losses, names, scales, search, stand_ins
+from jax2tflite.emitter.quantize import state, summary
 from jax2tflite.emitter.quantize.building import build
-from jax2tflite.emitter.quantize.calibration import Inputs, Moments, Progress, Samples
-from jax2tflite.emitter.quantize.given import with_integer_weights
-from jax2tflite.emitter.quantize.graph import Graph, Place, weights_of
+from jax2tflite.emitter.quantize.calibration import Inputs, Progress, Samples
+from jax2tflite.emitter.quantize.graph import Graph, Place, data_of
 from jax2tflite.emitter.quantize.plan import Method, Planner
+from jax2tflite.emitter.quantize.prequantized import convert_fake_quantization, with_integer_weights
 from jax2tflite.emitter.quantize.rounding import Rounder, is_on_a_grid
-from jax2tflite.emitter.quantize.smoothing import smoothed
 from jax2tflite.emitter.tflite import ModelFile
 from jax2tflite.schemas import Candidate, LayerLoss, Options, Quantization
 
-__all__ = ["quantize", "with_integer_weights"]
+__all__ = ["Quantized", "Quantizer", "with_integer_weights"]
 
 
 @dataclasses.dataclass
@@ -41,9 +34,9 @@ class Quantized:
     facts: Quantization
     notes: list[str]
     held_out: Samples
-    """Those that the model has not learnt from."""
+    """The samples that calibration did not use."""
     _float: ModelFile
-    """The one whose tensors it has."""
+    """The float model, whose tensor indices `model` keeps."""
     _labels: Mapping[Place, str]
 
     def rank_layers(self, samples: Mapping[str, Inputs]) -> list[LayerLoss]:
@@ -51,51 +44,80 @@ class Quantized:
         return losses.rank_layers(self._float, self.model, samples, self._labels)
 
 
-def quantize(
-    original: ModelFile, options: Options, samples: Samples, progress: Progress, entries: Sequence[Entry] = ()
-) -> Quantized:
-    """With no samples at all, inputs are generated for the `entries`."""
-    tell = calibration.now_and_then(progress)
-    model = given.with_real_quantization(original) if options.quantize == "int8" else original
-    graph = Graph(model)
-    wishes, labels = names.wishes_of(graph, options), names.labels_of(graph)
-    samples, held_out = holding_out.split(
-        samples if options.learns else {}, model if options.quantize == "auto" else None
-    )
-    streams = state.streams_of(graph, samples, options)
-    samples = {name: holding_out.in_fixed_order(each) for name, each in streams.samples.items()}
+class Quantizer:
+    """Give its `passes` to `compiler.optimize`, and then the emitted model to `quantize`."""
 
-    planner = Planner(graph, options, streams.doubts)
-    moments: Mapping[Place, Moments] = {}
-    plan, has_samples = planner.plan({}), any(samples.values())
-    layers = [op for place, op in graph.layers.items() if plan[place].method is not Method.FLOAT]
-    if has_samples:
-        moments = calibration.moments_of(graph, layers, samples, lambda text: tell(f"weights, {text}"))
-    elif options.learns:
-        moments = stand_ins.moments_of(graph, layers, entries, lambda text: tell(f"weights, {text}"))
-    if moments:
-        drowned = set(scales.drowned_layers(graph, moments))
-        on_a_grid = {weights_of(op).buffer for op in layers if is_on_a_grid(op)}
-        model, moments = smoothed(graph, plan, moments, on_a_grid, options.quantize_io == "integer")
-        planner = Planner(graph := Graph(model), options, streams.doubts, drowned)
+    def __init__(self, entries: Sequence[Entry], options: Options, samples: Samples, progress: Progress) -> None:
+        self._entries, self._options, self._progress = entries, options, progress
+        self._samples: Samples = samples if options.learns else {}
+        self._held_out: Samples = {}
+        self._statistics = Statistics()
+        self.passes = passes(self._calibrate) if options.quantize != "none" else []
 
-    rounder = Rounder(graph, moments if has_samples else {}, lambda text: tell(f"rounding, {text}"))
-    plan, chosen, tried = planner.plan(wishes), dict[Place, scales.Scale](), list[Candidate]()
-    if options.is_calibrated:
-        places = scales.rounded_places(graph, plan, options.quantize_io == "integer")
-        spreads = calibration.spreads_of(graph, places, samples, lambda text: tell(f"ranges, {text}"))
-        plan, chosen = scales.Scaler(planner, spreads, streams.pairs).settle(wishes)
-        rounder.least_scales = integers.least_scales(graph, plan, chosen)
-    elif options.quantize == "auto":
-        plan, tried = search.Search(planner, rounder, samples, held_out, tell).run(wishes)
-    result = build(model, plan, rounder, options, chosen)
-    facts = Quantization(
-        mode=options.quantize,
-        weight_bytes=summary.bytes_by_type(result),
-        float_weight_bytes=sum(summary.bytes_by_type(original).values()),
-        float_weights=summary.float_weights(graph, plan),
-        float_ops=summary.float_ops(graph, plan) if options.is_calibrated else [],
-        recipe={label: plan[place].method.precision for place, label in labels.items()},
-        tried=tried,
-    )
-    return Quantized(result, facts, streams.notes + summary.nothing_quantized(graph, plan), held_out, model, labels)
+    def _prepared(self, model: ModelFile, programs: Sequence[Program]) -> tuple[Graph, state.Streams, Samples]:
+        """Also returns the samples to calibrate on."""
+        convert_fake_quantization(model)
+        streams = state.streams_of(graph := Graph(model, programs), self._samples, self._options)
+        return graph, streams, {name: holding_out.in_fixed_order(each) for name, each in streams.samples.items()}
+
+    def _calibrate(self, programs: Sequence[Program]) -> Statistics:
+        """Measures a temporary model from the direct back end, which is quick to emit."""
+        options, tell = (
+            self._options.model_copy(update={"backend": "direct"}),
+            calibration.throttled(self._progress, "optimize"),
+        )
+        programs = compiler.fit(compiler.guard(list(map(track_values, programs)), options), options)
+        model = compiler.emit(self._entries, programs, options)
+        self._samples, self._held_out = holding_out.split(self._samples, model if options.quantize == "auto" else None)
+        graph, streams, samples = self._prepared(model, programs)
+        plan = Planner(graph, options, streams.doubts).plan({})
+        layers = [op for place, op in graph.layers.items() if plan[place].method is not Method.FLOAT]
+        if any(samples.values()):
+            measured = calibration.moments_of(graph, layers, samples, lambda text: tell(f"calibration, {text}"))
+        else:
+            measured = stand_ins.moments_of(graph, layers, self._entries, lambda text: tell(f"calibration, {text}"))
+        raw, moments = graph.raw(), defaultdict(list)
+        for place, each in measured.items():
+            weights = graph.weights_value(op := graph.layers[place])
+            has_low_snr = data_of(op) in raw and scales.has_low_snr(weights.data, each)
+            moments[weights].append(dataclasses.replace(each, has_low_snr=has_low_snr))
+        first = [op for op in graph.layers.values() if data_of(op) in raw and options.quantize_io != "integer"]
+        self._statistics = Statistics(
+            moments=dict(moments),
+            on_a_grid={graph.weights_value(op) for op in layers if moments and is_on_a_grid(op)},
+            on_raw_inputs=set(map(graph.weights_value, first)),
+            integer={x for place in plan if plan[place].method is Method.INTEGER for x in graph.sources[place]},
+        )
+        return self._statistics
+
+    def quantize(self, model: ModelFile, programs: Sequence[Program]) -> Quantized:
+        """`model` was emitted from the fitted `programs`."""
+        options, tell = self._options, calibration.throttled(self._progress, "quantize")
+        graph, streams, samples = self._prepared(model, programs)
+        wishes, labels = names.wishes_of(graph, options), names.labels_of(graph)
+        moments = {**self._statistics.moments, **self._statistics.smoothed}
+        low_snr = {
+            at for at, op in graph.layers.items() for x in moments.get(graph.weights_value(op), ()) if x.has_low_snr
+        }
+        planner = Planner(graph, options, streams.doubts, low_snr)
+        rounder = Rounder(graph, moments if any(samples.values()) else {}, lambda text: tell(f"rounding, {text}"))
+        plan, chosen, tried = planner.plan(wishes), dict[Place, scales.Scale](), list[Candidate]()
+        if options.is_calibrated:
+            places = scales.rounded_places(graph, plan, options.quantize_io == "integer")
+            spreads = calibration.spreads_of(graph, places, samples, lambda text: tell(f"ranges, {text}"))
+            plan, chosen = scales.Scaler(planner, spreads, streams.pairs).settle(wishes)
+            rounder.least_scales = integers.least_scales(graph, plan, chosen)
+        elif options.quantize == "auto":
+            plan, tried = search.Search(planner, rounder, samples, self._held_out, tell).run(wishes)
+        result = build(model, plan, rounder, options, chosen)
+        facts = Quantization(
+            mode=options.quantize,
+            weight_bytes=summary.bytes_by_type(result),
+            float_weight_bytes=sum(summary.bytes_by_type(model).values()),
+            float_weights=summary.float_weights(graph, plan),
+            float_ops=summary.float_ops(graph, plan) if options.is_calibrated else [],
+            recipe={label: plan[place].method.precision for place, label in labels.items()},
+            tried=tried,
+        )
+        notes = streams.notes + summary.nothing_quantized(graph, plan)
+        return Quantized(result, facts, notes, self._held_out, model, labels)

@@ -1,11 +1,9 @@
 """Runs a float model on samples, and sums up what its tensors hold."""
 
-import dataclasses
-import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
@@ -13,6 +11,7 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from jax2tflite.emitter.ir import Array
 from jax2tflite.emitter.ir.windows import Slide
+from jax2tflite.emitter.passes.quantize.statistics import Moments
 from jax2tflite.emitter.quantize import saturation
 from jax2tflite.emitter.quantize.editing import copy_of
 from jax2tflite.emitter.quantize.graph import Graph, Place, data_of, keeps_channels, place_of
@@ -27,11 +26,10 @@ Progress = Callable[[str], None]
 _MOST_FOR_MOMENTS = 128
 _MOST_ROWS = 512
 """Of one sample, for a layer's moments."""
-_WIDEST_BLOCK = 1536
 _KEPT_ELEMENTS, _KEPT_ROWS, _KEPT_EXTREMES = 1 << 15, 32, 256
 
 
-def now_and_then(progress: Progress) -> Progress:
+def throttled(progress: Progress, stage: str) -> Progress:
     """Passes on at most one message in two seconds, and so none in a short run."""
     last = time.monotonic()
 
@@ -39,7 +37,7 @@ def now_and_then(progress: Progress) -> Progress:
         nonlocal last
         if time.monotonic() > last + 2:
             last = time.monotonic()
-            progress(f"quantize: {text}")
+            progress(f"{stage}: {text}")
 
     return tell
 
@@ -83,56 +81,6 @@ class Observer:
             for place in places:
                 if place[0] == self._subgraphs[signature] and (array := self.read(*place)) is not None:
                     yield place, array
-
-
-@dataclasses.dataclass
-class Moments:
-    """Of the rows that a layer multiplies by its weights. For a convolution those are patches."""
-
-    count: int
-    sums: Array
-    squares: Array
-    products: list[Array]
-    """The blocks on the diagonal of `rows.T @ rows`. The rest would cost more than it gives."""
-    factors: Array | float = 1.0
-    """By which the rows are to be thought divided. The products are shared, so they stay as they are."""
-
-    @classmethod
-    def empty(cls, width: int, with_products: bool) -> Self:
-        parts = np.array_split(np.arange(width), -(-width // _WIDEST_BLOCK)) if with_products else []
-        return cls(0, np.zeros(width), np.zeros(width), [np.zeros((len(x), len(x)), np.float32) for x in parts])
-
-    def add(self, rows: Array) -> None:
-        """A few tokens of a transformer are a thousand times as loud as the rest, and would be all that counts."""
-        energies = np.einsum("rk,rk->r", rows, rows)
-        if not energies.max() < 1e24:
-            return
-        most = 4 * np.median(energies[energies > 0]) if energies.any() else 1
-        rows = rows * np.sqrt(most / np.maximum(energies, most))[:, None]
-        self.count += len(rows)
-        self.sums += rows.sum(0)
-        self.squares += np.einsum("rk,rk->k", rows, rows)
-        for columns, block in zip(self._columns(), self.products):
-            block += rows[:, columns].T @ rows[:, columns]
-
-    def divided(self, by_channel: Array) -> "Moments":
-        return dataclasses.replace(self, factors=np.resize(by_channel, len(self.sums)))
-
-    @property
-    def mean(self) -> Array:
-        return self.sums / self.count / self.factors
-
-    @property
-    def energy(self) -> Array:
-        return self.squares / self.count / np.square(self.factors)
-
-    def blocks(self) -> Iterator[tuple[slice, Array]]:
-        factors = np.broadcast_to(np.float32(self.factors), self.sums.shape)
-        for columns, block in zip(self._columns(), self.products):
-            yield columns, block / factors[columns] / factors[columns, None]
-
-    def _columns(self) -> Iterator[slice]:
-        return itertools.starmap(slice, itertools.pairwise(itertools.accumulate(map(len, self.products), initial=0)))
 
 
 def moments_of(

@@ -2,18 +2,18 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
-from typing import Any, Generic, TypeVar
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from jax2tflite.emitter.ir import Array
+from jax2tflite.emitter.ir import Array, Program, Value, ops, walk
 from jax2tflite.emitter.quantize.editing import elements
 from jax2tflite.emitter.tflite import ModelFile, Operator, operators, shape_of, type_of
 
 Place = tuple[int, int]
 """A subgraph and one of its tensors. An operator goes by its first result, which is the same in a copy of the model."""
-Member = TypeVar("Member", bound=Hashable)
 
 MOVES = frozenset(
     {"RESHAPE", "TRANSPOSE", "SLICE", "STRIDED_SLICE", "BROADCAST_TO", "GATHER", "CONCATENATION", "PAD", "PADV2"}
@@ -23,8 +23,8 @@ MOVES = frozenset(
 
 
 class Graph:
-    def __init__(self, model: ModelFile) -> None:
-        self.model = model
+    def __init__(self, model: ModelFile, programs: Sequence[Program] = ()) -> None:
+        self.model, self._programs = model, programs
         self.ops = {place_of(op): op for op in operators(model)}
         self.writers = {(op.subgraph, i): op for op in self.ops.values() for i in op.raw.outputs}
         self.readers: dict[Place, list[Operator]] = defaultdict(list)
@@ -84,11 +84,37 @@ class Graph:
                 found.add(place)
         return found
 
-    def reduced_axes(self, op: Operator) -> list[int] | None:
-        """Of the first operand of a sum, a mean or the like. None for other ops."""
-        if op.name in ("SUM", "MEAN", "REDUCE_PROD", "CUMSUM") and op.inputs[1].buffer:
-            return [int(axis) % len(shape_of(op.inputs[0])) for axis in elements(self.model, op.inputs[1]).flat]
-        return None
+    @cached_property
+    def unguarded(self) -> list[Value]:
+        """The programs' values as they were before the guards, inputs first."""
+        return walk(x for program in self._programs for x in program.tracked)
+
+    @cached_property
+    def sources(self) -> dict[Place, set[Value]]:
+        """For each operator, the `unguarded` values that it was emitted for.
+
+        An operator whose result is none of them, such as a step of a guard, belongs to the same values as its readers.
+        Such a layer is identified by its weights instead, since it may have been flattened together with its readers.
+        """
+        held, layers, found = defaultdict(set), defaultdict(set), dict[Place, set[Value]]()
+        for old, new in (pair for program in self._programs for pair in program.tracked.items()):
+            held[new].add(old)
+        for layer in (x for x in self.unguarded if isinstance(x, ops.Layer)):
+            layers[layer.weights].add(layer)
+        for place, op in reversed(self.ops.items()):
+            own = held[self.model.values.get(place)] or layers[self.weights_value(op)]
+            found[place] = own or {x for reader in self.readers[place] for x in found[place_of(reader)]}
+        return found
+
+    def by_operator(self, reasons: Mapping[Value, str]) -> dict[Place, str]:
+        """Transfers an analysis of the `unguarded` values to the operators."""
+        return {
+            place: min(found) for place, x in self.sources.items() if (found := [*filter(None, map(reasons.get, x))])
+        }
+
+    def weights_value(self, op: Operator) -> Any:
+        """The constant of the IR that a dense or convolution layer has as weights. None for other ops."""
+        return self.model.values.get((op.subgraph, op.raw.inputs[1])) if is_plain_layer(op) else None
 
 
 def place_of(op: Operator) -> Place:
@@ -133,21 +159,3 @@ def is_plain_layer(op: Operator) -> bool:
 def keeps_channels(op: Operator) -> bool:
     """Whether it is a plain layer whose weights' last axis is that of its data, as it is without groups."""
     return is_plain_layer(op) and shape_of(op.inputs[op.kernel.data])[-1] == shape_of(op.inputs[1])[-1]
-
-
-class Partition(Generic[Member]):
-    """Disjoint sets. What was never joined is a set by itself."""
-
-    def __init__(self) -> None:
-        self._parents: dict[Member, Member] = {}
-
-    def __getitem__(self, member: Member) -> Member:
-        """The one that stands for its set."""
-        while (parent := self._parents.get(member, member)) != member:
-            self._parents[member] = self._parents.get(parent, parent)
-            member = parent
-        return member
-
-    def join(self, members: Iterable[Member]) -> None:
-        roots = [self[member] for member in members]
-        self._parents.update((root, roots[0]) for root in roots[1:])

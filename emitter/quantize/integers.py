@@ -1,7 +1,6 @@
 """Makes operators compute on integers, with conversions where they meet floats."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -21,7 +20,7 @@ def least_scales(graph: Graph, plan: Plan, scales: Mapping[Place, Scale]) -> dic
     found: dict[int, Array] = {}
     for place, op in graph.layers.items():
         if plan[place].method is Method.INTEGER and is_plain_layer(op) and (bias := bias_of(op)):
-            least = np.abs(elements(graph.model, bias)) / (scales[data_of(op)].step * 2**30)
+            least = np.abs(elements(graph.model, bias)) / (scales[data_of(op)].scale * 2**30)
             other = found.get(op.inputs[1].buffer, least)
             found[op.inputs[1].buffer] = np.maximum(least, other) if other.shape == least.shape else least
     return found
@@ -39,7 +38,7 @@ def convert(graph: Graph, plan: Plan, scales: Mapping[Place, Scale], rounder: Ro
             return place[1]
         if place not in others:
             edit = Editor(reader or next(x for x in graph.ops.values() if x.subgraph == place[0]))
-            fields = _fields(scales[place]) if as_integers else {"type": type_code(np.dtype(np.float32))}
+            fields = scales[place].fields if as_integers else {"type": type_code(np.dtype(np.float32))}
             others[place] = edit.tensor(graph.tensor(place), "integers" if as_integers else "floats", **fields)
             name = "QUANTIZE" if as_integers else "DEQUANTIZE"
             position = edit.graph.operators.index(reader.raw) if reader else len(edit.graph.operators)
@@ -54,7 +53,7 @@ def convert(graph: Graph, plan: Plan, scales: Mapping[Place, Scale], rounder: Ro
             if (operand := (op.subgraph, index)) in operands[place] and not graph.tensor(operand).buffer:
                 op.raw.inputs[position] = in_form(operand, place in integer, op)
     for place in made_so:
-        vars(graph.tensor(place)).update(_fields(scales[place]))
+        vars(graph.tensor(place)).update(scales[place].fields)
     for place, op in graph.ops.items():
         if place in integer:
             _fit_kernel(op, scales[place])
@@ -66,7 +65,7 @@ def convert(graph: Graph, plan: Plan, scales: Mapping[Place, Scale], rounder: Ro
 
 
 def _cancel_conversions(model: ModelFile) -> None:
-    """Integers that become floats only to become integers again are read as they are, or rescaled in one step."""
+    """Integers that become floats only to become integers again are read as they are, or rescaled in one scale."""
     graph = Graph(model)
     for place, op in graph.ops.items():
         earlier = graph.writers.get(data_of(op)) if op.name == "QUANTIZE" else None
@@ -87,16 +86,12 @@ def _cancel_conversions(model: ModelFile) -> None:
                 read.update(raw.inputs)
 
 
-def _fields(scale: Scale) -> dict[str, Any]:
-    return {"type": type_code(np.dtype(scale.dtype)), "quantization": scaled_by(scale.step, scale.zero)}
-
-
 def _fit_kernel(op: Operator, scale: Scale) -> None:
     if op.name in ("ADD", "SUB"):
         op.options.potScaleInt16 = False
     elif (demanded := fixed_scale(op, scale.dtype)) and demanded != scale:
         edit, final = Editor(op), op.raw.outputs[0]
-        op.raw.outputs[0] = edit.tensor(op.outputs[0], "fixed", **_fields(demanded))
+        op.raw.outputs[0] = edit.tensor(op.outputs[0], "fixed", **demanded.fields)
         edit.after("QUANTIZE", [op.raw.outputs[0]], final)
 
 
@@ -115,7 +110,7 @@ def _round_constants(op: Operator, place: Place, scales: Mapping[Place, Scale], 
 
 
 def _round_layer(op: Operator, rounded: Rounded, data: Scale) -> None:
-    edit, weights, units = Editor(op), op.inputs[1], rounded.scales.ravel() * np.float32(data.step)
+    edit, weights, units = Editor(op), op.inputs[1], rounded.scales.ravel() * np.float32(data.scale)
     if (bias := corrected_bias(op, rounded)) is not None:
         whole = np.rint(bias.astype(np.float64) / units).astype(np.int64 if data.dtype == "int16" else np.int32)
         edit.read(bias_position(op), edit.constant(weights, "bias", whole, scaled_by(units)))

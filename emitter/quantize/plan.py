@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from jax2tflite.emitter import targets
 from jax2tflite.emitter.ir.grids import is_from_integers
-from jax2tflite.emitter.quantize import hazards, sensitivity
+from jax2tflite.emitter.passes.quantize import hazards
+from jax2tflite.emitter.quantize import sensitivity
 from jax2tflite.emitter.quantize.graph import Graph, Place, is_plain_layer, keeps_channels, size_of, weights_of
 from jax2tflite.emitter.tflite import Operator, shape_of, type_of
 from jax2tflite.schemas import Options, Precision
@@ -18,7 +19,6 @@ AFTER_A_FLOAT = "It reads the result of an op in float, which is rounded only by
 _MASK = 1e8
 _LARGEST_HALF = 65504
 _PRECISIONS: dict[str, Precision] = {"float16": "float16", "int4_weights": "int4"}
-_LOGARITHM = "A logarithm follows, which magnifies the small numbers that rounding loses."
 
 
 class Method(enum.Enum):
@@ -63,27 +63,29 @@ Plan = dict[Place, Choice]
 
 
 class Planner:
-    """`doubts` are the inputs whose range is not known. The `drowned` layers must not round their data at all."""
+    """`unknown` has the inputs whose range is not known. The `low_snr` layers must not round their data at all."""
 
     def __init__(
-        self, graph: Graph, options: Options, doubts: Mapping[Place, str], drowned: Set[Place] = frozenset()
+        self, graph: Graph, options: Options, unknown: Mapping[Place, str], low_snr: Set[Place] = frozenset()
     ) -> None:
         self.graph, self.options, self._target = graph, options, targets.named(options.target)
-        self.integer = "int16" if options.quantize == "int16x8" else "int8"
-        self._delicate = hazards.before_a_logarithm(graph) if options.quantize != "float16" else set()
-        self.kept_wide = hazards.unbounded(graph, doubts)
+        self.integer, self._drowned = "int16" if options.quantize == "int16x8" else "int8", low_snr
+        values = graph.unguarded if options.learns else []
+        self._before_logarithms = graph.by_operator(hazards.before_a_logarithm(values))
+        unsafe = hazards.unknown_ranges(values, {graph.model.values[place]: why for place, why in unknown.items()})
+        self.kept_wide = graph.by_operator(unsafe | hazards.overflowing(values, self.integer))
         """The ops that must not compute on integers, and why. Calibration adds to them."""
-        self._drowned = drowned
         self._wider = self._worth_more_bits() if options.quantize in ("int8_weights", "int4_weights", "auto") else {}
 
     def plan(self, wishes: Mapping[Place, Wish]) -> Plan:
         """What is in float stays so up to the next layer. That spares conversions, and norms lose most by rounding."""
         plan, floats = {}, set[Place]()
-        usual = Wish(_PRECISIONS.get(self.options.quantize, "int8"), "")
+        usual = _PRECISIONS.get(self.options.quantize, "int8")
         for place, op in self.graph.ops.items():
-            precision, reason = wishes.get(place, Wish("float32", _LOGARITHM) if place in self._delicate else usual)
-            if place not in wishes and place not in self._delicate:
-                precision = self._wider.get(place, precision)
+            default = Wish(self._wider.get(place, usual), "")
+            if place in self._before_logarithms:
+                default = Wish("float32", self._before_logarithms[place])
+            precision, reason = wishes.get(place, default)
             if precision == "int4" and op.name == "CONV_2D" and place not in wishes:
                 precision = "int8"  # which is much faster there
             if op.name in ("QUANTIZE", "DEQUANTIZE"):
@@ -160,8 +162,6 @@ class Planner:
             return "tflite-runtime 2.14 does not multiply batches of int16 by int8."
         if op.kernel.is_layer and not (not op.inputs[0].buffer if op.name == "BATCH_MATMUL" else is_plain_layer(op)):
             return "Its integer kernel needs computed data, and constant weights."
-        if hazards.overflows(graph, op, integer):
-            return f"It adds up so many numbers that its {integer} kernel could overflow."
         for constant in (x for x in map(graph.tensor, operands) if x.buffer):
             if reason := out_of_reach(graph.largest(constant)):
                 return reason

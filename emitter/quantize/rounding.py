@@ -7,11 +7,12 @@ from collections.abc import Hashable, Mapping, Sequence
 import ml_dtypes
 import numpy as np
 
-from jax2tflite.emitter.ir import Array
+from jax2tflite.emitter.ir import Array, Value
 from jax2tflite.emitter.ir.grids import exact_scales
-from jax2tflite.emitter.quantize.calibration import Moments, Progress
+from jax2tflite.emitter.passes.quantize.statistics import Moments
+from jax2tflite.emitter.quantize.calibration import Progress
 from jax2tflite.emitter.quantize.editing import elements
-from jax2tflite.emitter.quantize.graph import Graph, Place, place_of, weights_of
+from jax2tflite.emitter.quantize.graph import Graph, Place, weights_of
 from jax2tflite.emitter.quantize.plan import INT4_BLOCK
 from jax2tflite.emitter.tflite import Operator, shape_of
 
@@ -43,7 +44,7 @@ class Rounded:
 class Rounder:
     """Rounds each buffer once, however many ops read it."""
 
-    def __init__(self, graph: Graph, moments: Mapping[Place, Moments], tell: Progress) -> None:
+    def __init__(self, graph: Graph, moments: Mapping[Value, list[Moments]], tell: Progress) -> None:
         self._graph, self._moments, self._tell = graph, moments, tell
         self._done: dict[Hashable, Rounded] = {}
         self.least_scales: dict[int, Array] = {}
@@ -53,9 +54,11 @@ class Rounder:
         op = self._graph.layers[place]
         weights, axes = weights_of(op), shared_axes(op)
         if (key := (weights.buffer, shape_of(weights), axes, bits)) not in self._done:
-            uses = (use for use in self._graph.uses[weights.buffer] if place_of(use) in self._moments)
-            uses = (use for use in uses if shape_of(use.inputs[1]) == key[1] and shared_axes(use) == axes)
-            moments = [self._moments[place_of(use)] for use in uses]
+            uses = (use for use in self._graph.uses[weights.buffer] if self._graph.weights_value(use) in self._moments)
+            alike = (use for use in uses if shape_of(use.inputs[1]) == key[1] and shared_axes(use) == axes)
+            moments = [
+                x for value in dict.fromkeys(map(self._graph.weights_value, alike)) for x in self._moments[value]
+            ]
             self._tell(f"layer {list(self._graph.layers).index(place) + 1} of {len(self._graph.layers)}")
             data = elements(op.model, weights)
             if bits == 4:

@@ -1,7 +1,6 @@
 """Gives each tensor of the integer ops its scale, and keeps in float those that cannot bear one."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,21 +8,14 @@ import numpy as np
 
 from jax2tflite.emitter import targets
 from jax2tflite.emitter.ir import Array
-from jax2tflite.emitter.quantize.calibration import Moments, Spread
-from jax2tflite.emitter.quantize.editing import elements
-from jax2tflite.emitter.quantize.graph import (
-    MOVES,
-    Graph,
-    Partition,
-    Place,
-    data_of,
-    keeps_channels,
-    place_of,
-    weights_of,
-)
+from jax2tflite.emitter.passes.quantize.patterns import is_channelwise
+from jax2tflite.emitter.passes.quantize.smoothing import Partition
+from jax2tflite.emitter.passes.quantize.statistics import Moments, column_energies
+from jax2tflite.emitter.quantize.calibration import Spread
+from jax2tflite.emitter.quantize.editing import elements, scaled_by
+from jax2tflite.emitter.quantize.graph import MOVES, Graph, Place, data_of, keeps_channels, place_of
 from jax2tflite.emitter.quantize.plan import Method, Plan, Planner, Wish, out_of_reach
-from jax2tflite.emitter.quantize.smoothing import keeps_last_axis
-from jax2tflite.emitter.tflite import Operator, type_of
+from jax2tflite.emitter.tflite import Operator, type_code, type_of
 
 _RUINED, _POOR, _GOOD = 12.0, 20.0, 33.0
 """In dB: what a tensor must keep in a chain of integer ops, as a raw input, and where float ops follow anyway."""
@@ -31,15 +23,16 @@ _CLIPPING = 4
 """How much more an error from clipping counts, since only each row's extreme is known."""
 _SHARES = np.arange(6, 29) / 20
 """The ranges that are tried, beside the one that was seen."""
+_PER_CHANNEL = ("ADD", "SUB", "MUL", "DIV", "GELU", "RELU", "RESHAPE")
 _FEWEST_ROWS = 8
 """To tell what varies from what does not."""
 
 
 class Scale(NamedTuple):
-    """real = step * (stored - zero)"""
+    """real = scale * (stored - zero_point)"""
 
-    step: float
-    zero: int
+    scale: float
+    zero_point: int
     dtype: str
 
     @classmethod
@@ -48,21 +41,26 @@ class Scale(NamedTuple):
         low, high = min(low, 0), max(high, 0)
         if dtype == "int16":
             return cls(float(np.float32(max(-low, high, 1e-9) / 32767)), 0, dtype)
-        step = float(np.float32(max(high - low, 1e-9) / 255))
-        return cls(step, round(-128 - low / step), dtype)
+        scale = float(np.float32(max(high - low, 1e-9) / 255))
+        return cls(scale, round(-128 - low / scale), dtype)
 
     @classmethod
     def of(cls, tensor: Any) -> "Scale":
         return cls(float(tensor.quantization.scale[0]), int(tensor.quantization.zeroPoint[0]), type_of(tensor))
 
+    @property
+    def fields(self) -> dict[str, Any]:
+        """The type and quantization parameters of a tensor."""
+        return {"type": type_code(np.dtype(self.dtype)), "quantization": scaled_by(self.scale, self.zero_point)}
+
     def stored(self, real: Array) -> Array:
         limits = np.iinfo(self.dtype)
         return np.asarray(
-            np.clip(np.rint(real / np.float32(self.step)) + self.zero, limits.min, limits.max), self.dtype
+            np.clip(np.rint(real / np.float32(self.scale)) + self.zero_point, limits.min, limits.max), self.dtype
         )
 
     def error(self, real: Array) -> Array:
-        return (self.stored(real).astype(np.float32) - self.zero) * np.float32(self.step) - real
+        return (self.stored(real).astype(np.float32) - self.zero_point) * np.float32(self.scale) - real
 
 
 def fixed_scale(op: Operator, dtype: str) -> Scale | None:
@@ -133,32 +131,27 @@ class Scaler:
         )
 
     def _scales(self, plan: Plan, places: Sequence[Place]) -> dict[Place, Scale]:
-        graph, sets = self._graph, Partition[Place]()
+        graph, shared = self._graph, list[Sequence[Place]]()
         ranges = {place: [self._ranges.get(place, (0.0, 0.0))] for place in places}
         demanded = {place: scale for place, scale in self._trained.items() if place in ranges}
         for place, op in graph.ops.items():
             if plan[place].method is Method.INTEGER and op.name in MOVES:
-                sets.join([place, *graph.computed(op)])
+                shared.append([place, *graph.computed(op)])
                 constants = (graph.constant(x) for x in graph.floats(op) if graph.tensor(x).buffer)
                 ranges[place] += [(float(x.min()), float(x.max())) for x in constants]
             elif plan[place].method is Method.INTEGER and (scale := fixed_scale(op, self._dtype)):
                 demanded[place] = scale
-        for pair in self._pairs:
-            if all(place in ranges for place in pair):
-                sets.join(pair)
-        members = defaultdict(list)
-        for place in places:
-            members[sets[place]].append(place)
+        sets = Partition([*shared, *(pair for pair in self._pairs if all(place in ranges for place in pair))])
 
         scales: dict[Place, Scale] = {}
-        for group in members.values():
+        for group in sets.grouped(places):
             bounds = np.nan_to_num([each for place in group for each in ranges[place]])
             scale = Scale.covering(bounds.min(), bounds.max(), self._dtype)
             seen = np.nan_to_num([self._spreads[place].bounds for place in group if place in self._spreads] or [(0, 0)])
             for place in filter(demanded.__contains__, group):
                 is_alone = len(group) == 1 and place in self._trained and len(graph.readers[place]) == 1
                 held = np.append(seen, [each for member in group for each in ranges[member][1:]])
-                if is_alone or np.abs(demanded[place].error(held)).max() <= 1.01 * demanded[place].step:
+                if is_alone or np.abs(demanded[place].error(held)).max() <= 1.01 * demanded[place].scale:
                     scale = demanded[place]
             scales |= dict.fromkeys(group, scale)
         return scales
@@ -196,17 +189,12 @@ class Scaler:
         return -10 * math.log10(np.mean(noise / np.maximum(signal, floor)) if by_row else noise.sum() / signal.sum())
 
 
-def drowned_layers(graph: Graph, moments: Mapping[Place, Moments]) -> Iterator[Place]:
-    """The first layers whose data varies so little, beside its offset, that rounding each row would drown that."""
-    raw = graph.raw()
-    for place, each in moments.items():
-        op = graph.layers[place]
-        if graph.computed(op)[0] in raw and each.count >= _FEWEST_ROWS:
-            columns = _column_energies(op)
-            variance = np.maximum(each.energy - each.mean**2, 0).reshape(-1, len(columns)).mean(0)
-            noise = (np.ptp(np.append(each.mean, 0)) / 255) ** 2 / 12
-            if variance @ columns < 10 ** (_GOOD / 10) * noise * columns.sum():
-                yield place
+def has_low_snr(weights: Array, moments: Moments) -> bool:
+    """Whether a layer's data varies so little, relative to its offset, that rounding each row would lose the signal."""
+    columns = column_energies(weights)
+    variance = np.maximum(moments.energy - moments.mean**2, 0).reshape(-1, len(columns)).mean(0)
+    noise = (np.ptp(np.append(moments.mean, 0)) / 255) ** 2 / 12
+    return moments.count >= _FEWEST_ROWS and bool(variance @ columns < 10 ** (_GOOD / 10) * noise * columns.sum())
 
 
 def _trained_scales(graph: Graph) -> Iterator[tuple[Place, Scale]]:
@@ -244,19 +232,15 @@ def _clipped(extremes: Array, limits: Array, scatter: float) -> Array:
     return np.asarray(_CLIPPING * seen + scatter**2 * np.exp(-room / (scatter or 1)))
 
 
-def _column_energies(op: Operator) -> Array:
-    weights = elements(op.model, weights_of(op))
-    weights = weights.reshape(-1, weights.shape[-1])
-    return np.asarray(np.einsum("nk,nk->k", weights, weights), np.float64)
-
-
 def _importance(graph: Graph) -> dict[Place, Array]:
     """For each channel of a tensor, the share of an error's energy that reaches the next layers, if that is plain."""
     found: dict[Place, Array] = {}
     for place, op in reversed(graph.ops.items()):
         if keeps_channels(op):
-            shares = _column_energies(op)
-        elif place in found and (op.name in ("ADD", "SUB", "MUL", "DIV", "GELU") or keeps_last_axis(graph, op)):
+            shares = column_energies(elements(graph.model, op.inputs[1]))
+        elif place in found and (
+            op.name in _PER_CHANNEL or ((x := graph.model.values.get(place)) and is_channelwise(x))
+        ):
             shares = found[place]
             for constant in (graph.constant(x) for x in graph.floats(op) if graph.tensor(x).buffer):
                 if op.name in ("MUL", "DIV") and constant.size == len(shares) and np.all(constant):

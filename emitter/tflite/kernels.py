@@ -156,6 +156,7 @@ KERNELS = (
     Kernel("LEAKY_RELU", ops.LeakyRelu, _FLOAT, options=lambda x: schema.LeakyReluOptionsT(x.alpha), since={2: "2.3"}),
     Kernel("GELU", ops.Gelu, _FLOAT, options=lambda x: schema.GeluOptionsT(x.approximate), integer={"int8": 2},
            since={1: "2.9"}),
+    Kernel("FAKE_QUANT", ops.FakeQuantize, _FLOAT, options=lambda x: schema.FakeQuantOptionsT(x.low, x.high, 8)),
     Kernel("REAL", ops.Real, since={1: "2.5"}),
     Kernel("IMAG", ops.Imag, since={1: "2.5"}),
     Kernel("CAST", ops.Cast, needs=_cast_version,

@@ -40,11 +40,14 @@ def convert(
     entries = derived.served(steps, options, limits)
     extra = [derived.calibrating(steps, text.window, options, limits)] if options.learns else []
 
-    optimized = compiler.optimize([entry.program for entry in entries + extra], options)
+    budgeted = with_a_budget(options) if extra else options
+    quantizer = quantize.Quantizer(entries + extra, budgeted, _samples(extra, text), stage)
+    optimized = compiler.optimize([entry.program for entry in entries + extra], options, quantizer.passes)
     programs = list(map(storage.safe_in_place, optimized))
     copied = [entry.name for entry, before, after in zip(entries, optimized, programs) if after is not before]
     stage("emit")
-    model = compiler.emit(entries + extra, compiler.fit(programs, options), options)
+    programs = compiler.fit(programs, options)
+    model = compiler.emit(entries + extra, programs, options)
     report = unchecked(entries, asked, converted=True)
     report.language = facts
     report.notes += _advice(entries, copied, facts, tokenizer)
@@ -54,7 +57,7 @@ def convert(
         report.notes += notes
     else:
         stage("quantize")
-        model = _quantized(model, extra, text, options, report, stage)
+        model = _quantized(quantizer.quantize(model, programs), extra, text, report)
 
     with tempfile.TemporaryDirectory(prefix="litertlm-") as folder:
         model.write(path := Path(folder, "model.tflite"))
@@ -102,16 +105,17 @@ def _advice(entries: Sequence[Entry], copied: Sequence[str], facts: Language, to
     return notes
 
 
-def _quantized(
-    model: ModelFile, extra: Sequence[Entry], text: Text, options: Options, report: Report, stage: Progress
-) -> ModelFile:
-    """The signature that it learns through is the last, and does not stay in the model."""
+def _samples(extra: Sequence[Entry], text: Text) -> dict[str, list[dict[str, np.ndarray]]]:
     samples = {}
     for entry in extra:
         positions = np.arange(entry.inputs[0].shape[1], dtype=np.int32)
         rows = np.array(text.to_learn_from(len(positions)), np.int32)
         samples[entry.name] = [{"tokens": row[None], "input_pos": positions} for row in rows]
-    done = quantize.quantize(model, with_a_budget(options), samples, stage)
+    return samples
+
+
+def _quantized(done: quantize.Quantized, extra: Sequence[Entry], text: Text, report: Report) -> ModelFile:
+    """The calibration signature is the last, and does not stay in the model."""
     report.quantization = done.facts
     report.notes += done.notes
     if extra:

@@ -145,6 +145,17 @@ class Gelu(Unary, keeps_nan=_ON_CPUS):
         return x * np.vectorize(math.erfc, otypes=[float])(-x / math.sqrt(2)) / 2
 
 
+class FakeQuantize(Unary):
+    """Clips to [low, high], and rounds to the nearest of 256 evenly spaced levels. Requires that 0 is one of them."""
+
+    low: float
+    high: float
+
+    def evaluate(self, *arrays: Array) -> Any:
+        scale = (self.high - self.low) / 255
+        return np.clip(np.rint(arrays[0] / scale) * scale, self.low, self.high)
+
+
 class Select(Elementwise, numpy=np.where, keeps_nan=_ALWAYS):
     condition: Value
     yes: Value

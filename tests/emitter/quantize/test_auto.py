@@ -86,7 +86,7 @@ def test_what_auto_and_recipes_refuse():
 def test_a_long_run_says_how_far_it_is(monkeypatch):
     told, clock = [], iter([0, 1, 3, 3, 4])
     monkeypatch.setattr(calibration.time, "monotonic", lambda: next(clock))
-    tell = calibration.now_and_then(stage := Stopwatch(told.append))
+    tell = calibration.throttled(stage := Stopwatch(told.append), "quantize")
     for number in (1, 2, 3):
         tell(f"sample {number}")
     monkeypatch.undo()

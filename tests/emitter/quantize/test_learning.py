@@ -5,8 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax2tflite.emitter.quantize import calibration
-from jax2tflite.emitter.quantize.calibration import Moments, Spread
+from jax2tflite.emitter.passes.quantize import statistics
+from jax2tflite.emitter.passes.quantize.statistics import Moments
+from jax2tflite.emitter.quantize.calibration import Spread
 from jax2tflite.emitter.quantize.rounding import _to_int4, _to_int8
 from jax2tflite.emitter.quantize.scales import _range_of
 from tests.emitter.quantize.models import Subject, conv, decibels, weight
@@ -75,7 +76,7 @@ def test_residual_sums_and_gates_spend_no_steps_on_what_they_flatten():
 
 @pytest.mark.parametrize("bits", [4, 8])
 def test_rounding_with_feedback_beats_rounding_to_nearest_on_new_rows(bits, monkeypatch):
-    monkeypatch.setattr(calibration, "_WIDEST_BLOCK", 48)
+    monkeypatch.setattr(statistics, "_WIDEST_BLOCK", 48)
     rows, weights = rand(1000, 8) @ rand(8, 96, seed=1) + rand(1000, 96, seed=2) / 4 + 1, rand(24, 96, seed=3)
     moments = Moments.empty(96, with_products=True)
     moments.add(rows[:500])

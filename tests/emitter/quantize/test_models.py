@@ -91,7 +91,7 @@ def test_op_versions_are_those_of_the_quantized_kernels():
     assert versions(cnn().model(quantize="int8_weights")[0]).items() >= {"FULLY_CONNECTED": 9, "CONV_2D": 5}.items()
     model, report = cnn().model(samples=[], quantize="int8_weights", target="litert")
     assert (versions(model)["FULLY_CONNECTED"], report.model.oldest_runtime) == (12, "2.17.0")
-    assert "MUL" not in model.ops
+    assert model.counts["MUL"] == cnn().model()[0].counts["MUL"]
     assert cnn().snr(model) > 30
 
 

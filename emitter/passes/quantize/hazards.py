@@ -1,0 +1,92 @@
+"""Finds the values that are unsafe in integers, however good the samples look, and gives the reason for each.
+
+Each function takes all values of a model's programs before the guards, inputs first.
+"""
+
+from collections.abc import Mapping
+
+from jax2tflite.emitter.ir import BOOL, Value, Values, dims, ops
+from jax2tflite.emitter.passes.quantize.patterns import Moving, activation_of, kind_of, readers_of
+
+_DYNAMIC = "Its range depends on a symbolic size, so no sample bounds it. `dims` pins the size."
+_LOGARITHM = "A logarithm follows, which magnifies the small numbers that rounding loses."
+_Bounded = ops.Tanh | ops.Logistic | ops.Sin | ops.Cos
+_Magnitude = ops.Square | ops.Sqrt | ops.Abs
+_Linear = Moving | ops.Add | ops.Sub | ops.Neg
+
+
+def unknown_ranges(values: Values, inputs: Mapping[Value, str]) -> dict[Value, str]:
+    """Ops whose range depends on a dynamic dimension or on one of `inputs`, up to the next norm or bounded function."""
+    unknown, found, sizes = dict(inputs), {}, set[Value]()
+    for node in values:
+        carried = node.sources if isinstance(node, ops.Movement) else node.inputs
+        is_size = isinstance(node, ops.Sizes | ops.ShapeOf) or (isinstance(node, ops.Iota) and not node.is_fixed)
+        if node.is_discrete and node.dtype != BOOL and (is_size or not sizes.isdisjoint(carried)):
+            sizes.add(node)
+        is_dynamic = not dims.is_static(_summed_sizes(node)) or (isinstance(node, ops.Cast) and node.x in sizes)
+        if reason := _DYNAMIC if is_dynamic else next((unknown[x] for x in node.inputs if x in unknown), ""):
+            found[node] = reason
+            is_norm = kind_of(node) is ops.Mul and any(isinstance(x, ops.Rsqrt) for x in node.inputs)
+            if isinstance(node, ops.Control) or not (node.is_discrete or is_norm or isinstance(node, _Bounded)):
+                unknown[node] = reason
+    return found
+
+
+def overflowing(values: Values, integer: str) -> dict[Value, str]:
+    """Reductions whose 32-bit accumulator may not hold the sum."""
+    most = 2**31 // (2**15 if integer == "int16" else 2**8)
+    sums = (x for x in values if isinstance(x, ops.Reduction | ops.AveragePool) and dims.is_static(_summed_sizes(x)))
+    reason = f"It adds up so many numbers that its {integer} kernel could overflow."
+    return {x: reason for x in sums if dims.product(_summed_sizes(x)) >= most}
+
+
+def _summed_sizes(node: Value) -> dims.Shape:
+    match node:
+        case ops.Sum(x, axes) | ops.Mean(x, axes) | ops.Product(x, axes):
+            return tuple(x.shape[axis] for axis in axes)
+        case ops.Cumsum(x, axis):
+            return (x.shape[axis],)
+        case ops.AlongRows(x) | ops.MatrixProduct(x):
+            return x.shape[-1:]
+        case ops.SegmentSum(_, segments):
+            return segments.shape
+    return node.window if isinstance(node, ops.AveragePool) else ()
+
+
+def before_a_logarithm(values: Values) -> dict[Value, str]:
+    """The ops that compute a logarithm's operand, back to the last activation or norm: a spectrum and its mel bands."""
+    found, squared, readers = dict[Value, str](), set[Value](), readers_of(values)
+    for node in reversed(values):
+        users = [x for x in readers[node] if not x.is_discrete]
+        if users and all(_takes_magnitude(x) or (x in squared and _is_linear_in(x, node)) for x in users):
+            squared.add(node)
+        is_needed = not node.is_discrete and any(isinstance(x, ops.Log) or x in found for x in users)
+        if is_needed and _keeps_small_numbers(node, node in squared):
+            found[node] = _LOGARITHM
+    return found
+
+
+def _keeps_small_numbers(node: Value, is_squared: bool) -> bool:
+    if isinstance(node, ops.Layer | ops.MatrixProduct):
+        # Sums of both signs are not small by design, unless they are squared, as a Fourier transform's are.
+        weights = (x for x in node.inputs[:2] if x.is_constant)
+        return not activation_of(node) and (is_squared or any(x.data.min() >= 0 for x in weights))
+    return _is_scaling(node) or isinstance(node, _Linear | _Magnitude | ops.Sum | ops.Mean | ops.Minimum | ops.Cast)
+
+
+def _is_scaling(node: Value) -> bool:
+    """A product or quotient of one signal. JAX's `hypot` rescales its operands by a choice among constants."""
+    return isinstance(node, ops.Mul | ops.Div) and len({x for x in node.inputs if not _is_a_factor(x)}) == 1
+
+
+def _is_a_factor(x: Value) -> bool:
+    return x.is_constant or (isinstance(x, ops.Select) and _is_a_factor(x.yes) and _is_a_factor(x.no))
+
+
+def _takes_magnitude(node: Value) -> bool:
+    return isinstance(node, _Magnitude) or (isinstance(node, ops.Mul) and node.x is node.y)
+
+
+def _is_linear_in(node: Value, operand: Value) -> bool:
+    is_data = isinstance(node, ops.Layer | ops.MatrixProduct) and node.x is operand
+    return is_data or _is_scaling(node) or issubclass(kind_of(node), _Linear)

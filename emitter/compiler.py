@@ -15,10 +15,8 @@ from jax2tflite.emitter.passes.fuse import norms, patterns, pools, products, res
 from jax2tflite.emitter.passes.legalize import carriers, complex_pairs, empty_tensors, guards, integers, narrowing
 from jax2tflite.emitter.passes.legalize import ranks, results, sizes
 from jax2tflite.emitter.passes.loops import cleanup, induction, writes
-from jax2tflite.emitter.tflite import ModelFile
-from jax2tflite.emitter.tflite.patches.aliases import protect_aliases
-from jax2tflite.emitter.tflite.patches.outputs import fit_to_buffers
-from jax2tflite.schemas import Options
+from jax2tflite.emitter.tflite import ModelFile, patches
+from jax2tflite.schemas import Options, Unsupported
 
 BACKENDS = {"direct": "jax2tflite.emitter.backends.direct", "tf": "jax2tflite.emitter.backends.tensorflow.converter"}
 
@@ -39,7 +37,7 @@ _TIDY_LOOPS = [
 ]
 _CHOOSE_KERNELS = [
     Pass("deduplicate weights", LEGALIZED, sharing.deduplicate_weights, jointly=True),
-    Pass("fold dequantized weights", LEGALIZED, Rules(integer_weights), when=lambda x: not x.is_plain_tensorflow),
+    Pass("fold dequantized weights", LEGALIZED, Rules(integer_weights), when=lambda x: x.uses_tflite_kernels),
     # Integer products may become float ones, which the passes below should see.
     Pass("expand integer ops", LEGALIZED, integers.expand_integers),
     # Patterns are easier to see once reductions have their axes back.
@@ -80,6 +78,19 @@ def legalize(program: Program, options: Options) -> Program:
     """After this, all that remains converts."""
     program = dataclasses.replace(program, is_finite=not options.keeps_nan, is_strict=not is_fast(options))
     return run(_LEGALIZE, [program], options)[0]
+
+
+def legalize_all(entries: Sequence[Entry], options: Options) -> list[Program]:
+    """Raises one `Unsupported` with every obstacle of the import and of legalization."""
+    programs, obstacles = [], [obstacle for entry in entries for obstacle in entry.obstacles]
+    for entry in entries:
+        try:
+            programs.append(legalize(entry.program, options))
+        except Unsupported as refusal:
+            obstacles += refusal.obstacles
+    if obstacles:
+        raise Unsupported(obstacles)
+    return programs
 
 
 def optimize(programs: Sequence[Program], options: Options, quantizing: Sequence[Pass] = ()) -> list[Program]:
@@ -125,7 +136,7 @@ def emit(entries: Sequence[Entry], programs: Sequence[Program], options: Options
     model = ModelFile()
     for entry, program in zip(entries, programs):
         subgraph = backend.emit(program, entry.example, model)
-        fit_to_buffers(model, subgraph)
+        patches.apply("signature", model, subgraph)
         model.add_signature(entry.name, subgraph, list(program.inputs), list(program.outputs))
-    protect_aliases(model)
+    patches.apply("emitted", model)
     return model

@@ -1,6 +1,6 @@
 """What a report says whether or not parity is checked."""
 
-import sys
+import importlib
 import time
 from collections.abc import Callable, Sequence
 
@@ -35,7 +35,7 @@ class Stopwatch:
 def unchecked(entries: Sequence[Entry], options: Options, *, converted: bool) -> Report:
     versions = {"jax2tflite": VERSION, "jax": JAX_VERSION}
     if converted and options.backend == "tf":
-        versions["tensorflow"] = sys.modules["tensorflow"].__version__  # the back end has loaded it
+        versions["tensorflow"] = importlib.import_module("tensorflow").__version__
     if exporters := sorted({entry.artifact.jax_version for entry in entries if entry.artifact.jax_version}):
         versions["jax, of the export"] = ", ".join(exporters)
     return Report(

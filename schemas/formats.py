@@ -4,20 +4,15 @@ from collections.abc import Sequence
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
+from jax2tflite.schemas import declarations
+
 
 class Format(NamedTuple):
     media_type: str
     extension: str
 
 
-FORMATS = {
-    "tflite": Format("application/octet-stream", ".tflite"),
-    "saved_model": Format("application/zip", ".zip"),
-    "graph_def": Format("application/octet-stream", ".pb"),
-    "tfjs": Format("application/zip", ".zip"),
-    "c_header": Format("text/x-c", ".h"),
-    "litertlm": Format("application/octet-stream", ".litertlm"),
-}
+FORMATS = {name: Format(each.media_type, each.extension) for name, each in declarations.FORMATS.items()}
 
 
 def download_name(artifacts: Sequence[str], extension: str) -> str:

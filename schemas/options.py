@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, field_validator, model_validator
 
 from jax2tflite.schemas import text
+from jax2tflite.schemas.declarations import FORMATS, TARGETS, Declaration, FormatName, TargetName
 from jax2tflite.schemas.problem import InvalidOption
 
 _PIN = r"\s*[A-Za-z_]\w*\s*=\s*[0-9]{1,9}\s*"
@@ -16,7 +18,11 @@ _RESERVED_ENTRIES = ("", PROVENANCE_ENTRY, "min_runtime_version", "buffer_locati
 _ENTRIES = TypeAdapter(dict[str, str])
 Precision = Literal["int4", "int8", "float16", "float32"]
 _RECIPE = TypeAdapter(dict[str, Precision])
-_QUANTIZED_ON = {"micro": ("int8", "int16x8"), **dict.fromkeys(("gpu", "web"), ("float16", "int8_weights", "int8"))}
+_DECLARED: dict[str, Mapping[str, Declaration]] = {"format": FORMATS, "target": TARGETS}
+
+
+def _any_of(option: str, values: Sequence[str]) -> str:
+    return f"{option}={' or '.join(filter(None, [', '.join(values[:-1]), values[-1]]))}"
 
 
 class Options(BaseModel):
@@ -40,7 +46,7 @@ class Options(BaseModel):
     float64: Literal["refuse", "narrow"] = Field(
         "refuse", description="TFLite has no float64 arithmetic. `narrow` computes it in float32."
     )
-    target: Literal["portable", "litert", "gpu", "micro", "web"] = Field(
+    target: TargetName = Field(
         "portable",
         description="`portable` keeps to what tflite-runtime 2.14 runs; `litert` needs a current LiteRT; "
         "`gpu` suits its GPU accelerator, `micro` TFLite Micro, and `web` LiteRT.js.",
@@ -71,7 +77,7 @@ class Options(BaseModel):
     max_kl: float | None = Field(
         None, ge=0, description="The KL divergence from JAX's logits, in nats, that a quantized model may have."
     )
-    format: Literal["tflite", "saved_model", "graph_def", "tfjs", "c_header", "litertlm"] = Field(
+    format: FormatName = Field(
         "tflite",
         description="What to return. `saved_model` (a zip), `graph_def` and `tfjs` (a zip) are plain TF ops. "
         "`litertlm` is a chat model for LiteRT-LM, and needs `tokenizer`.",
@@ -113,23 +119,13 @@ class Options(BaseModel):
         return given
 
     @model_validator(mode="after")
-    def _plain_tensorflow_is_not_tflite(self) -> Options:
-        needed = {"backend": "tf", "quantize": "none", "target": "portable"}
-        unmet = [name for name, value in needed.items() if getattr(self, name) != value]
-        if self.is_plain_tensorflow and unmet:
-            given = " and ".join(f"{name}={getattr(self, name)}" for name in unmet)
-            remedy = " and ".join(f"{name}={needed[name]}" for name in unmet)
-            raise ValueError(f"format={self.format} is plain TensorFlow, and {given} is for TFLite. Pass {remedy}.")
-        return self
-
-    @model_validator(mode="after")
-    def _litert_lm_runs_it(self) -> Options:
-        if self.format == "litertlm" and self.target not in ("portable", "litert"):
-            raise ValueError(f"format=litertlm is made and checked for the CPU. Leave target={self.target} out.")
-        if self.format == "litertlm" and self.is_calibrated:
-            raise ValueError(
-                f"format=litertlm computes in float, and quantize={self.quantize} does not. Use int8_weights."
-            )
+    def _the_format_and_the_target_accept_them(self) -> Options:
+        for kind, declarations in _DECLARED.items():
+            declared = declarations[name := getattr(self, kind)]
+            if unmet := [option for option, values in declared.accepts.items() if getattr(self, option) not in values]:
+                given = " and ".join(f"{option}={getattr(self, option)}" for option in unmet)
+                remedy = " and ".join(_any_of(option, declared.accepts[option]) for option in unmet)
+                raise ValueError(f"{kind}={name} {declared.restriction}, so it does not take {given}. Pass {remedy}.")
         return self
 
     @property
@@ -137,15 +133,15 @@ class Options(BaseModel):
         """The options that would have no effect beside these, each with what it needs. The page hides them."""
         is_quantized = self.quantize != "none"
         needs = {
-            "cpu_fallback": (self.target == "gpu", "target=gpu"),
             "quantize_io": (self.is_calibrated, "quantize=int8 or quantize=int16x8"),
             **dict.fromkeys(("quantize_skip", "quantize_recipe"), (is_quantized, "`quantize`")),
             **dict.fromkeys(("min_snr", "min_top1", "max_kl"), (is_quantized, "`quantize`")),
             **dict.fromkeys(("rtol", "atol"), (not is_quantized, "quantize=none; `min_snr` takes its place")),
-            "gradient": (self.format in ("tflite", "c_header"), "format=tflite or c_header"),
-            "metadata": (not self.is_plain_tensorflow, "format=tflite, c_header or litertlm"),
-            "c_name": (self.format == "c_header", "format=c_header"),
         }
+        for kind, declarations in _DECLARED.items():
+            for option in dict.fromkeys(option for each in declarations.values() for option in each.options):
+                names = [name for name, each in declarations.items() if option in each.options]
+                needs[option] = (getattr(self, kind) in names, _any_of(kind, names))
         return {name: need for name, (is_met, need) in needs.items() if not is_met}
 
     @model_validator(mode="after")
@@ -153,17 +149,6 @@ class Options(BaseModel):
         given = (name for name in self.idle if getattr(self, name) != Options.model_fields[name].default)
         if idle := [f"`{name}` has no effect without {self.idle[name]}." for name in given]:
             raise ValueError(" ".join(idle))
-        return self
-
-    @model_validator(mode="after")
-    def _the_target_has_the_kernels(self) -> Options:
-        modes = _QUANTIZED_ON.get(self.target)
-        if modes and self.quantize not in ("none", *modes):
-            raise ValueError(
-                f"target={self.target} has no kernels for quantize={self.quantize}. It takes {', '.join(modes)}."
-            )
-        if self.target == "web" and self.quantize_io == "integer":
-            raise ValueError("LiteRT.js passes no int8 tensors. With target=web, leave `quantize_io` out.")
         return self
 
     @property
@@ -176,19 +161,19 @@ class Options(BaseModel):
 
     @property
     def takes_finite_inputs(self) -> bool:
-        """Whether no float input can be NaN or infinite: it becomes an integer, or is a chat model's own cache."""
-        return self.is_calibrated or self.format == "litertlm"
+        """Whether no float input can be NaN or infinite: it is quantized to an integer, or the format rules it out."""
+        return self.is_calibrated or FORMATS[self.format].finite_inputs
 
     @property
     def keeps_nan(self) -> bool:
         """Whether the model is promised to give JAX's result on any input, NaN and infinity included."""
-        has_xnnpack = self.target in ("portable", "litert") and not self.is_plain_tensorflow
-        return self.numerics == "strict" or (has_xnnpack and not self.takes_finite_inputs)
+        by_default = TARGETS[self.target].keeps_nan and self.uses_tflite_kernels
+        return self.numerics == "strict" or (by_default and not self.takes_finite_inputs)
 
     @property
     def runs_on_a_gpu(self) -> bool:
-        """Whether the parity check does."""
-        return self.target in ("gpu", "web") and self.parity != "off"
+        """Whether the parity check runs the model on a GPU."""
+        return TARGETS[self.target].needs_gpu and self.parity != "off"
 
     @property
     def learns(self) -> bool:
@@ -204,8 +189,8 @@ class Options(BaseModel):
         return [name.strip() for name in (self.quantize_skip or "").split(",") if name.strip()]
 
     @property
-    def is_plain_tensorflow(self) -> bool:
-        return self.format in ("saved_model", "graph_def", "tfjs")
+    def uses_tflite_kernels(self) -> bool:
+        return FORMATS[self.format].uses_tflite_kernels
 
     @classmethod
     def parse(cls, given: dict[str, Any]) -> Options:

@@ -1,30 +1,59 @@
-"""The formats besides .tflite: a C `header`, and `saved_model`, `graph_def` and `tfjs` of plain TensorFlow ops.
+"""What a conversion writes. Each value of the option `format` is a folder here, which defines a `FORMAT`.
 
-Each of those takes the optimized program that a .tflite would be made of, rewrites what its runtimes lack, and builds
-the graph as the tf back end does. TensorFlow is loaded when one is first asked for.
+No code outside this package asks which format is in use. A format's libraries load when it is first named.
 """
 
 import importlib
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Protocol, cast
+from typing import cast
 
+from jax2tflite.emitter import compiler
 from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.ir import Program
-from jax2tflite.schemas import Limits, Options
+from jax2tflite.emitter.parity.session import Session
+from jax2tflite.emitter.passes import Pass
+from jax2tflite.emitter.provenance import Provenance
+from jax2tflite.emitter.reporting import Progress
+from jax2tflite.files.scratch import scratch_folder
+from jax2tflite.schemas import InvalidOption, Options, Report
 
 
-class Format(Protocol):
-    """A module of this package, named after its value of the option `format`."""
+class Format(ABC):
+    """One conversion to a format. The pipeline calls `prepare`, `write` and, unless parity is off, `check`."""
 
-    def adapt(self, program: Program) -> Program:
-        """An optimized program, in the ops that the format's runtimes have. Refuses what they cannot express."""
+    def __init__(self, parity: Session, stage: Progress) -> None:
+        self.parity, self.options, self.limits, self.stage = parity, parity.options, parity.limits, stage
+        self.scratch = parity.stack.enter_context(scratch_folder())
+        self.entries: list[Entry] = []
+        """The model's signatures, once it is prepared."""
+        self.passes: Sequence[Pass] = ()
+        """Further passes for the optimizer to run before it adds guards."""
 
-    def write(
-        self, entries: list[Entry], programs: list[Program], output: Path, options: Options, limits: Limits
-    ) -> None:
-        """Takes the entries' adapted programs."""
+    def prepare(self, entries: list[Entry], samples: Sequence[Path], tokenizer: Mapping[str, Path]) -> list[Program]:
+        """Reads the request's other files, and returns the legalized programs to optimize."""
+        self.entries, programs = entries, compiler.legalize_all(entries, self.options)
+        self.parity.begin(entries, samples)
+        return programs
+
+    @abstractmethod
+    def write(self, programs: list[Program], report: Report, output: Path, source: Provenance) -> Path:
+        """Writes the optimized programs. Returns `output`, or a file that is moved there after the check."""
+
+    @abstractmethod
+    def check(self, report: Report) -> None:
+        """Runs what was written, and fills in the verdict."""
+
+    @classmethod
+    @abstractmethod
+    def validate(cls, entry: Entry, program: Program, options: Options) -> None:
+        """For `inspect`: raises `Unsupported` for the ops of a legalized program that `write` would refuse."""
+
+    def verify(self, entries: list[Entry], samples: Sequence[Path], report: Report, model: Path) -> None:
+        """Checks a model that another converter made."""
+        raise InvalidOption(f"verify checks a .tflite, not format={self.options.format}. Leave `format` out.")
 
 
-def named(name: str) -> Format:
-    return cast(Format, importlib.import_module(f"{__name__}.{name}"))
+def named(name: str) -> type[Format]:
+    return cast(type[Format], importlib.import_module(f"{__name__}.{name}").FORMAT)

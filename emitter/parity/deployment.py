@@ -1,24 +1,28 @@
-"""What whoever ships the model needs to know of it."""
+"""The report's deployment section: latency, XNNPACK's coverage, and the ops that other targets would not run."""
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 
-from jax2tflite.emitter import targets
 from jax2tflite.emitter.parity import costs
 from jax2tflite.emitter.parity.cases import Cases
 from jax2tflite.emitter.parity.tracing import Call
 from jax2tflite.emitter.runtimes import Interpreter, RunFailed, RuntimeMissing, bind
-from jax2tflite.emitter.tflite import ModelFile, Operator, operators
+from jax2tflite.emitter.tflite import Misfits, ModelFile, Operator, operators
 from jax2tflite.schemas import Deployment, Finding, Source
 
 _TIMING_SECONDS = 0.02
 _WORTH_A_BREAKDOWN = 1e-4
 
 
-def survey(model: ModelFile, interpreter: Interpreter, signatures: Sequence[Cases]) -> Deployment:
-    """`interpreter` has XNNPACK. What it delegates is seen and not predicted, but only in the first subgraph."""
-    facts = Deployment()
+def survey(
+    model: ModelFile, interpreter: Interpreter, signatures: Sequence[Cases], obstacles: Mapping[str, Misfits]
+) -> Deployment:
+    """`interpreter` uses XNNPACK, whose partitions are observed, but only in the first subgraph.
+
+    `obstacles` has the ops that other targets would not run, by their field in the report.
+    """
+    facts = Deployment.model_validate({field: _counted(ops) for field, ops in obstacles.items()})
     with contextlib.suppress(RunFailed, RuntimeMissing):
         for cases in signatures:
             run = interpreter.timed(cases.entry, cases.ordinary[0].sample.inputs, _TIMING_SECONDS)
@@ -30,8 +34,6 @@ def survey(model: ModelFile, interpreter: Interpreter, signatures: Sequence[Case
                 with contextlib.suppress(RunFailed):
                     call = Call(binding, cases.ordinary[0].sample.inputs)
                     facts.costs[cases.entry.name] = costs.measure(model, interpreter, call, run.seconds)
-    facts.gpu_obstacles = _counted([*(gpu := targets.named("gpu")).faults(model), *gpu.misfits(model)])
-    facts.micro_obstacles = _counted(targets.named("micro").misfits(model))
     return facts
 
 
@@ -49,7 +51,7 @@ def _left_out(model: ModelFile, partitions: Sequence[tuple[list[int], list[int]]
     return [op for op in main if op not in taken]
 
 
-def _counted(found: Iterable[tuple[Operator, str]]) -> list[Finding]:
+def _counted(found: Misfits) -> list[Finding]:
     """By line, the most frequent first. Each has the name stack of its first op."""
     counts: Counter[tuple[str, str | None, int | None, str]] = Counter()
     sources: dict[tuple[str, str | None, int | None, str], Source] = {}

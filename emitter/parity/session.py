@@ -4,23 +4,18 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 from typing import Self
 
-from jax2tflite.emitter import targets
 from jax2tflite.emitter.frontend.entry import Entry
-from jax2tflite.emitter.parity import conditions, culprit, deployment, divergence, foreign, quantized, wording
+from jax2tflite.emitter.parity import conditions, culprit, divergence, quantized, wording
 from jax2tflite.emitter.parity.cases import Cases
 from jax2tflite.emitter.parity.comparison import Closeness
-from jax2tflite.emitter.parity.matching import Matcher
 from jax2tflite.emitter.parity.samples import Sample, read_samples, write_sample
 from jax2tflite.emitter.parity.steadiness import Steadiness
-from jax2tflite.emitter.parity.tracing import Build, BuildTracer, Replay, Tracer
+from jax2tflite.emitter.parity.tracing import Replay, Tracer
 from jax2tflite.emitter.parity.trial import Trial
-from jax2tflite.emitter.runtimes import Compiled, Interpreter, Runtime, RuntimeMissing, Worker, arm
-from jax2tflite.emitter.targets.gpu import check as accelerated
-from jax2tflite.emitter.tflite import ModelFile, StoredModel
+from jax2tflite.emitter.runtimes import Interpreter, Runtime, RuntimeMissing
 from jax2tflite.schemas import Culprit, Limits, Options, Report
 
 Tracers = Callable[[Replay, Interpreter], Tracer]
@@ -30,8 +25,7 @@ Tracers = Callable[[Replay, Interpreter], Tracer]
 class Session:
     """Enter it first, `begin` once the artifacts are imported, and `check` when there is a model.
 
-    The interpreters load, and JAX runs, while the model is being made. With parity=off it only refuses
-    diverged weights.
+    JAX runs while the model is being made. With parity=off the session only refuses diverged weights.
     """
 
     options: Options
@@ -42,22 +36,8 @@ class Session:
         self.stack = contextlib.ExitStack()
         self._cases: list[Cases] = []
         self._gathering: list[Future[None]] = []
-        self._current = self._old = None
-        self._quantized_as: str | None = None
-        """For a model from elsewhere, the value of `quantize` that would make it."""
-        self._arm: list[Worker] = []
         self.samples: dict[str, list[Sample]] = {}
         """The user's, by signature."""
-        if self.is_on and self.options.format in ("tflite", "c_header"):
-            self._current = Worker.current(self.limits.run_seconds)
-            self.stack.callback(self._current.close)
-            has_old_runtime = targets.named(self.options.target).has_old_runtime
-            has_old_runtime &= self.options.quantize != "int4_weights"
-            if has_old_runtime and (old := Worker.old(self.limits.run_seconds)):
-                self._old = self.stack.enter_context(contextlib.closing(old))
-            for package in ("ai_edge_litert", "tflite_runtime")[: 1 + has_old_runtime]:
-                if emulated := arm.worker(package, self.limits.run_seconds):
-                    self._arm.append(self.stack.enter_context(contextlib.closing(emulated)))
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -86,44 +66,19 @@ class Session:
             each.result()
         return self._cases
 
-    def check_tflite(
+    def check(
         self,
         report: Report,
-        model: StoredModel,
-        graphs: ModelFile,
-        build: Build | None,
-        devices: Sequence[Runtime] = (),
+        runtimes: Sequence[Runtime],
+        tracer: Tracers | None = None,
+        quantized_as: str | None = None,
     ) -> None:
-        """`check` in the interpreters, with the facts for a deployer. A model from elsewhere has no `build`."""
-        if not self._current:
-            return
-        xnnpack = Interpreter("xnnpack", self._current, model, delegated=True)
-        runtimes: list[Runtime] = [xnnpack, Interpreter("builtin", self._current, model, delegated=False)]
-        if build and (reason := Compiled.obstacle(graphs)):
-            report.notes.append(reason)
-        elif build:
-            runtimes.append(Compiled("compiled_model", self._current, graphs, model.path))
-        runtimes += accelerated.loaded(devices, report)
-        suits_old = not quantized.has_int4(self.options, report)
-        if self._old and suits_old:
-            # Another converter never promised that its model runs there.
-            runtimes.append(Interpreter("tflite_runtime", self._old, model, True, is_decisive=build is not None))
-        for name, worker in zip(("arm_xnnpack", "arm_tflite_runtime")[: 1 + suits_old], self._arm):
-            runtimes.append(arm.Emulated(name, worker, model, True, is_decisive=bool(build) or name == "arm_xnnpack"))
-        tracer = partial(BuildTracer, build=build) if build else partial(Matcher, graphs=graphs)
-        self._quantized_as = None if build else foreign.quantization_of(graphs)
-        self.check(report, runtimes, tracer)
-        ran = {x.signature for x in report.checks if x.runtime == xnnpack.name and (x.outputs or not x.failed)}
-        if len(ran) == len(self._cases) and not any(x.status == "hang" and x.decisive for x in report.checks):
-            report.deployment = deployment.survey(graphs, xnnpack, self._cases)
-        accelerated.survey(report, runtimes, xnnpack, self._cases, self.options)
+        """Fill in the verdict and its grounds. The probes run on the first runtime.
 
-    def check(self, report: Report, runtimes: Sequence[Runtime], tracer: Tracers | None = None) -> None:
-        """Fill in the verdict and its grounds. The probes run on the first runtime."""
-        if not self.is_on:
-            return
+        For a quantized model from another converter, `quantized_as` is the value of `quantize` that would make it.
+        """
         trials = [
-            self._float_trial(cases, tracer)
+            self._float_trial(cases, tracer, quantized_as)
             if self.options.quantize == "none"
             else quantized.QuantizedTrial(cases, self.options, report)
             for cases in self.cases()
@@ -152,12 +107,12 @@ class Session:
         else:
             report.verdict, report.summary = "pass", quantized.passed(report.checks, wording.passed(report.checks))
 
-    def _float_trial(self, cases: Cases, tracers: Tracers | None) -> Trial:
+    def _float_trial(self, cases: Cases, tracers: Tracers | None, quantized_as: str | None) -> Trial:
         seconds = self.limits.run_seconds
 
         def diagnose(failure: culprit.Failure, runtime: Runtime) -> Culprit:
-            if self._quantized_as:
-                remedy = wording.quantized(self._quantized_as)
+            if quantized_as:
+                remedy = wording.quantized(quantized_as)
                 return Culprit(cause="quantization", remedy=remedy, output=failure.comparison.name)
             replay = Replay(failure.entry, failure.case.sample, seconds)
             tracer = tracers(replay, runtime) if tracers and isinstance(runtime, Interpreter) else None
@@ -176,9 +131,7 @@ def _run(trials: Sequence[Trial], runtimes: Sequence[Runtime]) -> tuple[list[Run
                 trial.run(runtime, probing=runtime is runtimes[0])
             working.append(runtime)
         except RuntimeMissing as reason:
-            missing.append(
-                f"The check could not run: {reason}. {reason.remedy}, or accept the model with parity=report."
-            )
+            missing.append(wording.could_not_run(reason, reason.remedy))
         if any(check.status == "hang" and check.decisive for trial in trials for check in trial.checks):
             break  # the verdict is settled, and each further runtime would take as long
     return working, missing

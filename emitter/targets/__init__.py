@@ -1,48 +1,46 @@
-"""Where a model is to run. Each value of the option `target` is a file here, which declares a `TARGET`.
+"""Where a model is to run. Each value of the option `target` is a folder here, which defines a `TARGET`.
 
-Nothing else asks which target it is.
+No code outside this package asks which target is in use.
 """
 
 import dataclasses
 import importlib
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Container, Mapping, Sequence
 from pathlib import Path
 from typing import cast
 
 from jax2tflite.emitter.frontend.entry import Entry
+from jax2tflite.emitter.parity.session import Session
 from jax2tflite.emitter.passes.driver import Pass
-from jax2tflite.emitter.runtimes import Runtime
-from jax2tflite.emitter.tflite.model_file import ModelFile
-from jax2tflite.emitter.tflite.uses import Operator
-from jax2tflite.schemas import InvalidOption, Limits, Obstacle, Options, Report, Unsupported
-
-Misfits = Iterable[tuple[Operator, str]]
-"""Operators, each with why it would not run."""
+from jax2tflite.emitter.runtimes import Interpreter, Runtime
+from jax2tflite.emitter.tflite import Misfits, ModelFile
+from jax2tflite.emitter.tflite.patches import Patch, apply
+from jax2tflite.schemas import InvalidOption, Obstacle, Options, Report, Unsupported
 
 
 @dataclasses.dataclass(frozen=True)
 class Target:
     title: str
-    """As the subject of a sentence."""
+    """The target's name in messages, as the subject of a sentence."""
     fitting: Sequence[Pass]
-    """For optimized programs. They must leave each op within its kernel's ranks."""
+    """Passes for optimized programs. They must leave each op within its kernel's ranks."""
     tuning: Sequence[Pass] = ()
-    """For programs whose kernels are chosen."""
+    """Passes for programs whose kernels are chosen."""
     looping: Sequence[Pass] = ()
-    """For carried programs, whose loops count their trips and still hold their scatters whole."""
+    """Passes for carried programs, whose loops count their iterations and whose scatters are not yet expanded."""
 
     kernels: Mapping[str, Container[str] | None] | None = None
-    """If it has only some builtins: those, each with the types that it takes if it has not all of them."""
+    """The builtins that it has, each with the types that it takes. None stands for all builtins, or all types."""
     misfits: Callable[[ModelFile], Misfits] = lambda _: ()
-    way_out: str = ""
+    """The ops that it does not run."""
+    remedy: str = ""
     """What a user can do about a misfit."""
-    has_cpu: bool = False
-    """Whether the CPU takes the misfits unasked."""
+    always_falls_back: bool = False
+    """Whether misfits run on the CPU even without `cpu_fallback`."""
     faults: Callable[[ModelFile], Misfits] = lambda _: ()
-    """Misfits that the CPU cannot take over. Each reason has its own remedy."""
-    amend: Callable[[ModelFile], None] = lambda _: None
-    """Edits the finished model, for what only the file can say."""
+    """The ops that fail even with a fallback to the CPU. Each reason includes its remedy."""
+    patches: Container[Patch] = ()
+    """The patches that a finished model needs for this target."""
     check_request: Callable[[Sequence[Entry]], None] = lambda _: None
     """Refuses early what would otherwise fail after the whole conversion."""
 
@@ -53,26 +51,32 @@ class Target:
     mixes_types: bool = True
     """Whether a layer takes float data with integer weights."""
     widens_weights: bool = True
-    """Whether weights with a scale for each channel can be made floats as the model loads."""
+    """Whether weights with a scale for each channel can be dequantized as the model loads."""
     scales_each_row: bool = False
     """Whether FULLY_CONNECTED on floats takes a scale for each row of its weights."""
 
     has_old_runtime: bool = True
     """Whether tflite-runtime 2.14 runs its models too."""
-    runtimes: Callable[[ModelFile, Path, Limits, Report, ExitStack], Sequence[Runtime]] = lambda *_: ()
-    """Those that it adds to the parity check. The stack closes them. It may add to the report as well."""
+    describe: Callable[[ModelFile, Path, Session, Report], None] = lambda *_: None
+    """Adds its section to the report of a written model, even if parity is off."""
+    runtimes: Callable[[ModelFile, Path, Session, Report], Sequence[Runtime]] = lambda *_: ()
+    """The runtimes that it adds to the parity check. The session's stack closes them."""
+    after_verdict: Callable[[Report, Sequence[Runtime], Interpreter, Session], None] = lambda *_: None
+    """Takes further measurements for the report, given those runtimes and the CPU's interpreter."""
+    obstacles_field: str = ""
+    """The field of every report's `deployment` that lists the ops which this target would not run, if it has one."""
 
     def has(self, kernel: str, dtype: str = "float32") -> bool:
         if self.kernels is None or kernel not in self.kernels:
             return self.kernels is None
         return (types := self.kernels[kernel]) is None or dtype in types
 
-    def hold(self, model: ModelFile, options: Options) -> list[str]:
-        """Refuses what does not fit, or returns a note on each such op where the CPU may take it."""
-        self.amend(model)
+    def finish(self, model: ModelFile, options: Options) -> list[str]:
+        """Patches and validates a finished model. Returns a note for each op that falls back to the CPU."""
+        apply("finished", model, only=self.patches)
         faults, misfits = _obstacles(self.faults(model)), _obstacles(self.misfits(model))
-        if not (options.cpu_fallback or self.has_cpu):
-            faults += [each.model_copy(update={"reason": f"{each.reason} {self.way_out}"}) for each in misfits]
+        if not (options.cpu_fallback or self.always_falls_back):
+            faults += [each.model_copy(update={"reason": f"{each.reason} {self.remedy}"}) for each in misfits]
         if faults:
             raise Unsupported(faults)
         return [f"Left to the CPU: {each}" for each in misfits]

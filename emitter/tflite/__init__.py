@@ -13,4 +13,4 @@ from jax2tflite.emitter.tflite.tensors import (
     type_code,
     type_of,
 )
-from jax2tflite.emitter.tflite.uses import Operator, new_operator, operators
+from jax2tflite.emitter.tflite.uses import Misfits, Operator, new_operator, operators

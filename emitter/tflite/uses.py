@@ -1,6 +1,7 @@
 """The operators of a finished model, for the stages that read or edit one, whichever back end made it."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -61,6 +62,10 @@ class Operator:
             return origin.source
         readers = (x for x in self.model.subgraphs[self.subgraph].operators if set(x.inputs) & set(self.raw.outputs))
         return next((Operator(self.model, self.subgraph, raw).source for raw in readers), Source())
+
+
+Misfits = Iterable[tuple[Operator, str]]
+"""Operators, each with the reason why it would not run."""
 
 
 def operators(model: ModelFile) -> list[Operator]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePosixPath
 
 from jax2tflite.files.roles import ORBAX_METADATA, Listing, is_index
+from jax2tflite.schemas.declarations import FORMATS
 from jax2tflite.schemas.problem import InvalidOption, InvalidTokenizer, InvalidWeights, listed
 
 TOKENIZER_FILES = (
@@ -46,16 +47,16 @@ def files_of(part: str, path: Path, samples: Iterable[Path] = ()) -> list[Path]:
 
 def check_tokenizer(names: Sequence[str], format_name: str) -> None:
     """Its files are told apart by their published names."""
-    if names and format_name != "litertlm":
+    if names and not FORMATS[format_name].takes_tokenizer:
         raise InvalidOption("`tokenizer` has no effect without format=litertlm.")
     if odd := [repr(name) for name in names if name not in TOKENIZER_FILES or names.count(name) > 1]:
         raise InvalidTokenizer(
             f"The tokenizer has the files {listed(odd)}. Send each once, by its name: {listed(TOKENIZER_FILES)}."
         )
-    if format_name == "litertlm" and TOKENIZER_FILES[0] not in names:
+    if FORMATS[format_name].takes_tokenizer and TOKENIZER_FILES[0] not in names:
         raise InvalidTokenizer(
-            "format=litertlm needs `tokenizer`: the model's Hugging Face folder, or its tokenizer.json and the JSON "
-            f"files beside that. {WRITE_A_TOKENIZER}"
+            f"format={format_name} needs `tokenizer`: the model's Hugging Face folder, or its tokenizer.json and the "
+            f"JSON files beside that. {WRITE_A_TOKENIZER}"
         )
 
 

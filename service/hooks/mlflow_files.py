@@ -9,6 +9,7 @@ from typing import IO, Any
 
 from jax2tflite.files import roles
 from jax2tflite.files.folders import TOKENIZER_FILES
+from jax2tflite.schemas.declarations import FORMATS
 from jax2tflite.schemas.options import Options
 from jax2tflite.schemas.problem import InvalidWeights
 from jax2tflite.service.hooks.mlflow_client import Mlflow
@@ -34,7 +35,7 @@ class VersionFiles:
         else:
             checkpoint = [] if weights == _NONE else self._checkpoint_at(PurePosixPath(weights))
         samples, tokenizer = [path for path in beside.having("samples") if path not in checkpoint], []
-        if options.format == "litertlm":
+        if FORMATS[options.format].takes_tokenizer:
             samples += [x for x in beside.paths if x.suffix.lower() == ".txt" and roles.is_named_as_samples(x)]
             tokenizer = self._tokenizer()
         parts = {"artifact": self.artifacts, "samples": samples, "weights": checkpoint, "tokenizer": tokenizer}

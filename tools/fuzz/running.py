@@ -10,6 +10,7 @@ from jax2tflite.emitter import compiler, targets
 from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.frontend.loading import load_entries
 from jax2tflite.emitter.ir import workspace
+from jax2tflite.emitter.parity.session import Session
 from jax2tflite.emitter.reporting import unchecked
 from jax2tflite.emitter.runtimes import Compiled, Interpreter, RunFailed, Runtime, Worker
 from jax2tflite.emitter.tflite import ModelFile, StoredModel
@@ -55,7 +56,8 @@ class Runner:
         yield Compiled("compiled_model", self._current, model, path)
         if self._old and target.has_old_runtime:
             yield Interpreter("tflite_runtime", self._old, stored, delegated=True)
-        yield from target.runtimes(model, path, self._limits, unchecked([entry], options, converted=True), stack)
+        session = stack.enter_context(Session(options, self._limits))
+        yield from target.runtimes(model, path, session, unchecked([entry], options, converted=True))
 
 
 def _compiled(entry: Entry, options: Options) -> ModelFile:
@@ -65,7 +67,7 @@ def _compiled(entry: Entry, options: Options) -> ModelFile:
     target.check_request([entry])
     programs = compiler.optimize([compiler.legalize(entry.program, options)], options)
     model = compiler.emit([entry], compiler.fit(programs, options), options)
-    target.hold(model, options)
+    target.finish(model, options)
     return model
 
 

@@ -4,9 +4,11 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
+from jax2tflite.emitter.formats import Format
+from jax2tflite.emitter.formats.tflite import TfLite
 from jax2tflite.emitter.tflite import ModelFile, is_quantized, shape_of, type_of
 from jax2tflite.emitter.tflite.buffers import size_in_bytes
-from jax2tflite.schemas import LimitExceeded, Microcontroller
+from jax2tflite.schemas import LimitExceeded, Microcontroller, Report
 
 LARGEST_MODEL = 64 << 20
 """Its text is six times as long, and compilers need gigabytes for that."""
@@ -22,20 +24,20 @@ __attribute__((aligned(16)))
 #endif"""
 
 
-def check_size(model: ModelFile) -> None:
-    if (size := sum(map(size_in_bytes, model.buffers.contents))) > LARGEST_MODEL:
-        raise LimitExceeded(
-            f"The weights have {size} bytes, and format=c_header takes up to {LARGEST_MODEL}. "
-            "Quantize it, or take the .tflite and embed it with the assembler's `.incbin`."
-        )
+class CHeader(TfLite):
+    verify = Format.verify
 
-
-def write_over(path: Path, model: ModelFile, name: str, micro: Microcontroller | None) -> None:
-    """Replace the model's file."""
-    content = path.read_bytes()
-    path.unlink()  # an interpreter may still have it mapped
-    with path.open("w", encoding="ascii", newline="\n") as file:
-        file.writelines(f"{line}\n" for line in _lines(content, model, name, micro))
+    def save(self, report: Report, path: Path) -> Path:
+        if (size := sum(map(size_in_bytes, self.model.buffers.contents))) > LARGEST_MODEL:
+            raise LimitExceeded(
+                f"The weights have {size} bytes, and format=c_header takes up to {LARGEST_MODEL}. "
+                "Quantize it, or take the .tflite and embed it with the assembler's `.incbin`."
+            )
+        content = super().save(report, self.scratch / "model.tflite").read_bytes()
+        lines = _lines(content, self.model, self.options.c_name or "model", report.micro)
+        with path.open("w", encoding="ascii", newline="\n") as file:
+            file.writelines(f"{line}\n" for line in lines)
+        return path
 
 
 def _lines(content: bytes, model: ModelFile, name: str, micro: Microcontroller | None) -> Iterator[str]:
@@ -68,3 +70,6 @@ def _ports(model: ModelFile) -> Iterator[str]:
                 if is_quantized(x):
                     line += f", real = {x.quantization.scale[0]:.9g} * (stored{-x.quantization.zeroPoint[0]:+d})"
                 yield line
+
+
+FORMAT = CHeader

@@ -1,6 +1,115 @@
-"""`format=litertlm`: from one step function to a chat model that LiteRT-LM runs.
+"""A chat model that LiteRT-LM runs, made from one step function.
 
 `contract` finds the function's parts, `entries` derives the runtime's signatures, and `storage` lays out their cache.
-`bundle` packs the model with its `tokenizer`. The quantizer learns from `text`, and `check` holds the model to the
-`reference` on it.
+`bundle` packs the model with its `tokenizer`. The quantizer is calibrated on `text`, and `check` compares the model
+with the `reference` on that text.
 """
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from jax2tflite.emitter import compiler, quantize
+from jax2tflite.emitter.formats import Format
+from jax2tflite.emitter.formats.litertlm import bundle, contract, entries as derived, storage
+from jax2tflite.emitter.formats.litertlm.check import Examiner, with_a_budget
+from jax2tflite.emitter.formats.litertlm.text import Text
+from jax2tflite.emitter.formats.litertlm.tokenizer import Tokenizer
+from jax2tflite.emitter.formats.tflite import TfLite
+from jax2tflite.emitter.frontend.entry import Entry
+from jax2tflite.emitter.ir import Array, Program, dims
+from jax2tflite.emitter.parity import divergence
+from jax2tflite.emitter.provenance import Provenance
+from jax2tflite.emitter.quantize.editing import drop_unused_buffers
+from jax2tflite.schemas import InvalidTokenizer, Language, Report
+
+_USUAL_TOKENS = 2048
+
+
+class Chat(TfLite):
+    verify = Format.verify
+
+    def prepare(self, entries: list[Entry], samples: Sequence[Path], tokenizer: Mapping[str, Path]) -> list[Program]:
+        options = self.options = self.options.model_copy(update={"target": "litert"})  # LiteRT-LM has a current LiteRT
+        if any(entry.obstacles for entry in entries):
+            compiler.legalize_all(entries, options)  # refuses, and lists the obstacles of both stages
+        for entry in entries:
+            divergence.check(entry, [], self.limits.run_seconds)
+        self.tokenizer, self.steps = Tokenizer(tokenizer), contract.steps_of(entries, self.limits)
+        self.facts = _facts(self.steps, self.tokenizer)
+        self.text = Text(samples, self.tokenizer, self.facts.most_tokens)
+        self.entries = derived.served(self.steps, options, self.limits)
+        self.extra = [derived.calibrating(self.steps, self.text.window, options, self.limits)] if options.learns else []
+        inputs = {entry.name: _calibration_inputs(entry, self.text) for entry in self.extra}
+        budgeted = with_a_budget(options) if self.extra else options
+        self.quantizer = quantize.Quantizer(self.entries + self.extra, budgeted, inputs, self.stage)
+        self.passes = self.quantizer.passes
+        return [entry.program for entry in self.entries + self.extra]
+
+    def write(self, programs: list[Program], report: Report, output: Path, source: Provenance) -> Path:
+        safe = list(map(storage.safe_in_place, programs))
+        copied = [entry.name for entry, before, after in zip(self.entries, programs, safe) if after is not before]
+        report.language = self.facts
+        report.notes += _advice(self.entries, copied, self.facts, self.tokenizer)
+        self.build(self.entries + self.extra, safe, report, source)
+        path, self.packed = self.save(report, self.scratch / "model.tflite"), self.scratch / "model.litertlm"
+        del self.model  # frees the weights before the check
+        bundle.write(path, self.tokenizer, self.facts.most_tokens, self.packed)
+        report.model = self.stored.facts.model_copy(update={"size": self.packed.stat().st_size})
+        return self.packed  # LiteRT-LM loads only a file with this suffix
+
+    def after_quantizing(self, done: quantize.Quantized) -> None:
+        """Removes the calibration signature, which is the model's last."""
+        if self.extra:
+            del done.model.subgraphs[done.model.signatures.pop().subgraphIndex :]
+            drop_unused_buffers(done.model)
+            if not self.text.is_held_out:
+                done.notes.append("The text is too short to hold some out, so the check is on what the quantizer saw.")
+
+    def check(self, report: Report) -> None:
+        examiner = Examiner(
+            self.steps, self.entries, self.tokenizer, self.text, self.options, self.limits, report, self.facts
+        )
+        examiner.check(self.stored.path, self.packed)
+
+
+def _facts(steps: contract.Steps, tokenizer: Tokenizer) -> Language:
+    decode, grows = steps.decode, dims.is_symbolic(steps.context)
+    assert decode.logits
+    if (vocabulary := decode.logits.shape[-1]) < tokenizer.size:
+        raise InvalidTokenizer(
+            f"The tokenizer has {tokenizer.size} tokens, and {decode.logits.name} scores {vocabulary}. "
+            "Give the tokenizer that the model was trained with."
+        )
+    most = (
+        tokenizer.most_tokens or _USUAL_TOKENS if grows else min(steps.context, tokenizer.most_tokens or steps.context)
+    )
+    while grows and decode.entry.constraints.violated({str(steps.context): most}):
+        most -= 1 + most // 64
+    return Language(most_tokens=most, grows=grows, stop_tokens=tokenizer.stops)
+
+
+def _calibration_inputs(entry: Entry, text: Text) -> list[dict[str, Array]]:
+    positions = np.arange(entry.inputs[0].shape[1], dtype=np.int32)
+    rows = np.array(text.to_learn_from(len(positions)), np.int32)
+    return [{"tokens": row[None], "input_pos": positions} for row in rows]
+
+
+def _advice(entries: Sequence[Entry], copied: Sequence[str], facts: Language, tokenizer: Tokenizer) -> list[str]:
+    notes = []
+    if copied:
+        notes.append(
+            f"Each call of {', '.join(copied)} copies the cache. It is written in place if the function "
+            "updates it once with `lax.dynamic_update_slice`, and reads only the result."
+        )
+    if not facts.grows:
+        notes.append("Attention reads all of a fixed cache. On the CPU, one of symbolic length is faster.")
+    if all(entry.inputs[0].shape == (1, 1) for entry in entries):
+        notes.append("A prompt is read a token at a time. Export the function for a symbolic number of tokens.")
+    if not tokenizer.chats:
+        notes.append("The tokenizer has no chat template, so the model continues each message as plain text.")
+    return notes
+
+
+FORMAT = Chat

@@ -2,7 +2,6 @@
 
 import keyword
 import re
-import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,15 +11,13 @@ from tensorflow.core.protobuf import saved_model_pb2
 
 from jax2tflite.emitter.backends.tensorflow.graph import GraphBuilder, spec
 from jax2tflite.emitter.backends.tensorflow.ops import Tensor
-from jax2tflite.emitter.formats.plain import reproducible
-from jax2tflite.emitter.formats.plain.for_tensorflow import adapt
+from jax2tflite.emitter.formats.plain import PlainFormat, reproducible
+from jax2tflite.emitter.formats.plain.runtime import InTensorFlow
 from jax2tflite.emitter.formats.plain.weights import Weights
 from jax2tflite.emitter.formats.saved_model import gradient
 from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.ir import Program
-from jax2tflite.schemas import InvalidOption, Limits, Options
-
-__all__ = ["adapt", "write"]
+from jax2tflite.schemas import InvalidOption, Report
 
 _GIVEN_NAME = "_user_specified_name"
 _NO_GRADIENT = "This model has no gradient. Serialize the JAX function with vjp_order=1, and convert it again."
@@ -38,23 +35,29 @@ class _Computation:
         return [scope[x] if x in scope else tf.constant(x.data) for x in self.block.results]
 
 
-def write(entries: list[Entry], programs: list[Program], output: Path, options: Options, limits: Limits) -> None:
-    weights, computations = Weights(), []
-    for entry, program in zip(entries, programs):
-        _check_names(list(program.inputs))
-        has_gradient = entry.artifact.has_gradient
-        backward = _Computation(gradient.program_of(entry, options, limits), weights) if has_gradient else None
-        computations.append((entry, _Computation(program, weights), backward))
+class SavedModel(PlainFormat):
+    def save(self, programs: list[Program]) -> None:
+        weights, computations = Weights(), []
+        for entry, program in zip(self.entries, programs):
+            _check_names(list(program.inputs))
+            vjp = gradient.program_of(entry, self.options, self.limits) if entry.artifact.has_gradient else None
+            backward = _Computation(vjp, weights) if vjp else None
+            computations.append((entry, (_Computation(program, weights), backward)))
 
-    module = tf.Module()
-    module.weights = [tf.Variable(array, trainable=False, name=f"weight_{i}") for i, array in enumerate(weights.arrays)]
-    signatures = {
-        entry.name: _signature(entry, forward, backward, module.weights) for entry, forward, backward in computations
-    }
-    with tempfile.TemporaryDirectory() as folder:
-        tf.saved_model.save(module, folder, signatures, tf.saved_model.SaveOptions(experimental_custom_gradients=True))
-        _settle(Path(folder))
-        reproducible.pack(Path(folder), output)
+        module = tf.Module()
+        module.weights = [tf.Variable(x, trainable=False, name=f"weight_{i}") for i, x in enumerate(weights.arrays)]
+        signatures = {entry.name: _signature(entry, *pair, module.weights) for entry, pair in computations}
+        settings = tf.saved_model.SaveOptions(experimental_custom_gradients=True)
+        tf.saved_model.save(module, str(self.scratch), signatures, settings)
+        _make_reproducible(self.scratch)
+        reproducible.pack(self.scratch, self.output)
+
+    def check(self, report: Report) -> None:
+        runtime = InTensorFlow(self.parity)
+        with runtime.session.graph.as_default():
+            loaded = tf.compat.v1.saved_model.load(runtime.session, ["serve"], str(self.unzipped()))
+        runtime.signatures = loaded.signature_def
+        self.parity.check(report, [runtime])
 
 
 def _check_names(names: Sequence[str]) -> None:
@@ -102,7 +105,7 @@ def _refused(inputs: Sequence[Tensor]) -> list[Tensor]:
         return [tf.identity(x) for x in inputs]
 
 
-def _settle(folder: Path) -> None:
+def _make_reproducible(folder: Path) -> None:
     """Take out what differs from one run to the next."""
     (folder / "fingerprint.pb").unlink(missing_ok=True)  # optional, and holds a random number
     path = folder / "saved_model.pb"
@@ -123,3 +126,6 @@ def _restore_case(objects: Any) -> None:
         _, keywords = function.canonicalized_input_signature.tuple_value.values
         for name, value in keywords.dict_value.fields.items():
             value.tensor_spec_value.name = name
+
+
+FORMAT = SavedModel

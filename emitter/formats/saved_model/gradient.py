@@ -20,11 +20,9 @@ def program_of(entry: Entry, options: Options, limits: Limits) -> Program:
     vjp = load_gradient(entry, limits)
     taken = [*vjp.inputs[: len(entry.inputs)], *filter(is_differentiable, vjp.inputs[len(entry.inputs) :])]
     program = dataclasses.replace(vjp.program, inputs={port.name: vjp.program.inputs[port.name] for port in taken})
-    obstacles = list(vjp.obstacles)
     try:
-        program = compiler.legalize(program, options)
+        (program,) = compiler.legalize_all([dataclasses.replace(vjp, program=program)], options)
     except Unsupported as refusal:
-        obstacles += refusal.obstacles
-    if obstacles:
-        raise Unsupported([each.model_copy(update={"reason": f"{each.reason} {_REMEDY}"}) for each in obstacles])
+        explained = [each.model_copy(update={"reason": f"{each.reason} {_REMEDY}"}) for each in refusal.obstacles]
+        raise Unsupported(explained) from None
     return adapt(*compiler.optimize([program], options))

@@ -1,7 +1,8 @@
 """A TF.js graph model in a zip: `model.json`, and the weights in shards."""
 
 import json
-import tempfile
+import os
+import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,28 +13,36 @@ from google.protobuf.json_format import MessageToDict, ParseDict
 from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
 
 from jax2tflite.emitter.backends.tensorflow.graph import spec
-from jax2tflite.emitter.formats.plain import reproducible
+from jax2tflite.emitter.formats.plain import PlainFormat, reproducible
 from jax2tflite.emitter.formats.plain.frozen import Frozen, freeze
-from jax2tflite.emitter.formats.tfjs.rewrites import adapt
-from jax2tflite.emitter.frontend.entry import Entry
+from jax2tflite.emitter.formats.plain.runtime import InTensorFlow
+from jax2tflite.emitter.formats.tfjs import rewrites
+from jax2tflite.emitter.formats.tfjs.runtime import TfJsRuntime
 from jax2tflite.emitter.ir import Array, Program, Value
-from jax2tflite.schemas import Limits, Options
-
-__all__ = ["adapt", "read", "write"]
+from jax2tflite.emitter.runtimes import Worker
+from jax2tflite.schemas import Report
 
 SHARD_BYTES = 4 * 2**20
 """Small enough for a browser to cache."""
 
+TFJS = "JAX2TFLITE_TFJS"
+_WITHOUT_NODE = (
+    "TF.js itself did not run this model; TensorFlow ran the graph and the weights in its files. For a check in TF.js, "
+    f"put Node on the PATH, and set {TFJS} to the folder whose node_modules holds @tensorflow/tfjs."
+)
 
-def write(entries: list[Entry], programs: list[Program], output: Path, options: Options, limits: Limits) -> None:
-    frozen, program = freeze(programs, "tfjs"), programs[0]
-    for position, function in enumerate(frozen.graph.library.function):
-        _localize(function, f"function{position}")
-    for node in (node for node in frozen.graph.node if node.op == "Placeholder"):
-        for axis in node.attr["shape"].shape.dim:
-            axis.size = axis.size or -1  # JSON leaves a 0 out, which TF.js reads as NaN
-    weights = _taken_out(frozen)
-    with tempfile.TemporaryDirectory() as folder:
+
+class TfJs(PlainFormat):
+    adapt = staticmethod(rewrites.adapt)
+
+    def save(self, programs: list[Program]) -> None:
+        frozen, program = freeze(programs, "tfjs"), programs[0]
+        for position, function in enumerate(frozen.graph.library.function):
+            _localize(function, f"function{position}")
+        for node in (node for node in frozen.graph.node if node.op == "Placeholder"):
+            for axis in node.attr["shape"].shape.dim:
+                axis.size = axis.size or -1  # JSON leaves a 0 out, which TF.js reads as NaN
+        weights = _taken_out(frozen)
         described = [{"name": name, "shape": x.shape, "dtype": x.dtype.name} for name, x in weights.items()]
         model = {
             "format": "graph-model",
@@ -44,13 +53,26 @@ def write(entries: list[Entry], programs: list[Program], output: Path, options: 
             },
             "userDefinedMetadata": {"structuredOutputKeys": list(program.outputs)},  # `predict` then gives them by name
             "modelTopology": json.loads(json.dumps(MessageToDict(frozen.graph), sort_keys=True)),
-            "weightsManifest": [{"paths": _write_shards(weights.values(), Path(folder)), "weights": described}],
+            "weightsManifest": [{"paths": _write_shards(weights.values(), self.scratch), "weights": described}],
         }
-        Path(folder, "model.json").write_bytes(json.dumps(model, separators=(",", ":")).encode())
-        reproducible.pack(Path(folder), output)
+        (self.scratch / "model.json").write_bytes(json.dumps(model, separators=(",", ":")).encode())
+        reproducible.pack(self.scratch, self.output)
+
+    def check(self, report: Report) -> None:
+        folder = self.unzipped()
+        if (node := shutil.which("node")) and (packages := os.environ.get(TFJS)):
+            package, script = Path(packages, "node_modules/@tensorflow/tfjs"), Path(__file__).with_name("worker.js")
+            worker = Worker([node, str(script)], str(package.absolute()), self.limits.run_seconds, setting=TFJS)
+            self.parity.stack.callback(worker.close)
+            self.parity.check(report, [TfJsRuntime("tfjs", worker, str(folder))])
+        else:
+            graph, signature = _read(folder)
+            session = InTensorFlow(self.parity, graph, {self.entries[0].name: signature})
+            self.parity.check(report, [TfJsRuntime(session.name, session, str(folder))])
+            report.notes.append(_WITHOUT_NODE)
 
 
-def read(folder: Path) -> tuple[Any, Any]:
+def _read(folder: Path) -> tuple[Any, Any]:
     """The GraphDef and the SignatureDef that an unpacked model stands for."""
     model = json.loads((folder / "model.json").read_bytes())
     graph, (manifest,) = ParseDict(model["modelTopology"], tf.compat.v1.GraphDef()), model["weightsManifest"]
@@ -112,3 +134,6 @@ def _write_shards(arrays: Iterable[Array], folder: Path) -> list[str]:
     for name, start in zip(names, starts):
         (folder / name).write_bytes(content[start : start + SHARD_BYTES])
     return names
+
+
+FORMAT = TfJs

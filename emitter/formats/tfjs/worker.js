@@ -1,4 +1,4 @@
-// Runs an unpacked TF.js model on the CPU back end, for `runners.py`, in a process that may crash or hang without harm.
+// Runs an unpacked TF.js model on the CPU back end, for `runtime.py`, in a process that may crash or hang without harm.
 //
 // Each line of its input is a request in JSON, and each line of its output an answer. A tensor is {dtype, shape, data},
 // with the data in base64.

@@ -35,7 +35,7 @@ _Extreme = ops.Max | ops.Min | ops.MaxPool | ops.SegmentMax | ops.SegmentMin
 
 def add_guards(program: Program, options: Options) -> Program:
     # Neither an integer kernel nor one of TensorFlow's has XNNPACK's faults at the ends of the range.
-    is_float = not options.is_calibrated and not options.is_plain_tensorflow
+    is_float = not options.is_calibrated and options.uses_tflite_kernels
     return _GUARDS(program, is_float=is_float, trusts=not program.is_finite and not program.is_strict)
 
 

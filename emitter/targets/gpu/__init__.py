@@ -1,33 +1,16 @@
 """LiteRT's GPU accelerator, ML Drift."""
 
-from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 
 from jax2tflite.emitter.ir import Rules
 from jax2tflite.emitter.passes import OPTIMIZED, SELECTED, Pass
 from jax2tflite.emitter.passes.legalize import decompositions, ranks
-from jax2tflite.emitter.runtimes import Runtime
 from jax2tflite.emitter.targets import Target
-from jax2tflite.emitter.targets.gpu import copies, flattening, images, limits, rewrites, shaders
-from jax2tflite.emitter.targets.gpu.runtime import Accelerator
-from jax2tflite.emitter.tflite import ModelFile
+from jax2tflite.emitter.targets.gpu import check, copies, flattening, images, limits, rewrites, shaders
 from jax2tflite.emitter.tflite.patches.dot_products import make_rows_odd
 from jax2tflite.emitter.tflite.patches.slices import size_slices_ahead
-from jax2tflite.schemas import Limits, Report
 
 _MISSING = Rules(*rewrites.MISSING, *decompositions.FOR_DEVICES, decompositions.first_extreme)
-
-
-def _amend(model: ModelFile) -> None:
-    make_rows_odd(model)
-    size_slices_ahead(model)
-
-
-def _runtimes(model: ModelFile, path: Path, given: Limits, _: Report, stack: ExitStack) -> list[Runtime]:
-    gpu = Accelerator.of(model, path, given.run_seconds, with_cpu=any(limits.misfits(model)))
-    stack.callback(gpu.worker.close)
-    return [gpu]
 
 
 TARGET = Target(
@@ -47,10 +30,12 @@ TARGET = Target(
     kernels=limits.TYPES,
     misfits=limits.misfits,
     faults=limits.faults,
-    way_out="Write that line another way, or pass cpu_fallback=true to run it on the CPU.",
+    remedy="Write that line another way, or pass cpu_fallback=true to run it on the CPU.",
     reads_any_rank=False,
     transposes_operands=False,
     widens_weights=False,
-    amend=_amend,
-    runtimes=_runtimes,
+    patches=[make_rows_odd, size_slices_ahead],
+    runtimes=check.runtimes,
+    after_verdict=check.measure_float16,
+    obstacles_field="gpu_obstacles",
 )

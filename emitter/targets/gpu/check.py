@@ -11,12 +11,14 @@ import numpy as np
 from jax2tflite.emitter.ir import Array
 from jax2tflite.emitter.parity.cases import Case, Cases
 from jax2tflite.emitter.parity.fidelity import Fidelity, shortfall
+from jax2tflite.emitter.parity.session import Session
 from jax2tflite.emitter.parity.tracing import batches
 from jax2tflite.emitter.runtimes import Interpreter, RunFailed, Runtime, bind
+from jax2tflite.emitter.targets.gpu import limits
 from jax2tflite.emitter.targets.gpu.runtime import LAVAPIPE, Accelerator
-from jax2tflite.emitter.tflite import Operator, operators, shape_of, type_of
+from jax2tflite.emitter.tflite import ModelFile, Operator, operators, shape_of, type_of
 from jax2tflite.files.scratch import scratch_folder
-from jax2tflite.schemas import Check, Gpu, Obstacle, Options, Report
+from jax2tflite.schemas import Check, Gpu, Obstacle, Report
 
 LARGEST_HALF = 65504
 _LEAST_SNR = 30.0
@@ -27,20 +29,20 @@ _NO_GPU = (
 )
 
 
-def loaded(devices: Sequence[Runtime], report: Report) -> list[Runtime]:
-    """Without an accelerator that has no driver."""
-    for gpu in (each for each in devices if isinstance(each, Accelerator)):
-        left, count = gpu.load(), len(operators(gpu.model))
-        report.gpu = Gpu(ops=count, adapter=gpu.adapter or None, delegated_ops=count - left if gpu.adapter else None)
-        why_not = f"No GPU ran the model, since its driver failed ({gpu.breakdown})." if gpu.breakdown else _NO_GPU
-        report.notes.append(f"The GPU accelerator took {count - left} of {count} ops." if gpu.adapter else why_not)
-    return [each for each in devices if not isinstance(each, Accelerator) or each.adapter]
+def runtimes(model: ModelFile, path: Path, parity: Session, report: Report) -> list[Runtime]:
+    """The accelerator in float32, if it finds a driver. Starts the report's `gpu` section."""
+    gpu = Accelerator.of(model, path, parity.limits.run_seconds, with_cpu=any(limits.misfits(model)))
+    parity.stack.callback(gpu.worker.close)
+    left, count = gpu.load(), len(operators(model))
+    report.gpu = Gpu(ops=count, adapter=gpu.adapter or None, delegated_ops=count - left if gpu.adapter else None)
+    why_not = f"No GPU ran the model, since its driver failed ({gpu.breakdown})." if gpu.breakdown else _NO_GPU
+    report.notes.append(f"The GPU accelerator took {count - left} of {count} ops." if gpu.adapter else why_not)
+    return [gpu] if gpu.adapter else []
 
 
-def survey(
-    report: Report, runtimes: Sequence[Runtime], cpu: Interpreter, signatures: Sequence[Cases], options: Options
-) -> None:
-    """After the verdict, which float16 does not change: an app can ask for float32."""
+def measure_float16(report: Report, runtimes: Sequence[Runtime], cpu: Interpreter, parity: Session) -> None:
+    """Float16 does not change the verdict, since an app can ask for float32."""
+    signatures, options = parity.cases(), parity.options
     if not report.gpu or report.verdict != "pass":
         return
     if not (gpu := next((each.in_float16() for each in runtimes if isinstance(each, Accelerator)), None)):

@@ -8,10 +8,18 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from jax2tflite.emitter.targets import Misfits
 from jax2tflite.emitter.targets.gpu.images import AXES
 from jax2tflite.emitter.targets.gpu.rewrites import LANES
-from jax2tflite.emitter.tflite import ModelFile, Operator, is_quantized, is_resizable, operators, shape_of, type_of
+from jax2tflite.emitter.tflite import (
+    Misfits,
+    ModelFile,
+    Operator,
+    is_quantized,
+    is_resizable,
+    operators,
+    shape_of,
+    type_of,
+)
 from jax2tflite.emitter.tflite.patches.outputs import has_computed_sizes
 
 _FLOAT = frozenset({"float32", "int8"})

@@ -2,6 +2,6 @@
 
 import dataclasses
 
-from jax2tflite.emitter.targets import Target, portable
+from jax2tflite.emitter.targets import portable
 
-TARGET = dataclasses.replace(portable.TARGET, scales_each_row=True, has_old_runtime=False, amend=Target.amend)
+TARGET = dataclasses.replace(portable.TARGET, scales_each_row=True, has_old_runtime=False, patches=())

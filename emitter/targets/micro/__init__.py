@@ -4,20 +4,30 @@ The facts are those of its micro_mutable_op_resolver.h and its reference kernels
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 
 from jax2tflite.emitter.frontend.entry import Entry
+from jax2tflite.emitter.parity.session import Session
 from jax2tflite.emitter.passes import OPTIMIZED, Pass
 from jax2tflite.emitter.passes.legalize import ranks
 from jax2tflite.emitter.runtimes import RunFailed, Runtime, RuntimeMissing
-from jax2tflite.emitter.targets import Misfits, Target, require_fixed_sizes
+from jax2tflite.emitter.targets import Target, require_fixed_sizes
 from jax2tflite.emitter.targets.micro.rewrites import COMPOUND, MOST_PARTS, ON_INTEGERS, SIMPLE
 from jax2tflite.emitter.targets.micro.runtime import MicroInterpreter
-from jax2tflite.emitter.tflite import ModelFile, Operator, is_quantized, is_resizable, operators, shape_of, type_of
+from jax2tflite.emitter.tflite import (
+    Misfits,
+    ModelFile,
+    Operator,
+    is_quantized,
+    is_resizable,
+    operators,
+    shape_of,
+    type_of,
+)
 from jax2tflite.emitter.tflite.patches.unsigned_bytes import dequantize_bytes
-from jax2tflite.schemas import InvalidOption, Limits, Microcontroller, Report
+from jax2tflite.schemas import InvalidOption, Microcontroller, Report
 
 _FLOAT = frozenset({"float32"})
 _INT8 = _FLOAT | {"int8"}
@@ -87,14 +97,18 @@ def _check_request(entries: Sequence[Entry]) -> None:
     require_fixed_sizes("TFLite Micro", entries)
 
 
-def _runtimes(model: ModelFile, path: Path, limits: Limits, report: Report, stack: ExitStack) -> list[Runtime]:
-    """The report gets the arena, and the methods of `MicroMutableOpResolver` that a program must call."""
-    interpreter, names = MicroInterpreter(model, path, limits.run_seconds), {op.name for op in operators(model)}
-    stack.callback(interpreter.worker.close)
+def _describe(model: ModelFile, path: Path, parity: Session, report: Report) -> None:
+    """Reports the arena's size, and the methods of `MicroMutableOpResolver` that a program must call."""
+    names, interpreter = {op.name for op in operators(model)}, MicroInterpreter(model, path, parity.limits.run_seconds)
     methods = ("Add" + _IRREGULAR_METHODS.get(name, name.title().replace("_", "")) for name in names)
     report.micro = Microcontroller(registrations=sorted(methods))
-    with suppress(RunFailed, RuntimeMissing):  # the check says why
+    with closing(interpreter.worker), suppress(RunFailed, RuntimeMissing):  # the check reports the cause
         report.micro.arena_bytes = interpreter.measure_arena()
+
+
+def _runtimes(model: ModelFile, path: Path, parity: Session, report: Report) -> list[Runtime]:
+    interpreter = MicroInterpreter(model, path, parity.limits.run_seconds, report.micro and report.micro.arena_bytes)
+    parity.stack.callback(interpreter.worker.close)
     return [interpreter]
 
 
@@ -108,9 +122,11 @@ TARGET = Target(
     ],
     kernels=TYPES,
     misfits=_misfits,
-    way_out="Write that line another way, or move it out of the model.",
-    amend=dequantize_bytes,
+    remedy="Write that line another way, or move it out of the model.",
+    patches=[dequantize_bytes],
     check_request=_check_request,
     mixes_types=False,
+    describe=_describe,
     runtimes=_runtimes,
+    obstacles_field="micro_obstacles",
 )

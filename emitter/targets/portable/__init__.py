@@ -13,25 +13,23 @@ from jax2tflite.schemas import Options
 
 def _is_float(options: Options) -> bool:
     """Whether it is a .tflite that XNNPACK runs in float32, which is what the finest tuning assumes."""
-    return options.quantize == "none" and not options.is_plain_tensorflow
+    return options.quantize == "none" and options.uses_tflite_kernels
 
 
 def _is_fast_float(options: Options) -> bool:
     return _is_float(options) and is_fast(options)
 
 
-def _has_float_loops(options: Options) -> bool:
-    """Calibration measures a loop as it was written, and TensorFlow updates its state in place."""
-    return not options.is_calibrated and not options.is_plain_tensorflow
-
-
 def _has_float_data(options: Options) -> bool:
-    """Whether XNNPACK multiplies computed tensors in float32, whatever the weights are."""
-    return not options.is_calibrated and not options.is_plain_tensorflow
+    """Whether XNNPACK computes activations in float32, whatever the weights are.
+
+    Only then are loops rewritten: calibration measures a loop as it was written, and TensorFlow updates state in place.
+    """
+    return not options.is_calibrated and options.uses_tflite_kernels
 
 
 def _has_fast_loops(options: Options) -> bool:
-    return _has_float_loops(options) and is_fast(options)
+    return _has_float_data(options) and is_fast(options)
 
 
 _BATCH_NORMS = Rules(substitutions.centred_batch_norm, substitutions.batch_norm_in_one_pass)
@@ -40,14 +38,14 @@ _DELEGATED = Rules(delegation.broadcast_by_ones, delegation.pad_by_concatenation
 TARGET = Target(
     "The CPU",
     looping=[
-        Pass("predicate writes", LEGALIZED, Rules(writes.conditional_write), when=_has_float_loops),
-        Pass("eliminate dead loop state", LEGALIZED, cleanup.eliminate_dead_state, when=_has_float_loops),
-        Pass("carry windows", LEGALIZED, journals.carry_windows, when=_has_float_loops),
-        Pass("sink writes out of loops", LEGALIZED, writes.sink_writes, when=_has_float_loops),
-        Pass("vectorize stacked outputs", LEGALIZED, stacks.vectorize_stacks, when=_has_float_loops),
+        Pass("predicate writes", LEGALIZED, Rules(writes.conditional_write), when=_has_float_data),
+        Pass("eliminate dead loop state", LEGALIZED, cleanup.eliminate_dead_state, when=_has_float_data),
+        Pass("carry windows", LEGALIZED, journals.carry_windows, when=_has_float_data),
+        Pass("sink writes out of loops", LEGALIZED, writes.sink_writes, when=_has_float_data),
+        Pass("vectorize stacked outputs", LEGALIZED, stacks.vectorize_stacks, when=_has_float_data),
         Pass("run recurrences as parallel scans", LEGALIZED, recurrences.scan_in_parallel, when=_has_fast_loops),
-        Pass("carry working sets", LEGALIZED, working_sets.carry_working_sets, when=_has_float_loops),
-        Pass("carry journals", LEGALIZED, journals.carry_journals, when=_has_float_loops),
+        Pass("carry working sets", LEGALIZED, working_sets.carry_working_sets, when=_has_float_data),
+        Pass("carry journals", LEGALIZED, journals.carry_journals, when=_has_float_data),
     ],
     tuning=[
         Pass("transposed convolutions by phases", SELECTED, Rules(subpixel)),
@@ -61,7 +59,7 @@ TARGET = Target(
         Pass("depthwise filters in pieces", SELECTED, Rules(substitutions.depthwise_in_pieces), when=_is_fast_float),
         Pass("enlarge by gathers", SELECTED, Rules(substitutions.nearest_by_gathers), when=_is_fast_float),
         Pass("merge gate additions", SELECTED, Rules(cleanup.merge_gate_additions), when=_is_float),
-        Pass("stack results in blocks", SELECTED, stacks.stack_in_blocks, when=_has_float_loops),
+        Pass("stack results in blocks", SELECTED, stacks.stack_in_blocks, when=_has_float_data),
     ],
     fitting=[
         Pass("reduce angles", OPTIMIZED, angles.reduce_angles, when=lambda x: _has_float_data(x) and x.keeps_nan),
@@ -70,5 +68,5 @@ TARGET = Target(
         Pass("drop reduced axes", OPTIMIZED, Rules(delegation.reduce_without_reshape), when=_is_float),
         Pass("tile broadcasts", OPTIMIZED, delegation.tile_broadcasts, when=_is_float),
     ],
-    amend=make_rows_odd,
+    patches=[make_rows_odd],
 )

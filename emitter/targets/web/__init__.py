@@ -1,10 +1,10 @@
-"""LiteRT.js, on WebGPU and on WebAssembly. The first is the GPU accelerator, and the second runs what that leaves."""
+"""LiteRT.js, on WebGPU and on WebAssembly. WebGPU uses the GPU accelerator, and the rest runs on WebAssembly."""
 
 import dataclasses
 from collections.abc import Sequence
 
 from jax2tflite.emitter.frontend.entry import Entry
-from jax2tflite.emitter.targets import Target, gpu, require_fixed_sizes
+from jax2tflite.emitter.targets import gpu, require_fixed_sizes
 from jax2tflite.schemas import InvalidOption, listed
 
 _TYPES = ("float32", "int32", "uint8")
@@ -21,5 +21,11 @@ def _check_request(entries: Sequence[Entry]) -> None:
 
 
 TARGET = dataclasses.replace(
-    gpu.TARGET, title="LiteRT.js", check_request=_check_request, has_cpu=True, has_old_runtime=False, amend=Target.amend
+    gpu.TARGET,
+    title="LiteRT.js",
+    check_request=_check_request,
+    always_falls_back=True,
+    has_old_runtime=False,
+    patches=(),
+    obstacles_field="",
 )

@@ -34,7 +34,7 @@ def test_the_same_artifact_gives_the_same_bytes(tmp_path, format):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_options_of_tflite_are_refused(format):
-    with pytest.raises(InvalidOption, match=r"backend=direct and target=litert is for TFLite. Pass backend=tf and"):
+    with pytest.raises(InvalidOption, match=r"not take backend=direct and target=litert. Pass backend=tf and"):
         Options.parse({"format": format, "backend": "direct", "target": "litert"})
 
 

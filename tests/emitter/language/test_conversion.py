@@ -7,9 +7,12 @@ import litert_lm
 import numpy as np
 import pytest
 
+from jax2tflite.emitter import compiler
 from jax2tflite.emitter.formats.litertlm.text import Text
 from jax2tflite.emitter.formats.litertlm.tokenizer import Tokenizer
-from jax2tflite.schemas import InvalidArtifact, InvalidOption, InvalidSamples, InvalidTokenizer, Options
+from jax2tflite.emitter.targets import litert
+from jax2tflite.emitter.tflite import operators
+from jax2tflite.schemas import InvalidArtifact, InvalidOption, InvalidSamples, InvalidTokenizer, Options, Unsupported
 from tests.emitter.language import tiny
 from tests.emitter.language.tiny import TEXT, caches, exported, inputs, sizes, spec
 
@@ -138,3 +141,16 @@ def test_text_as_it_is_saved(tmp_path):
     for content in (lines.encode("utf-16"), lines.encode("utf-16-le"), lines.encode("cp1252"), b" \n"):
         with pytest.raises(InvalidSamples, match=r"UTF-8|Send some pages"):
             read(content)
+
+
+def test_the_targets_checks_apply(tmp_path, monkeypatch):
+    monkeypatch.setitem(vars(litert.TARGET), "faults", lambda model: [(operators(model)[0], "It is not allowed.")])
+    with pytest.raises(Unsupported, match="It is not allowed"):
+        tiny.convert(tmp_path, exported(counting, *inputs(1), ROWS))
+
+
+def test_only_the_models_signatures_are_legalized(tmp_path, monkeypatch):
+    legalize, seen = compiler.legalize, []
+    monkeypatch.setattr(compiler, "legalize", lambda *given: seen.append(given) or legalize(*given))
+    report = tiny.convert(tmp_path, exported(counting, *inputs(1), ROWS), parity="off")
+    assert len(seen) == len(report.signatures)

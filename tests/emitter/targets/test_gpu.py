@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jax2tflite.emitter.targets.gpu import check as accelerated
+from jax2tflite.emitter.targets.gpu import TARGET
 from jax2tflite.emitter.targets.gpu.runtime import LAVAPIPE
 from jax2tflite.schemas import Report, Unsupported
 from tests.emitter.quantize.models import Subject
@@ -56,7 +56,7 @@ def gpu_checks(report):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_the_accelerator_takes_all_and_is_right(backend, lavapipe, monkeypatch):
-    monkeypatch.setattr(accelerated, "survey", lambda *_: None)  # float16 would compile every shader again
+    monkeypatch.setitem(vars(TARGET), "after_verdict", lambda *_: None)  # float16 would compile every shader again
     sample = rand(2, 4, 6), PIXELS, np.int32([4, 9, 4])
     subject = Subject(lambda *x: (what_it_gets_wrong(*x), what_it_lacks(*x)), sample)
     _, report = subject.convert(target="gpu", backend=backend, parity="report")
@@ -73,7 +73,7 @@ def test_a_long_run_of_elementwise_ops_binds_no_more_textures_than_a_driver_has(
             shifted, again = jnp.tanh(shifted + rand(*x.shape, seed=i)), jnp.tanh(again) + x
         return shifted, again
 
-    monkeypatch.setattr(accelerated, "survey", lambda *_: None)
+    monkeypatch.setitem(vars(TARGET), "after_verdict", lambda *_: None)
     _, report = Subject(function, (rand(1, 2, 3, 4),)).convert(target="gpu", backend=backend, parity="report")
     assert gpu_checks(report)["gpu_float32"] == "pass", report.summary
     assert report.gpu.delegated_ops == report.gpu.ops

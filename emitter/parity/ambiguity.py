@@ -1,4 +1,4 @@
-"""The outputs that have several right values on degenerate inputs, such as zeros and ties."""
+"""The outputs that have several right values on degenerate inputs, such as zeros and ties, or on NaN."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -9,11 +9,14 @@ from jax2tflite.emitter.ir import Value
 from jax2tflite.emitter.parity.tracing import Replay
 
 UP_TO_SIGN = re.compile(r"syev|heev|geev|gees|gesdd|gesvd|eigh|svd", re.IGNORECASE)
+_BY_ALGORITHM = re.compile(
+    r"fft|cholesky|triangular_solve|select_and_scatter|.*approx_?top_?k|(lapack|blas)_.*", re.IGNORECASE
+)
 
 
-def ambiguity(replay: Replay, outputs: Iterable[str]) -> str | None:
+def ambiguity(replay: Replay, outputs: Iterable[str], *, is_degenerate: bool, is_finite: bool) -> str | None:
     """Why every one of these outputs has several. Eigenvalues have one, though they come with vectors."""
-    reasons, inner = _reasons(replay.sites), _reasons(replay.entry.inner)
+    reasons, inner = (_reasons(each, is_degenerate, is_finite) for each in (replay.sites, replay.entry.inner))
     if not reasons and not inner:
         return None
     for place, operands in replay.dataflow.operands.items():
@@ -25,10 +28,16 @@ def ambiguity(replay: Replay, outputs: Iterable[str]) -> str | None:
     return found[0] if all(found) else None
 
 
-def _reasons(values: Mapping[Place, tuple[Site, Value]]) -> dict[Place, str]:
+def _reasons(values: Mapping[Place, tuple[Site, Value]], is_degenerate: bool, is_finite: bool) -> dict[Place, str]:
     reasons = {}
     for (index, number), (site, x) in values.items():
-        if UP_TO_SIGN.search(site.op) and x.rank == max(y.rank for (i, _), (_, y) in values.items() if i == index) > 1:
+        if not is_finite and _BY_ALGORITHM.fullmatch(site.op):
+            reasons[index, number] = f"where {site.op} puts NaN and infinity depends on its algorithm"
+        elif not is_degenerate:
+            continue
+        elif (
+            UP_TO_SIGN.search(site.op) and x.rank == max(y.rank for (i, _), (_, y) in values.items() if i == index) > 1
+        ):
             reasons[index, number] = "a degenerate matrix has no one right set of eigenvectors or singular vectors"
         elif site.op.endswith("reduce_window") and number:
             reasons[index, number] = "StableHLO does not say which of a window's equal elements is picked"

@@ -58,8 +58,8 @@ class Case:
 class Cases:
     """Those of one signature. `gather` may run on a thread of its own."""
 
-    def __init__(self, entry: Entry, samples: Sequence[Sample], strict: bool, seconds: float) -> None:
-        self.entry, self._samples, self._strict = entry, samples, strict
+    def __init__(self, entry: Entry, samples: Sequence[Sample], keeps_nan: bool, seconds: float) -> None:
+        self.entry, self._samples, self._keeps_nan = entry, samples, keeps_nan
         self.reference = Reference(entry, seconds)
         self.states = state.states_of(entry)
         self.ordinary: list[Case] = []
@@ -104,8 +104,8 @@ class Cases:
         first = self.ordinary[0].sample
         work = self.reference.work(first.sizes)
         runs = min(max(_PROBED_ELEMENTS // (1 + work), _FEWEST_PROBES), _MOST_PROBES)
-        yield from itertools.islice(probes.of_values(self.entry, first, self._strict), runs)
-        yield from probes.of_octaves(self.entry, first) if work <= _CHEAP_ELEMENTS else ()
+        yield from itertools.islice(probes.of_values(self.entry, first, self._keeps_nan), runs)
+        yield from probes.of_finer_values(self.entry, first, self._keeps_nan) if work <= _CHEAP_ELEMENTS else ()
         compilations = min(max(_PROBED_OPS // (1 + self.entry.ops.total()), 1), _MOST_SIZES)
         yield from itertools.islice(probes.of_sizes(self.entry, [x.sample for x in self.ordinary]), compilations)
 

@@ -18,7 +18,6 @@ from jax2tflite.emitter.parity.thresholds import thresholds_of
 _MOST_APART, _LARGEST_TRIED = 4, 64
 _FEW_INTEGERS, _REDRAWS = 64, 6
 _OCTAVES, _GOLDEN_RATIO = range(-20, 14), (1 + math.sqrt(5)) / 2
-_NON_FINITE = "NaN and infinity"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,16 +45,14 @@ Variation = tuple[str, Vary, float]
 """A probe's name, what it does to each input, and the scale of its floats."""
 
 
-def of_values(entry: Entry, ordinary: Sample, strict: bool) -> Iterator[Sample]:
+def of_values(entry: Entry, ordinary: Sample, keeps_nan: bool) -> Iterator[Sample]:
     """The most telling first, since a large model gets only some. No two are the same."""
-    return _varied(entry, ordinary, partial(_variations, strict=strict))
+    return _varied(entry, ordinary, partial(_variations, keeps_nan=keeps_nan))
 
 
-def of_octaves(entry: Entry, ordinary: Sample) -> Iterator[Sample]:
-    """A formula that switches between ranges may be wrong in a narrow one, which the magnitudes of `of_values` miss."""
-    scales = [2.0**power for power in _OCTAVES]
-    variations = [(f"magnitudes from {x:.2g} to {2 * x:.2g}", partial(_in_octave, x), x * math.sqrt(2)) for x in scales]
-    return _varied(entry, ordinary, lambda _: variations)
+def of_finer_values(entry: Entry, ordinary: Sample, keeps_nan: bool) -> Iterator[Sample]:
+    """More, for a program that is cheap to run."""
+    return _varied(entry, ordinary, partial(_finer_variations, keeps_nan=keeps_nan))
 
 
 def _varied(
@@ -80,27 +77,24 @@ def _varied(
     for name, vary, scale in variations(inputs):
         changed = {key: as_port(x, each.port) for key, each in inputs.items() if (x := vary(each)) is not None}
         whole = {**ordinary.inputs, **changed}
-        is_finite = name.startswith(_NON_FINITE) or all(np.isfinite(x).all() for x in changed.values())
-        if is_finite and not any(all(np.array_equal(whole[key], other[key]) for key in inputs) for other in made):
+        is_fit = name.startswith(tuple(_NON_FINITE)) or all(np.isfinite(x).all() for x in changed.values())
+        if is_fit and not any(all(np.array_equal(whole[key], other[key]) for key in inputs) for other in made):
             made.append(whole)
             yield Sample(name, "probe", whole, ordinary.sizes, scale=scale)
 
 
-def _variations(inputs: Mapping[str, _Input], strict: bool) -> Iterator[Variation]:
+def _variations(inputs: Mapping[str, _Input], keeps_nan: bool) -> Iterator[Variation]:
     def magnitudes(*scales: float) -> Iterator[Variation]:
         return ((f"magnitudes of {scale:g}", partial(_scaled, scale), scale) for scale in scales)
 
-    def only(name: str, vary: Vary) -> Vary:
-        return lambda each: vary(each) if each is inputs[name] else None
-
     yield "a zero row", _zero_row, 1
+    yield from [("NaN and infinity", _NON_FINITE["NaN and infinity"], 1)] if keeps_nan else []
     yield "the program's constants", partial(_thresholds, 0), 1
     yield "indices out of range", _out_of_range, 1
     yield "a fully masked row", _masked_row, 1
     yield from magnitudes(1e-4)
     yield "zeros", _zeros, 1
     yield from magnitudes(100)
-    yield from [(_NON_FINITE, _non_finite, 1)] if strict else []
     yield "ties", _ties, 1
     yield from magnitudes(1e-6, 1e4, 1e-2, 10)
     yield "large negative values", _negative, 300
@@ -110,15 +104,28 @@ def _variations(inputs: Mapping[str, _Input], strict: bool) -> Iterator[Variatio
     yield "values just above the program's constants", partial(_thresholds, 1), 1
     yield "values just below the program's constants", partial(_thresholds, -1), 1
     for name in inputs if len(inputs) <= _MOST_APART else ():
-        yield f"a zero row in {name}", only(name, _zero_row), 1
-        yield from [(f"{_NON_FINITE} in {name}", only(name, _non_finite), 1)] if strict else []
+        yield f"a zero row in {name}", _only(name, _zero_row), 1
     for step in (0, 1, -1):  # one at a time, as a NaN that one of them makes may hide what the others do
         for name, each in inputs.items():
             for number in each.thresholds if len(each.thresholds) > 1 else ():
                 where = ["", "values just above ", "values just below "][step]
-                yield f"{where}{number:.9g} in {name}", only(name, partial(_near, [number], step)), 1
+                yield f"{where}{number:.9g} in {name}", _only(name, partial(_near, [number], step)), 1
     for number in range(1, _REDRAWS + 1):
         yield f"other integers, draw {number}", partial(_other_integers, number), 1
+
+
+def _finer_variations(inputs: Mapping[str, _Input], keeps_nan: bool) -> Iterator[Variation]:
+    """One NaN may hide what the other numbers do. A formula that switches between ranges may be wrong in one."""
+    floats = [name for name, each in inputs.items() if each.is_float]
+    for kind, vary in _NON_FINITE.items() if keeps_nan else ():
+        yield from [(kind, vary, 1)] if kind != "NaN and infinity" else []
+        yield from ((f"{kind} in {name}", _only(name, vary), 1) for name in floats if 1 < len(floats) <= _MOST_APART)
+    for least in (2.0**power for power in _OCTAVES):
+        yield f"magnitudes from {least:.2g} to {2 * least:.2g}", partial(_in_octave, least), least * math.sqrt(2)
+
+
+def _only(name: str, vary: Vary) -> Vary:
+    return lambda each: vary(each) if each.port.name == name else None
 
 
 def _zeros(each: _Input) -> Array:
@@ -224,9 +231,16 @@ def _far_out_of_range(each: _Input) -> Array | None:
     return _sprinkled(each.x, np.array(dtypes.limits(each.port.leaf.dtype)[::-1], each.x.dtype))
 
 
-def _non_finite(each: _Input) -> Array | None:
+def _non_finite(values: Sequence[float], each: _Input) -> Array | None:
     is_free = each.x.dtype.kind == "f" and not each.is_weight and not each.role.steers_loop
-    return _sprinkled(each.x, np.array([np.nan, np.inf, -np.inf])) if is_free else None
+    return _sprinkled(each.x, np.array(values)) if is_free else None
+
+
+_NON_FINITE = {
+    "NaN and infinity": partial(_non_finite, [np.nan, np.inf, -np.inf]),
+    "infinity": partial(_non_finite, [np.inf]),
+    "minus infinity": partial(_non_finite, [-np.inf]),
+}
 
 
 def _sprinkled(x: Array, values: Array) -> Array:

@@ -76,12 +76,12 @@ class Reference:
         """The results if each op is rounded by itself, and otherwise for each of the `SHAKES`."""
         return self.run(sample, "shaken", draw).results
 
-    def excess(self, sample: Sample, strict: bool) -> str | None:
+    def excess(self, sample: Sample, keeps_nan: bool) -> str | None:
         """What takes the function, on this sample, outside the range that the model is promised to be right in."""
         found = int(self.run(sample, "overflow").results[0])
-        if found & shaking.OVERFLOW and not strict:
+        if found & shaking.OVERFLOW and not keeps_nan:
             return "a sum or a product overflows in JAX"
-        is_too_large = found & (shaking.HUGE_ANGLE if strict else shaking.LARGE_ANGLE)
+        is_too_large = found & (shaking.HUGE_ANGLE if keeps_nan else shaking.LARGE_ANGLE)
         return "an angle is larger than the kernels of `sin` and `cos` allow" if is_too_large else None
 
     def run(self, sample: Sample, variant: "Variant" = "plain", draw: int = 0) -> "Outcome":

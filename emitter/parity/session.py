@@ -53,8 +53,8 @@ class Session:
         for entry in entries:
             divergence.check(entry, self.samples.get(entry.name, []), self.limits.run_seconds)
         if self.is_on:
-            given, strict = self.samples, self.options.numerics == "strict"
-            self._cases = [Cases(entry, given[entry.name], strict, self.limits.run_seconds) for entry in entries]
+            given, keeps_nan = self.samples, self.options.keeps_nan
+            self._cases = [Cases(entry, given[entry.name], keeps_nan, self.limits.run_seconds) for entry in entries]
             background = self.stack.enter_context(ThreadPoolExecutor(1))
             self._gathering = [
                 background.submit(cases.gather, self.options.quantize == "none") for cases in self._cases
@@ -118,8 +118,8 @@ class Session:
             tracer = tracers(replay, runtime) if tracers and isinstance(runtime, Interpreter) else None
             return culprit.diagnose(failure, cases.reference, tracer, self.options)
 
-        judge, strict = Closeness.of(cases.entry, self.options), self.options.numerics == "strict"
-        return Trial(cases, judge, diagnose, strict, Steadiness(cases, seconds))
+        judge = Closeness.of(cases.entry, self.options)
+        return Trial(cases, judge, diagnose, self.options.keeps_nan, Steadiness(cases, seconds))
 
 
 def _run(trials: Sequence[Trial], runtimes: Sequence[Runtime]) -> tuple[list[Runtime], list[str]]:

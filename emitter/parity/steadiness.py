@@ -54,6 +54,8 @@ class Steadiness:
         outside = {x.name: comparison.outside(got[x.name], case.want[x.name], x, finite_only) for x in wrong}
         errors = {name: comparison.errors(got[name], case.want[name]) for name in outside}
         excused = {x.name: outside[x.name] & (errors[x.name] <= self._vanished(case, x)) for x in wrong}
+        for name, mask in self._spread(case, got, wrong).items():
+            excused[name] |= outside[name] & mask
         outside = {name: mask & ~excused[name] for name, mask in outside.items()}
         if not any(mask.any() for mask in outside.values()) or not case.sample.expected.keys().isdisjoint(outside):
             return Review(excused)
@@ -75,13 +77,14 @@ class Steadiness:
             excused = {name: excused[name] | (mask & unsteady[name]) for name, mask in outside.items()}
         return Review(excused, False, is_unsteady, max(moved.values()) > 1 / 2)
 
-    def excess(self, case: Case, strict: bool) -> str | None:
+    def excess(self, case: Case, keeps_nan: bool) -> str | None:
         with contextlib.suppress(NotRunnable):
-            return self._reference.excess(case.sample, strict)
+            return self._reference.excess(case.sample, keeps_nan)
         return None
 
     def ambiguity(self, case: Case, outputs: Sequence[str]) -> str | None:
-        return ambiguity(Replay(self._cases.entry, case.sample, self._seconds), outputs)
+        replay = Replay(self._cases.entry, case.sample, self._seconds)
+        return ambiguity(replay, outputs, is_degenerate=case.sample.scale == 1, is_finite=case.is_finite)
 
     def ends_by_luck(self, case: Case) -> bool:
         """Whether a loop that ends in JAX goes on when it rounds otherwise."""
@@ -110,6 +113,17 @@ class Steadiness:
             shaken = (self._reference.shaken(case.sample, draw) for draw in (0, *SHAKES))
             self._latest = case, [self._reference.named(results) for results in shaken]
         return self._latest[1]
+
+    def _spread(self, case: Case, got: Mapping[str, Array], wrong: Sequence[Comparison]) -> Masks:
+        """The elements that NaN may reach through the zeros that a kernel adds to a convolution's filter."""
+        if case.is_finite or {"convolution", "dynamic_conv"}.isdisjoint(self._cases.entry.ops):
+            return {}
+        try:
+            spread = self._reference.named(self._reference.run(case.sample, "spread").results)
+        except NotRunnable:
+            return {}
+        reached = {x.name: comparison.outside(spread[x.name], case.want[x.name], x, False) for x in wrong}
+        return {name: mask & (np.isnan(got[name]) | ~np.isnan(spread[name])) for name, mask in reached.items()}
 
     def _vanished(self, case: Case, output: Comparison) -> float:
         """A probe may drive a whole output into a tail, where kernels are exact only beside its ordinary size."""

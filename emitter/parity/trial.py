@@ -23,10 +23,10 @@ _REDRAWS = 3
 
 class Trial:
     def __init__(
-        self, cases: Cases, judge: Judge, diagnose: Diagnose, strict: bool, steadiness: Steadiness | None = None
+        self, cases: Cases, judge: Judge, diagnose: Diagnose, keeps_nan: bool, steadiness: Steadiness | None = None
     ) -> None:
-        """Without `steadiness`, the judge has the last word."""
-        self._cases, self._judge, self._diagnose, self._strict = cases, judge, diagnose, strict
+        """With `keeps_nan`, NaN and infinity must match too. Without `steadiness`, the judge has the last word."""
+        self._cases, self._judge, self._diagnose, self._keeps_nan = cases, judge, diagnose, keeps_nan
         self._steadiness = steadiness
         self.checks: list[Check] = []
         self.notes: list[str] = []
@@ -79,7 +79,7 @@ class Trial:
     def _beyond_the_promise(self, case: Case, runtime: Runtime) -> str | None:
         if not runtime.keeps_infinity:
             return "NaN or infinity arises in JAX"
-        return self._steadiness.excess(case, self._strict) if self._steadiness else None
+        return self._steadiness.excess(case, self._keeps_nan) if self._steadiness else None
 
     def _redrawn(self, case: Case, excuse: str, runtimes: Sequence[Runtime]) -> bool:
         if other := self._cases.another(case, next(self._numbers)):
@@ -154,7 +154,7 @@ class Trial:
         if check.status != "fail" or any(output.mismatch for output in check.outputs):
             return None
         wrong = [output.name for output in check.outputs if not output.passed]
-        if case.sample.scale == 1 and self._steadiness and (reason := self._steadiness.ambiguity(case, wrong)):
+        if self._steadiness and (reason := self._steadiness.ambiguity(case, wrong)):
             return reason
         return self._beyond_the_promise(case, runtime) if runtime.keeps_infinity else None
 
@@ -162,7 +162,7 @@ class Trial:
         """Fills in the check. Returns the worst of any outputs whose numbers differ."""
         entry = self._cases.entry
         # The user's own NaN and infinity are meant. Ours say nothing of a model that was not asked to follow them.
-        finite_only = not runtime.keeps_infinity or not (self._strict or check.origin == "user")
+        finite_only = not runtime.keeps_infinity or not (self._keeps_nan or check.origin == "user")
         check.decisive &= runtime.keeps_infinity or case.is_finite
         wanted = [port.name for port in entry.outputs if port.name in case.want]
         check.outputs = [self._judge(name, got[name], case.want[name], finite_only=finite_only) for name in wanted]

@@ -88,7 +88,10 @@ def remedy(culprit: Culprit, output: Comparison) -> str:
                 f"otherwise, so send samples that are typical of its use, or {tolerance}."
             )
         case "non_finite":
-            return f"NaN or infinity arises{place}, and the model does not follow JAX there. Use numerics=strict."
+            return (
+                f"NaN or infinity arises{place}, and the model does not match JAX there. Replace such numbers in the "
+                "function, as `jnp.nan_to_num` does, or accept the model with parity=report if they never occur."
+            )
         case "ambiguous":
             return (
                 "The signs of eigenvectors and singular vectors are arbitrary, and the model's are not JAX's: fix them "

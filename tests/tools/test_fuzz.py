@@ -57,6 +57,12 @@ def test_a_planted_fault_is_found_among_right_programs_and_shrunk(runner, monkey
     exec(PRELUDE + str(smallest), {})
 
 
+def test_a_lost_nan_is_a_fault_under_the_default_numerics(runner, monkeypatch):
+    plant(monkeypatch, "floor", lambda x: builder.where(builder.equal(x, x), ops.Floor(x), 0))
+    program = of_x("v1 = jnp.floor(x0)", "return (v1,)", x=np.float32([1.5, np.nan]))
+    assert judge([program], DIRECT, runner)[0].kind == "wrong"
+
+
 def test_an_error_of_the_compiler_is_pinned_on_its_program(runner, monkeypatch):
     plant(monkeypatch, "floor", lambda x: 1 / 0)
     programs = {i: of_x(f"v1 = jnp.{name}(x0)", "return (v1,)") for i, name in enumerate(["abs", "floor", "ceil"])}

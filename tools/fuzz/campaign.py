@@ -30,7 +30,7 @@ def run(seeds: Iterable[int], given: Mapping[str, object], runner: Runner, bundl
         # Two blocks in 20 go to the tf back end, which takes several times as long.
         chosen = {"backend": "tf" if block % 20 in (2, 3) else "direct", "numerics": "strict" if block % 2 else "fast"}
         options, sizes = Options.model_validate({**chosen, **given}), _sizes(random.Random(block))
-        programs = {seed: generate(seed, sizes, finite=options.numerics == "fast") for seed in members}
+        programs = {seed: generate(seed, sizes, finite=not options.keeps_nan) for seed in members}
         yield from outcomes(programs, options, runner)
 
 

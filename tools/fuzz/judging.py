@@ -62,10 +62,10 @@ def judge(programs: Sequence[Program], options: Options, runner: Runner) -> list
         return [Verdict("compiler error", f"{type(error).__name__}: {error}")] * len(programs)
     tree = exported.out_tree
     parts = [[dataclasses.replace(x, results=own) for own in jax.tree.unflatten(tree, x.results)] for x in runs]
-    return [_verdict(program, own, options.numerics == "strict") for program, *own in zip(programs, *parts)]
+    return [_verdict(program, own, options.keeps_nan) for program, *own in zip(programs, *parts)]
 
 
-def _verdict(program: Program, runs: Sequence[Run], strict: bool) -> Verdict:
+def _verdict(program: Program, runs: Sequence[Run], keeps_nan: bool) -> Verdict:
     verdict, calls = Verdict("right"), program.calls
 
     @functools.cache
@@ -75,7 +75,9 @@ def _verdict(program: Program, runs: Sequence[Run], strict: bool) -> Verdict:
     for run in runs:
         exact = evaluated(run.call)
         ends_finite = not exact.overflows and all(np.isfinite(x).all() for x in exact.results)
-        is_promised = exact.is_finite or (run.runtime.keeps_infinity and exact.is_defined and (strict or ends_finite))
+        is_promised = exact.is_finite or (
+            run.runtime.keeps_infinity and exact.is_defined and (keeps_nan or ends_finite)
+        )
         for position, (have, want) in enumerate(zip(run.results, exact.results, strict=True)):
             where = f"On {run.runtime.name}, result {position} of call {run.call}"
             if (have.dtype, have.shape) != (want.dtype, want.shape):

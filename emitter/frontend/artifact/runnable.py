@@ -18,6 +18,7 @@ from jax2tflite.emitter.frontend.artifact import (
     old_lapack,
     original,
     shaking,
+    spreading,
     unrolled,
     watching,
     weight_uses,
@@ -29,7 +30,7 @@ from jax2tflite.emitter.frontend.artifact.mlir import NotRunnable
 from jax2tflite.emitter.frontend.artifact.without_jax import new_context
 from jax2tflite.emitter.ir import Array
 
-Variant = Literal["plain", "shaken", "overflow"]
+Variant = Literal["plain", "shaken", "overflow", "spread"]
 
 
 class Outcome(NamedTuple):
@@ -112,6 +113,8 @@ class Runnable:
             tables = shaking.shake(main) if variant == "shaken" else []
             if variant == "overflow":
                 shaking.watch_overflow(main)
+            if variant == "spread":
+                spreading.spread_nan(main)
             mlir.update_type(main)
             return mlir.to_bytecode(module), tables
 

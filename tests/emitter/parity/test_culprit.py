@@ -242,12 +242,13 @@ def test_a_tolerance_below_rounding_blames_no_op(bench):
     assert (report.verdict, report.culprit.cause) == ("fail", "rounding")
 
 
-def test_nan_in_a_sample_asks_for_strict_numerics(bench):
+def test_a_model_that_loses_the_nan_of_a_sample(bench):
     samples = [bench.npz(x=np.float32([[1, np.nan, 3], [4, 5, 6]]))]
-    report = bench.export(lambda x: x.max(1), rand(2, 3)).convert(samples=samples)
+    bench.export(lambda x: jnp.nanmax(x, 1), rand(2, 3)).convert(options={"parity": "off"})
+    report = bench.export(lambda x: x.max(1), rand(2, 3)).verify(samples=samples)
     assert (report.verdict, report.culprit.cause) == ("fail", "non_finite")
-    assert "numerics=strict" in report.summary
-    assert bench.convert(samples=samples, options={"numerics": "strict"}).verdict == "pass"
+    assert "NaN or infinity arises" in report.summary
+    assert bench.convert(samples=samples).verdict == "pass"
 
 
 def test_the_signs_of_eigenvectors_are_explained(bench):

@@ -17,6 +17,10 @@ def length(x):
     return jnp.linalg.norm(x, axis=-1, keepdims=True)
 
 
+def blur(x, zeros=0):
+    return lax.conv(x[None, None], np.pad(W[:3, :3], zeros)[None, None], (1, 1), "SAME")
+
+
 def counted(x):
     return lax.while_loop(lambda x: x.sum() < 50, lambda x: abs(x) + 1, x)
 
@@ -60,7 +64,36 @@ def test_arithmetic_that_needs_no_rounding_excuses_nothing(bench):
 
 def test_nan_in_one_input_alone(bench):
     functions = jnp.add, lambda x, y: jnp.where(x == x, x + y, y)
-    assert failed_probes(bench, *functions, X, X, options={"numerics": "strict"})[0].startswith("NaN and infinity in")
+    assert failed_probes(bench, *functions, X, X)[0].startswith("NaN and infinity in")
+
+
+@pytest.mark.parametrize(
+    ("probe", "function", "lookalike"),
+    [
+        ("NaN and infinity", lambda x: jax.nn.relu(x @ W), lambda x: jnp.fmax(x @ W, 0)),
+        ("NaN and infinity", lambda x: jnp.where(x == x, x, 0) @ W, lambda x: x @ W),
+        ("infinity", lambda x: x.sum(), lambda x: jnp.minimum(x.sum(), 3e38)),
+        ("minus infinity", lambda x: x.sum(), lambda x: x.sum() + 0 * jnp.minimum(x.sum(), 0)),
+        ("NaN and infinity", lambda x: blur(x), lambda x: jnp.nan_to_num(blur(x))),
+        ("NaN and infinity", lambda x: blur(x), lambda x: blur(x) + 0 * x.sum()),
+    ],
+    ids=["lost", "leaked", "clamped", "made NaN", "lost by a filter", "spread far"],
+)
+def test_nan_and_infinity_count_by_default(bench, probe, function, lookalike):
+    assert probe in failed_probes(bench, function, lookalike, rand(12, 6))
+
+
+def test_nan_may_spread_through_a_filters_zero_taps(bench):
+    bench.export(lambda x: blur(x, zeros=1), rand(12, 6)).convert(options={"parity": "off"})
+    report = bench.export(blur, rand(12, 6)).verify()
+    (probe,) = (check for check in report.checks if check.sample == "NaN and infinity")
+    assert (report.verdict, probe.decisive, probe.outputs[0].excused > 0) == ("pass", True, True)
+
+
+@pytest.mark.parametrize("options", [{"target": "gpu"}, {"quantize": "int8_weights"}])
+def test_a_model_that_promises_nothing_of_nan_is_not_probed_with_it(bench, options):
+    bench.export(lambda x: jnp.fmax(x @ W, 0), X).convert(options={"parity": "off"})
+    assert bench.export(lambda x: jax.nn.relu(x @ W), X).verify(options=options).verdict == "pass"
 
 
 def test_a_fully_masked_row(bench):
@@ -96,11 +129,11 @@ def test_a_probe_on_which_jax_is_unsteady_decides_nothing(bench):
     assert {x.status for x in report.checks if x.sample == "magnitudes of 10000"} == {"inconclusive"}
 
 
-def test_a_probe_on_which_a_product_overflows_only_advises(bench):
+def test_a_probe_on_which_a_product_overflows_only_advises_for_a_gpu(bench):
     bench.export(lambda x: jnp.isfinite(x), X).convert(options={"parity": "off"})
-    report = bench.export(lambda x: jnp.isfinite(x**12), X).verify()
+    report = bench.export(lambda x: jnp.isfinite(x**12), X).verify(options={"target": "gpu"})
     assert (report.verdict, "a product overflows" in report.notes[0]) == ("pass", True)
-    assert bench.verify(options={"numerics": "strict"}).verdict == "fail"
+    assert bench.verify().verdict == "fail"
 
 
 def test_a_probe_on_which_a_loop_never_ends_is_dropped(bench):

@@ -77,7 +77,7 @@ class Snapshot:
         for holder in self._holders:
             if changed := _changed(holder):
                 _restore(holder, changed)
-        for _, array, copy in self._overwritten():
+        for _name, array, copy in self._overwritten():
             array[...] = copy
 
     def changes(self) -> list[Change]:
@@ -186,9 +186,10 @@ def _changed(holder: _Holder) -> dict[Any, Any]:
 def _restore(holder: _Holder, keys: Iterable[Any]) -> None:
     """Not through `append` or `__setattr__`, which frameworks override to track or to forbid changes."""
     x, saved = holder.owner, holder.saved
-    for kind in (list, deque, set):
+    for kind, fill in (list, list.extend), (deque, deque.extend), (set, set.update):
         if isinstance(x, kind):
-            kind.__init__(x, saved.values(), *([x.maxlen] if isinstance(x, deque) else []))
+            kind.clear(holder.owner)
+            fill(holder.owner, saved.values())
             return
     for key in keys:
         if isinstance(x, dict):

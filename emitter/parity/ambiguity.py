@@ -6,9 +6,10 @@ from collections.abc import Iterable, Mapping
 from jax2tflite.emitter.frontend.artifact.flattened import Place
 from jax2tflite.emitter.frontend.importer import Site
 from jax2tflite.emitter.ir import Value
-from jax2tflite.emitter.parity.tracing import Replay
+from jax2tflite.emitter.parity.tracing import MOVING, Replay
 
 UP_TO_SIGN = re.compile(r"syev|heev|geev|gees|gesdd|gesvd|eigh|svd", re.IGNORECASE)
+_BY_PARTS = ("constant", "complex", "convert", "call", "add", "subtract", "negate")
 _BY_ALGORITHM = re.compile(
     r"fft|cholesky|triangular_solve|select_and_scatter|.*approx_?top_?k|(lapack|blas)_.*", re.IGNORECASE
 )
@@ -31,7 +32,8 @@ def ambiguity(replay: Replay, outputs: Iterable[str], *, is_degenerate: bool, is
 def _reasons(values: Mapping[Place, tuple[Site, Value]], is_degenerate: bool, is_finite: bool) -> dict[Place, str]:
     reasons = {}
     for (index, number), (site, x) in values.items():
-        if not is_finite and _BY_ALGORITHM.fullmatch(site.op):
+        is_complex_function = x.dtype.kind == "c" and not (MOVING.fullmatch(site.op) or site.op in _BY_PARTS)
+        if not is_finite and (is_complex_function or _BY_ALGORITHM.fullmatch(site.op)):
             reasons[index, number] = f"where {site.op} puts NaN and infinity depends on its algorithm"
         elif not is_degenerate:
             continue

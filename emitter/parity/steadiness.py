@@ -82,9 +82,15 @@ class Steadiness:
             return self._reference.excess(case.sample, keeps_nan)
         return None
 
-    def ambiguity(self, case: Case, outputs: Sequence[str]) -> str | None:
+    def ambiguity(self, case: Case, got: Mapping[str, Array], wrong: Sequence[Comparison]) -> str | None:
+        """On finite inputs, NaN in one element is no excuse for a wrong number in another."""
+        is_finite = case.is_finite
+        if not is_finite and all(np.isfinite(x).all() for x in case.sample.inputs.values()):
+            excused = self.review(case, got, wrong, finite_only=True).excused
+            outside = {x.name: comparison.outside(got[x.name], case.want[x.name], x, True) for x in wrong}
+            is_finite = any((mask & np.isfinite(got[name]) & ~excused[name]).any() for name, mask in outside.items())
         replay = Replay(self._cases.entry, case.sample, self._seconds)
-        return ambiguity(replay, outputs, is_degenerate=case.sample.scale == 1, is_finite=case.is_finite)
+        return ambiguity(replay, [x.name for x in wrong], is_degenerate=case.sample.scale == 1, is_finite=is_finite)
 
     def ends_by_luck(self, case: Case) -> bool:
         """Whether a loop that ends in JAX goes on when it rounds otherwise."""

@@ -103,7 +103,7 @@ class Trial:
         self._failures = [each for each in self._failures if each[0].failed]
 
     def _check(self, case: Case, runtime: Runtime) -> Check:
-        sample, failure = case.sample, None
+        sample, failure, got = case.sample, None, {}
         check = Check(
             signature=self._cases.entry.name,
             sample=sample.name,
@@ -114,7 +114,7 @@ class Trial:
             decisive=runtime.is_decisive,
         )
         try:
-            failure = self._compare(check, case, runtime, runtime.run(self._cases.entry, sample.inputs))
+            failure = self._compare(check, case, runtime, got := runtime.run(self._cases.entry, sample.inputs))
             if case.steps and check.status == "pass":
                 failure = self._on_its_own_state(check, case, runtime)
         except RunFailed as reason:
@@ -123,7 +123,7 @@ class Trial:
             check.failed
             and check.decisive
             and sample.origin == "probe"
-            and (doubt := self._doubt(check, case, runtime))
+            and (doubt := self._doubt(check, case, runtime, got))
         ):
             check.decisive, check.detail = False, f"{check.detail}, but {doubt}"
         self.checks.append(check)
@@ -147,14 +147,14 @@ class Trial:
             check.outputs = outputs
         return None
 
-    def _doubt(self, check: Check, case: Case, runtime: Runtime) -> str | None:
+    def _doubt(self, check: Check, case: Case, runtime: Runtime, got: Mapping[str, Array]) -> str | None:
         """Why a probe that failed does not show the model to be wrong."""
         if check.status == "hang" and self._steadiness and self._steadiness.ends_by_luck(case):
             return "when the loop ends is a matter of rounding in JAX too"
         if check.status != "fail" or any(output.mismatch for output in check.outputs):
             return None
-        wrong = [output.name for output in check.outputs if not output.passed]
-        if self._steadiness and (reason := self._steadiness.ambiguity(case, wrong)):
+        wrong = [output for output in check.outputs if not output.passed]
+        if self._steadiness and (reason := self._steadiness.ambiguity(case, got, wrong)):
             return reason
         return self._beyond_the_promise(case, runtime) if runtime.keeps_infinity else None
 

@@ -83,6 +83,16 @@ def test_nan_and_infinity_count_by_default(bench, probe, function, lookalike):
     assert probe in failed_probes(bench, function, lookalike, rand(12, 6))
 
 
+def test_the_algorithm_of_a_transform_decides_where_nan_goes_but_excuses_no_wrong_number(bench):
+    def spectrum(x):
+        return jnp.log(abs(jnp.fft.rfft(x)))
+
+    bench.export(lambda x: spectrum(x) + 0 * x.sum(), X).convert(options={"parity": "off"})
+    report = bench.export(spectrum, X).verify()
+    assert (report.verdict, "depends on its algorithm" in report.notes[0]) == ("pass", True)
+    assert "a zero row" in failed_probes(bench, spectrum, lambda x: spectrum(x) + ~x.any(1).all(), X)
+
+
 def test_nan_may_spread_through_a_filters_zero_taps(bench):
     bench.export(lambda x: blur(x, zeros=1), rand(12, 6)).convert(options={"parity": "off"})
     report = bench.export(blur, rand(12, 6)).verify()

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
 
 __all__ = ["PRELOAD", "convert", "inspect", "verify"]
 
-PRELOAD = [*(f"{__name__}.{x}" for x in ("pipeline", "backends.direct", "frontend.artifact.xla")), "scipy.linalg"]
+PRELOAD = [*(f"{__name__}.{x}" for x in ("pipeline", "backends.direct", "parity.reference.xla")), "scipy.linalg"]
 """What a server should import before it forks. The tf back end also needs `backends.tensorflow.converter`."""
 
 

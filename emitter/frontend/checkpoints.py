@@ -1,18 +1,18 @@
 """Reads checkpoints as they are published: .safetensors, .npz, Flax's .msgpack and Orbax's folders."""
 
 import codecs
+import contextlib
 import json
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import ml_dtypes
 import msgpack
 import numpy as np
 import safetensors
 
-from jax2tflite.emitter.frontend.artifact import original
 from jax2tflite.emitter.ir import Array, dtypes
 from jax2tflite.files.folders import checkpoint_among
 from jax2tflite.files.roles import ORBAX_METADATA, holds_only_arrays, members_of
@@ -57,7 +57,7 @@ def read_shards(paths: Sequence[Path]) -> tuple[Arrays, dict[str, Path]]:
 def read_checkpoint(path: Path) -> Arrays:
     """One file, or an Orbax folder, told by its content. The arrays of a .safetensors are views of the file."""
     try:
-        return _reader(path)(path)
+        return _READERS[format_of(path)](path)
     except (*_UNREADABLE, ValueError, KeyError, AttributeError, TypeError) as error:
         raise InvalidWeights(
             f"The weights are not a readable .safetensors, .npz, Flax .msgpack or Orbax checkpoint of plain arrays "
@@ -66,28 +66,18 @@ def read_checkpoint(path: Path) -> Arrays:
         ) from None
 
 
-def read_again(files: Mapping[str, Path], keys: Iterable[str]) -> Iterator[tuple[str, Array]]:
-    """For the reference, which takes nothing from the compiler: each key's array, from the file that holds it."""
-    by_file: dict[Path, list[str]] = {}
-    for key in keys:
-        by_file.setdefault(files[key], []).append(key)
-    for path, own in by_file.items():
-        is_mapped = _reader(path) in (_safetensors, _npz)
-        yield from zip(own, original.checkpoint_arrays(path, own) if is_mapped else map(read_checkpoint(path).pop, own))
-
-
-def _reader(path: Path) -> Callable[[Path], Arrays]:
+def format_of(path: Path) -> Literal["safetensors", "npz", "msgpack", "orbax", "zip", "index"]:
     if path.is_dir():
-        return _orbax
+        return "orbax"
     with path.open("rb") as file:
         start = file.read(9)
     if start[4:] == b"\0\0\0\0{" or not start:
-        return _safetensors
+        return "safetensors"
     if start.startswith(b"PK"):
-        return _npz if holds_only_arrays(members_of(path.open("rb"))) else _zipped_folder
+        return "npz" if holds_only_arrays(members_of(path.open("rb"))) else "zip"
     if start.removeprefix(codecs.BOM_UTF8).lstrip().startswith((b"{", codecs.BOM_UTF16_LE + b"{")):
-        return _index
-    return _msgpack if start[0] in _MSGPACK_MAPS else _safetensors
+        return "index"
+    return "msgpack" if start[0] in _MSGPACK_MAPS else "safetensors"
 
 
 def _safetensors(path: Path) -> Arrays:
@@ -153,13 +143,24 @@ def _orbax(folder: Path) -> Arrays:
     return arrays
 
 
-def _zipped_folder(path: Path) -> Arrays:
-    """A mapped file's arrays outlive its folder."""
+def _zip(path: Path) -> Arrays:
+    with unzipped(path) as files:  # a mapped file's arrays outlive its folder
+        return read_shards(files)[0]
+
+
+@contextlib.contextmanager
+def unzipped(path: Path) -> Iterator[list[Path]]:
+    """The files of the checkpoint in a zip, in a temporary folder."""
     with zipfile.ZipFile(path) as archive, scratch_folder() as folder:
         if sum(member.file_size for member in archive.infolist()) > _MOST_UNPACKED * path.stat().st_size + (1 << 26):
             raise ValueError(f"the zip unpacks to over {_MOST_UNPACKED} times its size")
         archive.extractall(folder)
         files = checkpoint_among(folder.rglob("*"), folder, "The zip")
-        if _zipped_folder in map(_reader, files):
+        if "zip" in map(format_of, files):
             raise ValueError("the zip holds another zip")
-        return read_shards(files)[0]
+        yield files
+
+
+_READERS = {
+    "safetensors": _safetensors, "npz": _npz, "msgpack": _msgpack, "orbax": _orbax, "zip": _zip, "index": _index,
+}  # fmt: skip

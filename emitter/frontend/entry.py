@@ -9,10 +9,9 @@ import numpy as np
 
 from jax2tflite.emitter.frontend import weights
 from jax2tflite.emitter.frontend.artifact import Artifact, Leaf
-from jax2tflite.emitter.frontend.artifact.flattened import Place
 from jax2tflite.emitter.frontend.artifact.names import distinct
 from jax2tflite.emitter.frontend.constraints import Constraints
-from jax2tflite.emitter.frontend.importer import Site, import_artifact
+from jax2tflite.emitter.frontend.importer import Place, Site, import_artifact
 from jax2tflite.emitter.ir import Array, Program, Shape, Value, b, constant, dims, dtypes, with_origin
 from jax2tflite.emitter.ir.ops import Input
 from jax2tflite.schemas import InvalidOption, LimitExceeded, Limits, Obstacle, Tensor

@@ -3,8 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 
-from jax2tflite.emitter.frontend.artifact.flattened import Place
-from jax2tflite.emitter.frontend.importer import Site
+from jax2tflite.emitter.frontend.importer import Place, Site
 from jax2tflite.emitter.ir import Value
 from jax2tflite.emitter.parity.tracing import MOVING, Replay
 

@@ -7,12 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from jax2tflite.emitter.frontend.artifact.flattened import Index
-from jax2tflite.emitter.frontend.artifact.mlir import NotRunnable
 from jax2tflite.emitter.frontend.entry import Entry
+from jax2tflite.emitter.frontend.importer import Index
 from jax2tflite.emitter.ir import Array
 from jax2tflite.emitter.parity import generation, probes, state
-from jax2tflite.emitter.parity.reference import LIGHT, Endless, Reference
+from jax2tflite.emitter.parity.reference import LIGHT, Endless, NotRunnable, Reference
 from jax2tflite.emitter.parity.samples import EXPECTED, Sample
 
 _SEND_EXPECTED = f"Send samples that hold each output as `{EXPECTED}NAME`, or accept the model with parity=report."

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from jax2tflite.emitter.frontend.artifact.flattened import Index
+from jax2tflite.emitter.frontend.importer import Index
 from jax2tflite.emitter.parity.cases import Case, Cases
 from jax2tflite.emitter.parity.tracing import sites_of
 from jax2tflite.schemas import Condition

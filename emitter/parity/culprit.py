@@ -7,15 +7,14 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from jax2tflite.emitter.frontend.artifact.flattened import Index, Place
-from jax2tflite.emitter.frontend.artifact.mlir import NotRunnable
 from jax2tflite.emitter.frontend.entry import Entry
+from jax2tflite.emitter.frontend.importer import Index, Place
 from jax2tflite.emitter.ir import Array, dtypes
 from jax2tflite.emitter.parity import wording
 from jax2tflite.emitter.parity.ambiguity import UP_TO_SIGN
 from jax2tflite.emitter.parity.cases import Case
 from jax2tflite.emitter.parity.comparison import FLOAT32_TOLERANCE, HUGE, Closeness, distance, typical_size
-from jax2tflite.emitter.parity.reference import SHAKES, Reference
+from jax2tflite.emitter.parity.reference import SHAKES, NotRunnable, Reference
 from jax2tflite.emitter.parity.steadiness import jumps
 from jax2tflite.emitter.parity.tracing import MOVING, Tracer
 from jax2tflite.emitter.runtimes import RunFailed

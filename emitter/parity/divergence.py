@@ -10,14 +10,12 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from jax2tflite.emitter.frontend.artifact import weight_uses
-from jax2tflite.emitter.frontend.artifact.flattened import Place
-from jax2tflite.emitter.frontend.artifact.mlir import NotRunnable
 from jax2tflite.emitter.frontend.entry import Entry
+from jax2tflite.emitter.frontend.importer import Place
 from jax2tflite.emitter.ir import Array, dtypes
 from jax2tflite.emitter.lowering.registry import RULES
 from jax2tflite.emitter.parity import generation
-from jax2tflite.emitter.parity.reference import Reference
+from jax2tflite.emitter.parity.reference import NotRunnable, Reference, weight_uses
 from jax2tflite.emitter.parity.samples import Sample
 from jax2tflite.emitter.parity.tracing import Replay, sites_of
 from jax2tflite.schemas import InvalidWeights, listed

@@ -7,8 +7,8 @@ import numpy as np
 
 from jax2tflite.emitter.frontend.constraints import Constraints
 from jax2tflite.emitter.frontend.entry import Entry, Port
+from jax2tflite.emitter.frontend.uses import Use, uses_of
 from jax2tflite.emitter.ir import SMALL, Array, dtypes
-from jax2tflite.emitter.parity.roles import Role, roles_of
 from jax2tflite.emitter.parity.samples import Sample, as_port, shape_at
 
 Random = np.random.Generator
@@ -58,38 +58,38 @@ def _apart(constraints: Constraints, sizes: Mapping[str, int]) -> Mapping[str, i
 
 def draw(entry: Entry, sizes: Mapping[str, int], number: int, style: int = 0) -> Sample:
     """The same arguments give the same sample."""
-    random, roles = np.random.default_rng([number, style]), roles_of(entry.program, sizes)
+    random, uses = np.random.default_rng([number, style]), uses_of(entry.program, sizes)
 
     def array(port: Port) -> Array:
-        shape, role = shape_at(port, sizes), roles[port.name]
+        shape, use = shape_at(port, sizes), uses[port.name]
         if port.dtype.kind in "biu":
-            return _integers(random, shape, port, role, signed=number % 2 == 0 and style == 0)
+            return _integers(random, shape, port, use, signed=number % 2 == 0 and style == 0)
         x = STYLES[style](random, shape)
         if port.dtype.kind == "c":
             return x + 1j * STYLES[style](random, shape) / (1 if style == 0 else 10)
-        is_positive = role.positive or (role.steers_loop and not role.fan_in)  # as a rate or a step size must be
-        return abs(x) + 0.1 if is_positive and np.any(x <= 0) else x / math.sqrt(role.fan_in or 1)
+        is_positive = use.positive or (use.steers_loop and not use.fan_in)  # as a rate or a step size must be
+        return abs(x) + 0.1 if is_positive and np.any(x <= 0) else x / math.sqrt(use.fan_in or 1)
 
     inputs = {port.name: as_port(array(port), port) for port in entry.inputs}
     return Sample(f"generated {number}", "generated", inputs, sizes)
 
 
-def _integers(random: Random, shape: Shape, port: Port, role: Role, signed: bool) -> Array:
+def _integers(random: Random, shape: Shape, port: Port, use: Use, signed: bool) -> Array:
     least, greatest = dtypes.limits(port.leaf.dtype)
-    if "mask" in port.name.lower() and role.limit is None:
+    if "mask" in port.name.lower() and use.limit is None:
         mask = np.asarray(random.random(shape) < 0.8)
         mask[(..., slice(1)) if shape else ()] = True  # a row with nothing to attend to is 0 / 0
         return mask
-    if role.limit is not None:
-        low, high = int(role.is_length and role.limit > 2), max(role.limit - 1, 0)
+    if use.limit is not None:
+        low, high = int(use.is_length and use.limit > 2), max(use.limit - 1, 0)
     elif port.leaf.jax_dtype.startswith("key") or dtypes.bits(port.leaf.dtype) <= 8:
         low, high = least, greatest
-    elif role.steers_loop:
+    elif use.steers_loop:
         low, high = 1, 9
     elif dtypes.is_unsigned(port.dtype) and signed:
         low, high = least, greatest
     else:
         low, high = (-20, 20) if signed else (1, 9)
-    if role.steers_loop and role.limit is not None:
+    if use.steers_loop and use.limit is not None:
         high = min(high, 64)
     return random.integers(max(low, least), min(high, greatest), shape, port.dtype, endpoint=True)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from jax2tflite.emitter.frontend.artifact.flattened import Index, Place
+from jax2tflite.emitter.frontend.importer import Index, Place
 from jax2tflite.emitter.ir import Array, Value
 from jax2tflite.emitter.parity import foreign
 from jax2tflite.emitter.parity.comparison import FLOAT32_TOLERANCE, distance

@@ -9,9 +9,9 @@ from functools import partial
 import numpy as np
 
 from jax2tflite.emitter.frontend.entry import Entry, Port
+from jax2tflite.emitter.frontend.uses import Use, uses_of
 from jax2tflite.emitter.ir import Array, dims, dtypes
 from jax2tflite.emitter.parity import generation
-from jax2tflite.emitter.parity.roles import Role, roles_of
 from jax2tflite.emitter.parity.samples import Sample, as_port, spelled_sizes
 from jax2tflite.emitter.parity.thresholds import thresholds_of
 
@@ -25,7 +25,7 @@ class _Input:
     x: Array
     """In the ordinary sample."""
     port: Port
-    role: Role
+    use: Use
     thresholds: Sequence[float]
     random: np.random.Generator
     is_weight: bool
@@ -58,18 +58,18 @@ def of_finer_values(entry: Entry, ordinary: Sample, keeps_nan: bool) -> Iterator
 def _varied(
     entry: Entry, ordinary: Sample, variations: Callable[[Mapping[str, _Input]], Iterable[Variation]]
 ) -> Iterator[Sample]:
-    random, roles = np.random.default_rng(0), roles_of(entry.program, ordinary.sizes)
+    random, uses = np.random.default_rng(0), uses_of(entry.program, ordinary.sizes)
     thresholds = thresholds_of(entry.program)
     ports = [port for port in entry.inputs if ordinary.inputs[port.name].size]
-    has_data = any(not roles[port.name].fan_in and roles[port.name].limit is None for port in ports)
+    has_data = any(not uses[port.name].fan_in and uses[port.name].limit is None for port in ports)
     inputs = {
         x.name: _Input(
             ordinary.inputs[x.name],
             x,
-            roles[x.name],
+            uses[x.name],
             thresholds[x.name],
             random,
-            has_data and bool(roles[x.name].fan_in),
+            has_data and bool(uses[x.name].fan_in),
         )
         for x in ports
     }
@@ -141,7 +141,7 @@ def _zero_row(each: _Input) -> Array:
 
 def _masked_row(each: _Input) -> Array | None:
     """A length masks too."""
-    if each.role.is_length or (each.is_mask and not each.is_float):
+    if each.use.is_length or (each.is_mask and not each.is_float):
         return _zero_row(each) if each.x.ndim else _zeros(each)
     return None
 
@@ -163,11 +163,11 @@ def _in_octave(least: float, each: _Input) -> Array | None:
 
 def _negative(each: _Input) -> Array | None:
     large = _scaled(200, each)
-    return None if large is None or each.role.positive else -abs(large) - 100
+    return None if large is None or each.use.positive else -abs(large) - 100
 
 
 def _large_integers(each: _Input) -> Array | None:
-    if each.is_float or each.is_mask or each.role.limit is not None or each.role.steers_loop:
+    if each.is_float or each.is_mask or each.use.limit is not None or each.use.steers_loop:
         return None
     least, greatest = dtypes.limits(each.port.leaf.dtype)
     drawn = np.asarray(each.random.integers(least, greatest, each.x.shape, each.x.dtype, endpoint=True))
@@ -179,7 +179,7 @@ def _other_integers(number: int, each: _Input) -> Array | None:
     if each.is_float or each.is_mask or each.x.size > _FEW_INTEGERS:
         return None
     least, greatest = dtypes.limits(each.port.leaf.dtype)
-    reach = 2**number if each.role.limit is None else each.role.limit + number
+    reach = 2**number if each.use.limit is None else each.use.limit + number
     low, high = max(least, -reach), min(greatest, reach)
     return np.asarray(each.random.integers(low, high, each.x.shape, each.x.dtype, endpoint=True))
 
@@ -215,24 +215,24 @@ def _near(numbers: Sequence[float], step: int, each: _Input) -> Array | None:
 
 
 def _out_of_range(each: _Input) -> Array | None:
-    if (limit := each.role.limit) is None or each.x.dtype.kind not in "iu":
+    if (limit := each.use.limit) is None or each.x.dtype.kind not in "iu":
         return None
     least, greatest = dtypes.limits(each.port.leaf.dtype)
     return _sprinkled(each.x, np.array([min(max(n, least), greatest) for n in (limit, -1, -limit - 1)], each.x.dtype))
 
 
 def _from_the_end(each: _Input) -> Array | None:
-    return None if each.role.limit is None or each.x.dtype.kind != "i" else -1 - each.x
+    return None if each.use.limit is None or each.x.dtype.kind != "i" else -1 - each.x
 
 
 def _far_out_of_range(each: _Input) -> Array | None:
-    if each.role.limit is None or each.x.dtype.kind not in "iu" or each.role.steers_loop:
+    if each.use.limit is None or each.x.dtype.kind not in "iu" or each.use.steers_loop:
         return None
     return _sprinkled(each.x, np.array(dtypes.limits(each.port.leaf.dtype)[::-1], each.x.dtype))
 
 
 def _non_finite(values: Sequence[float], each: _Input) -> Array | None:
-    is_free = each.x.dtype.kind == "f" and not each.is_weight and not each.role.steers_loop
+    is_free = each.x.dtype.kind == "f" and not each.is_weight and not each.use.steers_loop
     return _sprinkled(each.x, np.array(values)) if is_free else None
 
 

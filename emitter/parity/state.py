@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from jax2tflite.emitter.frontend.entry import Entry, Port
+from jax2tflite.emitter.frontend.uses import uses_of
 from jax2tflite.emitter.ir import Array, dims, walk
 from jax2tflite.emitter.parity import generation
-from jax2tflite.emitter.parity.roles import roles_of
 from jax2tflite.emitter.parity.samples import Sample, as_port
 
 STEPS = 8
@@ -77,11 +77,11 @@ def inputs_of_a_stream(entry: Entry, states: Sequence[State], samples: Sequence[
 
 
 def _in_order(sample: Sample, step: int, entry: Entry) -> Sample:
-    inputs, roles = dict(sample.inputs), roles_of(entry.program, sample.sizes)
-    for port in (x for x in entry.inputs if x.dtype.kind in "iu" and POSITIONS.search(x.name) and roles[x.name].limit):
+    inputs, uses = dict(sample.inputs), uses_of(entry.program, sample.sizes)
+    for port in (x for x in entry.inputs if x.dtype.kind in "iu" and POSITIONS.search(x.name) and uses[x.name].limit):
         shape = inputs[port.name].shape
         length = shape[-1] if shape else 1
-        inputs[port.name] = as_port(np.resize(step * length + np.arange(length), shape) % roles[port.name].limit, port)
+        inputs[port.name] = as_port(np.resize(step * length + np.arange(length), shape) % uses[port.name].limit, port)
     return dataclasses.replace(sample, inputs=inputs)
 
 

@@ -6,12 +6,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from jax2tflite.emitter.frontend.artifact.mlir import NotRunnable
 from jax2tflite.emitter.ir import Array
 from jax2tflite.emitter.parity import comparison
 from jax2tflite.emitter.parity.ambiguity import ambiguity
 from jax2tflite.emitter.parity.cases import Case, Cases
-from jax2tflite.emitter.parity.reference import SHAKES, CutShort
+from jax2tflite.emitter.parity.reference import SHAKES, CutShort, NotRunnable
 from jax2tflite.emitter.parity.samples import Sample
 from jax2tflite.emitter.parity.tracing import Replay
 from jax2tflite.schemas import Comparison

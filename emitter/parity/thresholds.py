@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from jax2tflite.emitter.frontend.uses import Graph
 from jax2tflite.emitter.ir import Program, Value, dtypes, ops
-from jax2tflite.emitter.parity.roles import Graph
 
 _MOST_PER_VALUE, _MOST_PER_TABLE = 16, 4
 _LEAST, _GREATEST = 1e-30, 1e12

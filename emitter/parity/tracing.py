@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 from jax2tflite.emitter.frontend.artifact import Leaf
-from jax2tflite.emitter.frontend.artifact.flattened import Dataflow, Entered, Index, Place, dataflow
 from jax2tflite.emitter.frontend.entry import Entry, Port
-from jax2tflite.emitter.frontend.importer import Site
+from jax2tflite.emitter.frontend.importer import Index, Place, Site
 from jax2tflite.emitter.ir import Array, Program, Value, b, dims, dtypes, ops, substitute
 from jax2tflite.emitter.lowering.registry import RULES
 from jax2tflite.emitter.parity.comparison import distance
 from jax2tflite.emitter.parity.reference import Reference
+from jax2tflite.emitter.parity.reference.flattened import Dataflow, Entered, dataflow
 from jax2tflite.emitter.parity.samples import Sample
 from jax2tflite.emitter.passes.driver import BrokenGraph
 from jax2tflite.emitter.runtimes import Binding, Interpreter, RunFailed, bind

@@ -12,6 +12,8 @@ from flax import serialization
 from safetensors.numpy import save_file
 
 from jax2tflite import emitter
+from jax2tflite.emitter.frontend import checkpoints
+from jax2tflite.emitter.parity.reference import weights as reference_weights
 from jax2tflite.schemas import InvalidWeights, Options
 from tests.support import Model, assert_matches, export, rand
 
@@ -42,6 +44,12 @@ def index(folder):
 def uploaded_shards(folder):
     """As a service stores them: under its own names, and the index too."""
     return [x.rename(folder / f"weights-{i}") for i, x in enumerate(sorted(shards(folder).glob("model*")))]
+
+
+def npz(path):
+    kernels = {f"layers/{i}/kernel": x["kernel"] for i, x in enumerate(PARAMS["layers"])}
+    np.savez(path, bias=PARAMS["bias"], **kernels)
+    return path.with_suffix(".npz")
 
 
 def flax_msgpack(path):
@@ -109,6 +117,35 @@ def test_a_checkpoint_is_bound(saved, convert, tmp_path):
     assert (report.verdict, report.bound) == ("pass", {"serving_default": ["params"]})
     assert report.summary.endswith("Bound as weights: `params`.")
     assert_matches(Model((tmp_path / "m").read_bytes())(X), apply(PARAMS, X))
+
+
+@pytest.mark.parametrize(
+    ("saved", "kind"),
+    [
+        (flax_msgpack, "msgpack"),
+        (orbax_manager, "orbax"),
+        (orbax_without_ocdbt, "orbax"),
+        (zipped_orbax, "orbax"),
+        (zipped_on_a_mac, "safetensors"),
+        (npz, "npz"),
+    ],
+)
+def test_a_bug_in_the_compilers_reader_fails_the_check(saved, kind, convert, tmp_path, monkeypatch):
+    read = checkpoints._READERS[kind]
+    monkeypatch.setitem(checkpoints._READERS, kind, lambda path: {key: np.flip(x) for key, x in read(path).items()})
+    assert convert(saved(tmp_path / "weights")).verdict == "fail"
+
+
+@pytest.mark.parametrize("kind", ["msgpack", "ocdbt", "zarr"])
+def test_both_readers_agree_on_scalars_and_on_names_with_slashes_and_dots(kind, tmp_path):
+    tree = {"mlp/~/linear": {"w": rand(2, 3)}, "a.b": {"scale": np.float32(2), "step": 3, "rate": 0.5}}
+    if kind == "msgpack":
+        (tmp_path / kind).write_bytes(serialization.to_bytes(tree))
+    else:
+        ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=kind == "ocdbt")).save(tmp_path / kind, tree)
+    want = {"mlp/~/linear/w": rand(2, 3), "a.b/scale": 2, "a.b/step": 3, "a.b/rate": 0.5}
+    np.testing.assert_equal(checkpoints.read_checkpoint(tmp_path / kind), want)
+    np.testing.assert_equal(dict(reference_weights.read([tmp_path / kind], want)), want)
 
 
 def test_what_is_wrong_with_a_checkpoint_is_named(convert, tmp_path):

@@ -12,7 +12,7 @@ from typing import Literal, NoReturn
 from unittest import mock
 
 from jax2tflite import emitter
-from jax2tflite.emitter.frontend.artifact import xla
+from jax2tflite.emitter.parity.reference import xla
 from jax2tflite.emitter.runtimes import Worker
 from jax2tflite.schemas import Limits, Options, Report
 from tools.faults import mutation

@@ -14,12 +14,12 @@ from jax2tflite.emitter.formats.litertlm.entries import DECODE
 from jax2tflite.emitter.formats.litertlm.reference import Reader
 from jax2tflite.emitter.formats.litertlm.text import Passage, Text
 from jax2tflite.emitter.formats.litertlm.tokenizer import Tokenizer
-from jax2tflite.emitter.frontend.artifact.mlir import NotRunnable
 from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.ir import Array, dims
 from jax2tflite.emitter.parity import wording
 from jax2tflite.emitter.parity.comparison import Closeness
 from jax2tflite.emitter.parity.fidelity import EXACT, Fidelity, divergence, shortfall
+from jax2tflite.emitter.parity.reference import NotRunnable
 from jax2tflite.emitter.runtimes import RunFailed, RuntimeMissing, Worker
 from jax2tflite.schemas import Check, Comparison, Culprit, Language, Limits, Options, Report
 

@@ -1,3 +1,3 @@
-"""The jax.export container. This package is the only one that touches private JAX API."""
+"""The jax.export container."""
 
 from jax2tflite.emitter.frontend.artifact.container import Artifact, Leaf, read

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 from jax2tflite.emitter import lowering
 from jax2tflite.emitter.frontend.artifact import Artifact
-from jax2tflite.emitter.frontend.artifact.mlir import terminator
 from jax2tflite.emitter.frontend.artifact.names import symbols
 from jax2tflite.emitter.frontend.importer import attributes
 from jax2tflite.emitter.frontend.importer.sites import Site
@@ -94,7 +93,7 @@ class _Region:
         return self.importer.run(self.block, arguments, ChainMap({}, self.scope), place)
 
     def returns_argument(self, position: int) -> bool:
-        return bool(terminator(self.block).operands[position] == self.block.arguments[position])
+        return bool(self.block.operations[-1].operands[position] == self.block.arguments[position])
 
 
 class _Importer:

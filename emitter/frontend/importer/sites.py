@@ -11,6 +11,10 @@ from jaxlib.mlir import ir
 from jax2tflite.schemas import Source
 
 Frame = tuple[str, int]
+Index = tuple[int, ...]
+"""An op's position in its block, after the position and region of each op that it is nested in or called by."""
+Place = tuple[Index, int]
+"""A value: the index of its op and its number among that op's results, or those of a region and of its argument."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -18,8 +22,7 @@ class Site:
     """One op, reached by one chain of calls. The location is decoded only if somebody asks."""
 
     op: str
-    index: tuple[int, ...]
-    """The op's position in its block, after the position and region of each op that it is nested in or called by."""
+    index: Index
     location: Any
     call: "Site | None"
     """The call that reached the op's function."""

@@ -11,9 +11,10 @@ import safetensors.numpy
 from jax import lax
 
 from jax2tflite.emitter.frontend import artifact, checkpoints
-from jax2tflite.emitter.frontend.artifact import bytecode, xla
-from jax2tflite.emitter.frontend.artifact.runnable import NotRunnable, Runnable
+from jax2tflite.emitter.frontend.artifact import bytecode
 from jax2tflite.emitter.lowering.registry import RULES
+from jax2tflite.emitter.parity.reference import xla
+from jax2tflite.emitter.parity.reference.runnable import NotRunnable, Runnable
 from tests.support import export, rand
 
 LARGE = rand(200, 200)

@@ -11,7 +11,7 @@ from typing import Any
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
-from jax2tflite.emitter.frontend.artifact import mlir
+from jax2tflite.emitter.parity.reference import mlir
 
 CHOOSING = ("stablehlo.select", "stablehlo.case")
 CONTROL = ("stablehlo.while", "stablehlo.case")

@@ -5,7 +5,7 @@ from typing import Any
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import func, stablehlo
 
-from jax2tflite.emitter.frontend.artifact import mlir
+from jax2tflite.emitter.parity.reference import mlir
 
 CALLS = ("ApproxTopK", "stablehlo.dynamic_approx_top_k")
 

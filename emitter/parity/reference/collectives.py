@@ -8,7 +8,7 @@ import numpy as np
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
-from jax2tflite.emitter.frontend.artifact import mlir
+from jax2tflite.emitter.parity.reference import mlir
 
 _NAMES = tuple(f"stablehlo.{name}" for name in ("all_", "collective_", "reduce_scatter", "partition_id"))
 

@@ -6,9 +6,10 @@ from typing import Any
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
-from jax2tflite.emitter.frontend.artifact import mlir
 from jax2tflite.emitter.frontend.artifact.container import Artifact
-from jax2tflite.emitter.frontend.artifact.flattened import Flattened, Place
+from jax2tflite.emitter.frontend.importer import Place
+from jax2tflite.emitter.parity.reference import mlir
+from jax2tflite.emitter.parity.reference.flattened import Flattened
 
 Weight = int | Place
 """The position of an argument, or the place of a constant."""

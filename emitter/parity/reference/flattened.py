@@ -7,14 +7,11 @@ import numpy as np
 from jaxlib.mlir import ir, passmanager
 from jaxlib.mlir.dialects import func, stablehlo
 
-from jax2tflite.emitter.frontend.artifact import mlir, one_device, watching
 from jax2tflite.emitter.frontend.artifact.container import Artifact
 from jax2tflite.emitter.frontend.artifact.names import symbols
+from jax2tflite.emitter.frontend.importer import Index, Place
+from jax2tflite.emitter.parity.reference import mlir, one_device, watching
 
-Index = tuple[int, ...]
-"""An op's position in its block, after the position and region of each op that it is nested in or called by."""
-Place = tuple[Index, int]
-"""A value: the index of its op, and its number among that op's results. Or those of a region, and of its argument."""
 Entered = Mapping[Index, int]
 """Loops, each with a trip, and branches, each with a side, whose ops stand in the function in their place."""
 

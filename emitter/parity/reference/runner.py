@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jax2tflite.emitter.frontend import checkpoints
-from jax2tflite.emitter.frontend.artifact import shaking
-from jax2tflite.emitter.frontend.artifact.flattened import Entered, Index, Place
-from jax2tflite.emitter.frontend.artifact.mlir import NotRunnable
-from jax2tflite.emitter.frontend.artifact.weight_uses import Weight
 from jax2tflite.emitter.frontend.entry import Entry
+from jax2tflite.emitter.frontend.importer import Index, Place
 from jax2tflite.emitter.ir import Array, dims
 from jax2tflite.emitter.ir.ops import While
 from jax2tflite.emitter.lowering.registry import RULES
+from jax2tflite.emitter.parity.reference import shaking, weights
+from jax2tflite.emitter.parity.reference.flattened import Entered
+from jax2tflite.emitter.parity.reference.mlir import NotRunnable
+from jax2tflite.emitter.parity.reference.weight_uses import Weight
 from jax2tflite.emitter.parity.samples import Sample, as_port
 
 if TYPE_CHECKING:
-    from jax2tflite.emitter.frontend.artifact.runnable import Compiled, Outcome, Runnable, Variant
+    from jax2tflite.emitter.parity.reference.runnable import Compiled, Outcome, Runnable, Variant
 
 LIGHT, _TRIPS = 1 << 22, 32
 """Up to this many elements, counting so many trips of a loop, compiling takes longer than running."""
@@ -108,8 +108,8 @@ class Reference:
 
     def _load(self) -> tuple["Runnable", dict[int, Any]]:
         # These load JAX, which a conversion without parity never needs.
-        from jax2tflite.emitter.frontend.artifact import xla
-        from jax2tflite.emitter.frontend.artifact.runnable import Runnable
+        from jax2tflite.emitter.parity.reference import xla
+        from jax2tflite.emitter.parity.reference.runnable import Runnable
 
         if self._obstacle:
             raise self._obstacle
@@ -121,7 +121,8 @@ class Reference:
                 self._obstacle = reason
                 raise
             places = {entry.keys[i]: i for i in entry.artifact.kept if i in entry.bound}
-            arrays = ((places[key], x) for key, x in checkpoints.read_again(entry.checkpoint, places))
+            files = dict.fromkeys(entry.checkpoint[key] for key in places)
+            arrays = ((places[key], x) for key, x in weights.read(files, places))
             bound = {i: xla.on_device([np.asarray(x, entry.artifact.arguments[i].dtype)])[0] for i, x in arrays}
             self._loaded, self.sides = (runnable, bound), runnable.sides
         return self._loaded

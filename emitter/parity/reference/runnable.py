@@ -12,7 +12,11 @@ import numpy as np
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
-from jax2tflite.emitter.frontend.artifact import (
+from jax2tflite.emitter.frontend.artifact.container import Artifact
+from jax2tflite.emitter.frontend.artifact.without_jax import new_context
+from jax2tflite.emitter.frontend.importer import Index, Place
+from jax2tflite.emitter.ir import Array
+from jax2tflite.emitter.parity.reference import (
     exact_top_k,
     mlir,
     old_lapack,
@@ -24,11 +28,8 @@ from jax2tflite.emitter.frontend.artifact import (
     weight_uses,
     xla,
 )
-from jax2tflite.emitter.frontend.artifact.container import Artifact
-from jax2tflite.emitter.frontend.artifact.flattened import Entered, Flattened, Index, Place
-from jax2tflite.emitter.frontend.artifact.mlir import NotRunnable
-from jax2tflite.emitter.frontend.artifact.without_jax import new_context
-from jax2tflite.emitter.ir import Array
+from jax2tflite.emitter.parity.reference.flattened import Entered, Flattened
+from jax2tflite.emitter.parity.reference.mlir import NotRunnable
 
 Variant = Literal["plain", "shaken", "overflow", "spread"]
 

@@ -8,8 +8,8 @@ from typing import Any
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import sdy, stablehlo
 
-from jax2tflite.emitter.frontend.artifact import collectives, mlir
-from jax2tflite.emitter.frontend.artifact.mlir import NotRunnable
+from jax2tflite.emitter.parity.reference import collectives, mlir
+from jax2tflite.emitter.parity.reference.mlir import NotRunnable
 
 MANUAL = "sdy.manual_computation"
 

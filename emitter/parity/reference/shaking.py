@@ -8,8 +8,8 @@ import numpy as np
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
-from jax2tflite.emitter.frontend.artifact import mlir, watching
 from jax2tflite.emitter.ir import Array
+from jax2tflite.emitter.parity.reference import mlir, watching
 
 _ROUNDING = {
     *("add", "subtract", "multiply", "divide", "power", "atan2", "sqrt", "rsqrt", "cbrt", "logistic", "tanh"),

@@ -9,7 +9,7 @@ from typing import Any
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
-from jax2tflite.emitter.frontend.artifact import mlir
+from jax2tflite.emitter.parity.reference import mlir
 
 _UPDATES = ("stablehlo.dynamic_update_slice", "stablehlo.scatter", "stablehlo.concatenate", "stablehlo.pad")
 _INDEXING = {

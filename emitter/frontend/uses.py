@@ -1,4 +1,4 @@
-"""What the program does with each input, which says what values make sense for it."""
+"""What the program does with each input: the evidence for its role, and for its test values."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -10,7 +10,7 @@ _KeepsRange = _KeepsScale | ops.Add | ops.Sub | ops.Mul | ops.Select | ops.Minim
 
 
 @dataclasses.dataclass
-class Role:
+class Use:
     limit: int | None = None
     """For an index: the least size that it indexes."""
     fan_in: int | None = None
@@ -23,7 +23,7 @@ class Role:
     """It says how many positions count, as in `arange(n) < length`."""
 
 
-def roles_of(program: Program, sizes: Mapping[str, int]) -> dict[str, Role]:
+def uses_of(program: Program, sizes: Mapping[str, int]) -> dict[str, Use]:
     graph = Graph(program)
 
     def sized(pairs: Iterable[tuple[Value, Dim]]) -> list[tuple[Value, int]]:
@@ -38,7 +38,7 @@ def roles_of(program: Program, sizes: Mapping[str, int]) -> dict[str, Role]:
     positive = graph.least(roots, _keeps_sign)
     steering = graph.least(((x.condition, 0) for x in graph.nodes if isinstance(x, ops.While)), lambda _: True)
     return {
-        name: Role(limits.get(x, lengths.get(x)), fan_ins.get(x), x in positive, x in steering, x in lengths)
+        name: Use(limits.get(x, lengths.get(x)), fan_ins.get(x), x in positive, x in steering, x in lengths)
         for name, x in program.inputs.items()
     }
 

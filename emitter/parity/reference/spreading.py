@@ -7,7 +7,7 @@ import numpy as np
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
-from jax2tflite.emitter.frontend.artifact import mlir
+from jax2tflite.emitter.parity.reference import mlir
 
 
 def spread_nan(main: Any) -> None:

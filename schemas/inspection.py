@@ -1,8 +1,12 @@
 """What an artifact holds."""
 
+from typing import Literal
+
 from pydantic import BaseModel, Field
 
 from jax2tflite.schemas.problem import Obstacle
+
+Role = Literal["data", "weight", "state", "mask", "position", "logits"]
 
 
 class Tensor(BaseModel):
@@ -10,6 +14,17 @@ class Tensor(BaseModel):
     shape: list[int | str] = Field(description="A symbolic dimension is its expression, such as `2*b`.")
     dtype: str = Field(description="The type in the model.")
     jax_dtype: str = Field(description="The type in the artifact.")
+    role: Role | None = Field(None, description="Inferred, or set by `roles`. Null in the reports of older releases.")
+    partners: list[str] = Field(
+        [],
+        description="Of state: the outputs that feed this input, or the inputs that this output feeds. "
+        "One in another signature is `SIGNATURE/NAME`.",
+    )
+
+    @property
+    def spelled_role(self) -> str:
+        """Empty for data, the usual role."""
+        return f"state ({', '.join(self.partners)})" if self.partners else (self.role or "").removeprefix("data")
 
     @property
     def spelled(self) -> str:

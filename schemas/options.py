@@ -10,9 +10,11 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError,
 
 from jax2tflite.schemas import text
 from jax2tflite.schemas.declarations import FORMATS, TARGETS, Declaration, FormatName, TargetName
+from jax2tflite.schemas.inspection import Role
 from jax2tflite.schemas.problem import InvalidOption
 
 _PIN = r"\s*[A-Za-z_]\w*\s*=\s*[0-9]{1,9}\s*"
+_ROLE = r"([^=,]+)=\s*(data|weight|mask|position|logits|state)(?:(?<=state)\s*:([^=,]+)|\s*)"
 PROVENANCE_ENTRY = "jax2tflite"
 _RESERVED_ENTRIES = ("", PROVENANCE_ENTRY, "min_runtime_version", "buffer_location", "TFLITE_METADATA")
 _ENTRIES = TypeAdapter(dict[str, str])
@@ -42,6 +44,12 @@ class Options(BaseModel):
     )
     dims: str | None = Field(
         None, pattern=rf"^{_PIN}(,{_PIN})*$", description="Pins symbolic dimensions, such as `b=1,t=128`."
+    )
+    roles: str | None = Field(
+        None,
+        max_length=1 << 16,
+        description="Overrides the inferred roles of inputs and outputs, such as `h=state:new_h,scores=logits`. "
+        "The roles are `data`, `weight`, `state`, `mask`, `position` and `logits`.",
     )
     float64: Literal["refuse", "narrow"] = Field(
         "refuse", description="TFLite has no float64 arithmetic. `narrow` computes it in float32."
@@ -95,6 +103,16 @@ class Options(BaseModel):
     )
     rtol: float | None = Field(None, ge=0, description="Relative tolerance of the parity check.")
     atol: float | None = Field(None, ge=0, description="Absolute tolerance of the parity check.")
+
+    @field_validator("roles")
+    @classmethod
+    def _roles_are_names_and_roles(cls, given: str | None) -> str | None:
+        if wrong := [item for item in (given.split(",") if given else ()) if not re.fullmatch(_ROLE, item)]:
+            raise ValueError(
+                f"{wrong[0].strip()!r} is neither INPUT=state:OUTPUT nor NAME=ROLE, with one of the roles "
+                "data, weight, state, mask, position and logits"
+            )
+        return given
 
     @field_validator("metadata")
     @classmethod
@@ -150,6 +168,15 @@ class Options(BaseModel):
         if idle := [f"`{name}` has no effect without {self.idle[name]}." for name in given]:
             raise ValueError(" ".join(idle))
         return self
+
+    @property
+    def declared_roles(self) -> list[tuple[str, Role, str]]:
+        """Each port's name, its role, and its partner's name or an empty string."""
+        return [(name.strip(), role, partner.strip()) for name, role, partner in re.findall(_ROLE, self.roles or "")]
+
+    @property
+    def is_chat_model(self) -> bool:
+        return FORMATS[self.format].takes_tokenizer
 
     @property
     def metadata_entries(self) -> dict[str, str]:

@@ -33,8 +33,8 @@ class Format(ABC):
 
     def prepare(self, entries: list[Entry], samples: Sequence[Path], tokenizer: Mapping[str, Path]) -> list[Program]:
         """Reads the request's other files, and returns the legalized programs to optimize."""
-        self.entries, programs = entries, compiler.legalize_all(entries, self.options)
-        self.parity.begin(entries, samples)
+        programs = compiler.legalize_all(entries, self.options)
+        self.entries = self.parity.begin(entries, samples)
         return programs
 
     @abstractmethod

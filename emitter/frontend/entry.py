@@ -15,6 +15,7 @@ from jax2tflite.emitter.frontend.importer import Place, Site, import_artifact
 from jax2tflite.emitter.ir import Array, Program, Shape, Value, b, constant, dims, dtypes, with_origin
 from jax2tflite.emitter.ir.ops import Input
 from jax2tflite.schemas import InvalidOption, LimitExceeded, Limits, Obstacle, Tensor
+from jax2tflite.schemas.inspection import Role
 
 DEFAULT_SIGNATURE = "serving_default"
 
@@ -27,6 +28,9 @@ class Port:
     """Among the artifact's flattened arguments, or results."""
     leaf: Leaf
     shape: Shape
+    role: Role = dataclasses.field(default="data", compare=False)
+    """Set by `ports.with_roles`, as `partners` is."""
+    partners: tuple[str, ...] = dataclasses.field(default=(), compare=False)
 
     @property
     def name(self) -> str:
@@ -36,9 +40,15 @@ class Port:
     def dtype(self) -> dtypes.DType:
         return dtypes.in_model(self.leaf.dtype)
 
+    def fits(self, other: "Port") -> bool:
+        """Whether one array can be both. A symbolic size may be any."""
+        sizes = (x == y or dims.is_symbolic(x) or dims.is_symbolic(y) for x, y in zip(self.shape, other.shape))
+        return (self.dtype, len(self.shape)) == (other.dtype, len(other.shape)) and all(sizes)
+
     def described(self) -> Tensor:
         shape = [str(size) if dims.is_symbolic(size) else size for size in self.shape]
-        return Tensor(name=self.name, shape=shape, dtype=self.dtype.name, jax_dtype=self.leaf.jax_dtype)
+        types = {"dtype": self.dtype.name, "jax_dtype": self.leaf.jax_dtype}
+        return Tensor(name=self.name, shape=shape, role=self.role, partners=list(self.partners), **types)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +73,10 @@ class Entry:
     """For each of its keys, the file that holds it."""
     keys: Mapping[int, str] = dataclasses.field(default_factory=dict)
     """Those of the bound arguments in the checkpoint."""
+
+    @property
+    def ports(self) -> list[Port]:
+        return self.inputs + self.outputs
 
     def sizes_of(self, inputs: Sequence[Array]) -> dict[str, int]:
         """JAX exports only shapes whose variables can be solved for one at a time, each from a linear expression."""

@@ -7,6 +7,7 @@ from pathlib import Path
 from jax2tflite.emitter.frontend.artifact import read
 from jax2tflite.emitter.frontend.checkpoints import read_shards
 from jax2tflite.emitter.frontend.entry import DEFAULT_SIGNATURE, Entry, load, load_gradient
+from jax2tflite.emitter.frontend.ports import with_roles
 from jax2tflite.emitter.frontend.weights import argument_names, nothing_matches
 from jax2tflite.schemas import InvalidOption, InvalidWeights, Limits, Options, listed
 
@@ -38,12 +39,13 @@ def load_entries(
     if clashes := [each.name for each in gradients if each.name in artifacts]:
         raise InvalidOption(f"`gradient` would add a second signature named {clashes[0]}. Rename that artifact's file.")
     keys = {id(array): key for key, array in checkpoint.items()}
-    return [
+    entries = [
         dataclasses.replace(
             each, checkpoint=files, keys={i: keys[id(x)] for i, x in each.bound.items() if id(x) in keys}
         )
         for each in entries + gradients
     ]
+    return with_roles(entries, options)
 
 
 def bound_arguments(entry: Entry) -> list[str]:

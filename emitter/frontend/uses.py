@@ -21,6 +21,8 @@ class Use:
     """When a loop ends depends on it."""
     is_length: bool = False
     """It says how many positions count, as in `arange(n) < length`."""
+    is_offset: bool = False
+    """It says where in an array an update is written."""
 
 
 def uses_of(program: Program, sizes: Mapping[str, int]) -> dict[str, Use]:
@@ -37,8 +39,11 @@ def uses_of(program: Program, sizes: Mapping[str, int]) -> dict[str, Use]:
     roots = ((node.x, 0) for node in graph.nodes if isinstance(node, ops.Sqrt | ops.Rsqrt | ops.Log))
     positive = graph.least(roots, _keeps_sign)
     steering = graph.least(((x.condition, 0) for x in graph.nodes if isinstance(x, ops.While)), lambda _: True)
+    offsets = graph.least(((x.start, 0) for x in graph.nodes if isinstance(x, ops.UpdateSlice)), _keeps_range)
     return {
-        name: Use(limits.get(x, lengths.get(x)), fan_ins.get(x), x in positive, x in steering, x in lengths)
+        name: Use(
+            limits.get(x, lengths.get(x)), fan_ins.get(x), x in positive, x in steering, x in lengths, x in offsets
+        )
         for name, x in program.inputs.items()
     }
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.frontend.importer import Index
+from jax2tflite.emitter.frontend.ports import states_of
 from jax2tflite.emitter.ir import Array
 from jax2tflite.emitter.parity import generation, probes, state
 from jax2tflite.emitter.parity.reference import LIGHT, Endless, NotRunnable, Reference
@@ -60,7 +61,7 @@ class Cases:
     def __init__(self, entry: Entry, samples: Sequence[Sample], keeps_nan: bool, seconds: float) -> None:
         self.entry, self._samples, self._keeps_nan = entry, samples, keeps_nan
         self.reference = Reference(entry, seconds)
-        self.states = state.states_of(entry)
+        self.states = states_of(entry)
         self.ordinary: list[Case] = []
         self.probes: list[Case] = []
         self.notes: list[str] = []

@@ -7,6 +7,7 @@ from typing import Self
 
 import numpy as np
 
+from jax2tflite.emitter.frontend.entry import Port
 from jax2tflite.emitter.ir import Array
 from jax2tflite.emitter.parity.comparison import HUGE, compare
 from jax2tflite.schemas import Comparison, Options
@@ -31,17 +32,16 @@ class Fidelity:
     """In the place of `min_snr`, for which scores count as tied."""
 
     @classmethod
-    def of(cls, options: Options, outputs: Sequence[str] = ()) -> Self:
+    def of(cls, options: Options, outputs: Sequence[Port] = ()) -> Self:
         """A budget for `auto` in other terms is not to be overruled by the default ratio, nor loosened by it."""
         default = tie_snr = DEFAULT_SNR[options.quantize]
         if options.quantize == "auto" and (options.max_kl, options.min_top1) != (None, None):
             default = DEFAULT_SNR["int4_weights"]
-        logits = [name for name in outputs if "logit" in name.lower()]
         return cls(
             default if options.min_snr is None else options.min_snr,
             DEFAULT_TOP1 if options.min_top1 is None else options.min_top1,
             options.max_kl,
-            logits or (outputs if options.max_kl is not None or len(outputs) == 1 else ()),
+            [port.name for port in outputs if port.role == "logits" or len(outputs) == 1],
             tie_snr if options.min_snr is None and options.min_top1 is not None else None,
         )
 

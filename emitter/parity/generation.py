@@ -76,7 +76,7 @@ def draw(entry: Entry, sizes: Mapping[str, int], number: int, style: int = 0) ->
 
 def _integers(random: Random, shape: Shape, port: Port, use: Use, signed: bool) -> Array:
     least, greatest = dtypes.limits(port.leaf.dtype)
-    if "mask" in port.name.lower() and use.limit is None:
+    if port.role == "mask" and use.limit is None:
         mask = np.asarray(random.random(shape) < 0.8)
         mask[(..., slice(1)) if shape else ()] = True  # a row with nothing to attend to is 0 / 0
         return mask

@@ -37,7 +37,7 @@ class _Input:
 
     @property
     def is_mask(self) -> bool:
-        return self.x.dtype == bool or "mask" in self.port.name.lower()
+        return self.x.dtype == bool or self.port.role == "mask"
 
 
 Vary = Callable[[_Input], Array | None]
@@ -61,16 +61,10 @@ def _varied(
     random, uses = np.random.default_rng(0), uses_of(entry.program, ordinary.sizes)
     thresholds = thresholds_of(entry.program)
     ports = [port for port in entry.inputs if ordinary.inputs[port.name].size]
-    has_data = any(not uses[port.name].fan_in and uses[port.name].limit is None for port in ports)
+    weights = {x for x in ports if x.role == "weight" or (x.role == "state" and uses[x.name].fan_in)}
+    has_data = any(port not in weights and uses[port.name].limit is None for port in ports)
     inputs = {
-        x.name: _Input(
-            ordinary.inputs[x.name],
-            x,
-            uses[x.name],
-            thresholds[x.name],
-            random,
-            has_data and bool(uses[x.name].fan_in),
-        )
+        x.name: _Input(ordinary.inputs[x.name], x, uses[x.name], thresholds[x.name], random, has_data and x in weights)
         for x in ports
     }
     made = [ordinary.inputs]

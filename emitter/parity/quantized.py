@@ -19,7 +19,7 @@ class QuantizedTrial(Trial):
     """Each sample must keep the signal-to-noise ratio. Top choices and divergence are means over the samples."""
 
     def __init__(self, cases: Cases, options: Options, report: Report) -> None:
-        judge = Fidelity.of(options, [port.name for port in cases.entry.outputs])
+        judge = Fidelity.of(options, cases.entry.outputs)
         super().__init__(cases, judge, self._explain, options.numerics == "strict")
         self._options = options
         self._losses = report.quantization.losses if report.quantization else []

@@ -71,6 +71,12 @@ def shape_at(port: Port, sizes: Mapping[str, int]) -> tuple[int, ...]:
     return tuple(int(dims.evaluate(size, sizes)) for size in port.shape)
 
 
+def is_zero(port: Port, samples: Sequence[Mapping[str, Array]]) -> bool:
+    """Whether a float input has elements, and they are zero in every sample."""
+    arrays = [inputs[port.name] for inputs in samples if port.dtype.kind == "f"]
+    return any(x.size for x in arrays) and not any(x.any() for x in arrays)
+
+
 def as_port(array: Array, port: Port) -> Array:
     """Rounded to the artifact's type, so that the model and JAX get the same numbers, and held in the model's."""
     with np.errstate(all="ignore"):

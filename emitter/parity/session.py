@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Self
 
 from jax2tflite.emitter.frontend.entry import Entry
+from jax2tflite.emitter.frontend.ports import with_roles
 from jax2tflite.emitter.parity import conditions, culprit, divergence, quantized, wording
 from jax2tflite.emitter.parity.cases import Cases
 from jax2tflite.emitter.parity.comparison import Closeness
-from jax2tflite.emitter.parity.samples import Sample, read_samples, write_sample
+from jax2tflite.emitter.parity.samples import Sample, is_zero, read_samples, write_sample
 from jax2tflite.emitter.parity.steadiness import Steadiness
 from jax2tflite.emitter.parity.tracing import Replay, Tracer
 from jax2tflite.emitter.parity.trial import Trial
@@ -47,9 +48,13 @@ class Session:
     def is_on(self) -> bool:
         return self.options.parity != "off"
 
-    def begin(self, entries: Sequence[Entry], samples: Sequence[Path]) -> None:
+    def begin(self, entries: Sequence[Entry], samples: Sequence[Path]) -> list[Entry]:
+        """Returns the entries with their final roles, since samples can show which inputs are state."""
         if self.is_on or self.options.learns:
             self.samples = read_samples(samples, entries, self.limits)
+        arrays = {name: [sample.inputs for sample in each] for name, each in self.samples.items()}
+        zeros = [(x.name, port) for x in entries for port in x.inputs if is_zero(port, arrays.get(x.name, []))]
+        entries = with_roles(entries, self.options, zeros) if zeros else list(entries)
         for entry in entries:
             divergence.check(entry, self.samples.get(entry.name, []), self.limits.run_seconds)
         if self.is_on:
@@ -59,6 +64,7 @@ class Session:
             self._gathering = [
                 background.submit(cases.gather, self.options.quantize == "none") for cases in self._cases
             ]
+        return entries
 
     def cases(self) -> list[Cases]:
         """Those of each signature, once JAX has given their results."""

@@ -1,63 +1,19 @@
-"""The state of a streaming model: the results that its caller passes back in as inputs."""
+"""Runs a streaming model for several steps, feeding its state back."""
 
 import dataclasses
 import itertools
-import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
-from jax2tflite.emitter.frontend.entry import Entry, Port
+from jax2tflite.emitter.frontend.entry import Entry
+from jax2tflite.emitter.frontend.ports import State
 from jax2tflite.emitter.frontend.uses import uses_of
-from jax2tflite.emitter.ir import Array, dims, walk
+from jax2tflite.emitter.ir import Array, dims
 from jax2tflite.emitter.parity import generation
 from jax2tflite.emitter.parity.samples import Sample, as_port
 
 STEPS = 8
-POSITIONS = re.compile(r"pos|start|offset|index|step|length", re.IGNORECASE)
-"""In the name of an integer that says how far a stream has come."""
-
-
-class State(NamedTuple):
-    given: Port
-    returned: Port
-
-
-def paired(inputs: Sequence[Port], outputs: Sequence[Port]) -> list[State]:
-    """Inputs with results of their shape and type. Of several, the names decide, and then the order from the end."""
-    pairs = itertools.starmap(State, itertools.product(inputs[::-1], outputs[::-1]))
-    alike = [x for x in pairs if (x.given.shape, x.given.dtype) == (x.returned.shape, x.returned.dtype)]
-    found: dict[int, State] = {}
-    taken: set[int] = set()
-    for pair in sorted(alike, key=lambda pair: -_likeness(pair)):
-        if pair.given.position not in found and pair.returned.position not in taken:
-            found[pair.given.position] = pair
-            taken.add(pair.returned.position)
-    return [found[position] for position in sorted(found)]
-
-
-def _likeness(pair: State) -> int:
-    """How many words their names end in alike. Numbers alone may be places in tuples that do not correspond."""
-    words = zip(*(reversed(port.name.split("_")) for port in pair))
-    shared = [word for word, _ in itertools.takewhile(lambda both: both[0] == both[1], words)]
-    return 0 if all(map(str.isdigit, shared)) else len(shared)
-
-
-def states_of(entry: Entry) -> list[State]:
-    """A result that is computed from an input like it, and has its name or is one of several that go around.
-
-    A result of one input alone, or a function of one result, is more often a filter than a recurrence.
-    """
-    program = entry.program
-    inputs = [port for port in entry.inputs if not port.leaf.jax_dtype.startswith("key")]
-    pairs = paired(inputs, entry.outputs)
-    read = {x: set(program.inputs.values()).intersection(walk([program.outputs[x.returned.name]])) for x in pairs}
-    pairs = [x for x in pairs if program.inputs[x.given.name] in read[x]]
-    if named := [x for x in pairs if _likeness(x)]:
-        return named
-    floats = [x for x in pairs if x.given.dtype.kind == "f" and len(read[x]) > 1] if entry.outputs[1:] else []
-    return floats[len(floats) == len(entry.inputs) :]
 
 
 def inputs_of_a_stream(entry: Entry, states: Sequence[State], samples: Sequence[Sample], number: int) -> list[Sample]:
@@ -78,10 +34,11 @@ def inputs_of_a_stream(entry: Entry, states: Sequence[State], samples: Sequence[
 
 def _in_order(sample: Sample, step: int, entry: Entry) -> Sample:
     inputs, uses = dict(sample.inputs), uses_of(entry.program, sample.sizes)
-    for port in (x for x in entry.inputs if x.dtype.kind in "iu" and POSITIONS.search(x.name) and uses[x.name].limit):
+    for port in (x for x in entry.inputs if x.role == "position"):
         shape = inputs[port.name].shape
         length = shape[-1] if shape else 1
-        inputs[port.name] = as_port(np.resize(step * length + np.arange(length), shape) % uses[port.name].limit, port)
+        positions = np.resize(step * length + np.arange(length), shape)
+        inputs[port.name] = as_port(positions % (uses[port.name].limit or STEPS * length), port)
     return dataclasses.replace(sample, inputs=inputs)
 
 

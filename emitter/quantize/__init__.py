@@ -57,7 +57,7 @@ class Quantizer:
     def _prepared(self, model: ModelFile, programs: Sequence[Program]) -> tuple[Graph, state.Streams, Samples]:
         """Also returns the samples to calibrate on."""
         convert_fake_quantization(model)
-        streams = state.streams_of(graph := Graph(model, programs), self._samples, self._options)
+        streams = state.streams_of(graph := Graph(model, programs), self._entries, self._samples, self._options)
         return graph, streams, {name: holding_out.in_fixed_order(each) for name, each in streams.samples.items()}
 
     def _calibrate(self, programs: Sequence[Program]) -> Statistics:
@@ -108,7 +108,7 @@ class Quantizer:
             plan, chosen = scales.Scaler(planner, spreads, streams.pairs).settle(wishes)
             rounder.least_scales = integers.least_scales(graph, plan, chosen)
         elif options.quantize == "auto":
-            plan, tried = search.Search(planner, rounder, samples, self._held_out, tell).run(wishes)
+            plan, tried = search.Search(planner, rounder, samples, self._held_out, self._entries, tell).run(wishes)
         result = build(model, plan, rounder, options, chosen)
         facts = Quantization(
             mode=options.quantize,

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.ir import Array
 from jax2tflite.emitter.parity.fidelity import Fidelity
 from jax2tflite.emitter.quantize.building import build
@@ -18,7 +19,7 @@ from jax2tflite.emitter.quantize.holding_out import in_fixed_order
 from jax2tflite.emitter.quantize.plan import Plan, Planner, Wish
 from jax2tflite.emitter.quantize.rounding import Rounder
 from jax2tflite.emitter.quantize.sensitivity import on_few_rows
-from jax2tflite.emitter.tflite import shape_of, text_of
+from jax2tflite.emitter.tflite import shape_of
 from jax2tflite.schemas import Candidate, Comparison, InvalidSamples, Precision
 
 _RUNGS: list[tuple[Precision, Precision]] = [("int8", "int4"), ("float16", "int8"), ("float32", "float16")]
@@ -42,7 +43,15 @@ class Search:
     others, the layers that merely learnt them by heart would look best.
     """
 
-    def __init__(self, planner: Planner, rounder: Rounder, seen: Samples, unseen: Samples, tell: Progress) -> None:
+    def __init__(
+        self,
+        planner: Planner,
+        rounder: Rounder,
+        seen: Samples,
+        unseen: Samples,
+        entries: Sequence[Entry],
+        tell: Progress,
+    ) -> None:
         self._planner, self._graph, self._rounder, self._tell = planner, planner.graph, rounder, tell
         self._seen, self._unseen = (
             [(name, inputs) for name, each in side.items() for inputs in each[:_MOST_SAMPLES]]
@@ -50,10 +59,7 @@ class Search:
         )
         self._probes = [(name, inputs) for name, each in unseen.items() for inputs in in_fixed_order(each)[:_PROBES]]
         self._lacking = [name for name, each in unseen.items() if not each]
-        self._judges = {
-            text_of(each.signatureKey): Fidelity.of(planner.options, [text_of(x.name) for x in each.outputs])
-            for each in self._graph.model.signatures
-        }
+        self._judges = {entry.name: Fidelity.of(planner.options, entry.outputs) for entry in entries}
         self._tried: dict[frozenset[tuple[Unit, Precision]], Candidate] = {}
 
     def run(self, wishes: Mapping[Place, Wish]) -> tuple[Plan, list[Candidate]]:

@@ -63,8 +63,8 @@ def refusal_of(problem: Problem, log_tail: str) -> Refusal:
 def _as_text(name: str, value: Any) -> Any:
     """Options are scalars, but Python has better ways than text to say these."""
     match name, value:
-        case "dims", Mapping():
-            return ",".join(f"{dimension}={size}" for dimension, size in value.items()) or None
+        case "dims" | "roles", Mapping():
+            return ",".join(f"{key}={each}" for key, each in value.items()) or None
         case "metadata" | "quantize_recipe", Mapping():
             return json.dumps(dict(value))
         case "quantize_recipe", Path():

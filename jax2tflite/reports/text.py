@@ -105,7 +105,7 @@ def inspection(found: Inspection) -> str:
 
 def _row(tensor: Tensor, width: int) -> str:
     original = "" if tensor.dtype == tensor.jax_dtype else f"  ({tensor.jax_dtype} in JAX)"
-    return f"  {tensor.name:{width}}  {tensor.spelled}{original}"
+    return f"  {tensor.name:{width}}  {tensor.spelled}{original}  {tensor.spelled_role}".rstrip()
 
 
 def printable(text: str) -> str:

@@ -51,6 +51,7 @@ _GROUPS = {
         "backend": "Back end",
         "gradient": "Gradient",
         "metadata": "Metadata",
+        "roles": "Roles of inputs and outputs",
     },
     "The numbers": {
         "numerics": "NaN and infinity",

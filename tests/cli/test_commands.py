@@ -56,6 +56,7 @@ def test_verify(jax2tflite, service, scaler, tmp_path):
 def test_inspect(jax2tflite, scaler, tmp_path):
     (tmp_path / "a").write_bytes(scaler.artifact)
     assert "Inputs:\n  x  float32[2, 3]\nOutputs:\n  y  float32[2, 3]\n" in jax2tflite("inspect a").stdout
+    assert "  x  float32[2, 3]  state (y)\n" in jax2tflite("inspect a --roles x=state:y").stdout
 
 
 def test_a_parity_failure_leaves_the_output_as_it_was(jax2tflite, scaler, tmp_path):

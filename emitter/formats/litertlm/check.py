@@ -158,7 +158,7 @@ class Examiner:
     def _judged(self, got: Array, want: Array) -> Comparison:
         decode, options = self.steps.decode, self.options
         if options.quantize != "none":
-            judge = Fidelity.of(with_a_budget(options), ["logits"])
+            judge = dataclasses.replace(Fidelity.of(with_a_budget(options)), logits=["logits"])
             if options.min_snr is not None:
                 return judge("logits", got, want, finite_only=True)
             judge = dataclasses.replace(judge, min_snr=-EXACT, tie_snr=judge.tie_snr or judge.min_snr)

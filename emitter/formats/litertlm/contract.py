@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 from jax2tflite.emitter.frontend.entry import Entry, Port, load_bound
+from jax2tflite.emitter.frontend.ports import State, states_of
 from jax2tflite.emitter.ir import BOOL, Dim, Shape, b, dims, dtypes, walk
 from jax2tflite.emitter.ir.ops import UpdateSlice
-from jax2tflite.emitter.parity.state import POSITIONS, State, paired
 from jax2tflite.schemas import InvalidArtifact, InvalidOption, Limits, listed
 
 _FORM = (
@@ -46,7 +46,13 @@ class Step:
         except InvalidOption:
             spelled = ",".join(f"{name}={size}" for name, size in pins.items())
             self.refuse(f"has constraints that rule out {spelled}", "Export it with none but `c >= t`.")
-        return _parts(dataclasses.replace(again, checkpoint=entry.checkpoint, keys=entry.keys))
+        inputs, outputs = (
+            [dataclasses.replace(old, shape=new.shape) for old, new in zip(*both)]
+            for both in ((entry.inputs, again.inputs), (entry.outputs, again.outputs))
+        )
+        return _parts(
+            dataclasses.replace(again, checkpoint=entry.checkpoint, keys=entry.keys, inputs=inputs, outputs=outputs)
+        )
 
     def refuse(self, fault: str, remedy: str) -> NoReturn:
         _refuse(self.entry, fault, remedy)
@@ -88,24 +94,21 @@ def _spelled(ports: Sequence[Port]) -> str:
 
 
 def _parts(entry: Entry) -> Step:
-    integers = [x for x in entry.inputs if dtypes.is_integer(x.dtype) and len(x.shape) <= 2]
-    masks = [x for x in entry.inputs if x.dtype == BOOL]
-    rest = [x for x in entry.inputs if x not in integers + masks]
-    if len(integers) != 2:
+    caches, masks = states_of(entry), [x for x in entry.inputs if x.role == "mask" and x.dtype == BOOL]
+    rest = [x for x in entry.inputs if x not in dict(caches) and x not in masks]
+    integers = [x for x in rest if dtypes.is_integer(x.dtype) and len(x.shape) <= 2]
+    if sorted(x.role for x in integers) != ["data", "position"]:
         fault = f"has the integer inputs {_spelled(integers)}" if integers else "has no integer input"
         _refuse(entry, fault, "It needs two, the tokens and their positions. Compute all else from those.")
-    tokens, positions = sorted(integers, key=lambda x: (bool(POSITIONS.search(x.name)), -len(x.shape)))
-    caches = paired(rest, entry.outputs)
-    if loose := [x for x in rest if x not in [each.given for each in caches]]:
+    tokens, positions = sorted(integers, key=lambda x: x.role == "position")
+    if loose := [x for x in rest if x not in integers]:
         remedy = "Return each part of the cache in the shape and type that it came in, and give weights as `weights`."
         _refuse(entry, f"takes {_spelled(loose)}, and gives nothing like that back", remedy)
     if not caches:
         _refuse(entry, "takes no cache", "Pass the keys and values of earlier tokens in, and return them updated.")
-    others = [x for x in entry.outputs if x not in [each.returned for each in caches]]
-    scores = [x for x in others if dtypes.is_float(x.dtype) and x.shape]
-    scores = [x for x in scores if "logit" in x.name.lower()] or scores
+    scores = [x for x in entry.outputs if x.role == "logits"]
     if scores[1:]:
-        _refuse(entry, f"gives {_spelled(scores)}, of which any could be the logits", "Name one `logits`, in a dict.")
+        _refuse(entry, f"gives {_spelled(scores)}, of which any could be the logits", "Pass roles=NAME=logits.")
     if masks[1:]:
         _refuse(entry, f"takes the masks {_spelled(masks)}", "Compute them from the positions.")
     return Step(entry, tokens, positions, next(iter(masks), None), caches, next(iter(scores), None))

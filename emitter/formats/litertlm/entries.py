@@ -1,7 +1,7 @@
 """Derives from the user's step function the signatures that LiteRT-LM calls."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 from jax2tflite.emitter import compiler
 from jax2tflite.emitter.formats.litertlm import storage
@@ -12,8 +12,11 @@ from jax2tflite.emitter.frontend.entry import Entry, Port
 from jax2tflite.emitter.ir import BOOL, F32, I32, Dim, Program, Value, b, dims, dtypes
 from jax2tflite.emitter.ir.ops import Input
 from jax2tflite.schemas import Limits, Options
+from jax2tflite.schemas.inspection import Role
 
 DECODE, PREFILL, CALIBRATION = "decode", "prefill", "calibration"
+_ROLES: Mapping[str, Role] = {"tokens": "data", "input_pos": "position", "mask": "mask", "logits": "logits"}
+"""Of the ports that LiteRT-LM prescribes. The others are the cache."""
 _PREFILL_LENGTHS = (128, 16, 1)
 """For a fixed cache. The runtime pads the last call, and near the cache's end only a short one fits."""
 
@@ -89,8 +92,7 @@ def _entry(name: str, step: Step, program: Program) -> Entry:
     return dataclasses.replace(step.entry, name=name, inputs=list(inputs), outputs=list(outputs), program=program)
 
 
-def _ports(values: Mapping[str, Value]) -> Sequence[Port]:
-    return [
-        Port(i, Leaf(name, tuple(map(str, x.shape)), x.dtype, x.dtype.name, LeafPath((), (), ())), x.shape)
-        for i, (name, x) in enumerate(values.items())
-    ]
+def _ports(values: Mapping[str, Value]) -> Iterator[Port]:
+    for i, (name, x) in enumerate(values.items()):
+        leaf = Leaf(name, tuple(map(str, x.shape)), x.dtype, x.dtype.name, LeafPath((), (), ()))
+        yield Port(i, leaf, x.shape, _ROLES.get(name, "state"), () if name in _ROLES else (name,))

@@ -30,7 +30,7 @@ class TfLite(Format):
                 "Send .npz files of typical inputs as `samples`, or use quantize=int8_weights, which needs none."
             )
         inputs = {name: [sample.inputs for sample in each] for name, each in self.parity.samples.items()}
-        self.quantizer = quantize.Quantizer(entries, self.options, inputs, self.stage)
+        self.quantizer = quantize.Quantizer(self.entries, self.options, inputs, self.stage)
         self.passes = self.quantizer.passes
         return programs
 
@@ -81,7 +81,7 @@ class TfLite(Format):
 
     def verify(self, entries: list[Entry], samples: Sequence[Path], report: Report, model: Path) -> None:
         check, stored = TargetCheck(self.target, self.parity), StoredModel(model)
-        self.parity.begin(entries, samples)
+        entries = self.parity.begin(entries, samples)
         graphs = stored.unpacked()
         report.model, report.signatures = stored.facts, signatures.of_tflite(entries, stored, graphs)
         check.run(report, stored, graphs, build=None)

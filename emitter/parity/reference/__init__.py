@@ -2,3 +2,5 @@
 
 from jax2tflite.emitter.parity.reference.mlir import NotRunnable
 from jax2tflite.emitter.parity.reference.runner import LIGHT, SHAKES, CutShort, Endless, Reference
+
+__all__ = ["LIGHT", "SHAKES", "CutShort", "Endless", "NotRunnable", "Reference"]

@@ -18,8 +18,8 @@ def quoted(text: str) -> str:
 
 
 def remark(tensor: ModelTensor) -> str:
-    """The type and the shape, on one line whatever a dimension is called."""
-    return " ".join(tensor.spelled.split())
+    """The type, the shape and the role, on one line whatever a dimension or a signature is called."""
+    return " ".join(f"{tensor.spelled} {tensor.spelled_role}".split())
 
 
 def lacking(tensors: Iterable[ModelTensor], types: Collection[str], runtime: str) -> list[str]:

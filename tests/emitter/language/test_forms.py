@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jax2tflite.schemas import InvalidArtifact
 from tests.emitter.language import tiny
 from tests.emitter.language.tiny import LAYERS, SHARED, WIDTH, caches, exported, inputs, sizes, spec
 
@@ -102,3 +103,17 @@ def test_form(tmp_path, name):
     assert [x.shape[1::2] for x in decode.inputs if x.name.startswith("kv_cache")] == [[SHARED, WIDTH]] * 2 * LAYERS
     copying = [note.split()[3] for note in report.notes if "copies" in note]
     assert copying == (["prefill_24"] if name == "two artifacts" else [])
+
+
+def test_the_option_roles_says_which_output_is_the_logits(tmp_path):
+    def step(index, ids, cache):
+        found = tiny.step(ids, index, cache)
+        return {"negated": -found["logits"], "scores": found["logits"], "cache": found["cache"]}
+
+    t, c = sizes()
+    artifact = exported(step, *inputs(t)[::-1], caches(c))
+    with pytest.raises(InvalidArtifact, match="roles=NAME=logits"):
+        tiny.convert(tmp_path, artifact)
+    report = tiny.convert(tmp_path, artifact, roles="scores=logits")
+    assert report.verdict == "pass", report.summary
+    assert {x.role for x in report.signatures[0].tensors} == {"data", "position", "mask", "state", "logits"}

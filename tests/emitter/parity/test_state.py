@@ -3,32 +3,15 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 
 from jax2tflite.emitter.frontend.loading import load_entries
+from jax2tflite.emitter.frontend.ports import states_of
 from jax2tflite.emitter.ir import workspace
-from jax2tflite.emitter.parity.state import inputs_of_a_stream, states_of
+from jax2tflite.emitter.parity.state import inputs_of_a_stream
 from jax2tflite.schemas import Limits, Options
 from tests.support import rand
 
 X = rand(4, 48)
-
-
-@pytest.mark.parametrize(
-    ("function", "pairs"),
-    [
-        (lambda x, h: {"y": x * h, "new_h": x + h}, [("h", "new_h")]),
-        (lambda h, x: {"h": x + h, "y": x * h}, [("h", "h")]),
-        (lambda x, h: (x * h, x + h), [("h", "output_1")]),
-        (lambda x, h: x + h, []),
-        (lambda x, h: (x * x, h * h), []),
-        (lambda x, h: {"h": x + 1, "y": h.sum()}, []),
-    ],
-)
-def test_what_counts_as_state(bench, function, pairs):
-    with workspace():
-        [entry] = load_entries(bench.export(function, X, X).artifact, Options(), [], Limits(), lambda _: None)
-        assert [(given.name, returned.name) for given, returned in states_of(entry)] == pairs
 
 
 def test_a_fault_that_only_a_grown_state_shows(bench):

@@ -10,7 +10,6 @@ from jax2tflite.emitter.runtimes import OLD_RUNTIME
 from jax2tflite.emitter.tflite.kernels import KERNELS
 from jax2tflite.reports.html import report_html
 from jax2tflite.reports.text import evidence
-from jax2tflite.schemas.options import Options
 from tests.emitter.quantize.models import Subject, cnn, language_model
 from tests.service.harness import needs
 from tests.support import rand
@@ -139,7 +138,7 @@ def test_the_divergence_of_logits_and_of_probabilities():
     want, got = np.float32([[0.5, 0.5, 0]]), np.float32([[0.25, 0.75, 0]])
     logits = [np.log(x + 1e-30) + shift for x, shift in ((got, 7), (want, 0))]
     assert [divergence(got, want), divergence(*logits)] == pytest.approx([0.5 * np.log(4 / 3)] * 2, rel=1e-3)
-    judge = Fidelity.of(Options(quantize="auto", max_kl=0.1, min_snr=-10), ["logits", "cache"])
+    judge = Fidelity(-10, 0.9, max_kl=0.1, logits=["logits"])
     assert "`max_kl` is 0.1" in shortfall(judge("logits", got, want))
     assert judge("cache", got, want).kl is None
 

@@ -87,6 +87,8 @@ def test_inspect(service, scaler):
     found = service.http.post("/v1/inspect", content=scaler.artifact).json()
     assert [(tensor["name"], tensor["shape"]) for tensor in found["inputs"]] == [("x", [2, 3])]
     assert found["obstacles"] == []
+    found = service.http.post("/v1/inspect?roles=y=logits", content=scaler.artifact).json()
+    assert [tensor["role"] for tensor in found["inputs"] + found["outputs"]] == ["data", "logits"]
     assert service.http.post("/v1/inspect", content=with_host_callback()).json()["obstacles"]
 
 

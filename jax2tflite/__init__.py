@@ -3,7 +3,7 @@
     model = jax2tflite.convert(function, x)
     model.save("model.tflite")
 
-The names load when one is first asked for, since the service and the command import this package too.
+The names are imported lazily, since the service and the command import this package too.
 """
 
 import importlib
@@ -17,7 +17,7 @@ if os.path.isfile(os.path.join(__path__[0], "emitter")):
 if TYPE_CHECKING:
     from jax2tflite import testing
     from jax2tflite.api import Model, ParityError, Refusal, Report, convert, inspect, verify
-else:  # Out of a type checker's sight, or it would take any misspelt name for one of ours.
+else:  # Hidden from type checkers, which would otherwise accept any misspelt name.
 
     def __getattr__(name: str) -> object:
         if name not in __all__:

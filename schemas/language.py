@@ -1,4 +1,4 @@
-"""What a report says of a language model."""
+"""The report's section on a language model."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""How much the compiler takes on for one request."""
+"""The compiler's limits for one request."""
 
 from pydantic import BaseModel, Field
 

@@ -144,5 +144,5 @@ class Unsupported(Refusal):
 
 
 def listed(items: Sequence[str], separator: str = ", ", most: int = 20) -> str:
-    """For a refusal's message, which a checkpoint's thousands of names would drown."""
+    """Join the first items for a message, and count the rest. A checkpoint may have thousands of names."""
     return separator.join(items[:most]) + (f" and {len(items) - most} more" if items[most:] else "")

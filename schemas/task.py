@@ -1,4 +1,4 @@
-"""What a sandboxed child is asked to do, and what comes of it. Both are stored, so fields are only ever added."""
+"""A task for a child process, and its outcome. Both are stored, so fields are only ever added."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Input(BaseModel, frozen=True):
     filename: str
     """What the user called the file. Never used as a path."""
     path: Path
-    """Absolute, or within the task's folder. It is a file, but for an Orbax checkpoint on this machine."""
+    """Absolute, or within the task's folder. It is a file, unless it is a local Orbax checkpoint's folder."""
 
     @property
     def stem(self) -> str:
@@ -66,7 +66,7 @@ class Outcome(BaseModel):
     verdict: str | None = None
     summary: str | None = None
     repeatable: bool = False
-    """Whether the request alone decided this, so that an identical one may be given the same."""
+    """Whether the request alone decided this outcome, so that it may be cached."""
     log_tail: str = Field("", exclude=True)
     """The end of a failed child's output. It is for the operator, and is never stored or sent."""
 
@@ -84,4 +84,4 @@ class Protections(BaseModel):
 
 
 Watcher = Callable[[str | None], None]
-"""Told a running task's stage several times a second. It ends the task by raising."""
+"""Called with a running task's stage several times a second. It may raise to cancel the task."""

@@ -1,4 +1,4 @@
-"""One log for us and our libraries: a JSON object per line, or columns on a terminal."""
+"""Logging, for this package and its libraries: a JSON object per line, or columns on a terminal."""
 
 import logging
 import sys

@@ -1,4 +1,4 @@
-"""Prometheus metrics. Counters are one process's; the gauges are read from the database, and so the whole service's."""
+"""Prometheus metrics. Counters cover one process. Gauges are read from the database, and cover the service."""
 
 from prometheus_client import Counter, Gauge, Histogram, disable_created_metrics
 
@@ -11,6 +11,8 @@ request_seconds = Histogram(
 )
 jobs = Counter("jax2tflite_jobs", "Jobs accepted.", ["kind", "cached"])
 run_seconds = Histogram("jax2tflite_run_seconds", "Runs finished.", ["kind", "backend", "result"], buckets=_SECONDS)
-errands = Counter("jax2tflite_errands", "Tries at a callback or a call to the registry.", ["handler", "result"])
+outbox_attempts = Counter(
+    "jax2tflite_errands", "Attempts at a callback or a call to the registry.", ["handler", "result"]
+)
 runs = Gauge("jax2tflite_runs", "Runs that have not ended.", ["status"])
 workers = Gauge("jax2tflite_workers", "Live workers.")

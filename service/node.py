@@ -5,7 +5,7 @@ import structlog
 from jax2tflite.service.jobs.binding import Binding
 from jax2tflite.service.jobs.database import Database
 from jax2tflite.service.jobs.files import Files, Scratch
-from jax2tflite.service.jobs.ledger import Ledger
+from jax2tflite.service.jobs.job_store import JobStore
 from jax2tflite.service.settings import Settings
 
 log = structlog.get_logger()
@@ -20,7 +20,7 @@ class Node:
         self.files = Files(settings, before_use=lambda: self.binding.require())
         self.database = Database(settings)
         self.binding: Binding = Binding(settings, self.database, self.files)
-        self.ledger = Ledger(settings, self.database, self.files)
+        self.jobs = JobStore(settings, self.database, self.files)
         try:
             self.binding.verify()
         except OSError as error:  # It is verified before its first use.

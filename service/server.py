@@ -26,8 +26,8 @@ from jax2tflite.service.settings import Settings
 
 log = structlog.get_logger()
 
-# After the worker has drained, for the last answers to be sent.
-_LAST_ANSWERS_SECONDS = 5
+# After the worker has drained, for the last responses to be sent.
+_LAST_RESPONSES_SECONDS = 5
 # After the drain, for the process to end, though a thread may still wait for a database or a store that hangs.
 _EXIT_SECONDS = 8
 # Room in a query string for the longest option, percent-encoded.
@@ -39,7 +39,7 @@ def serve(settings: Settings, host: str, port: int, *, with_worker: bool) -> Non
     listener = _bind(host, port, beyond_loopback=bool(settings.tokens) or settings.allow_anonymous)
     with _starting(settings):
         node = Node(settings)
-        node.ledger.adopt_earlier_jobs()
+        node.jobs.backfill_old_jobs()
         context = Context(node, _start_worker(node) if with_worker else None)
     server = _DrainingServer(create_app(context, host), context)
     log.info("serving", url=f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}")
@@ -66,20 +66,20 @@ def _starting(settings: Settings) -> Iterator[None]:
         if isinstance(error, OSError) or not settings.database_url:
             raise Misconfigured(
                 f"The data folder {settings.data_dir} cannot be used: {cause}. "
-                "If its disk is full, free some room. Otherwise check its owner, or change --data-dir."
+                "If its disk is full, free some space. Otherwise check its owner, or change --data-dir."
             ) from None
         raise Misconfigured(f"The database does not answer: {cause}. Check {PREFIX}DATABASE_URL.") from None
 
 
 def _start_worker(node: Node) -> Worker:
     worker = Worker(node, hooks.handlers(node))
-    worker.start(hooks.chores(node))
+    worker.start(hooks.periodic_tasks(node))
     log.info("worker started", worker=worker.id, protections=worker.protections.model_dump())
     return worker
 
 
 def _bind(host: str, port: int, *, beyond_loopback: bool) -> socket.socket:
-    """Before anything slow, so that a mistake shows at once. Clients that come early wait in the backlog."""
+    """Bind before the slow startup, so that a bad address fails at once. Early clients wait in the backlog."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         if not (beyond_loopback or is_loopback(str(address[0]))):
@@ -103,7 +103,7 @@ class _DrainingServer(uvicorn.Server):
             lifespan="off",
             http="h11",
             h11_max_incomplete_event_size=_HEAD_BYTES,
-            timeout_graceful_shutdown=int(context.node.settings.drain_seconds) + _LAST_ANSWERS_SECONDS,
+            timeout_graceful_shutdown=int(context.node.settings.drain_seconds) + _LAST_RESPONSES_SECONDS,
         )
         super().__init__(config)
         self._context = context
@@ -125,6 +125,6 @@ class _DrainingServer(uvicorn.Server):
 
 
 def _exit_now() -> None:
-    """Safe at any moment, since every job outlives a kill."""
+    """Safe at any moment, since jobs are durable."""
     log.warning("stopping without waiting for calls that hang")
     os._exit(0)

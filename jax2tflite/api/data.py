@@ -27,7 +27,7 @@ def sample_files(samples: Any, functions: Sequence[Trees | None]) -> Iterator[Fi
 
 def _by_name(sample: Any, functions: Sequence[Trees | None]) -> Mapping[str, Any]:
     is_named = isinstance(sample, Mapping) and jax.tree_util.all_leaves(sample.values())
-    if any(trees.takes(*each) if trees else not is_named for each in _readings(sample) for trees in functions):
+    if any(trees.takes(*each) if trees else not is_named for each in _interpretations(sample) for trees in functions):
         return {f"arr_{i}": x for i, x in enumerate(flattened(sample))}
     if is_named:
         return {name: as_array(x) for name, x in sample.items()}
@@ -37,7 +37,7 @@ def _by_name(sample: Any, functions: Sequence[Trees | None]) -> Mapping[str, Any
     )
 
 
-def _readings(sample: Any) -> Iterable[tuple[Sequence[Any], Mapping[str, Any]]]:
+def _interpretations(sample: Any) -> Iterable[tuple[Sequence[Any], Mapping[str, Any]]]:
     """As all the positional arguments, as the only one, or as all the keyword arguments."""
     yield from [(sample, {})] if isinstance(sample, tuple) else []
     yield [sample], {}
@@ -45,7 +45,7 @@ def _readings(sample: Any) -> Iterable[tuple[Sequence[Any], Mapping[str, Any]]]:
 
 
 def _npz(arrays: Mapping[str, Any]) -> bytes:
-    """An .npz cannot name bfloat16 and its kin, and float32 holds all their values."""
+    """An .npz cannot name bfloat16 or the other ml_dtypes, and float32 holds all their values."""
     with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
         for name, x in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:

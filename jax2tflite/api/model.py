@@ -54,9 +54,9 @@ class Model:
         if (form := self.report.options.get("format", "tflite")) != "tflite":
             raise InvalidOption(f"Only a .tflite can be called here, and not format={form}. Save it, and load that.")
         # By path, the only way to load a model of over 2 GB.
-        interpreter, turn = Interpreter(str(self._path)), threading.Lock()
+        interpreter, lock = Interpreter(str(self._path)), threading.Lock()
         return {
-            name: Signature(interpreter.get_signature_runner(name), turn, inputs, outputs, self._trees.get(name))
+            name: Signature(interpreter.get_signature_runner(name), lock, inputs, outputs, self._trees.get(name))
             for name, inputs, outputs in _declared(self._path)
         }
 
@@ -69,18 +69,18 @@ class Model:
 
 
 class Signature:
-    """One entry point. Without the function's pytrees, it takes its inputs in a row or by name, and gives a dict."""
+    """One entry point. Without the function's pytrees, it takes inputs by position or name, and gives a dict."""
 
     def __init__(
-        self, runner: Any, turn: threading.Lock, inputs: Sequence[str], outputs: Sequence[str], trees: Trees | None
+        self, runner: Any, lock: threading.Lock, inputs: Sequence[str], outputs: Sequence[str], trees: Trees | None
     ) -> None:
-        self._runner, self._turn, self._trees = runner, turn, trees
+        self._runner, self._lock, self._trees = runner, lock, trees
         self.inputs, self.outputs = inputs, outputs
         self._takes, self._gives = runner.get_input_details(), runner.get_output_details()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         inputs = {name: _stored(name, x, self._takes[name]) for name, x in self._by_name(args, kwargs).items()}
-        with self._turn:  # An interpreter has one set of tensors.
+        with self._lock:  # An interpreter has one set of tensors.
             found = self._runner(**inputs)
         outputs = {name: _real(found[name], self._gives[name]) for name in self.outputs}
         return self._trees.results(list(outputs.values())) if self._trees else outputs
@@ -91,8 +91,8 @@ class Signature:
         named = [(RENAMED_INPUTS.get(name, name), as_array(x)) for name, x in kwargs.items() if name not in keywords]
         first, last = flattened(args), flattened(keywords)
         given = dict([*zip(self.inputs, first), *named, *zip(reversed(self.inputs), reversed(last))])
-        is_whole = given.keys() == set(self.inputs) and len(given) == len(first) + len(named) + len(last)
-        if not is_whole or (self._trees and not self._trees.takes(args, keywords)):
+        is_complete = given.keys() == set(self.inputs) and len(given) == len(first) + len(named) + len(last)
+        if not is_complete or (self._trees and not self._trees.takes(args, keywords)):
             function = f" The function took {self._trees}; leave out its weights." if self._trees else ""
             raise TypeError(f"The arguments do not make up the inputs ({', '.join(self.inputs)}).{function}")
         return given
@@ -111,7 +111,7 @@ def _names(tensors: Sequence[Any] | None) -> list[str]:
 
 
 def _stored(name: str, x: NDArray[Any], tensor: Mapping[str, Any]) -> NDArray[Any]:
-    """In the tensor's type, and in its steps if it is quantized."""
+    """Cast an input to the tensor's type, quantized by its scale and zero point if it has them."""
     shape, dtype, (scale, zero) = tensor["shape_signature"].tolist(), np.dtype(tensor["dtype"]), tensor["quantization"]
     if x.ndim != len(shape) or any(size not in (-1, actual) for size, actual in zip(shape, x.shape)):
         raise ValueError(

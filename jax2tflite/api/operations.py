@@ -49,7 +49,7 @@ def convert(
         options: Those of the service, such as `quantize="int8"` or `dims={"b": 1}`.
 
     Raises:
-        ParityError: The model is not shown to follow JAX, and `parity` is "enforce", the default.
+        ParityError: The model is not shown to match JAX, and `parity` is "enforce", the default.
         Refusal: It cannot be done. The message says why, and what to change.
     """
     request = Request(options, server, token)
@@ -109,7 +109,7 @@ def inspect(
 
 
 def _add_artifacts(request: Request, source: Any, examples: Examples, *, weights_apart: bool) -> dict[str, Artifact]:
-    """By signature."""
+    """Add the artifacts to the request, and return them by signature name."""
     sources = source if isinstance(source, Mapping) and not callable(source) else {_ONLY_SIGNATURE: source}
     if len(sources) == 1:
         sources = {_ONLY_SIGNATURE: next(iter(sources.values()))}

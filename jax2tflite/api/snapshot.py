@@ -81,7 +81,7 @@ class Snapshot:
             array[...] = copy
 
     def changes(self) -> list[Change]:
-        """Those nearest to the root first."""
+        """The changes since the snapshot, those nearest to the root first."""
         return [
             Change(holder.name_of(key), holder.saved.get(key, ABSENT), new)
             for holder in self._holders
@@ -111,7 +111,7 @@ def _is_library(x: Any) -> bool:
 
 
 def _fixed_parts(path: str, x: Any) -> Iterator[tuple[str, Any]]:
-    """What it refers to and cannot replace."""
+    """The objects that this one refers to immutably."""
     if isinstance(x, MethodType):
         yield from ((path, x.__self__), (path, x.__func__))
     elif isinstance(x, partial):

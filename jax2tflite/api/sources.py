@@ -1,4 +1,4 @@
-"""What a user may ask to convert, made into an artifact."""
+"""Turns a function, a module or an export into an artifact file."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ class Artifact:
     trees: Trees | None
     """None where this process cannot rebuild them: the artifact is too old, or has pytree classes unknown here."""
     weights: Mapping[str, Any] | None = None
-    """A module's own, which were kept out of the file."""
+    """A module's own weights, which were kept out of the file."""
 
 
 def is_file(given: object) -> TypeGuard[File]:

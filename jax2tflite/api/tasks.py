@@ -1,4 +1,4 @@
-"""One task, done as the command line does it: by a server, or in a child process.
+"""Gathers one task's files and runs it, as the command does: on a server, or in a child process.
 
 A child keeps TensorFlow, the compiler's memory and any crash or endless loop out of the caller's process.
 """
@@ -61,7 +61,7 @@ def refusal_of(problem: Problem, log_tail: str) -> Refusal:
 
 
 def _as_text(name: str, value: Any) -> Any:
-    """Options are scalars, but Python has better ways than text to say these."""
+    """Convert the dicts, lists and paths that Python callers may pass to the text that the option takes."""
     match name, value:
         case "dims" | "roles", Mapping():
             return ",".join(f"{key}={each}" for key, each in value.items()) or None

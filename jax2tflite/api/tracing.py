@@ -48,7 +48,7 @@ def export(
 
 @contextlib.contextmanager
 def naming_weights(source: Any) -> Iterator[None]:
-    """Words a refusal of weights in the caller's names, which the artifact lacks for the arrays that it closes over."""
+    """Put the caller's names for closed-over arrays into an InvalidWeights message. The artifact lacks them."""
     try:
         yield
     except InvalidWeights as refusal:

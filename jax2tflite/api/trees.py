@@ -1,4 +1,4 @@
-"""A function takes and gives pytrees of JAX's types. Its model has their leaves in a row, in the types of TFLite."""
+"""A function takes and gives pytrees of JAX's types. Its model has their flattened leaves, in TFLite's types."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ def flattened(tree: Any) -> list[NDArray[Any]]:
 
 
 def as_array(leaf: Any) -> NDArray[Any]:
-    """A PRNG key becomes its words."""
+    """A PRNG key becomes its key data."""
     is_key = isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
     return np.asarray(jax.random.key_data(leaf) if is_key else leaf, order="C")
 

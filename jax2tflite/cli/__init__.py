@@ -15,10 +15,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A legacy encoding cannot hold every name. stderr does this already.
         sys.stdout.reconfigure(errors="backslashreplace")
     given = parser().parse_args(arguments)
-    # As an exception, so that children are killed and temporary files removed.
+    # SIGTERM becomes an exception, so that children are killed and temporary files removed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        return _operate(given) if given.command in ("serve", "worker") else _perform(given)
+        return _run_service(given) if given.command in ("serve", "worker") else _run_task(given)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except (Misconfigured, Refusal, OSError) as error:
@@ -26,13 +26,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 2 if isinstance(error, Misconfigured) else 1
 
 
-def _perform(given: argparse.Namespace) -> int:
+def _run_task(given: argparse.Namespace) -> int:
     from jax2tflite.cli import commands
 
-    return commands.perform(given)
+    return commands.run(given)
 
 
-def _operate(given: argparse.Namespace) -> int:
+def _run_service(given: argparse.Namespace) -> int:
     if sys.platform == "win32":
         raise Misconfigured(f"`{given.command}` needs Linux or macOS. On Windows, run it in Docker or WSL.")
     from jax2tflite.service import server

@@ -1,4 +1,4 @@
-"""The command line's grammar."""
+"""The command line's arguments."""
 
 import argparse
 from pathlib import Path
@@ -94,6 +94,6 @@ def _add_task_flags(command: argparse.ArgumentParser) -> None:
         elif name == "quantize_recipe":
             group.add_argument(flag, type=_json_or_file, metavar="JSON|FILE", help=summary)
         else:
-            # Shown and not enforced here: Options words the refusal, the same as over HTTP.
+            # The choices are only shown here. Options validates them, so the message is the same as over HTTP.
             values = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
             group.add_argument(flag, metavar="|".join(map(str, values)) or None, help=summary)

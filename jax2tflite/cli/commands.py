@@ -1,4 +1,4 @@
-"""`convert`, `inspect` and `verify`: one task, done here or by a server, and its results put in place."""
+"""`convert`, `inspect` and `verify`: run one task, and write its results."""
 
 import argparse
 import sys
@@ -22,8 +22,8 @@ from jax2tflite.schemas.report import Report
 from jax2tflite.schemas.task import INSPECTION, MODEL, PARTS, REPORT, Input, Outcome, Task
 
 
-def perform(given: argparse.Namespace) -> int:
-    with destinations.claimed(given) as outputs:
+def run(given: argparse.Namespace) -> int:
+    with destinations.prepared(given) as outputs:
         settings, options = TaskSettings.load(), _options(given)
         task = make_task(given.command, settings.options(options), _inputs(given))
         if RECIPE in outputs and task.options.quantize == "none":
@@ -35,7 +35,7 @@ def perform(given: argparse.Namespace) -> int:
             report = _rendered_report(folder, task, outputs)
             due = [x for x in outputs if (folder / x).exists() and not (outcome.problem and x in PRODUCTS)]
             deliver([(folder / result, outputs[result]) for result in due])
-            _conclude(given, outcome, report, folder)
+            _print_result(given, outcome, report, folder)
     return 1 if outcome.problem else 0
 
 
@@ -58,7 +58,7 @@ def _inputs(given: argparse.Namespace) -> list[Input]:
 
 
 def _rendered_report(folder: Path, task: Task, wanted: Mapping[str, Output]) -> Report | None:
-    """The task's report, if it left one, with the forms of it that are wanted written beside it."""
+    """The task's report, if it left one, after writing the requested renderings beside it."""
     if not (folder / REPORT).exists():
         return None
     report = Report.model_validate_json((folder / REPORT).read_bytes())
@@ -74,7 +74,7 @@ def _rendered_report(folder: Path, task: Task, wanted: Mapping[str, Output]) -> 
     return report
 
 
-def _conclude(given: argparse.Namespace, outcome: Outcome, report: Report | None, folder: Path) -> None:
+def _print_result(given: argparse.Namespace, outcome: Outcome, report: Report | None, folder: Path) -> None:
     if report and not given.quiet:
         print(text.evidence(report), end="", file=sys.stderr)
     if outcome.problem:

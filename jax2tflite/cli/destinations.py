@@ -28,19 +28,19 @@ _FLAGS = {
 
 
 @contextlib.contextmanager
-def claimed(given: argparse.Namespace) -> Iterator[dict[str, Output]]:
-    """By result. The last run's reports are removed first, so that none is left however this run ends."""
+def prepared(given: argparse.Namespace) -> Iterator[dict[str, Output]]:
+    """Validate the outputs, and yield them by result name. Old reports are removed first, so none is left stale."""
     paths = {name: getattr(given, flag[2:].replace("-", "_"), None) for name, flag in _FLAGS.items()}
     outputs = {name: Output(path) for name, path in paths.items() if path}
-    clashes = dict(_clashes(outputs, given))
-    reports = [output for name, output in outputs.items() if name in REPORTS and name not in clashes]
+    conflicts = dict(_conflicts(outputs, given))
+    reports = [output for name, output in outputs.items() if name in REPORTS and name not in conflicts]
     try:
         for report in reports:
             report.remove()
         for output in outputs.values():
             output.check()
-        if clashes:
-            raise InvalidOption(next(iter(clashes.values())))
+        if conflicts:
+            raise InvalidOption(next(iter(conflicts.values())))
         yield outputs
     except BaseException:
         for report in reports:
@@ -49,10 +49,10 @@ def claimed(given: argparse.Namespace) -> Iterator[dict[str, Output]]:
         raise
 
 
-def _clashes(outputs: Mapping[str, Output], given: argparse.Namespace) -> Iterator[tuple[str, str]]:
-    """Each result whose path is taken, with the refusal's message."""
+def _conflicts(outputs: Mapping[str, Output], given: argparse.Namespace) -> Iterator[tuple[str, str]]:
+    """Each result whose path is also an input or another result, with the error message."""
     named = [(part, path) for part in PARTS[given.command] for path in getattr(given, part) or ()]
-    inputs = [file for part, path in named for file in _read(part, path, getattr(given, "samples", None) or [])]
+    inputs = [file for part, path in named for file in _files_read(part, path, getattr(given, "samples", None) or [])]
     recipe = [given.quantize_recipe] if isinstance(given.quantize_recipe, Path) else []
     for name, output in outputs.items():
         # A recipe may be refined in place.
@@ -72,7 +72,7 @@ def _overlap(first: Output, second: Output) -> bool:
     )
 
 
-def _read(part: str, path: Path, samples: list[Path]) -> list[Path]:
+def _files_read(part: str, path: Path, samples: list[Path]) -> list[Path]:
     """The files that an input may stand for, even if it is about to be refused. Results may go beside them."""
     try:
         files, kept = files_of(part, path, samples), {"weights"}  # an index too

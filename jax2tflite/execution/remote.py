@@ -1,4 +1,4 @@
-"""A task done by a server. Every request is safe to repeat, since identical submissions share one run."""
+"""Runs a task on a server. Every request is idempotent, since identical submissions share one run."""
 
 import contextlib
 import hashlib
@@ -22,9 +22,9 @@ from jax2tflite.schemas.task import RESULTS, Outcome, Task, Watcher
 
 T = TypeVar("T")
 
-# The pauses between tries, in seconds: enough in all to ride out a restart.
-_PAUSES = (0.5, 1, 2, 4, 8, 15, 30, 30, 30)
-_PASSING_STATUSES = (429, 502, 503, 504)
+# The delays between retries, in seconds. Together they outlast a restart of the server.
+_RETRY_DELAYS = (0.5, 1, 2, 4, 8, 15, 30, 30, 30)
+_TRANSIENT_STATUSES = (429, 502, 503, 504)
 
 
 def run(
@@ -46,8 +46,8 @@ def run(
 def _client(server: str, token: str) -> httpx.Client:
     """The password is kept out of the client's URL, which errors quote."""
     # A bare name means HTTPS, unless the request never leaves this machine.
-    stays_here = "://" not in server and is_loopback(host_of(server))
-    url = _parse(server if "://" in server else f"{'http' if stays_here else 'https'}://{server}")
+    is_local = "://" not in server and is_loopback(host_of(server))
+    url = _parse(server if "://" in server else f"{'http' if is_local else 'https'}://{server}")
     if not (token := token.strip()).isprintable():
         raise InvalidOption(f"The token has a line break or a control character in it. Correct {PREFIX}TOKEN.")
     return httpx.Client(
@@ -55,7 +55,7 @@ def _client(server: str, token: str) -> httpx.Client:
         auth=(url.username, url.password) if url.userinfo else None,
         headers={b"Authorization": f"Bearer {token}".encode()} if token else {},
         timeout=httpx.Timeout(600, connect=10),  # A server may take minutes to store a large upload before it answers.
-        trust_env=not stays_here,  # HTTP_PROXY would take it elsewhere.
+        trust_env=not is_local,  # HTTP_PROXY would send a local request elsewhere.
     )
 
 
@@ -72,7 +72,7 @@ def _parse(server: str) -> httpx.URL:
 
 
 def _is_tls_failure(error: BaseException | None) -> bool:
-    """A handshake that was refused, which unlike one that was cut off will be refused again."""
+    """Whether the TLS handshake was refused. Unlike a dropped connection, that is a permanent error."""
     while error and not isinstance(error, ssl.SSLError):
         error = error.__cause__ or error.__context__
     return isinstance(error, ssl.SSLError) and error.errno == ssl.SSL_ERROR_SSL
@@ -84,11 +84,11 @@ class _Session:
 
     def run(self, task: Task, options: dict[str, Any], folder: Path) -> Outcome:
         self._watch("uploading")
-        job = self._persist(self._submit, task, options)
+        job = self._with_retries(self._submit, task, options)
         try:
             while not job.finished:
                 self._watch(job.stage or job.status)
-                job = self._persist(self._poll, job)
+                job = self._with_retries(self._poll, job)
         except (KeyboardInterrupt, SystemExit):
             with contextlib.suppress(httpx.RequestError):
                 self._http.post(f"{job.links['self']}/cancel", timeout=2)
@@ -98,27 +98,27 @@ class _Session:
         self._watch("downloading")
         for name in RESULTS:
             if Path(name).stem in job.files:
-                self._persist(self._download, job, folder / name)
+                self._with_retries(self._download, job, folder / name)
         return Outcome(problem=job.problem, verdict=job.verdict, summary=job.summary)
 
-    def _persist(self, request: Callable[..., T], *arguments: Any) -> T:
-        for pause in _PAUSES:
+    def _with_retries(self, request: Callable[..., T], *arguments: Any) -> T:
+        for delay in _RETRY_DELAYS:
             try:
                 return request(*arguments)
             except httpx.HTTPStatusError as error:
-                if error.response.status_code not in _PASSING_STATUSES:
+                if error.response.status_code not in _TRANSIENT_STATUSES:
                     raise
                 asked = error.response.headers.get("Retry-After", "")
-                self._wait(max(pause, int(asked) if asked.isdecimal() else 0), error.response.reason_phrase)
+                self._wait(max(delay, int(asked) if asked.isdecimal() else 0), error.response.reason_phrase)
             except (httpx.NetworkError, httpx.TimeoutException, httpx.RemoteProtocolError) as error:
                 if _is_tls_failure(error):
                     raise
-                self._wait(pause, str(error))
+                self._wait(delay, str(error))
         return request(*arguments)
 
     def _wait(self, seconds: float, reason: str) -> None:
         self._watch(notice := f"trying again in {seconds} s ({reason})")
-        if not sys.stderr.isatty():  # A build's log shows no progress, but should say why it stands still.
+        if not sys.stderr.isatty():  # A build's log shows no progress, but should say why it is waiting.
             print(f"jax2tflite: {notice}", file=sys.stderr)
         time.sleep(seconds)
 
@@ -146,7 +146,7 @@ class _Session:
 
 
 def _opened(path: Path) -> IO[bytes]:
-    """A folder travels as a zip."""
+    """Open an input for upload. A folder is sent as a zip."""
     if not path.is_dir():
         return path.open("rb")
     file = tempfile.TemporaryFile()  # noqa: SIM115

@@ -15,13 +15,13 @@ class Misconfigured(Exception):
     """The program cannot start as it is set up. The message says what to change."""
 
 
-def _explain(mistake: Any) -> str:
-    name = f"{PREFIX}{'_'.join(map(str, mistake['loc'])).upper()}: " if mistake["loc"] else ""
-    return f"{name}{mistake['msg'].removeprefix('Value error, ')}."
+def _explain(error: Any) -> str:
+    name = f"{PREFIX}{'_'.join(map(str, error['loc'])).upper()}: " if error["loc"] else ""
+    return f"{name}{error['msg'].removeprefix('Value error, ')}."
 
 
 class TaskSettings(BaseSettings):
-    """What bears on one task, in the service and on the command line alike."""
+    """The settings that apply to one task, in the service, the command and the Python API."""
 
     model_config = SettingsConfigDict(
         env_prefix=PREFIX, env_ignore_empty=True, env_nested_delimiter="_", env_nested_max_split=1, frozen=True
@@ -34,7 +34,7 @@ class TaskSettings(BaseSettings):
 
     @classmethod
     def load(cls, **flags: Any) -> Self:
-        """Read the environment. A flag that was given wins over it."""
+        """Read the environment. A flag that was given overrides it."""
         try:
             return cls(**{name: value for name, value in flags.items() if value is not None})
         except ValidationError as error:

@@ -1,4 +1,4 @@
-"""The files that a path on this machine stands for. `roles` says which of a folder's files is what."""
+"""The files that a path on this machine stands for. `roles` classifies a folder's files."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -22,9 +22,9 @@ _ORBAX_DEPTH = 4
 
 
 def files_of(part: str, path: Path, samples: Iterable[Path] = ()) -> list[Path]:
-    """What a path that a user gives for this part stands for. Only an Orbax checkpoint stays a folder.
+    """The files that the user's path for this part stands for. Only an Orbax checkpoint stays a folder.
 
-    `samples` are the files that the user gave as those, which are no candidates in a folder of weights.
+    Files that the user gave as `samples` are never taken for weights.
     """
     if not path.exists():
         raise InvalidOption(f"{path} does not exist.")
@@ -46,7 +46,7 @@ def files_of(part: str, path: Path, samples: Iterable[Path] = ()) -> list[Path]:
 
 
 def check_tokenizer(names: Sequence[str], format_name: str) -> None:
-    """Its files are told apart by their published names."""
+    """Validate a tokenizer's files, which are identified by their Hugging Face names."""
     if names and not FORMATS[format_name].takes_tokenizer:
         raise InvalidOption("`tokenizer` has no effect without format=litertlm.")
     if odd := [repr(name) for name in names if name not in TOKENIZER_FILES or names.count(name) > 1]:

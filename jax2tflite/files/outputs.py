@@ -1,4 +1,4 @@
-"""Puts finished files at a user's paths, so that nothing ever reads half of one."""
+"""Writes finished files to the user's paths atomically."""
 
 import contextlib
 import os
@@ -26,14 +26,18 @@ class Output:
         """Such as /dev/stdout, which is written to and never replaced, even if it leads to a file."""
 
     def check(self) -> None:
-        """Find out now, and not after the work, that the file could not be written."""
+        """Refuse a path that cannot be written, before the conversion starts."""
         if self.target.is_dir():
             raise InvalidOption(f"{self.path} is a folder. Name the file to write.")
-        if not self.is_stream and not (self._home.is_dir() and os.access(self._home, os.W_OK | os.X_OK)):
-            raise InvalidOption(f"{self.path} cannot be written: {self._home} is not a folder that you may write to.")
+        if not self.is_stream and not (
+            self._existing_parent.is_dir() and os.access(self._existing_parent, os.W_OK | os.X_OK)
+        ):
+            raise InvalidOption(
+                f"{self.path} cannot be written: {self._existing_parent} is not a folder that you may write to."
+            )
 
     def is_at(self, path: Path) -> bool:
-        """Under any spelling or link."""
+        """Whether this is the same file, through any alias or link."""
         return self.target == Path(os.path.realpath(path)) or (
             self.path.exists() and path.exists() and self.path.samefile(path)
         )
@@ -46,15 +50,15 @@ class Output:
             self.target.unlink()
 
     @property
-    def _home(self) -> Path:
-        """The nearest of its folders that exists."""
+    def _existing_parent(self) -> Path:
+        """The nearest parent folder that exists."""
         return next(folder for folder in self.target.parents if folder.exists())
 
     def scratch(self) -> contextlib.AbstractContextManager[Path]:
         """A temporary folder on this path's file system, so that a file in it can be renamed to this path."""
-        return scratch_folder(None if self.is_stream else self._home)
+        return scratch_folder(None if self.is_stream else self._existing_parent)
 
-    def pass_mode_to(self, file: Path) -> None:
+    def copy_mode_to(self, file: Path) -> None:
         if self._before:
             for owner in (-1, self._before.st_gid), (self._before.st_uid, -1):
                 with contextlib.suppress(OSError, AttributeError):  # Changing the owner needs root, and POSIX.
@@ -63,13 +67,13 @@ class Output:
 
 
 def deliver(results: Sequence[tuple[Path, Output]], transfer: Callable[[Path, Path], object] = shutil.move) -> None:
-    """All that can run out of room comes before the first rename. The renames go in order."""
+    """Stage every file first, so that a full disk replaces nothing, and then rename them in order."""
     with contextlib.ExitStack() as stack:
         staged = []
         for result, output in results:
             if not output.is_stream:
                 transfer(result, file := stack.enter_context(output.scratch()) / "staged")
-                output.pass_mode_to(file)
+                output.copy_mode_to(file)
                 staged.append((file, output.target))
         for result, output in results:
             if output.is_stream:

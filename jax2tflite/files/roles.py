@@ -1,4 +1,4 @@
-"""Which file is what: the one rule for a folder or a zip of weights, a registry's model version, and the page.
+"""Classifies files by role. Folders and zips of weights, a registry's model versions and the page all use this rule.
 
 A file that is wrongly taken for samples gives an error, since samples must fit the model's inputs. One that is wrongly
 taken for weights gives a wrong model that passes. So a file is weights only if its format, its name or its arrays'
@@ -76,7 +76,7 @@ def _holds_a_checkpoint(members: Sequence[str], is_named_so: bool) -> bool:
 
 
 def _role_of_arrays(members: Sequence[str]) -> Role:
-    """Only samples go by position or hold outputs, and no input's name has a separator in it."""
+    """Only samples have positional arrays or expected outputs, and only weights have separators in their names."""
     arrays = _array_names(members)
     if any(re.match(r"arr_\d+$|expected_", name) for name in arrays):
         return "samples"
@@ -99,7 +99,7 @@ def holds_only_arrays(members: Iterable[str]) -> bool:
 
 
 def members_of(file: IO[bytes]) -> list[str]:
-    """A zip's. What is wrong with a file that is not one is said when it is read."""
+    """The names in a zip. Empty for any other file, whose error is reported when it is read."""
     with file:
         try:
             return zipfile.ZipFile(file).namelist()

@@ -36,7 +36,7 @@ def _prose(text: str) -> Markup:
 
 
 def _by_sample(checks: Iterable[Check]) -> list[list[Check]]:
-    """Those that fail the verdict come first, as there may be a thousand."""
+    """Group the checks by sample. Samples that fail the verdict come first, since there may be a thousand."""
     rows: dict[object, list[Check]] = {}
     for check in checks:
         rows.setdefault(check.key, []).append(check)

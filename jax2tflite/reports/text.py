@@ -10,7 +10,7 @@ _LISTED = 8
 
 
 def evidence(report: Report) -> str:
-    """The lines that lead up to the verdict: the worst outputs, any advice, and what the model is like."""
+    """The lines before the verdict: the worst outputs, any notes, and a summary of the model."""
     worst = report.worst_outputs()
     types = {(each.name, x.name): x.spelled for each in report.signatures for x in each.outputs}
     rows = [
@@ -22,7 +22,7 @@ def evidence(report: Report) -> str:
         f"  {'ok  ' if output.passed else 'FAIL'}  {name:{name_width}}  {kind:{type_width}}  {_errors(output)}"
         for name, kind, output in rows
     ]
-    lines += [f"  and {len(worst) - _LISTED} outputs that do no worse"] if worst[_LISTED:] else []
+    lines += [f"  and {len(worst) - _LISTED} outputs with no larger errors"] if worst[_LISTED:] else []
     lines += [f"Note: {note}" for note in report.notes]
     if model := report.model:
         facts = [f"{sum(model.ops.values()):,} ops", f"runtime {model.oldest_runtime} or later"]
@@ -35,7 +35,7 @@ def evidence(report: Report) -> str:
             lines.append(f"Its tensors hold up to {costs.peak_bytes / 1e6:.3g} MB. The slowest lines:")
             lines += [f"  {x.ms:8g} ms  {x.peak_bytes / 1e6:8.3g} MB  {x.source}" for x in costs.lines[:3]]
     return printable(
-        "".join(f"{line}\n" for line in (*lines, *_signatures(report), *_for_devices(report), *_talk(report)))
+        "".join(f"{line}\n" for line in (*lines, *_signatures(report), *_for_devices(report), *_chat(report)))
     )
 
 
@@ -65,7 +65,7 @@ def _for_devices(report: Report) -> Iterator[str]:
         yield f"TFLite Micro: {arena}{', '.join(micro.registrations)}."
 
 
-def _talk(report: Report) -> Iterator[str]:
+def _chat(report: Report) -> Iterator[str]:
     if (language := report.language) and language.answers:
         yield f"Asked {language.question!r}:"
         yield from (f"  {name:9}  {answer!r}" for name, answer in language.answers.items())

@@ -3,18 +3,18 @@
 from functools import partial
 
 from jax2tflite.service.hooks import callback, catch_up, mlflow
-from jax2tflite.service.jobs.errands import Handler
-from jax2tflite.service.jobs.keeper import Chores
+from jax2tflite.service.jobs.maintenance import PeriodicTasks
+from jax2tflite.service.jobs.outbox import Handler
 from jax2tflite.service.node import Node
 
 
 def handlers(node: Node) -> dict[str, Handler]:
-    """By the names that stored errands carry."""
+    """The outbox's handlers, by the names that its stored tasks use."""
     functions = {callback.HANDLER: callback.deliver, mlflow.FETCH: mlflow.fetch, mlflow.PUBLISH: mlflow.publish}
     return {name: partial(handler, node) for name, handler in functions.items()}
 
 
-def chores(node: Node) -> Chores:
+def periodic_tasks(node: Node) -> PeriodicTasks:
     def search_registry() -> None:
         catch_up.search(node, mlflow.FETCH)
 

@@ -1,4 +1,4 @@
-"""Tells a job's `callback_url` of its end."""
+"""Posts to a job's `callback_url` when the job ends."""
 
 import json
 import time
@@ -9,7 +9,7 @@ import httpx
 from jax2tflite.execution.settings import PREFIX
 from jax2tflite.schemas.problem import InvalidOption, NotFound
 from jax2tflite.service.hooks.signing import sign
-from jax2tflite.service.jobs.errands import Errand
+from jax2tflite.service.jobs.outbox import OutboxTask
 from jax2tflite.service.node import Node
 from jax2tflite.service.settings import Settings
 
@@ -21,12 +21,12 @@ class Undelivered(Exception):
     """Names only the receiver's host, since the secret of a webhook may be anywhere in the rest of its URL."""
 
 
-def errand_for(url: str, settings: Settings) -> Errand:
+def task_for(url: str, settings: Settings) -> OutboxTask:
     if not is_allowed(url, settings):
         raise InvalidOption(
             f"callback_url must be under one of the service's {PREFIX}CALLBACK_PREFIXES, and have no user or password."
         )
-    return Errand(handler=HANDLER, details={"url": url})
+    return OutboxTask(handler=HANDLER, details={"url": url})
 
 
 def is_allowed(text: str, settings: Settings) -> bool:
@@ -35,7 +35,7 @@ def is_allowed(text: str, settings: Settings) -> bool:
         url = httpx.URL(text)
     except httpx.InvalidURL:
         return False
-    # A server may decode these into a step out of the prefix.
+    # A server may decode these into a path traversal out of the prefix.
     if url.userinfo or "\\" in unquote(url.path) or ".." in unquote(url.path):
         return False
     return any(
@@ -45,12 +45,12 @@ def is_allowed(text: str, settings: Settings) -> bool:
     )
 
 
-def deliver(node: Node, errand: Errand) -> None:
-    assert errand.job
-    url = errand.details["url"]
-    errand_for(url, node.settings)  # This worker's prefixes count too.
+def deliver(node: Node, task: OutboxTask) -> None:
+    assert task.job
+    url = task.details["url"]
+    task_for(url, node.settings)  # This worker's prefixes count too.
     try:
-        job = node.ledger.get(errand.job)
+        job = node.jobs.get(task.job)
     except NotFound:
         return
     data = job.model_dump(mode="json")

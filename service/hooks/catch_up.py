@@ -13,38 +13,38 @@ import structlog
 from jax2tflite.schemas.problem import Refusal
 from jax2tflite.schemas.registry import ModelVersion
 from jax2tflite.service.hooks import mlflow_client
-from jax2tflite.service.jobs import errands
-from jax2tflite.service.jobs.database import Database, bookmarks, sightings
-from jax2tflite.service.jobs.errands import Errand
+from jax2tflite.service.jobs import outbox
+from jax2tflite.service.jobs.database import Database, search_cursors, seen_versions
+from jax2tflite.service.jobs.outbox import OutboxTask
 from jax2tflite.service.node import Node
 
 log = structlog.get_logger()
 
 MISSED = "missed"
-"""In an errand's details: the version was found by a search, and not delivered."""
+"""In an outbox task's details: the version was found by a search, and not delivered."""
 
 # Where MLflow puts what a server without workspaces holds, once they are enabled.
 _NO_WORKSPACE = "default"
-# The bookmark that never moves, under a name that no workspace can have.
+# The cursor that records when the first worker started, under a name that no workspace can have.
 _BEGINNING = ""
-# Each search goes over the end of the last, since MLflow's clock is not ours, and it commits out of order.
+# Each search overlaps the last, since MLflow's clock may differ from ours, and it commits out of order.
 _OVERLAP_SECONDS = 600
-# Longer than an errand is retried.
-_SIGHTING_SECONDS = 2 * 24 * 3600
+# How long a seen version is remembered: longer than an outbox task is retried.
+_SEEN_SECONDS = 2 * 24 * 3600
 
 
 def is_first(database: Database, version: ModelVersion, created_at: float, *, missed: bool) -> bool:
-    """A version may be both delivered and found. The way that came first goes on, its retries included."""
+    """Whether this route saw the version first. A version may arrive both by an event and by a search."""
     key = {**version.model_dump(), "workspace": version.workspace or _NO_WORKSPACE, "created_at": created_at}
     with database.engine.begin() as transaction:
-        database.insert_new(transaction, sightings, **key, missed=missed)
-        return transaction.scalar(sa.select(sightings.c.missed).filter_by(**key)) == missed
+        database.insert_new(transaction, seen_versions, **key, missed=missed)
+        return transaction.scalar(sa.select(seen_versions.c.missed).filter_by(**key)) == missed
 
 
 def search(node: Node, handler: str) -> None:
-    """Send the handler an errand for each version that is new since the last search of its workspace."""
-    # What was registered before the first worker started is left alone.
-    began = _bookmark(node.database, _BEGINNING, time.time())
+    """Enqueue a task for each version that is new since the last search of its workspace."""
+    # Versions registered before the first worker started are ignored.
+    began = _cursor(node.database, _BEGINNING, time.time())
     for workspace in mlflow_client.workspaces(node.settings):
         try:
             _search_workspace(node, handler, workspace, began)
@@ -54,19 +54,19 @@ def search(node: Node, handler: str) -> None:
 
 def _search_workspace(node: Node, handler: str, workspace: str | None, began: float) -> None:
     database, name, started = node.database, workspace or _NO_WORKSPACE, time.time()
-    since = _bookmark(database, name, began)
+    since = _cursor(database, name, began)
     for version, created_at in mlflow_client.versions_since(node.settings, workspace, since):
-        errand = Errand(handler=handler, details={**version.model_dump(), MISSED: True})
+        task = OutboxTask(handler=handler, details={**version.model_dump(), MISSED: True})
         with database.engine.begin() as transaction:
-            errands.send(database, transaction, f"mlflow/{name}/{version.name}/{version.version}/{created_at}", errand)
+            outbox.enqueue(database, transaction, f"mlflow/{name}/{version.name}/{version.version}/{created_at}", task)
     with database.engine.begin() as transaction:
         moved = max(since, started - _OVERLAP_SECONDS)
-        transaction.execute(bookmarks.update().filter_by(workspace=name).values(since=moved))
-        forgotten = sightings.c.created_at < since - _SIGHTING_SECONDS
-        transaction.execute(sightings.delete().filter_by(workspace=name).where(forgotten))
+        transaction.execute(search_cursors.update().filter_by(workspace=name).values(since=moved))
+        forgotten = seen_versions.c.created_at < since - _SEEN_SECONDS
+        transaction.execute(seen_versions.delete().filter_by(workspace=name).where(forgotten))
 
 
-def _bookmark(database: Database, workspace: str, first: float) -> float:
+def _cursor(database: Database, workspace: str, first: float) -> float:
     with database.engine.begin() as transaction:
-        database.insert_new(transaction, bookmarks, workspace=workspace, since=first)
-        return transaction.execute(sa.select(bookmarks.c.since).filter_by(workspace=workspace)).scalar_one()
+        database.insert_new(transaction, search_cursors, workspace=workspace, since=first)
+        return transaction.execute(sa.select(search_cursors.c.since).filter_by(workspace=workspace)).scalar_one()

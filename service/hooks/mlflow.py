@@ -20,9 +20,9 @@ from jax2tflite.service.hooks import catch_up
 from jax2tflite.service.hooks.mlflow_client import Missing, Mlflow, connect
 from jax2tflite.service.hooks.mlflow_files import VersionFiles
 from jax2tflite.service.hooks.signing import sign
-from jax2tflite.service.intake import Intake
-from jax2tflite.service.jobs import errands
-from jax2tflite.service.jobs.errands import Errand
+from jax2tflite.service.input_writer import InputWriter
+from jax2tflite.service.jobs import outbox
+from jax2tflite.service.jobs.outbox import OutboxTask
 from jax2tflite.service.node import Node
 
 log = structlog.get_logger()
@@ -33,7 +33,7 @@ _FRESH_SECONDS = 300
 
 
 def accept(node: Node, headers: Mapping[str, str], body: bytes) -> Receipt:
-    """Queue what a delivery asks for. The errand is named after the delivery, so a repeat adds nothing."""
+    """Queue what a delivery asks for. The task is named after the delivery, so a repeat adds nothing."""
     delivery = _authenticate(node, headers, body)
     try:
         event = MlflowEvent.model_validate_json(body)
@@ -42,9 +42,9 @@ def accept(node: Node, headers: Mapping[str, str], body: bytes) -> Receipt:
         version = ModelVersion.model_validate({**event.data, "workspace": event.workspace})
     except ValidationError as error:
         raise InvalidEvent(f"The body is not an MLflow event: {error.errors()[0]['msg']}.") from None
-    errand = Errand(handler=FETCH, details={**version.model_dump(), "source": event.data.get("source")})
+    task = OutboxTask(handler=FETCH, details={**version.model_dump(), "source": event.data.get("source")})
     with node.database.engine.begin() as transaction:
-        errands.send(node.database, transaction, f"mlflow/{delivery}", errand)
+        outbox.enqueue(node.database, transaction, f"mlflow/{delivery}", task)
     return Receipt(status="accepted")
 
 
@@ -62,42 +62,42 @@ def _authenticate(node: Node, headers: Mapping[str, str], body: bytes) -> str:
     return delivery
 
 
-def fetch(node: Node, errand: Errand) -> None:
-    """Submit the version's files as a job, or tag the version with why they cannot be one."""
-    version = ModelVersion.model_validate(errand.details)
-    with connect(node.settings, version) as mlflow, _failure_tagged(mlflow, version, errand):
+def fetch(node: Node, task: OutboxTask) -> None:
+    """Submit the version's files as a job, or tag the version with the reason that they cannot be converted."""
+    version = ModelVersion.model_validate(task.details)
+    with connect(node.settings, version) as mlflow, _failure_tagged(mlflow, version, task):
         source, created_at = mlflow.origin()
-        if errand.details.get("source") not in (None, source):
-            log.info("model version ignored", **version.model_dump(), reason="The event is of a namesake elsewhere.")
-        elif catch_up.is_first(node.database, version, created_at, missed=catch_up.MISSED in errand.details):
+        if task.details.get("source") not in (None, source):
+            log.info("model version ignored", **version.model_dump(), reason="The event is for another workspace.")
+        elif catch_up.is_first(node.database, version, created_at, missed=catch_up.MISSED in task.details):
             _submit(node, mlflow, version)
 
 
 @contextlib.contextmanager
-def _failure_tagged(mlflow: Mlflow, version: ModelVersion, errand: Errand) -> Iterator[None]:
-    """What may pass is raised, to be tried again. What is final becomes the version's result, if it can be tagged."""
+def _failure_tagged(mlflow: Mlflow, version: ModelVersion, task: OutboxTask) -> Iterator[None]:
+    """Re-raise transient errors for a retry. Record permanent errors in the model version's tags."""
     try:
         yield
     except Exception as error:
-        is_final = isinstance(error, Refusal) and not isinstance(error, Busy)
-        if not is_final and not errand.last_try:
+        is_permanent = isinstance(error, Refusal) and not isinstance(error, Busy)
+        if not is_permanent and not task.last_try:
             raise
-        refusal = error if isinstance(error, Refusal) else _given_up(error)
+        refusal = error if isinstance(error, Refusal) else _retries_exhausted(error)
         try:
-            _tag(mlflow, "failed", refusal.problem(), job_id=errand.job)
+            _tag(mlflow, "failed", refusal.problem(), job_id=task.job)
             log.warning("model version failed", model=version.name, version=version.version, reason=repr(error))
         except Missing as gone:  # MLflow's test delivery is such a version.
             log.info("model version ignored", model=version.name, version=version.version, reason=str(gone))
 
 
-def _given_up(error: Exception) -> Refusal:
+def _retries_exhausted(error: Exception) -> Refusal:
     cause = str(error).partition("\n")[0] if isinstance(error, httpx.HTTPError) else "The service's log has the cause"
-    return Unavailable(f"This failed for a day. {cause}. Put that right, and register the version again.")
+    return Unavailable(f"This failed for a day. {cause}. Fix that, and register the version again.")
 
 
 def _submit(node: Node, mlflow: Mlflow, version: ModelVersion) -> None:
-    with node.scratch.folder() as folder, Intake(folder, node.settings.upload_bytes) as intake:
-        files = VersionFiles(mlflow, intake, folder)
+    with node.scratch.folder() as folder, InputWriter(folder, node.settings.upload_bytes) as writer:
+        files = VersionFiles(mlflow, writer, folder)
         if not files.artifacts:
             log.info("model version skipped", **version.model_dump(), reason="It holds no .jaxexport.")
             return
@@ -111,18 +111,20 @@ def _submit(node: Node, mlflow: Mlflow, version: ModelVersion) -> None:
         inputs = files.inputs(options, weights)
         mlflow.set_tag(f"{_RESULT_TAG}status", "queued")
         for part, path in inputs:
-            files.take(part, path)
-        then = Errand(handler=PUBLISH, details={**version.model_dump(), "inputs": [path.name for _, path in inputs]})
-        node.ledger.submit(intake.submission("convert", options, then))
+            files.download(part, path)
+        on_finish = OutboxTask(
+            handler=PUBLISH, details={**version.model_dump(), "inputs": [path.name for _, path in inputs]}
+        )
+        node.jobs.submit(writer.submission("convert", options, on_finish))
 
 
-def publish(node: Node, errand: Errand) -> None:
+def publish(node: Node, task: OutboxTask) -> None:
     """Log a finished job's files in a run of its own, since a registered version's are not ours to change."""
-    assert errand.job
-    version = ModelVersion.model_validate(errand.details)
-    with connect(node.settings, version) as mlflow, _failure_tagged(mlflow, version, errand):
-        job = node.ledger.get(errand.job)
-        places = _log(node, mlflow, job, errand.details["inputs"]) if job.files else {}
+    assert task.job
+    version = ModelVersion.model_validate(task.details)
+    with connect(node.settings, version) as mlflow, _failure_tagged(mlflow, version, task):
+        job = node.jobs.get(task.job)
+        places = _log(node, mlflow, job, task.details["inputs"]) if job.files else {}
         _tag(mlflow, job.status, job.problem, job_id=job.id, verdict=job.verdict, summary=job.summary, **places)
 
 
@@ -136,13 +138,13 @@ def _log(node: Node, mlflow: Mlflow, job: Job, inputs: list[str]) -> dict[str, s
         if link in job.files and not (name == MODEL and job.problem):
             extension = FORMATS[job.options["format"]].extension if name == MODEL else ""
             places[f"{link}_uri"] = uri = f"{folder}/{name}{extension}"
-            mlflow.upload(uri, node.ledger.read(job.id, name)[1], job.files[link].size)
+            mlflow.upload(uri, node.jobs.read(job.id, name)[1], job.files[link].size)
     mlflow.end_run(run, succeeded=not job.problem)
     return places
 
 
 def _tag(mlflow: Mlflow, status: str, problem: Problem | None = None, **facts: str | None) -> None:
-    """Replace the result's tags, which a copied version inherits. The status goes last: others wait for it."""
+    """Replace the result's tags, which a copied version inherits. The status is set last, since clients poll it."""
     error = {"code": problem.code, "error": problem.detail} if problem else {}
     tags = {_RESULT_TAG + name: value for name, value in {**facts, **error, "status": status}.items() if value}
     for key in mlflow.tags():

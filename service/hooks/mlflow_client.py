@@ -25,7 +25,7 @@ _ARTIFACTS = "/api/2.0/mlflow-artifacts/artifacts"
 _PROXIED = "mlflow-artifacts"
 _EXPERIMENT = "jax2tflite"
 _MOST_FOLDERS = 1000
-_TAG_LETTERS = 5000  # What every one of MLflow's stores takes.
+_MAX_TAG_LENGTH = 5000  # The longest value that all of MLflow's stores accept.
 _PAGE = 100
 _NOT_IN_MODEL_NAMES = frozenset(":.%\"'")
 # A worker that is stopping waits for its search.
@@ -37,13 +37,13 @@ _REMEDIES = {
 
 
 class Refused(Refusal):
-    """MLflow will not do that, however often it is asked."""
+    """A permanent error: MLflow would refuse a retry too."""
 
     status, code = 502, "registry_refused"
 
 
 class Missing(Refused):
-    """MLflow has no such thing."""
+    """MLflow does not have the requested resource."""
 
 
 class _Exists(Refused):
@@ -60,7 +60,7 @@ def connect(settings: Settings, version: ModelVersion) -> Iterator["Mlflow"]:
 
 
 def workspaces(settings: Settings) -> Sequence[str | None]:
-    """Those that the service's user may see. A server without workspaces has the one that is None."""
+    """The workspaces that the service's user may see, or only None if the server has no workspaces."""
     with _client(settings, None, _SEARCH_SECONDS) as http:
         about = http.get("/api/3.0/mlflow/server-info")
         # An older MLflow has neither the route nor workspaces.
@@ -96,7 +96,7 @@ def _client(settings: Settings, workspace: str | None, seconds: float) -> httpx.
 
 
 class Mlflow:
-    """The server, as it concerns one model version."""
+    """A client for one model version."""
 
     def __init__(self, http: httpx.Client, version: ModelVersion) -> None:
         self._http = http
@@ -113,7 +113,7 @@ class Mlflow:
         return {tag["key"]: tag.get("value", "") for tag in found.get("tags", [])}
 
     def set_tag(self, key: str, value: str) -> None:
-        self._call("POST", "model-versions/set-tag", **self._version, key=key, value=value[:_TAG_LETTERS])
+        self._call("POST", "model-versions/set-tag", **self._version, key=key, value=value[:_MAX_TAG_LENGTH])
 
     def delete_tag(self, key: str) -> None:
         try:
@@ -175,7 +175,7 @@ class Mlflow:
         experiment = self._experiment()
         search = {"experiment_ids": [experiment], "filter": f"tags.`jax2tflite.job_id` = '{job}'"}
         [run, *_] = self._call("POST", "runs/search", **search).get("runs") or [self._create_run(experiment, job)]
-        logged = [{"key": name, "value": str(value)[:_TAG_LETTERS]} for name, value in parameters.items()]
+        logged = [{"key": name, "value": str(value)[:_MAX_TAG_LENGTH]} for name, value in parameters.items()]
         self._call("POST", "runs/log-batch", run_id=run["info"]["run_id"], params=logged)
         return run["info"]["run_id"], run["info"]["artifact_uri"]
 
@@ -235,7 +235,7 @@ def _call(http: httpx.Client, method: str, route: str, **fields: Any) -> dict[st
 
 
 def _checked(response: httpx.Response) -> httpx.Response:
-    """Raises `Refused` for what is final, and httpx's own errors for what may pass."""
+    """Raises `Refused` for a permanent error, and httpx's own exceptions for a transient one."""
     status = response.status_code
     if not response.is_client_error or status in (httpx.codes.REQUEST_TIMEOUT, httpx.codes.TOO_MANY_REQUESTS):
         return response.raise_for_status()

@@ -1,4 +1,4 @@
-"""The files of a model version that a conversion takes. `roles` says which is what."""
+"""The files of a model version that a conversion takes. `roles` classifies them."""
 
 import io
 import tempfile
@@ -13,22 +13,22 @@ from jax2tflite.schemas.declarations import FORMATS
 from jax2tflite.schemas.options import Options
 from jax2tflite.schemas.problem import InvalidWeights
 from jax2tflite.service.hooks.mlflow_client import Mlflow
-from jax2tflite.service.intake import Intake
+from jax2tflite.service.input_writer import InputWriter
 
 _TAG, _NONE = "jax2tflite.weights", "none"
 _REMEDY = f"register the version with the tag {_TAG}, set to the checkpoint's path in it, or to `{_NONE}`"
 
 
 class VersionFiles:
-    def __init__(self, mlflow: Mlflow, intake: Intake, scratch: Path) -> None:
-        self._mlflow, self._intake, self._scratch = mlflow, intake, scratch
+    def __init__(self, mlflow: Mlflow, writer: InputWriter, scratch: Path) -> None:
+        self._mlflow, self._writer, self._scratch = mlflow, writer, scratch
         self._stored = mlflow.files()
         self._all = self._listing(self._stored)
         self.artifacts = [path for path in self._all.paths if roles.role_of(path, list) == "artifact"]
         self._folders = sorted({path.parent for path in self.artifacts})
 
     def inputs(self, options: Options, weights: str | None) -> list[tuple[str, PurePosixPath]]:
-        """Each with its part. `weights` is the version's tag, if it has one."""
+        """Each input file with its part. `weights` is the version's tag, if it has one."""
         beside = self._within(self._folders)
         if weights is None:
             checkpoint = beside.checkpoint(_REMEDY) or self._all.checkpoint(_REMEDY)
@@ -41,14 +41,14 @@ class VersionFiles:
         parts = {"artifact": self.artifacts, "samples": samples, "weights": checkpoint, "tokenizer": tokenizer}
         return [(part, path) for part, paths in parts.items() for path in paths]
 
-    def take(self, part: str, path: PurePosixPath) -> None:
+    def download(self, part: str, path: PurePosixPath) -> None:
         """Download one of the inputs. A job takes an Orbax folder as a zip."""
-        self._intake.begin(part, path.name)
+        self._writer.begin(part, path.name)
         if path in self._stored:
             for chunk in self._mlflow.download(self._stored[path]):
-                self._intake.write(chunk)
+                self._writer.write(chunk)
             return
-        with zipfile.ZipFile(_Writer(self._intake), "w") as archive:
+        with zipfile.ZipFile(_Writer(self._writer), "w") as archive:
             for file in (file for file in self._all.paths if path in file.parents):
                 # With no time in it, the same checkpoint gives the same zip, and so the cached result.
                 with archive.open(zipfile.ZipInfo(str(file.relative_to(path))), "w", force_zip64=True) as member:
@@ -63,9 +63,9 @@ class VersionFiles:
 
     def _tokenizer(self) -> list[PurePosixPath]:
         """The one beside an artifact, or else in a folder `tokenizer` there."""
-        homes = [*self._folders, *(folder / "tokenizer" for folder in self._folders)]
-        homes = [home for home in homes if home / TOKENIZER_FILES[0] in self._stored]
-        return [home / name for home in homes[:1] for name in TOKENIZER_FILES if home / name in self._stored]
+        folders = [*self._folders, *(folder / "tokenizer" for folder in self._folders)]
+        folders = [folder for folder in folders if folder / TOKENIZER_FILES[0] in self._stored]
+        return [folder / name for folder in folders[:1] for name in TOKENIZER_FILES if folder / name in self._stored]
 
     def _within(self, folders: list[PurePosixPath]) -> roles.Listing:
         """As a folder of weights is read on the command line: its own files, and Orbax checkpoints below it."""
@@ -78,18 +78,18 @@ class VersionFiles:
     def _open(self, path: PurePosixPath) -> IO[bytes]:
         file = tempfile.TemporaryFile(dir=self._scratch)  # noqa: SIM115
         for chunk in self._mlflow.download(self._stored[path]):
-            self._intake.expect(file.tell() + len(chunk))
+            self._writer.check_size(file.tell() + len(chunk))
             file.write(chunk)
         file.seek(0)
         return file
 
 
 class _Writer(io.RawIOBase):
-    """The intake's current file, as `zipfile` wants it."""
+    """Adapts the current input file to the interface that `zipfile` needs."""
 
-    def __init__(self, intake: Intake) -> None:
-        self._intake = intake
+    def __init__(self, writer: InputWriter) -> None:
+        self._writer = writer
 
     def write(self, chunk: Any) -> int:
-        self._intake.write(chunk)
+        self._writer.write(chunk)
         return len(chunk)

@@ -1,4 +1,4 @@
-"""Signatures as Standard Webhooks defines them. MLflow's are the same, but for how the key is written."""
+"""Signatures as Standard Webhooks defines them. MLflow's are the same, except for the key's encoding."""
 
 import base64
 import hmac

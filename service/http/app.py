@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from jax2tflite.schemas import VERSION
 from jax2tflite.schemas.problem import Unavailable
 from jax2tflite.service import metrics
-from jax2tflite.service.http import hooks, operations, problems, routes
+from jax2tflite.service.http import hooks, monitoring, problems, routes
 from jax2tflite.service.http.context import Context
 from jax2tflite.service.http.cross_site import CrossSiteGuard
 from jax2tflite.service.web import routes as pages
@@ -40,12 +40,12 @@ def create_app(context: Context, host: str) -> FastAPI:
     app.openapi = partial(_openapi, app)  # type: ignore[method-assign]
     app.include_router(routes.router)
     app.include_router(hooks.router)
-    app.include_router(operations.probes)
-    app.include_router(operations.router)
+    app.include_router(monitoring.probes)
+    app.include_router(monitoring.router)
     app.include_router(pages.router)
     if not (settings := context.node.settings).tokens:
         app.add_middleware(CrossSiteGuard, settings.allowed_hosts, host)
-    app.add_middleware(_Observed)
+    app.add_middleware(_AccessLog)
     problems.handle_errors(app)
     return app
 
@@ -54,8 +54,8 @@ def create_worker_app(context: Context) -> FastAPI:
     """What a worker that runs alone serves: its probes and its metrics."""
     app = FastAPI(openapi_url=None)
     app.state.context = context
-    app.include_router(operations.probes)
-    app.include_router(operations.worker_router)
+    app.include_router(monitoring.probes)
+    app.include_router(monitoring.worker_router)
     problems.handle_errors(app)
     return app
 
@@ -77,7 +77,7 @@ def _operations(schema: dict[str, Any]) -> Iterator[dict[str, Any]]:
     return (operation for path in schema["paths"].values() for operation in path.values())
 
 
-class _Observed:
+class _AccessLog:
     """Logs and counts each request."""
 
     def __init__(self, app: ASGIApp) -> None:
@@ -98,7 +98,7 @@ class _Observed:
 
         try:
             await self._app(scope, receive, observe)
-        except asyncio.CancelledError:  # The drain is over. uvicorn would answer 500, which clients do not repeat.
+        except asyncio.CancelledError:  # The drain is over. uvicorn would answer 500, which clients do not retry.
             if answered:
                 raise
             stopping = Unavailable("This node is stopping. Repeat the request.")

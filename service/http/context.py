@@ -28,11 +28,11 @@ class Context:
     node: Node
     worker: Worker | None
     closing: bool = False
-    """Set once the node has drained: whoever still waits for a job must ask another."""
+    """Set once the node has drained. A client that still waits for a job must then ask another node."""
     _query_threads: anyio.CapacityLimiter = field(default_factory=lambda: anyio.CapacityLimiter(_QUERIES_AT_ONCE))
 
     async def query(self, function: Callable[..., T], *arguments: Any) -> T:
-        """Call what needs only the database, on threads that requests waiting for a hung store cannot use up."""
+        """Run a database call in its own thread pool, which requests blocked on the file store cannot exhaust."""
         return await anyio.to_thread.run_sync(function, *arguments, limiter=self._query_threads)
 
     async def wait(self, request: Request, job: Job, seconds: float) -> Job:
@@ -42,9 +42,9 @@ class Context:
             if await request.is_disconnected():
                 raise ClientDisconnect
             last_look = self.closing
-            # Looking at a twentieth of the time spent adds little to a short job's latency or a long one's load.
+            # Polling at a twentieth of the elapsed time keeps short jobs fast and long jobs cheap.
             await asyncio.sleep(min(max(waited / 20, _SHORTEST_POLL), _LONGEST_POLL))
-            job = await self.query(self.node.ledger.get, job.id)
+            job = await self.query(self.node.jobs.get, job.id)
             if last_look:
                 break
         return job

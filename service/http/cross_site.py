@@ -1,4 +1,4 @@
-"""Keeps other sites' pages from using a service that has no tokens through the browser of someone who can reach it.
+"""Protects a service without tokens from other sites' pages, which a user's browser could let reach it.
 
 A page has two ways in. It can send a request to the service's address (cross-site request forgery), which the browser
 marks with `Sec-Fetch-Site` and `Origin`. Or it can point its own name at that address (DNS rebinding), and then `Host`
@@ -17,7 +17,7 @@ from jax2tflite.execution.settings import PREFIX
 from jax2tflite.schemas.problem import Forbidden
 from jax2tflite.service.http import problems
 
-# Other systems call these by any name. The probes show nothing of anyone's, and the hook's requests are signed.
+# Other systems call these by any name. The probes show no user data, and the hook's requests are signed.
 _UNDER_ANY_NAME = ("/healthz", "/readyz", "/v1/hooks/mlflow")
 _REMEDY = f"add it to {PREFIX}ALLOWED_HOSTS, or set {PREFIX}TOKENS"
 
@@ -28,11 +28,11 @@ class CrossSiteGuard:
         self._own_names = {*allowed_hosts, host_of(listening_on), host_of(socket.gethostname())} - {""}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        objection = self._objection(scope) if scope["type"] == "http" else None
+        objection = self._refusal_reason(scope) if scope["type"] == "http" else None
         app = problems.answer(Forbidden(objection).problem()) if objection else self._app
         await app(scope, receive, send)
 
-    def _objection(self, scope: Scope) -> str | None:
+    def _refusal_reason(self, scope: Scope) -> str | None:
         headers = Headers(scope=scope)
         host = headers.get("Host")  # A browser always sends one.
         if host and scope["path"] not in _UNDER_ANY_NAME and not self._is_own(host_of(host)):

@@ -43,7 +43,7 @@ def handle_errors(app: FastAPI) -> None:
         HTTPException,
         ClientDisconnect,
         OSError,
-        *database.FAULTS,
+        *database.TRANSIENT_ERRORS,
         Exception,
     ):
         app.add_exception_handler(kind, _handle)
@@ -63,7 +63,7 @@ async def _handle(request: Request, error: Exception) -> Response:
             return answer(problem, _allowed(request) or error.headers)
         case ClientDisconnect():
             return Response(status_code=_CLIENT_LEFT)
-    if isinstance(error, (OSError, *database.FAULTS)):
+    if isinstance(error, (OSError, *database.TRANSIENT_ERRORS)):
         log.warning("storage failed", error=str(error).partition("\n")[0])
         cause = "disk is full, or its store" if isinstance(error, OSError) else "disk is full, or its database"
         return answer(Unavailable(f"The service's {cause} does not answer. Try again later.").problem())

@@ -24,10 +24,10 @@ router = APIRouter(
     responses=problems.documented(problem.Unauthorized, problem.Forbidden, problem.Unavailable),
 )
 
-_AT_ONCE = (problem.InvalidArtifact, problem.InvalidOption, problem.InvalidWeights, problem.TooLarge, problem.Busy)
-_LATER = (problem.InvalidSamples, problem.Cancelled, problem.Unsupported, problem.ParityFailed, problem.LimitExceeded)
-_SUBMITTING = problems.documented(*_AT_ONCE)
-_RUNNING = problems.documented(*_AT_ONCE, *_LATER, problem.InvalidModel, problem.Internal)
+_ON_SUBMIT = (problem.InvalidArtifact, problem.InvalidOption, problem.InvalidWeights, problem.TooLarge, problem.Busy)
+_ON_RUN = (problem.InvalidSamples, problem.Cancelled, problem.Unsupported, problem.ParityFailed, problem.LimitExceeded)
+_SUBMITTING = problems.documented(*_ON_SUBMIT)
+_RUNNING = problems.documented(*_ON_SUBMIT, *_ON_RUN, problem.InvalidModel, problem.Internal)
 _FINDING = problems.documented(problem.NotFound)
 _READING = problems.documented(problem.NotFound, problem.NotReady, problem.NoResult)
 
@@ -47,7 +47,7 @@ _MODEL = _file("The model. `X-Parity` is the verdict, and `X-Job-Id` leads to th
     "/convert", response_class=Response, responses=_MODEL | _RUNNING, openapi_extra=upload.described("convert")
 )
 async def convert(request: Request, service: Service) -> Response:
-    """Convert an artifact and wait for the model. The job goes on if the client leaves."""
+    """Convert an artifact and wait for the model. The job continues if the client disconnects."""
     return await _perform(request, service, "convert", MODEL)
 
 
@@ -80,7 +80,7 @@ async def list_jobs(
     status: Status | None = None,
     kind: Kind | None = None,
 ) -> JobPage:
-    return await service.query(service.node.ledger.page, limit, before, status, [kind] if kind else [])
+    return await service.query(service.node.jobs.page, limit, before, status, [kind] if kind else [])
 
 
 @router.get("/jobs/{id}", responses=_FINDING | problems.documented(problem.InvalidOption))
@@ -90,21 +90,21 @@ async def get_job(
     service: Service,
     wait: Annotated[float, Query(ge=0, le=3600, description="Seconds to wait for the job to end.")] = 0,
 ) -> Job:
-    return await service.wait(request, await service.query(service.node.ledger.get, id), wait)
+    return await service.wait(request, await service.query(service.node.jobs.get, id), wait)
 
 
 @router.post("/jobs/{id}/cancel", responses=_FINDING)
 async def cancel_job(id: str, service: Service) -> Job:
     """Cancel a job that is queued or running. One that has ended stays as it is, so this is safe to repeat."""
-    return await service.query(service.node.ledger.cancel, id) or await service.query(service.node.ledger.get, id)
+    return await service.query(service.node.jobs.cancel, id) or await service.query(service.node.jobs.get, id)
 
 
 @router.delete("/jobs/{id}", response_model=Job, responses={204: {"description": "Deleted."}, **_FINDING})
 def delete_job(id: str, service: Service) -> Job | Response:
     """Cancel a job that is queued or running, and answer with it. Delete one that has ended, with its files."""
-    if job := service.node.ledger.cancel(id):
+    if job := service.node.jobs.cancel(id):
         return job
-    service.node.ledger.delete(id)
+    service.node.jobs.delete(id)
     return Response(status_code=204)
 
 
@@ -136,7 +136,7 @@ def get_failing_inputs(id: str, service: Service) -> Response:
 async def _submit(request: Request, service: Context, kind: Kind, query: upload.Fields) -> Job:
     with service.node.scratch.folder() as folder:
         submission = await upload.receive(request, kind, query, folder, service.node.settings)
-        job = await run_in_threadpool(service.node.ledger.submit, submission)
+        job = await run_in_threadpool(service.node.jobs.submit, submission)
     if service.worker and not job.cached:
         service.worker.wake()
     return job
@@ -155,7 +155,7 @@ async def _perform(request: Request, service: Context, kind: Kind, result: str) 
 
 
 def _result(service: Context, job_id: str, name: str) -> Response:
-    job, content = service.node.ledger.read(job_id, name)
+    job, content = service.node.jobs.read(job_id, name)
     link = Path(name).stem
     file, label = job.files[link], _LABELS.get(name) or FORMATS[job.options["format"]]
     headers = {**_headers(job), "Content-Length": str(file.size), "ETag": f'"{file.sha256}"'}

@@ -20,9 +20,9 @@ from jax2tflite.schemas.options import Options
 from jax2tflite.schemas.problem import InvalidArtifact, InvalidOption, TooLarge
 from jax2tflite.schemas.task import PARTS, Kind
 from jax2tflite.service.hooks import callback
-from jax2tflite.service.intake import Intake
-from jax2tflite.service.jobs.errands import Errand
-from jax2tflite.service.jobs.ledger import Submission
+from jax2tflite.service.input_writer import InputWriter
+from jax2tflite.service.jobs.job_store import Submission
+from jax2tflite.service.jobs.outbox import OutboxTask
 from jax2tflite.service.settings import Settings
 
 _CALLBACK, _FILENAME = "callback_url", "filename"
@@ -68,35 +68,35 @@ async def receive(request: Request, kind: Kind, query: Fields, folder: Path, set
     media_type, parameters = parse_options_header(request.headers.get("Content-Type"))
     filename = dict(query).get(_FILENAME, "")  # A form's parts have their own.
     query = [(name, value) for name, value in query if name != _FILENAME]
-    with Intake(folder, settings.upload_bytes) as intake:
-        intake.expect(int(request.headers.get("Content-Length", 0)))
+    with InputWriter(folder, settings.upload_bytes) as writer:
+        writer.check_size(int(request.headers.get("Content-Length", 0)))
         if media_type.lower() == b"multipart/form-data":
-            form = _Form(parameters.get(b"boundary", b""), PARTS[kind], intake)
+            form = _Form(parameters.get(b"boundary", b""), PARTS[kind], writer)
             async for chunk in request.stream():
                 await run_in_threadpool(form.write, chunk)
-            options, errand = _interpret([*query, *form.fields()], settings)
+            options, on_finish = _interpret([*query, *form.fields()], settings)
         else:
-            options, errand = _interpret(query, settings)
-            intake.begin("artifact", filename)
+            options, on_finish = _interpret(query, settings)
+            writer.begin("artifact", filename)
             async for chunk in request.stream():
-                await run_in_threadpool(intake.write, chunk)
-        return intake.submission(kind, options, errand)
+                await run_in_threadpool(writer.write, chunk)
+        return writer.submission(kind, options, on_finish)
 
 
-def _interpret(fields: Fields, settings: Settings) -> tuple[Options, Errand | None]:
+def _interpret(fields: Fields, settings: Settings) -> tuple[Options, OutboxTask | None]:
     given: dict[str, str] = {}
     for name, value in fields:
         if given.setdefault(name, value) != value:
             raise InvalidOption(f"{name} is given twice, as {given[name]!r} and as {value!r}. Give it once.")
     url = given.pop(_CALLBACK, None)
-    return settings.options(given), None if url is None else callback.errand_for(url, settings)
+    return settings.options(given), None if url is None else callback.task_for(url, settings)
 
 
 class _Form:
     """A multipart form. A part is a file or an option by its name, whether or not it carries a file name."""
 
-    def __init__(self, boundary: bytes, parts: Iterable[str], intake: Intake) -> None:
-        self._parts, self._intake = tuple(parts), intake
+    def __init__(self, boundary: bytes, parts: Iterable[str], writer: InputWriter) -> None:
+        self._parts, self._writer = tuple(parts), writer
         self._fields: list[tuple[str, bytearray]] = []
         self._field_bytes = 0
         self._headers = bytearray()
@@ -125,7 +125,7 @@ class _Form:
             raise InvalidArtifact(f"The body is not the multipart form that its Content-Type says: {error}.") from None
 
     def fields(self) -> Fields:
-        """Without the empty ones, which is how a browser sends a field that was left alone."""
+        """The form's fields, except empty ones: a browser sends an untouched field as empty."""
         if not self._complete:
             raise InvalidArtifact("The form ends before its last boundary, so the upload was cut short. Send it again.")
         return [_decoded(name.encode(), value) for name, value in self._fields if value]
@@ -143,9 +143,9 @@ class _Form:
         filename = text.checked(raw.decode(errors="surrogateescape"), f"The file name of `{name}`")
         self._in_file, self._unopened = name in self._parts, None
         if self._in_file and filename:
-            self._intake.begin(name, filename)
+            self._writer.begin(name, filename)
         elif self._in_file:
-            self._unopened = name  # With no name and no content, it is a browser's file input that was left alone.
+            self._unopened = name  # With no name and no content, it is a browser's file input with no file chosen.
         elif filename and name not in Options.model_fields:
             raise InvalidOption(f"This route takes no file {name!r}. Its parts are {', '.join(self._parts)}.")
         else:
@@ -157,9 +157,9 @@ class _Form:
             self._fields[-1][1].extend(data[start:end])
         elif end > start:
             if self._unopened:
-                self._intake.begin(self._unopened, "")
+                self._writer.begin(self._unopened, "")
                 self._unopened = None
-            self._intake.write(data[start:end])
+            self._writer.write(data[start:end])
 
     def _on_end(self) -> None:
         self._complete = True

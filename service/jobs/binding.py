@@ -1,6 +1,6 @@
 """Binds a store to its database.
 
-A worker deletes the stored files that its database does not know, and a job is of no use without its files. So the
+A worker deletes the stored files that its database does not know, and a job is useless without its files. So the
 database has a random id, the store has a copy of it, and a node uses the two together only if they agree.
 """
 
@@ -28,7 +28,7 @@ class Binding:
         self._is_earlier_releases_folder = in_one_folder and not (had_id or database.is_new)
 
     def verify(self) -> None:
-        """Bind the two if they have no other partners. Raises Misconfigured if either has."""
+        """Bind the store and the database. Raises Misconfigured if either is bound to another."""
         with self._engine.connect() as connection:
             database = connection.execute(sa.select(identity)).one()
         owner = self._files.owner()
@@ -39,7 +39,7 @@ class Binding:
         self._verified, self._is_earlier_releases_folder = True, False
 
     def require(self) -> None:
-        """For a node that started while the store was unavailable: a store that is not ours is one that fails."""
+        """Verify late, if the store was unavailable at the start. A mismatch is then raised as a storage error."""
         try:
             if not self._verified:
                 self.verify()
@@ -50,17 +50,17 @@ class Binding:
         """The store's owner, which is this database if the store had none."""
         stored = set() if owner else set(self._files.runs())
         with self._engine.begin() as transaction:
-            # A write, so that nodes that start together take turns.
+            # This write locks the row, which serializes nodes that start together.
             database = transaction.execute(identity.update().values(row=1).returning(identity)).one()
             if not (owner := owner or self._files.owner()):
                 self._check_contents(transaction, database, stored)
-                owner = self._files.claim(database.id)
+                owner = self._files.set_owner(database.id)
             if owner == database.id:
                 transaction.execute(identity.update().values(bound=True))
         return owner
 
     def _check_contents(self, transaction: sa.Connection, database: sa.Row, stored: set[str]) -> None:
-        """A store without an id is new, is from an earlier release, or has lost it. Its runs' random ids say whose."""
+        """A store without an id is new, is from an earlier release, or has lost it. Its run ids identify its owner."""
         known = transaction.execute(sa.select(runs.c.id, runs.c.status, runs.c.files)).all()
         if self._is_earlier_releases_folder or any(run.id in stored for run in known):
             return

@@ -14,15 +14,15 @@ from jax2tflite.service.settings import Settings
 
 APPLICATION = "jax2tflite"
 # The version of everything stored: these tables, the layout of the files and the workflows' arguments. It is not the
-# product's version, so that a new release takes up the jobs of the last. Raising it takes a migration in `_migrate`.
-# A new table or nullable column needs neither: it is made where it is missing, and earlier releases do not mind it.
+# product's version, so that a new release resumes the last one's jobs. Raising it needs a migration in `_migrate`.
+# A new table or nullable column needs neither: it is made where it is missing, and earlier releases ignore it.
 STORE_VERSION = 1
 
-# Each is the name of a queue, and of the one workflow on it.
-RUNS, ERRANDS = "runs", "errands"
+# Each is the stored name of a queue, and of the one workflow on it.
+RUNS, OUTBOX = "runs", "errands"
 
 # What a database that is down, full or overloaded raises.
-FAULTS = (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.TimeoutError)
+TRANSIENT_ERRORS = (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.TimeoutError)
 
 _MIGRATION_LOCK = int.from_bytes(b"jax2tfl")
 
@@ -44,7 +44,7 @@ runs = sa.Table(
     sa.Column("task", sa.JSON, nullable=False),
     sa.Column("status", sa.String, nullable=False, index=True),
     sa.Column("stage", sa.String),
-    sa.Column("claim", sa.String, comment="Names the one attempt that may still write this row."),
+    sa.Column("claim", sa.String, comment="The token of the lease on this run."),
     sa.Column("attempts", sa.Integer, nullable=False, default=0),
     sa.Column("outcome", sa.JSON),
     sa.Column("files", sa.JSON, nullable=False, default={}),
@@ -59,10 +59,10 @@ jobs = sa.Table(
     sa.Column("artifacts", sa.JSON, nullable=False),
     sa.Column("cached", sa.Boolean, nullable=False),
     sa.Column("cancelled", sa.Boolean, nullable=False, default=False),
-    sa.Column("errand", sa.JSON, comment="What to do when the job ends."),
+    sa.Column("errand", sa.JSON, comment="The outbox task to enqueue when the job ends."),
     sa.Column("created_at", sa.Double, nullable=False),
     sa.Column("finished_at", sa.Double, index=True),
-    sa.Column("retention_seconds", sa.Double, comment="As the node that accepted the job promised."),
+    sa.Column("retention_seconds", sa.Double, comment="Set by the node that accepted the job."),
 )
 workers = sa.Table(
     "jax2tflite_workers",
@@ -71,20 +71,20 @@ workers = sa.Table(
     sa.Column("beat_at", sa.Double, nullable=False),
     sa.Column("protections", sa.JSON, nullable=False),
 )
-bookmarks = sa.Table(
+search_cursors = sa.Table(
     "jax2tflite_bookmarks",
     metadata,
     sa.Column("workspace", sa.String, primary_key=True),
-    sa.Column("since", sa.Double, nullable=False, comment="The registry's versions from here on may be new to us."),
+    sa.Column("since", sa.Double, nullable=False, comment="The next search of the registry starts at this time."),
 )
-sightings = sa.Table(
+seen_versions = sa.Table(
     "jax2tflite_sightings",
     metadata,
     sa.Column("workspace", sa.String, primary_key=True),
     sa.Column("name", sa.String, primary_key=True),
     sa.Column("version", sa.String, primary_key=True),
-    sa.Column("created_at", sa.Double, primary_key=True, comment="A model that is made anew counts from 1 again."),
-    sa.Column("missed", sa.Boolean, nullable=False, comment="Whether a search found it before any event told of it."),
+    sa.Column("created_at", sa.Double, primary_key=True, comment="A re-created model restarts at version 1."),
+    sa.Column("missed", sa.Boolean, nullable=False, comment="Whether a search found it before its event arrived."),
 )
 
 
@@ -118,7 +118,7 @@ class Database:
     def _migrate(self) -> bool:
         """Returns whether the database was empty."""
         with self.engine.begin() as transaction:
-            # Nodes that start together take turns.
+            # The lock serializes nodes that start together.
             if self.engine.name == "sqlite":
                 transaction.exec_driver_sql("BEGIN IMMEDIATE")
             else:

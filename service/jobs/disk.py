@@ -1,4 +1,4 @@
-"""The node's own disk: keeping other accounts out, and keeping a little room for when it is full."""
+"""The node's own disk: private permissions, and a little space reserved for when the disk is full."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ _reserve_lock = threading.Lock()
 
 
 def make_private(path: Path) -> None:
-    """Take all rights from other accounts, if the file or folder exists."""
+    """Remove the group's and others' permissions, if the file or folder exists."""
     with contextlib.suppress(FileNotFoundError):
         if (mode := stat.S_IMODE(path.stat().st_mode)) & 0o077:
             path.chmod(mode & ~0o077)
@@ -27,7 +27,7 @@ def private_folder(path: Path) -> Path:
 
 @contextlib.contextmanager
 def reserve_released(data_dir: Path) -> Iterator[None]:
-    """Free the reserved room for the writes in the block, and afterwards reserve as much of it as fits."""
+    """Free the reserved space for the writes in the block, and afterwards reserve as much of it as fits."""
     reserve = data_dir / "jobs.reserve"
     with _reserve_lock:
         reserve.unlink(missing_ok=True)

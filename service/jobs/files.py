@@ -1,4 +1,4 @@
-"""Where files are kept: each run's in the object store, and those of work in hand in a scratch folder."""
+"""Where files are kept: each run's in the object store, and temporary ones in a scratch folder."""
 
 import contextlib
 import fcntl
@@ -30,7 +30,7 @@ OWNER = "database-id"
 
 @contextlib.contextmanager
 def _as_os_error() -> Iterator[None]:
-    """To callers, a store that fails is a disk that fails."""
+    """Raise the store's errors as OSError, so that callers handle them as they do disk errors."""
     try:
         yield
     except BaseError as error:
@@ -43,7 +43,7 @@ def _open_store(settings: Settings, wait: timedelta) -> ObjectStore:
     try:
         store = from_url(
             settings.storage_url,
-            # Plain HTTP still takes an endpoint that asks for it.
+            # Plain HTTP is still used only for an http:// endpoint.
             client_options={"timeout": wait, "allow_http": True},
             retry_config={"max_retries": 3, "retry_timeout": wait},
         )
@@ -55,7 +55,7 @@ def _open_store(settings: Settings, wait: timedelta) -> ObjectStore:
 
 
 class Files:
-    """A file appears whole or not at all."""
+    """The file store. Writes are atomic."""
 
     def __init__(self, settings: Settings, before_use: Callable[[], None] = lambda: None) -> None:
         """`before_use` raises OSError if the runs' files in this store must not be touched."""
@@ -68,7 +68,7 @@ class Files:
             return bytes(self._quick_store.get(OWNER).bytes()).decode("utf-8-sig", "replace").strip()
         return None
 
-    def claim(self, database_id: str) -> str:
+    def set_owner(self, database_id: str) -> str:
         """Bind the store to a database, unless another was quicker. Returns the owner."""
         with contextlib.suppress(BaseError):  # Not every store has conditional writes.
             self._store.put(OWNER, database_id.encode(), mode="create")
@@ -79,7 +79,7 @@ class Files:
         return owner or database_id
 
     def put(self, run: str, name: str, source: Path) -> None:
-        """Once this returns, the file outlives a power cut."""
+        """Once this returns, the file survives a power failure."""
         self._before_use()
         path = Path(_ROOT, run, name)
         with _as_os_error():
@@ -98,7 +98,7 @@ class Files:
             return self._quick_store.head(f"{_ROOT}/{run}/{name}")["size"]
 
     def read(self, run: str, name: str) -> Iterator[memoryview]:
-        """Raises at once, and not on the first chunk, if the file cannot be had."""
+        """Raises at once, and not on the first chunk, if the file is unavailable."""
         path, size = f"{_ROOT}/{run}/{name}", self.size(run, name)
 
         # By ranges, since obstore streams a local file in pieces so small that they cost more than the copy.
@@ -125,7 +125,7 @@ class Files:
             self._quick_store.delete([file["path"] for file in self._quick_store.list(prefix).collect()])
 
     def abort_uploads(self, is_abandoned: Callable[[str], bool]) -> None:
-        """Drop what killed processes had half sent to S3, for the runs that `is_abandoned` picks by their ids."""
+        """Abort the unfinished S3 uploads of the runs whose ids `is_abandoned` accepts."""
         if isinstance(self._store, S3Store):
             from jax2tflite.service.jobs import multipart  # botocore is slow to load
 
@@ -142,18 +142,18 @@ class Files:
 
 
 class Scratch:
-    """This process's temporary folders. It holds a lock on them, so those that nobody has locked are a dead one's."""
+    """This process's temporary folders. It locks them, so an unlocked folder is a dead process's and is deleted."""
 
     def __init__(self, settings: Settings) -> None:
         parent = private_folder(settings.data_dir.absolute() / "scratch")
-        turn = _lock(parent, fcntl.LOCK_EX)
+        parent_lock = _lock(parent, fcntl.LOCK_EX)
         for other in parent.iterdir():
             with contextlib.suppress(BlockingIOError, FileNotFoundError):
                 os.close(_lock(other, fcntl.LOCK_EX | fcntl.LOCK_NB))
                 shutil.rmtree(other, ignore_errors=True)
         self._root = Path(tempfile.mkdtemp(dir=parent))
         _lock(self._root, fcntl.LOCK_EX)
-        os.close(turn)
+        os.close(parent_lock)
 
     @contextlib.contextmanager
     def folder(self) -> Iterator[Path]:

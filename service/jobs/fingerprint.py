@@ -1,4 +1,4 @@
-"""Identifies the software that decides a result, so that no result outlives a fix."""
+"""Identifies the software that decides a result, so that an upgrade invalidates the cache."""
 
 import contextlib
 import functools

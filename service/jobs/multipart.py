@@ -1,4 +1,4 @@
-"""Unfinished multipart uploads, which take room in S3 unseen. obstore can neither list nor abort them."""
+"""Unfinished multipart uploads, which use space in S3 but are not listed. obstore can neither list nor abort them."""
 
 import os
 from collections.abc import Callable

@@ -10,19 +10,19 @@ from typing import Any
 from dbos import DBOS, DBOSConfig, DBOSPortableJSONSerializer
 
 from jax2tflite.execution import launchers
-from jax2tflite.service.jobs import errands
-from jax2tflite.service.jobs.database import APPLICATION, ERRANDS, RUNS, STORE_VERSION
-from jax2tflite.service.jobs.errands import Errand, Handler
-from jax2tflite.service.jobs.keeper import Chores, Keeper
-from jax2tflite.service.jobs.ledger import new_id
+from jax2tflite.service.jobs import outbox
+from jax2tflite.service.jobs.database import APPLICATION, OUTBOX, RUNS, STORE_VERSION
+from jax2tflite.service.jobs.job_store import new_id
+from jax2tflite.service.jobs.maintenance import MaintenanceLoop, PeriodicTasks
+from jax2tflite.service.jobs.outbox import Handler, OutboxTask
 from jax2tflite.service.jobs.runner import Runner
 from jax2tflite.service.node import Node
 
-_POLL_SECONDS = {RUNS: 0.05, ERRANDS: 0.25}
-_ERRANDS_AT_ONCE = 8
-# An errand whose worker dies this often is dropped. Runs count their own attempts, to fail with a reason.
-_ERRAND_RECOVERIES = 10
-# How long interrupted runs and the keeper's chores have to end. One that takes longer waits for a server that hangs.
+_POLL_SECONDS = {RUNS: 0.05, OUTBOX: 0.25}
+_OUTBOX_CONCURRENCY = 8
+# An outbox task whose worker dies this often is dropped. Runs count their own attempts, to fail with a reason.
+_OUTBOX_RECOVERIES = 10
+# How long interrupted runs and periodic tasks get to end. One that takes longer is blocked on a hung server.
 _STOP_SECONDS = 2
 
 
@@ -34,9 +34,9 @@ class Worker:
         self._busy: set[threading.Event] = set()
         self.id = new_id()
         self.protections = self._launchers[node.settings.backend].protections()
-        self._keeper = Keeper(node, self.id, self.protections)
+        self._maintenance = MaintenanceLoop(node, self.id, self.protections)
 
-    def start(self, chores: Chores) -> None:
+    def start(self, periodic_tasks: PeriodicTasks) -> None:
         database, concurrency = self._node.database, self._node.settings.concurrency
         DBOS(
             config=DBOSConfig(
@@ -49,36 +49,36 @@ class Worker:
             )
         )
         self._define_workflows()
-        for queue, at_once in ((RUNS, concurrency), (ERRANDS, _ERRANDS_AT_ONCE)):
+        for queue, limit in ((RUNS, concurrency), (OUTBOX, _OUTBOX_CONCURRENCY)):
             database.queues.register_queue(
                 queue,
-                worker_concurrency=at_once,
+                worker_concurrency=limit,
                 polling_interval_sec=_POLL_SECONDS[queue],
                 on_conflict="always_update",
             )
-        self._keeper.beat()
+        self._maintenance.heartbeat()
         DBOS.launch()
-        self._keeper.start(chores)
+        self._maintenance.start(periodic_tasks)
 
     def wake(self) -> None:
-        """Look at the queue now, and not at the next poll."""
+        """Poll the queue now."""
         with contextlib.suppress(Exception):  # Only a hint, and DBOS refuses it while the worker stops.
             DBOS.wake_queue(RUNS)
 
     def drain(self) -> None:
-        """Take no more work, let what runs finish for a while, and give the rest back to the queue."""
+        """Stop taking work, give running jobs the drain time to finish, and return the rest to the queue."""
         DBOS.destroy(workflow_completion_timeout_sec=math.ceil(self._node.settings.drain_seconds))
         self._runner.interrupt()
         deadline = time.monotonic() + _STOP_SECONDS
         for done in list(self._busy):
             done.wait(deadline - time.monotonic())
-        self._runner.abandon()
-        self._keeper.stop(deadline)
+        self._runner.release_all()
+        self._maintenance.stop(deadline)
         for launcher in self._launchers.values():
             launcher.close()
 
     def _define_workflows(self) -> None:
-        """Each is a single step that is safe to repeat: our tables hold the state, and DBOS sees to the repeating."""
+        """Each workflow is one idempotent step: our tables hold the state, and DBOS retries. The names are stored."""
 
         @DBOS.step(name="run")
         def run_step(run: str) -> None:
@@ -89,14 +89,14 @@ class Worker:
                 done.set()
                 self._busy.remove(done)
 
-        @DBOS.step(name="errand", retries_allowed=True, max_attempts=12)  # Raises only while the database is away.
-        def errand_step(name: str, errand: dict[str, Any], tries: int) -> None:
-            errands.attempt(self._node.database, self._handlers, name, Errand.model_validate(errand), tries)
+        @DBOS.step(name="errand", retries_allowed=True, max_attempts=12)  # It raises only on database errors.
+        def outbox_step(name: str, task: dict[str, Any], tries: int) -> None:
+            outbox.attempt(self._node.database, self._handlers, name, OutboxTask.model_validate(task), tries)
 
         @DBOS.workflow(name=RUNS, max_recovery_attempts=None)
         def run_workflow(run: str) -> None:
             run_step(run)
 
-        @DBOS.workflow(name=ERRANDS, max_recovery_attempts=_ERRAND_RECOVERIES)
-        def errand_workflow(name: str, errand: dict[str, Any], tries: int) -> None:
-            errand_step(name, errand, tries)
+        @DBOS.workflow(name=OUTBOX, max_recovery_attempts=_OUTBOX_RECOVERIES)
+        def outbox_workflow(name: str, task: dict[str, Any], tries: int) -> None:
+            outbox_step(name, task, tries)

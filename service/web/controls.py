@@ -20,7 +20,7 @@ class Control(NamedTuple):
     choices: Mapping[str, str]
     """What each value is called. Empty where the value is typed."""
     needs: Mapping[str, tuple[str, ...]]
-    """It has an effect, and is offered, while each of these has one of its values."""
+    """The control is offered only while each of these options has one of the listed values."""
 
 
 PURPOSES = (
@@ -120,7 +120,7 @@ def _values(name: str) -> tuple[str, ...]:
 
 
 def _needs(name: str) -> dict[str, tuple[str, ...]]:
-    """Read off `Options.idle`, by trying each value of each other option."""
+    """Derived from `Options.idle`, by trying each value of each other option."""
     needs: dict[str, tuple[str, ...]] = {"kind": ("convert",)} if name in _ONLY_CONVERTING else {}
     for other in Options.model_fields:
         values = _values(other)
@@ -131,5 +131,5 @@ def _needs(name: str) -> dict[str, tuple[str, ...]]:
 
 
 def chosen(options: Mapping[str, object], defaults: Options) -> dict[str, object]:
-    """Those of a job's options that are not the default."""
+    """The job's options that differ from the defaults."""
     return {name: value for name, value in options.items() if value != getattr(defaults, name, None)}

@@ -1,6 +1,6 @@
 """The page at `/`, the parts of it that its script asks for, and a job's report as a page.
 
-The page itself holds nothing of anyone's, so it needs no token. Its script sends one for all the rest.
+The page itself holds no user data, so it needs no token. Its script sends one for all the rest.
 """
 
 import hashlib
@@ -21,7 +21,7 @@ from jax2tflite.schemas.report import Report
 from jax2tflite.schemas.task import INSPECTION, REPORT
 from jax2tflite.service.http import problems, upload
 from jax2tflite.service.http.context import Context, Service, authorize
-from jax2tflite.service.web import controls, sorting
+from jax2tflite.service.web import classify, controls
 from jax2tflite.service.web.rendering import PAGE_POLICY, render
 
 Document = TypeVar("Document", bound=BaseModel)
@@ -34,7 +34,7 @@ _STAGES = {
     "convert": ("read", "import", "optimize", "emit", "quantize", "check"),
     "verify": ("read", "import", "check"),
 }
-_JOBS_AT_ONCE = 15
+_JOBS_PER_PAGE = 15
 _LIST_BYTES = 4 << 20
 _SCRIPTS = {file.name: file.read_bytes() for file in (files(__package__) / "scripts").iterdir()}
 _UNCACHED = {"Cache-Control": "no-store"}
@@ -63,25 +63,27 @@ def script(name: str) -> Response:
 
 
 @router.post("/page/parts", include_in_schema=False, response_class=JSONResponse)
-async def parts(request: Request) -> list[sorting.Sorted]:
-    """It stores nothing, and tells only of what it was sent, so it needs no token."""
+async def parts(request: Request) -> list[classify.Classification]:
+    """Classify the page's files. It stores nothing and reads nothing, so it needs no token."""
     try:
-        question = sorting.Question.model_validate_json(await upload.small_body(request, _LIST_BYTES, "list of files"))
+        file_list = classify.FileList.model_validate_json(
+            await upload.small_body(request, _LIST_BYTES, "list of files")
+        )
     except ValidationError:
         raise problem.InvalidOption("The body is not a list of files. Load the page again.") from None
-    return await run_in_threadpool(sorting.sort, question)
+    return await run_in_threadpool(classify.classify, file_list)
 
 
 @router.get("/page/jobs", include_in_schema=False, **_GUARDED)
 def recent_jobs(service: Service, before: Annotated[int | None, Query(ge=0, le=2**53)] = None) -> HTMLResponse:
-    """Without inspections, of which the page makes one for each artifact that is dropped on it."""
-    jobs = service.node.ledger.page(_JOBS_AT_ONCE, before, None, ("convert", "verify"))
+    """Inspections are left out, since the page makes one for every artifact that is dropped on it."""
+    jobs = service.node.jobs.page(_JOBS_PER_PAGE, before, None, ("convert", "verify"))
     return _fragment(service, "jobs.html", page=jobs, before=before)
 
 
 @router.get("/page/jobs/{id}", include_in_schema=False, **_GUARDED)
 def job_view(id: str, service: Service) -> HTMLResponse:
-    job = service.node.ledger.get(id)
+    job = service.node.jobs.get(id)
     return _fragment(
         service,
         "job.html",
@@ -95,7 +97,7 @@ def job_view(id: str, service: Service) -> HTMLResponse:
 @router.get("/v1/jobs/{id}/report.html", responses=problems.documented(*_REFUSALS), **_GUARDED)
 def get_report_html(id: str, service: Service) -> HTMLResponse:
     """The report as one self-contained page."""
-    _, content = service.node.ledger.read(id, REPORT)
+    _, content = service.node.jobs.read(id, REPORT)
     response = _answer(report_html(Report.model_validate_json(b"".join(content))))
     response.headers["ETag"] = f'"{hashlib.sha256(response.body).hexdigest()}"'
     return response
@@ -104,12 +106,12 @@ def get_report_html(id: str, service: Service) -> HTMLResponse:
 def _stored(service: Context, job: Job, name: str, kind: type[Document]) -> Document | None:
     if name.removesuffix(".json") not in job.files:
         return None
-    return kind.model_validate_json(b"".join(service.node.ledger.read(job.id, name)[1]))
+    return kind.model_validate_json(b"".join(service.node.jobs.read(job.id, name)[1]))
 
 
 def _stages(job: Job) -> list[str]:
     skipped = {"quantize": job.options.get("quantize", "none") == "none", "check": job.options["parity"] == "off"}
-    now = (job.stage or "").partition(":")[0]  # the rest says how far it is
+    now = (job.stage or "").partition(":")[0]  # the rest is its progress
     stages = [stage for stage in _STAGES.get(job.kind, ()) if stage == now or not skipped.get(stage)]
     stages = [job.stage if job.stage and stage == now else stage for stage in stages]
     return stages if job.stage is None or job.stage in stages else [job.stage]

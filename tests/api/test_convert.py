@@ -67,7 +67,7 @@ def test_a_module_in_training_is_refused_and_left_as_it_was():
     assert_same(net(X), Net()(X))
 
 
-def test_modules_of_other_makes():
+def test_modules_of_other_libraries():
     rngs, sequences, dense = nnx.Rngs(0), rand(2, 3, 4), linen.Dense(3)
     any_arguments = nnx.Sequential(nnx.Linear(4, 3, rngs=rngs), nnx.relu)
     counts_keys = nnx.RNN(nnx.SimpleCell(4, 3, rngs=rngs))
@@ -137,7 +137,7 @@ def test_samples_as_pytrees_arrays_names_and_files(tmp_path):
         jax2tflite.convert(add, pair, samples=(X, X))
 
 
-def test_a_model_with_integer_ends_still_takes_and_gives_floats():
+def test_a_model_with_integer_io_still_takes_and_gives_floats():
     shapes = (None, "b, _")
     options = {"quantize": "int8", "quantize_io": "integer"}
     model = jax2tflite.convert(apply, PARAMS, X, shapes=shapes, weights=PARAMS, samples=rand(64, 4), **options)

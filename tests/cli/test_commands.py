@@ -144,7 +144,7 @@ def test_replaced_files_keep_their_modes_and_links_beside_the_weights(tmp_path):
 
 
 @posix_only
-def test_serving_beyond_loopback_takes_a_decision(tmp_path):
+def test_serving_beyond_loopback_needs_tokens_or_an_opt_in(tmp_path):
     result = cli("serve", "--host", "0.0.0.0", "--port", "0", "--data-dir", tmp_path)
     assert (result.returncode, "JAX2TFLITE_ALLOW_ANONYMOUS" in result.stderr) == (2, True)
 
@@ -193,7 +193,7 @@ def test_a_terminal_sees_progress_and_a_pipe_gets_the_model(scaler, tmp_path):
     assert b"Parity: off" in shown
 
 
-def test_a_busy_server_is_tried_again_and_a_strange_one_is_named(receiver, tmp_path):
+def test_a_busy_server_is_tried_again_and_a_wrong_address_is_named(receiver, tmp_path):
     (tmp_path / "a").write_bytes(b"x")
     receiver.statuses["/proxy/v1/jobs"] = [503, 404]
     result = cli("convert", "a", "-o", "out", "--server", f"{receiver.url}/proxy", cwd=tmp_path)

@@ -28,7 +28,7 @@ def test_a_password_is_sent_and_never_shown(send, receiver, monkeypatch):
     [(headers, _)] = receiver.requests["/basic/v1/jobs"]
     assert base64.b64decode(headers["Authorization"].removeprefix("Basic ")) == b"me:hunter@2"
 
-    monkeypatch.setattr(remote, "_PAUSES", ())
+    monkeypatch.setattr(remote, "_RETRY_DELAYS", ())
     with pytest.raises(Unavailable, match=r"^http://127\.0\.0\.1:\d+ does not answer"):
         send(f"me:hunter2@127.0.0.1:{free_ports(1)[0]}")
 

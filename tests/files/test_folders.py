@@ -53,6 +53,6 @@ def test_samples_do_not_hide_an_orbax_checkpoint(checkpoint_among):
         ("model.safetensors.index.json", "model.safetensors.index.json in .* is not UTF-8"),
     ],
 )
-def test_a_doubt_is_refused_by_name(checkpoint_among, names, message):
+def test_an_ambiguous_file_is_refused_by_name(checkpoint_among, names, message):
     with pytest.raises(InvalidWeights, match=message):
         checkpoint_among(names)

@@ -16,7 +16,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 COMMAND = str(Path(sys.executable).with_name("jax2tflite"))
-PATIENCE = 300
+TIMEOUT = 300
 _GATE = tempfile.TemporaryDirectory()
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
@@ -42,13 +42,13 @@ def free_ports(count):
 
 def until(condition, pause=0.1):
     """The condition's first true value. A server that is not there yet counts as false."""
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while time.monotonic() < deadline:
         with contextlib.suppress(httpx.TransportError, psutil.NoSuchProcess):
             if value := condition():
                 return value
         time.sleep(pause)
-    raise TimeoutError(f"still false after {PATIENCE} s: {condition}")
+    raise TimeoutError(f"still false after {TIMEOUT} s: {condition}")
 
 
 def environment(**settings):
@@ -171,7 +171,7 @@ class Service(Worker):
         self.url = f"http://127.0.0.1:{port}"
         token = settings.get("tokens", "").split(",")[0]
         headers = {"Authorization": f"Bearer {token}"} if token else {}
-        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=PATIENCE)
+        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=TIMEOUT)
         super().__init__(folder, arguments=("serve", "--port", port, *arguments), **settings)
 
     def start(self):
@@ -192,7 +192,7 @@ class Service(Worker):
         return self.http.get(job["links"]["self"], params={"wait": wait}).raise_for_status().json()
 
     def finish(self, job):
-        return self.job(job, wait=PATIENCE - 5)
+        return self.job(job, wait=TIMEOUT - 5)
 
     def model(self, job):
         job = self.finish(job)

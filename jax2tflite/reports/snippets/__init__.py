@@ -25,7 +25,7 @@ _WRITERS: dict[str, dict[str, Callable[[Signature, str], Iterable[str]]]] = {
 
 
 def code(signature: Signature, format_name: str, model_file: str) -> dict[str, str]:
-    """By language, for those that load the format."""
+    """The snippet in each language whose runtime loads the format."""
     writers = _WRITERS.get(format_name, {})
     return {
         language: "".join(f"{line}\n" for line in write(signature, model_file)) for language, write in writers.items()

@@ -1,4 +1,4 @@
-"""What the languages share. Names are the user's, so they appear only as string literals."""
+"""Helpers for all the languages. Names are the user's, so they appear only as string literals."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ def listed(items: Iterable[object]) -> str:
 
 
 def quoted(text: str) -> str:
-    """In JavaScript's spelling."""
+    """A JavaScript string literal."""
     return json.dumps(text)
 
 

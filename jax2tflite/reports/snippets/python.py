@@ -60,5 +60,5 @@ def _outputs(signature: Signature) -> Iterator[str]:
 
 
 def _quoted(text: str) -> str:
-    """JSON's escapes are Python's too, but for the surrogate pairs that `ensure_ascii` writes."""
+    """JSON's escapes are Python's too, except for the surrogate pairs that `ensure_ascii` writes."""
     return json.dumps(text, ensure_ascii=False)

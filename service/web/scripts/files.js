@@ -1,8 +1,8 @@
 // The files that were chosen, each with its part in the request, and each artifact with its inspection.
 
 import { follow, submit } from "./service.js";
-import { describe, sort } from "./sorting.js";
-import { claim, copyOf, element, telling, write } from "./view.js";
+import { describe, sort } from "./classify.js";
+import { takeOver, copyOf, element, telling, write } from "./view.js";
 
 const list = element("files");
 const entries = new Map(); // By row: the file, its description, its checkpoint, and the part that the user chose.
@@ -65,7 +65,7 @@ function add({ file, part, description, checkpoint }) {
 }
 
 function remove(row) {
-  claim(inspection(row));
+  takeOver(inspection(row));
   entries.delete(row);
   row.remove();
 }
@@ -88,7 +88,7 @@ async function sortNow() {
 }
 
 function inspect(row) {
-  const place = inspection(row), signal = claim(place);
+  const place = inspection(row), signal = takeOver(place);
   place.replaceChildren();
   if (choice(row).value !== "artifact") return;
   place.append(copyOf("inspecting"));

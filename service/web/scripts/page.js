@@ -3,7 +3,7 @@
 import * as files from "./files.js";
 import * as options from "./options.js";
 import { call, follow, isGuarded } from "./service.js";
-import { claim, copyOf, element, fill, pause, telling, withdraw } from "./view.js";
+import { takeOver, copyOf, element, fill, pause, telling, withdraw } from "./view.js";
 
 const LIST_MS = 2000;
 const place = element("job");
@@ -11,7 +11,7 @@ const kind = () => (files.has("model") ? "verify" : "convert");
 const reveal = () => place.scrollIntoView({ block: "start" });
 
 async function showJobs(query = "") {
-  const list = element("jobs"), signal = claim(list);
+  const list = element("jobs"), signal = takeOver(list);
   for (; ; await pause(LIST_MS)) {
     await fill(list, (await call(`/page/jobs${query}`, { signal })).body, signal);
     if (!list.querySelector(".queued, .running")) return;
@@ -22,7 +22,7 @@ async function showJobs(query = "") {
 function closeJob() {
   if (location.hash) history.pushState(null, "", location.pathname);
   place.replaceChildren();
-  return claim(place);
+  return takeOver(place);
 }
 
 /** Shows a template in the job's place while `work` runs, and leaves nothing there if that fails. */
@@ -39,7 +39,7 @@ async function occupy(template, signal, work) {
 
 async function openJob() {
   if (!location.hash) return closeJob();
-  const signal = claim(place);
+  const signal = takeOver(place);
   let status;
   function onChange() {
     if (status === place.firstElementChild.dataset.status) return;

@@ -1,4 +1,4 @@
-// Talks to the service. A request waits while the service is away or the token is wrong, and then goes on.
+// Talks to the service. A request waits while the service is unavailable or the token is wrong, and is then retried.
 
 import { element, fill, pause, tell, withdraw } from "./view.js";
 
@@ -55,7 +55,7 @@ export async function call(path, { method = "GET", body, signal, isFile = false,
     const answer = await attempt(path, { method, body, signal, isFile });
     const status = answer?.response.status;
     if (!answer || PASSING.includes(status)) {
-      tell("The service does not answer. Jobs that it has go on, and this page keeps trying.", "away");
+      tell("The service does not answer. Its jobs continue, and this page keeps trying.", "unavailable");
       await pause(RETRY_MS);
     } else if (status === 401 && token) {
       if (offered !== token.value) continue;
@@ -64,7 +64,7 @@ export async function call(path, { method = "GET", body, signal, isFile = false,
       tell(`${cause} Enter one of its tokens at the top of the page.`, "token");
       await changed;
     } else {
-      withdraw("away");
+      withdraw("unavailable");
       if (needsToken && token) {
         token.ariaInvalid = "false";
         withdraw("token");

@@ -34,8 +34,8 @@ export const telling = (handler) => async (event) => {
 
 const work = new Map();
 
-/** Gives a place to new work, and aborts the work that had it: a slow answer must not replace a newer one. */
-export function claim(place) {
+/** Aborts the request that was filling this element, so that a slow response cannot replace a newer one. */
+export function takeOver(place) {
   work.get(place)?.abort();
   work.set(place, new AbortController());
   return work.get(place).signal;

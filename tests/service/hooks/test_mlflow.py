@@ -17,7 +17,7 @@ from jax2tflite.service.hooks import handlers
 from jax2tflite.service.hooks.mlflow import FETCH, fetch
 from jax2tflite.service.hooks.mlflow_client import connect
 from jax2tflite.service.hooks.signing import sign
-from jax2tflite.service.jobs.errands import Errand, attempt
+from jax2tflite.service.jobs.outbox import OutboxTask, attempt
 from jax2tflite.service.node import Node
 from jax2tflite.service.settings import Settings
 from tests.emitter.language import tiny
@@ -90,7 +90,7 @@ def test_no_checkpoint_is_ignored(registry, tmp_path, checkpoint, tags):
 @pytest.mark.parametrize(
     "files", [{"params.pkl": b""}, {"held.npz": npz(x=X)}, {"a.safetensors": SAFETENSORS, "b.msgpack": b""}]
 )
-def test_a_file_in_doubt_is_named(registry, files):
+def test_an_ambiguous_file_is_named(registry, files):
     result = registry.result(registry.register({"model.jaxexport": affine()[0], **files}))
     assert (result["code"], ", ".join(files) in result["error"]) == ("invalid_weights", True), result
 
@@ -202,10 +202,10 @@ def test_the_last_try_leaves_its_reason(registry, scaler, tmp_path):
     registry.result(version)
     node = Node(Settings(data_dir=tmp_path, mlflow_url=registry.url, mlflow_secret=SECRET))
     (tmp_path / "files/v1").write_text("where the store needs a folder")
-    errand = Errand(handler=FETCH, details={"name": version.name, "version": version.version})
+    task = OutboxTask(handler=FETCH, details={"name": version.name, "version": version.version})
     with pytest.raises(OSError):
-        fetch(node, errand)
-    attempt(node.database, handlers(node), "an errand", errand, tries=11)
+        fetch(node, task)
+    attempt(node.database, handlers(node), "a task", task, tries=11)
     result = registry.result(version)
     assert (result["status"], result["code"], "model_uri" in result) == ("failed", "unavailable", False)
 

@@ -27,7 +27,7 @@ def test_a_body_comes_back_as_a_checked_model(service, scaler, backend):
     assert (report["verdict"], report["backend"]) == ("pass", backend)
 
 
-def test_curl_works_as_documented_and_its_common_slip_is_named(service, scaler, tmp_path):
+def test_curl_works_as_documented_and_its_common_mistake_is_named(service, scaler, tmp_path):
     (tmp_path / "model.jaxexport").write_bytes(scaler.artifact)
 
     def curl(flag):

@@ -7,21 +7,21 @@ from pathlib import Path
 
 from jax2tflite.schemas.options import Options
 from jax2tflite.schemas.task import Protections
-from jax2tflite.service.intake import Intake
-from jax2tflite.service.jobs.keeper import Keeper
+from jax2tflite.service.input_writer import InputWriter
+from jax2tflite.service.jobs.maintenance import MaintenanceLoop
 
 STORE_V1 = Path(__file__).with_name("store_v1")
 
 
 def accept(node, content, filename=""):
-    with node.scratch.folder() as folder, Intake(folder, 100) as intake:
-        intake.begin("artifact", filename)
-        intake.write(content)
-        return node.ledger.submit(intake.submission("convert", Options(), None))
+    with node.scratch.folder() as folder, InputWriter(folder, 100) as writer:
+        writer.begin("artifact", filename)
+        writer.write(content)
+        return node.jobs.submit(writer.submission("convert", Options(), None))
 
 
-def keeper_of(node):
-    return Keeper(node, "a worker", Protections(files=False, network=False, signals=False))
+def maintenance_of(node):
+    return MaintenanceLoop(node, "a worker", Protections(files=False, network=False, signals=False))
 
 
 def copy_version_1(data, *, with_files=True):

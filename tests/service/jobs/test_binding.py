@@ -16,7 +16,7 @@ from jax2tflite.service.jobs.files import OWNER
 from jax2tflite.service.node import Node
 from jax2tflite.service.settings import Settings
 from tests.service.harness import cli, free_ports
-from tests.service.jobs.nodes import STORE_V1, accept, copy_version_1, keeper_of
+from tests.service.jobs.nodes import STORE_V1, accept, copy_version_1, maintenance_of
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def upload_version_1(url):
     return url
 
 
-def test_a_bound_pair_takes_no_other_partner(start, new_database, new_store):
+def test_a_bound_pair_refuses_another_store_or_database(start, new_database, new_store):
     database, store = new_database(), new_store()
     start(database, store)
     for other in None, new_database():
@@ -60,7 +60,7 @@ def test_a_bound_pair_takes_no_other_partner(start, new_database, new_store):
 
 
 @pytest.mark.parametrize("shared", ["database", "store"])
-def test_of_rivals_that_start_together_one_wins(start, new_database, new_store, shared):
+def test_of_databases_that_start_together_one_wins(start, new_database, new_store, shared):
     database, store = new_database(), new_store()
     pairs = [(database, new_store()) if shared == "database" else (new_database(), store) for _ in range(3)]
     with ThreadPoolExecutor() as together:
@@ -108,11 +108,11 @@ def test_a_store_that_lost_its_id_is_known_by_its_runs(start, new_store):
     assert start(None, store).files.owner() == owner
 
 
-def test_a_running_worker_sweeps_nothing_once_its_store_is_anothers(start, new_store):
+def test_a_running_worker_deletes_nothing_once_its_store_is_anothers(start, new_store):
     node = start(None, store := new_store())
     bucket(upload_version_1(store)).put(OWNER, b"another")
     with pytest.raises(Misconfigured):
-        keeper_of(node)._sweep()
+        maintenance_of(node)._delete_orphans()
     assert len(node.files.runs()) == 2
 
 

@@ -19,7 +19,7 @@ from jax2tflite.service.node import Node
 from jax2tflite.service.settings import Settings
 from tests.service.artifacts import Scaler
 from tests.service.harness import (
-    PATIENCE,
+    TIMEOUT,
     Service,
     Worker,
     free_ports,
@@ -30,7 +30,7 @@ from tests.service.harness import (
     suspended,
     until,
 )
-from tests.service.jobs.nodes import accept, keeper_of
+from tests.service.jobs.nodes import accept, maintenance_of
 
 
 class Cluster:
@@ -99,10 +99,10 @@ def test_requests_that_arrive_together_do_not_overfill_the_queue(database, postg
 
     with ThreadPoolExecutor(together.parties) as clients:
         jobs = list(clients.map(submit, range(together.parties)))
-    assert (len(list(filter(None, jobs))), node.ledger.backlog()["queued"], len(node.files.runs())) == (5, 5, 5)
+    assert (len(list(filter(None, jobs))), node.jobs.backlog()["queued"], len(node.files.runs())) == (5, 5, 5)
 
 
-def test_a_model_version_is_taken_up_in_one_way_only(postgres, tmp_path):
+def test_a_model_version_is_converted_once_if_both_delivered_and_found(postgres, tmp_path):
     database = Node(Settings(data_dir=tmp_path, database_url=postgres.new_database("sightings"))).database
     version, created_at = ModelVersion(name="a model", version="1"), 1_800_000_000.123
     firsts = [is_first(database, version, created_at, missed=missed) for missed in (True, False, True)]
@@ -127,18 +127,18 @@ def test_a_worker_aborts_the_uploads_that_a_killed_process_left(s3, tmp_path, mo
     for name, value in s3.items():
         monkeypatch.setenv(name, value)
     node = Node(Settings(data_dir=tmp_path, storage_url="s3://models/uploads"))
-    keeper = keeper_of(node)
-    keeper.start({})
-    keeper.stop()  # Each chore is done at least once.
+    maintenance = maintenance_of(node)
+    maintenance.start({})
+    maintenance.stop()  # Each periodic task runs at least once.
     assert unfinished() == {arriving, anothers}
 
 
 def test_a_job_outlives_a_crash_of_postgresql(cluster, postgres, scaler):
     job, worker, child = cluster.submit_and_hold(scaler.artifact)
-    assert httpx.get(f"{cluster.worker_url}/readyz", timeout=PATIENCE).status_code == 200
+    assert httpx.get(f"{cluster.worker_url}/readyz", timeout=TIMEOUT).status_code == 200
     postgres.crash()
-    refusal(httpx.get(f"{cluster.worker_url}/readyz", timeout=PATIENCE), 503, "unavailable")
-    assert "jax2tflite_run_seconds" in httpx.get(f"{cluster.worker_url}/metrics", timeout=PATIENCE).text
+    refusal(httpx.get(f"{cluster.worker_url}/readyz", timeout=TIMEOUT), 503, "unavailable")
+    assert "jax2tflite_run_seconds" in httpx.get(f"{cluster.worker_url}/metrics", timeout=TIMEOUT).text
     refusal(cluster.api.http.get("/readyz"), 503, "unavailable")
     refusal(cluster.api.convert(Scaler().artifact), 503, "unavailable")
     child.resume()
@@ -148,7 +148,7 @@ def test_a_job_outlives_a_crash_of_postgresql(cluster, postgres, scaler):
     assert not any(worker.events("taking over") for worker in cluster.workers)
 
 
-def test_a_worker_that_was_only_paused_gives_way(cluster, scaler):
+def test_a_worker_that_was_only_paused_loses_its_lease(cluster, scaler):
     job, worker, child = cluster.submit_and_hold(scaler.artifact)
     worker.process.suspend()
     scaler.check(cluster.api.model(job))
@@ -203,7 +203,7 @@ def test_a_hung_s3_blocks_neither_probes_nor_status_nor_shutdown(tmp_path, s3, s
             # So neither answer had to wait for a download to give up its thread.
             assert not [line for line in node.events("request") if line["path"] == done["links"]["model"]]
             node.process.terminate()
-            assert node.process.wait(PATIENCE) == 0
+            assert node.process.wait(TIMEOUT) == 0
             assert {client.getresponse().status for client in clients} == {503}
         node.start()
         assert node.finish(stuck)["status"] == "succeeded"

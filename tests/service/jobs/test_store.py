@@ -16,16 +16,16 @@ from jax2tflite.schemas.report import Report
 from jax2tflite.schemas.task import REPORT, Outcome
 from jax2tflite.service.jobs import fingerprint
 from jax2tflite.service.jobs.database import jobs, runs
-from jax2tflite.service.jobs.runs import Claim
+from jax2tflite.service.jobs.leases import Lease
 from jax2tflite.service.node import Node
 from jax2tflite.service.settings import Settings
-from tests.service.jobs.nodes import accept, copy_version_1, keeper_of
+from tests.service.jobs.nodes import accept, copy_version_1, maintenance_of
 
 
 def finish_queued(node):
     with node.database.engine.connect() as connection:
         run = connection.execute(sa.select(runs.c.id).filter_by(status="queued")).scalar_one()
-    Claim.take(node.database, run).finish(Outcome(repeatable=True), {}, None)
+    Lease.acquire(node.database, run).finish(Outcome(repeatable=True), {}, None)
 
 
 @pytest.mark.parametrize("earlier", [False, True], ids=["empty", "from an earlier release"])
@@ -49,12 +49,12 @@ def test_a_job_keeps_the_retention_of_the_node_that_accepted_it(tmp_path, postgr
     long, short = (Node(Settings(**place, retention_seconds=seconds)) for seconds in (3600, 1))
     kept, expired = accept(long, b"a"), accept(short, b"a")
     finish_queued(short)
-    shown = short.ledger.get(kept.id)
+    shown = short.jobs.get(kept.id)
     assert round((shown.expires_at - shown.finished_at) / timedelta(seconds=1)) == 3600
-    assert long.ledger.get(expired.id).expires_at < shown.expires_at
+    assert long.jobs.get(expired.id).expires_at < shown.expires_at
     with mock.patch("time.time", return_value=time.time() + 60):
-        keeper_of(short)._expire()
-    assert [job.id for job in long.ledger.page(9, None, None, []).jobs] == [kept.id]
+        maintenance_of(short)._expire()
+    assert [job.id for job in long.jobs.page(9, None, None, []).jobs] == [kept.id]
 
 
 def test_postgresql_tables_of_an_earlier_release_get_the_new_columns(tmp_path, postgres):
@@ -64,15 +64,15 @@ def test_postgresql_tables_of_an_earlier_release_get_the_new_columns(tmp_path, p
         transaction.exec_driver_sql("ALTER TABLE jax2tflite_jobs DROP retention_seconds")
         transaction.exec_driver_sql("ALTER TABLE jax2tflite_runs DROP report; DROP TABLE jax2tflite_identity")
     (tmp_path / "files/database-id").unlink()
-    (node := Node(settings)).ledger.adopt_earlier_jobs()
+    (node := Node(settings)).jobs.backfill_old_jobs()
     finish_queued(node)
-    assert node.ledger.get(job.id).status == "succeeded"
+    assert node.jobs.get(job.id).status == "succeeded"
 
 
 def test_an_earlier_releases_jobs_keep_the_expiry_and_the_names_that_the_api_showed(tmp_path):
     worker = Node(Settings(data_dir=copy_version_1(tmp_path), retention_seconds=1))
-    keeper_of(worker)._expire()
-    [done] = worker.ledger.page(9, None, "succeeded", []).jobs
+    maintenance_of(worker)._expire()
+    [done] = worker.jobs.page(9, None, "succeeded", []).jobs
     # As if the job had joined a run of other files, whose report names them.
     [stored] = tmp_path.rglob(done.files["report"].sha256)
     report = Report.model_validate_json(stored.read_bytes())
@@ -81,9 +81,9 @@ def test_an_earlier_releases_jobs_keep_the_expiry_and_the_names_that_the_api_sho
     with worker.database.engine.begin() as transaction:
         transaction.execute(jobs.update().values(artifacts=["mine.jaxexport"]))
 
-    Node(Settings(data_dir=tmp_path, retention_seconds=10**10)).ledger.adopt_earlier_jobs()
-    keeper_of(worker)._expire()
-    job, content = worker.ledger.read(done.id, REPORT)
+    Node(Settings(data_dir=tmp_path, retention_seconds=10**10)).jobs.backfill_old_jobs()
+    maintenance_of(worker)._expire()
+    job, content = worker.jobs.read(done.id, REPORT)
     content = b"".join(content)
     assert Report.model_validate_json(content).artifacts == ["mine.jaxexport"]
     assert hashlib.sha256(content).hexdigest() == job.files["report"].sha256

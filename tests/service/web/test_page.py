@@ -54,7 +54,7 @@ def test_verifying_a_wrong_model(page, service, scaler):
     np.testing.assert_array_equal(np.load(started.value.path())["x"], X)
 
 
-def test_files_are_sorted_by_content_and_go_with_their_artifact(page, service, scaler):
+def test_files_are_classified_by_content_and_go_with_their_artifact(page, service, scaler):
     artifact, weights, expected = affine()
     page.goto(service.url)
     drop(page, {"one": weights, "two": npz(x=X), "three": artifact})

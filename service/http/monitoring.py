@@ -27,7 +27,7 @@ async def health() -> str:
 async def readiness(service: Service) -> Readiness:
     """Whether the database and the store answer, and which protections are on."""
     with anyio.move_on_after(_READINESS_SECONDS):
-        return await anyio.to_thread.run_sync(service.node.ledger.readiness, abandon_on_cancel=True)
+        return await anyio.to_thread.run_sync(service.node.jobs.readiness, abandon_on_cancel=True)
     raise Unavailable(f"The service's database or store did not answer in {_READINESS_SECONDS} s. Try again later.")
 
 
@@ -38,9 +38,9 @@ async def readiness(service: Service) -> Readiness:
     responses=problems.documented(Unauthorized, Forbidden, Unavailable),
 )
 def prometheus_metrics(service: Service) -> Response:
-    for status, count in service.node.ledger.backlog().items():
+    for status, count in service.node.jobs.backlog().items():
         metrics.runs.labels(status).set(count)
-    metrics.workers.set(len(service.node.ledger.live_workers()))
+    metrics.workers.set(len(service.node.jobs.live_workers()))
     return process_metrics()
 
 

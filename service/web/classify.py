@@ -1,4 +1,4 @@
-"""Which part of a request each file on the page is. Its script only describes the files, and shows the answer."""
+"""Classifies the page's files into the parts of a request. The page's script only describes the files."""
 
 from pathlib import PurePosixPath
 
@@ -14,7 +14,7 @@ class Dropped(BaseModel):
     start: str
     """The first bytes, as Latin-1."""
     members: list[str] = []
-    """Of a zip."""
+    """The names in a zip."""
     chosen: str | None = None
     """The part that the user chose for it."""
 
@@ -23,21 +23,21 @@ class Dropped(BaseModel):
         return PurePosixPath(PurePosixPath(self.name).name or "unnamed")
 
 
-class Question(BaseModel):
+class FileList(BaseModel):
     files: list[Dropped]
     signatures: list[list[str]] = []
-    """The inputs' names, of each artifact that has been inspected."""
+    """The input names of each artifact that has been inspected."""
 
 
-class Sorted(BaseModel):
+class Classification(BaseModel):
     part: str
-    """Or ASK where the user must choose, or SKIP for a file that is not sent."""
+    """A part's name, or ASK where the user must choose, or SKIP for a file that is not sent."""
     checkpoint: str
-    """The same for the shards of one."""
+    """The same for all shards of one checkpoint."""
 
 
-def sort(question: Question) -> list[Sorted]:
-    found = [(file, file.chosen or _role(file)) for file in question.files]
+def classify(file_list: FileList) -> list[Classification]:
+    found = [(file, file.chosen or _role(file)) for file in file_list.files]
     weights = set(roles.without_copies([file.path for file, role in found if role == "weights"]))
     checkpoints = set(map(roles.checkpoint_name, weights))
 
@@ -48,11 +48,11 @@ def sort(question: Question) -> list[Sorted]:
             case "unsupported":
                 return SKIP if weights else "weights"  # The refusal says which formats are read.
             case "ambiguous":
-                return "samples" if roles.are_samples(file.members, question.signatures, bool(weights)) else ASK
+                return "samples" if roles.are_samples(file.members, file_list.signatures, bool(weights)) else ASK
         return role
 
     return [
-        Sorted(part=file.chosen or part(file, role), checkpoint=roles.checkpoint_name(file.path).name)
+        Classification(part=file.chosen or part(file, role), checkpoint=roles.checkpoint_name(file.path).name)
         for file, role in found
     ]
 

@@ -1,4 +1,4 @@
-"""What every worker does in the background: show that it lives, take over from those that do not, and expire jobs."""
+"""Every worker's maintenance loop: it sends heartbeats, takes over from dead workers, and expires jobs."""
 
 import contextlib
 import threading
@@ -13,75 +13,75 @@ from dbos import DBOS
 from jax2tflite.schemas.job import UNFINISHED
 from jax2tflite.schemas.problem import NotFound
 from jax2tflite.schemas.task import Protections
-from jax2tflite.service.jobs.database import FAULTS, jobs, runs, workers
-from jax2tflite.service.jobs.ledger import age_of, is_id
-from jax2tflite.service.jobs.runs import status_of
+from jax2tflite.service.jobs.database import TRANSIENT_ERRORS, jobs, runs, workers
+from jax2tflite.service.jobs.job_store import age_of, is_id
+from jax2tflite.service.jobs.leases import status_of
 from jax2tflite.service.node import Node
 
 log = structlog.get_logger()
 
-_BEATS_PER_TAKEOVER = 10
+_HEARTBEATS_PER_TAKEOVER = 10
 _BATCH = 500
 # No upload takes this long to store, so older files without a run were left by a process that died.
 _ORPHAN_SECONDS = 6 * 3600
-# Finished workflows are how a repeated registry event is recognized, so they stay at least while one may be repeated.
+# Finished workflows deduplicate registry events, so they are kept for as long as an event may be redelivered.
 _WORKFLOW_SECONDS = 24 * 3600
 
-Chores = Mapping[Callable[[], None], float]
-"""What to do at the start, each with the seconds after which to do it again."""
+PeriodicTasks = Mapping[Callable[[], None], float]
+"""Each task with its interval in seconds. A task first runs at the start."""
 
 
-class Keeper:
+class MaintenanceLoop:
     def __init__(self, node: Node, worker: str, protections: Protections) -> None:
         self._node, self._worker, self._protections = node, worker, protections
         self._engine = node.database.engine
         self._stopping = threading.Event()
         self._threads: list[threading.Thread] = []
-        # Each worker's last beat, and when we first saw it. Only our own clock is compared, so skew does no harm.
+        # Each worker's last heartbeat, and when we first saw it. Only our own clock is used, so skew is harmless.
         self._seen: dict[str, tuple[float, float]] = {}
 
-    def start(self, chores: Chores) -> None:
+    def start(self, periodic_tasks: PeriodicTasks) -> None:
         settings = self._node.settings
-        self._repeat(self._watch_workers, settings.takeover_seconds / _BEATS_PER_TAKEOVER)
+        self._repeat(self._watch_workers, settings.takeover_seconds / _HEARTBEATS_PER_TAKEOVER)
         self._repeat(self._expire, min(60, settings.retention_seconds / 2))
-        self._repeat(self._sweep, 3600)
+        self._repeat(self._delete_orphans, 3600)
         self._repeat(self._abort_uploads, 3600)
-        for chore, seconds in chores.items():
-            self._repeat(chore, seconds)
+        for task, seconds in periodic_tasks.items():
+            self._repeat(task, seconds)
 
     def stop(self, deadline: float | None = None) -> None:
-        """Sign off, so that others take this worker's runs at once. Chores get until the deadline to end."""
+        """Deregister, so that others take over this worker's runs at once. Tasks get until the deadline to end."""
         self._stopping.set()
         for thread in self._threads:
             thread.join(deadline and deadline - time.monotonic())
-        with contextlib.suppress(*FAULTS), self._engine.begin() as transaction:
+        with contextlib.suppress(*TRANSIENT_ERRORS), self._engine.begin() as transaction:
             transaction.execute(workers.delete().filter_by(id=self._worker))
 
-    def _repeat(self, chore: Callable[[], None], seconds: float) -> None:
+    def _repeat(self, task: Callable[[], None], seconds: float) -> None:
         def loop() -> None:
             while True:
                 try:
-                    chore()
+                    task()
                 except Exception as error:
-                    log.warning("a chore failed", chore=chore.__name__, error=str(error).partition("\n")[0])
+                    log.warning("a periodic task failed", task=task.__name__, error=str(error).partition("\n")[0])
                 if self._stopping.wait(seconds):
                     return
 
         self._threads.append(threading.Thread(target=loop, daemon=True))
         self._threads[-1].start()
 
-    def beat(self) -> None:
-        """The first must come before DBOS starts, since a worker that holds a run and has no row is taken for dead."""
+    def heartbeat(self) -> None:
+        """Call it before DBOS starts, since a worker that holds a run and has no row is considered dead."""
         row = {"id": self._worker, "beat_at": time.time(), "protections": self._protections.model_dump()}
         with self._engine.begin() as transaction:
             if not transaction.execute(workers.update().filter_by(id=self._worker).values(row)).rowcount:
                 transaction.execute(workers.insert().values(row))
 
     def _watch_workers(self) -> None:
-        # If this round fails we start over: silence while the database was away says nothing about anyone.
+        # If this round fails we start over, since no worker can send heartbeats while the database is unavailable.
         seen, self._seen = self._seen, {}
-        self.beat()
-        # The owners first: one that signs on in between is then among the workers.
+        self.heartbeat()
+        # Read the owners before the workers, so that a worker that registers in between is not considered dead.
         owners = {
             workflow.executor_id
             for workflow in self._node.database.queues.list_workflows(
@@ -109,9 +109,9 @@ class Keeper:
                 return
             for job in expired:
                 with contextlib.suppress(NotFound):  # Another worker was quicker.
-                    self._node.ledger.delete(job)
+                    self._node.jobs.delete(job)
 
-    def _sweep(self) -> None:
+    def _delete_orphans(self) -> None:
         self._node.binding.verify()  # Again, since the database or the store may have been replaced meanwhile.
         stored = {run for run in self._node.files.runs() if _is_old(run)}
         with self._engine.connect() as connection:

@@ -1,7 +1,7 @@
-"""Jobs: accepted, shown, cancelled and deleted.
+"""The job store: submits, lists, cancels and deletes jobs.
 
-Whatever changes which jobs a run has, or ends the run, first locks the run's row. So a job never joins a run that is
-being cancelled or deleted, and never misses its end.
+A transaction that changes a run's jobs, or ends the run, first locks the run's row. So a job never joins a run that is
+being cancelled or deleted, and always ends when its run does.
 """
 
 import contextlib
@@ -27,12 +27,12 @@ from jax2tflite.schemas.problem import Busy, NoResult, NotFound, NotReady, Parit
 from jax2tflite.schemas.report import Report
 from jax2tflite.schemas.task import REPORT, Kind, Outcome, Protections, Task
 from jax2tflite.service import metrics
-from jax2tflite.service.jobs import errands
+from jax2tflite.service.jobs import outbox
 from jax2tflite.service.jobs.database import RUNS, Database, jobs, runs, store, workers
 from jax2tflite.service.jobs.disk import reserve_released
-from jax2tflite.service.jobs.errands import Errand
 from jax2tflite.service.jobs.files import Files
 from jax2tflite.service.jobs.fingerprint import fingerprint
+from jax2tflite.service.jobs.outbox import OutboxTask
 from jax2tflite.service.settings import Settings
 
 log = structlog.get_logger()
@@ -43,7 +43,7 @@ _JOBS = sa.select(jobs, _STATUS.label("status"), runs.c.stage, runs.c.task, runs
 
 
 def new_id() -> str:
-    """The time, then 96 random bits. The time lets the keeper tell abandoned files from an upload in progress."""
+    """A timestamp and 96 random bits. The timestamp distinguishes orphaned files from an upload in progress."""
     return f"{int(time.time()):08x}{secrets.token_hex(12)}"
 
 
@@ -62,11 +62,11 @@ class Submission:
     """Holds the task's inputs."""
     digests: list[str]
     """One per input."""
-    errand: Errand | None = None
+    on_finish: OutboxTask | None = None
 
     @property
     def key(self) -> str:
-        """The digest of all that decides the result. Of the files' names, only signatures' and a tokenizer's do."""
+        """The cache key. File names count only where they affect the result: signatures and tokenizer files."""
         signatures = list(self.task.signatures)
         inputs = sorted(zip((file.part for file in self.task.inputs), self.digests), key=lambda pair: pair[0])
         facts: list[object] = [fingerprint(), self.task.kind, self.task.options.model_dump(), inputs]
@@ -74,17 +74,17 @@ class Submission:
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
 
-class Ledger:
-    """Showing and cancelling jobs takes the database alone, so neither a lost file nor a hung store can stop it."""
+class JobStore:
+    """Listing and cancelling jobs needs only the database, so it works while the file store is unavailable."""
 
     def __init__(self, settings: Settings, database: Database, files: Files) -> None:
         self._settings, self._database, self._files = settings, database, files
         self._engine = database.engine
-        self._release = fingerprint()  # At the start, while the files on disk are the code that runs.
+        self._release = fingerprint()  # Computed now, before an upgrade can change the files on disk.
 
     def submit(self, submission: Submission) -> Job:
-        """Once this returns, the job and its files outlive any process."""
-        self._unshare_if_damaged(submission.key)
+        """Once this returns, the job and its files are durable."""
+        self._evict_if_damaged(submission.key)
         while not (job := self._join_run(submission) or self._start_run(submission)):
             pass  # An identical request started a run in between.
         metrics.jobs.labels(job.kind, str(job.cached).lower()).inc()
@@ -92,7 +92,7 @@ class Ledger:
 
     def get(self, job_id: str) -> Job:
         with self._engine.connect() as connection:
-            return self._show(connection, _row(connection, job_id))
+            return self._to_job(connection, _row(connection, job_id))
 
     def page(self, limit: int, before: int | None, status: Status | None, kinds: Collection[Kind]) -> JobPage:
         query = _JOBS.order_by(jobs.c.number.desc()).limit(limit + 1)
@@ -104,14 +104,14 @@ class Ledger:
             query = query.where(runs.c.task["kind"].as_string().in_(kinds))
         with self._engine.connect() as connection:
             rows = connection.execute(query).all()
-            shown = [self._show(connection, row) for row in rows[:limit]]
+            shown = [self._to_job(connection, row) for row in rows[:limit]]
         return JobPage(jobs=shown, next=rows[limit - 1].number if len(rows) > limit else None)
 
     def read(self, job_id: str, name: str) -> tuple[Job, Iterator[memoryview]]:
         """A job and the content of one of its results."""
         with self._engine.connect() as connection:
             row = _row(connection, job_id)
-            job, link = self._show(connection, row), Path(name).stem
+            job, link = self._to_job(connection, row), Path(name).stem
             renamed = _renamed_report(connection, row) if name == REPORT else None
         if not job.finished:
             raise NotReady(f"The job is {job.status}. Wait for it with GET {job.links['self']}?wait=60.")
@@ -119,23 +119,23 @@ class Ledger:
             raise NoResult(f"The job ended as {job.status}, with no {link}. GET {job.links['self']} says more.")
         if renamed:
             return job, iter([memoryview(renamed)])
-        if not self._is_whole(row.run_id, job.files[link]):
+        if not self._is_intact(row.run_id, job.files[link]):
             raise NoResult(f"The job's {link} is missing from the service's store. Submit the request again.")
         return job, self._files.read(row.run_id, job.files[link].sha256)
 
     def cancel(self, job_id: str) -> Job | None:
-        """None if the job has ended already. Its run stops unless another job wants it."""
+        """None if the job has ended already. Its run stops unless another job shares it."""
         return self._commit_on_a_full_disk(self._cancel, job_id)
 
     def delete(self, job_id: str) -> None:
-        """Forget a job that has ended, and with its run's last job, the run and its files."""
+        """Delete a job that has ended. Deleting a run's last job also deletes the run and its files."""
         if unused := self._commit_on_a_full_disk(_delete, job_id):
-            with contextlib.suppress(OSError):  # The keeper removes files that have no run.
+            with contextlib.suppress(OSError):  # The maintenance loop removes files that have no run.
                 self._files.delete(unused)
         log.info("job deleted", job=job_id)
 
-    def adopt_earlier_jobs(self) -> None:
-        """Record what earlier releases worked out each time that an API node showed a job."""
+    def backfill_old_jobs(self) -> None:
+        """Fill the columns that jobs from earlier releases lack: the retention, and the copy of the report."""
         unrecorded = jobs.c.retention_seconds.is_(None)
         with self._engine.connect() as connection:
             rows = connection.execute(_JOBS.where(runs.c.report.is_(None))).all()
@@ -157,10 +157,10 @@ class Ledger:
             return dict.fromkeys(UNFINISHED, 0) | dict(connection.execute(query).all())
 
     def live_workers(self) -> list[dict[str, bool]]:
-        """Each one's protections."""
-        lately = workers.c.beat_at > time.time() - self._settings.takeover_seconds
+        """The protections of each worker with a recent heartbeat."""
+        is_recent = workers.c.beat_at > time.time() - self._settings.takeover_seconds
         with self._engine.connect() as connection:
-            return list(connection.scalars(sa.select(workers.c.protections).where(lately)))
+            return list(connection.scalars(sa.select(workers.c.protections).where(is_recent)))
 
     def readiness(self) -> Readiness:
         """Raises if the database or the store does not answer."""
@@ -170,7 +170,7 @@ class Ledger:
         return Readiness(version=VERSION, workers=len(live), protections=Protections(**common) if live else None)
 
     def _commit_on_a_full_disk(self, write: Callable[[sa.Connection, str], T], job_id: str) -> T:
-        """For the writes by which users free room, since SQLite needs some even to delete a row."""
+        """Retry a write with the disk reserve released, since SQLite needs space even to delete a row."""
         with contextlib.suppress(sa.exc.OperationalError), self._engine.begin() as transaction:
             return write(transaction, job_id)
         with reserve_released(self._settings.data_dir), self._engine.begin() as transaction:
@@ -183,20 +183,20 @@ class Ledger:
             return None
         if not transaction.scalar(sa.select(sa.exists().where(jobs.c.run_id == run, ~jobs.c.cancelled))):
             transaction.execute(runs.update().filter_by(id=run).values(status="cancelled", key=None, claim=None))
-        return self._show(transaction, _row(transaction, job_id))
+        return self._to_job(transaction, _row(transaction, job_id))
 
-    def _is_whole(self, run: str, file: StoredFile) -> bool:
+    def _is_intact(self, run: str, file: StoredFile) -> bool:
         with contextlib.suppress(FileNotFoundError):
             if self._files.size(run, file.sha256) == file.size:
                 return True
         log.warning("a result is lost", run=run, file=file.sha256)
         return False
 
-    def _unshare_if_damaged(self, key: str) -> None:
-        """A run that has lost a result is no answer to a request, which must then run anew."""
+    def _evict_if_damaged(self, key: str) -> None:
+        """Remove a run from the cache if one of its result files is lost, so that the request runs again."""
         with self._engine.connect() as connection:
             run = connection.execute(sa.select(runs.c.id, runs.c.files).filter_by(key=key)).first()
-        if run and not all(self._is_whole(run.id, StoredFile(**file)) for file in run.files.values()):
+        if run and not all(self._is_intact(run.id, StoredFile(**file)) for file in run.files.values()):
             with self._engine.begin() as transaction:
                 transaction.execute(runs.update().filter_by(id=run.id).values(key=None))
 
@@ -207,16 +207,16 @@ class Ledger:
 
     def _start_run(self, submission: Submission) -> Job | None:
         with self._engine.connect() as connection:
-            self._check_room(connection, submission)  # Already here, so as not to store files in vain.
+            self._check_queue_length(connection, submission)  # Checked early too, to avoid a useless upload.
         self._files.check()  # An upload would wait minutes for a store that hangs.
         run, task = new_id(), submission.task
         try:
             for file in task.inputs:
                 self._files.put(run, str(file.path), submission.folder / file.path)
             with self._engine.begin() as transaction:
-                # New runs take turns on the store's one row, or several would be given the last place.
+                # This row lock serializes new runs, so that two cannot both take the queue's last slot.
                 transaction.execute(store.update().values(version=store.c.version))
-                self._check_room(transaction, submission)
+                self._check_queue_length(transaction, submission)
                 row = {"id": run, "key": submission.key, "release": self._release, "task": task.model_dump(mode="json")}
                 transaction.execute(runs.insert().values(**row, status="queued"))
                 self._database.enqueue(transaction, RUNS, run, run)
@@ -229,24 +229,24 @@ class Ledger:
             self._files.delete(run)
             raise
 
-    def _check_room(self, connection: sa.Connection, submission: Submission) -> None:
-        """A request needs no place if an identical one has started a run in the meantime."""
+    def _check_queue_length(self, connection: sa.Connection, submission: Submission) -> None:
+        """Refuse a request if the queue is full, unless an identical request has started a run in the meantime."""
         waiting = connection.execute(sa.select(sa.func.count()).where(runs.c.status == "queued")).scalar_one()
         shared = sa.select(sa.exists().where(runs.c.key == submission.key))
         if waiting >= self._settings.queue_length and not connection.scalar(shared):
             raise Busy(f"{waiting} jobs are waiting, which is {PREFIX}QUEUE_LENGTH. Try again later, or add workers.")
 
     def _add_job(self, transaction: sa.Connection, submission: Submission, run: str, *, cached: bool) -> Job:
-        job_id, errand = new_id(), submission.errand and submission.errand.model_dump()
-        row = {"id": job_id, "run_id": run, "artifacts": submission.task.filenames, "errand": errand}
+        job_id, task = new_id(), submission.on_finish and submission.on_finish.model_dump()
+        row = {"id": job_id, "run_id": run, "artifacts": submission.task.filenames, "errand": task}
         times = {"created_at": time.time(), "retention_seconds": self._settings.retention_seconds}
         transaction.execute(jobs.insert().values(**row, **times, cached=cached))
         log.info("job accepted", job=job_id, run=run, kind=submission.task.kind, cached=cached)
         if transaction.scalar(sa.select(runs.c.status).filter_by(id=run)) not in UNFINISHED:
             end_jobs(self._database, transaction, jobs.c.id == job_id)
-        return self._show(transaction, _row(transaction, job_id))
+        return self._to_job(transaction, _row(transaction, job_id))
 
-    def _show(self, connection: sa.Connection, row: sa.Row[Any]) -> Job:
+    def _to_job(self, connection: sa.Connection, row: sa.Row[Any]) -> Job:
         outcome = Outcome.model_validate(row.outcome) if row.outcome and not row.cancelled else Outcome()
         files = {} if row.cancelled else row.files
         if REPORT in files and (renamed := _renamed_report(connection, row)):
@@ -278,7 +278,7 @@ class Ledger:
 def end_jobs(
     database: Database, transaction: sa.Connection, which: sa.ColumnElement[bool], *, cancelled: bool = False
 ) -> list[str]:
-    """End those of the jobs that have not ended, and set off their errands. Returns their ids."""
+    """End the matching unfinished jobs, and enqueue their outbox tasks. Returns their ids."""
     ending = jobs.update().where(which, jobs.c.finished_at.is_(None))
     ended = transaction.execute(
         ending.values(finished_at=time.time(), cancelled=cancelled).returning(jobs.c.id, jobs.c.errand)
@@ -286,7 +286,9 @@ def end_jobs(
     for job in ended:
         log.info("job cancelled" if cancelled else "job finished", job=job.id)
         if job.errand:
-            errands.send(database, transaction, f"job/{job.id}", Errand.model_validate({**job.errand, "job": job.id}))
+            outbox.enqueue(
+                database, transaction, f"job/{job.id}", OutboxTask.model_validate({**job.errand, "job": job.id})
+            )
     return [job.id for job in ended]
 
 
@@ -297,7 +299,7 @@ def _row(connection: sa.Connection, job_id: str) -> sa.Row[Any]:
 
 
 def _delete(transaction: sa.Connection, job_id: str) -> str | None:
-    """Returns the job's run, if that went with it."""
+    """Returns the run's id if the run was deleted too."""
     run = _row(transaction, job_id).run_id
     _lock(transaction, runs.c.id == run)
     transaction.execute(jobs.delete().filter_by(id=job_id))
@@ -311,7 +313,7 @@ def _is_renamed(row: sa.Row[Any]) -> bool:
 
 
 def _renamed_report(connection: sa.Connection, row: sa.Row[Any]) -> bytes | None:
-    """The run's report with the job's own file names. None if the stored one will do."""
+    """The run's report with the job's own file names. None if the stored report has them already."""
     if not (_is_renamed(row) and (stored := connection.scalar(sa.select(runs.c.report).filter_by(id=row.run_id)))):
         return None
     report = Report.model_validate_json(stored)
@@ -322,5 +324,5 @@ def _renamed_report(connection: sa.Connection, row: sa.Row[Any]) -> bytes | None
 
 
 def _lock(transaction: sa.Connection, which: sa.ColumnElement[bool]) -> str | None:
-    """Lock a run and give its id. A write, since SQLite has no FOR UPDATE."""
+    """Lock a run and return its id. It uses a write, since SQLite has no FOR UPDATE."""
     return transaction.scalar(runs.update().where(which).values(status=runs.c.status).returning(runs.c.id))

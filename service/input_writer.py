@@ -1,4 +1,4 @@
-"""A request's files, written to a folder as they arrive."""
+"""Writes a request's input files to a folder as they arrive."""
 
 import contextlib
 import hashlib
@@ -11,15 +11,15 @@ from jax2tflite.files.tasks import make_task
 from jax2tflite.schemas.options import Options
 from jax2tflite.schemas.problem import TooLarge
 from jax2tflite.schemas.task import Input, Kind
-from jax2tflite.service.jobs.errands import Errand
 from jax2tflite.service.jobs.files import INPUTS
-from jax2tflite.service.jobs.ledger import Submission
+from jax2tflite.service.jobs.job_store import Submission
+from jax2tflite.service.jobs.outbox import OutboxTask
 
-_MOST_FILES = 1000
+_MAX_FILES = 1000
 
 
-class Intake:
-    """Takes one file after another, and hashes each on the way. Files get our names, never the user's."""
+class InputWriter:
+    """Writes and hashes one file after another. The files get generated names, never the user's."""
 
     def __init__(self, folder: Path, limit_bytes: int) -> None:
         self._folder, self._limit_bytes = folder, limit_bytes
@@ -33,16 +33,16 @@ class Intake:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
-        with contextlib.suppress(OSError):  # Only a file that is being given up is still open.
+        with contextlib.suppress(OSError):  # A file is still open only if the request was aborted.
             self._close()
 
-    def expect(self, size: int) -> None:
+    def check_size(self, size: int) -> None:
         if size > self._limit_bytes:
             raise TooLarge(f"The request is over the limit of {self._limit_bytes:,} bytes. Raise {PREFIX}UPLOAD_BYTES.")
 
     def begin(self, part: str, filename: str) -> None:
-        if len(self._inputs) == _MOST_FILES:
-            raise TooLarge(f"The request has more than {_MOST_FILES} files. Send fewer samples.")
+        if len(self._inputs) == _MAX_FILES:
+            raise TooLarge(f"The request has more than {_MAX_FILES} files. Send fewer samples.")
         self._close()
         number = sum(file.part == part for file in self._inputs) + 1
         self._inputs.append(Input(part=part, filename=filename, path=Path(INPUTS, f"{part}-{number}")))
@@ -52,14 +52,14 @@ class Intake:
     def write(self, chunk: bytes) -> None:
         assert self._file
         self._received += len(chunk)
-        self.expect(self._received)
+        self.check_size(self._received)
         self._hashes[-1].update(chunk)
         self._file.write(chunk)
 
-    def submission(self, kind: Kind, options: Options, errand: Errand | None) -> Submission:
+    def submission(self, kind: Kind, options: Options, on_finish: OutboxTask | None) -> Submission:
         self._close()
         digests = [digest.hexdigest() for digest in self._hashes]
-        return Submission(make_task(kind, options, self._inputs), self._folder, digests, errand)
+        return Submission(make_task(kind, options, self._inputs), self._folder, digests, on_finish)
 
     def _close(self) -> None:
         if self._file:

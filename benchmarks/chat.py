@@ -1,4 +1,4 @@
-"""Races SmolLM2-135M-Instruct with int8 weights against litert-torch's export of it, both in LiteRT-LM on one thread.
+"""Benchmarks SmolLM2-135M-Instruct with int8 weights against litert-torch's export, both in LiteRT-LM on one thread.
 
     python benchmarks/chat.py --peer PYTHON [--folder DIR]
 
@@ -20,7 +20,7 @@ from measure import convert_command
 
 DEPTHS, DECODED, ROUNDS = (25, 512), 48, 3
 PEER_OPTIONS = {"cache_length": 1024, "prefill_lengths": [32, 128], "fuse_qkv": True, "fuse_gate_up": True}
-"""A cache that just holds the race, and a prefill for either depth. Its `enable_dynamic_shape` fails on this model."""
+"""A cache that just fits the benchmark, and a prefill for each depth. `enable_dynamic_shape` fails on this model."""
 _EXPORT = (
     "import json, sys; from litert_torch.generative.export_hf.export import export; "
     "export(sys.argv[1], sys.argv[2], **json.loads(sys.argv[3]))"
@@ -28,7 +28,7 @@ _EXPORT = (
 
 
 def timed(model: str) -> dict[str, float]:
-    """Tokens a second of CPU time, in this process."""
+    """Tokens per second of CPU time, measured in this process."""
     import litert_lm as lm
 
     figures, greedy = {}, lm.SamplerConfig(top_k=1)
@@ -63,7 +63,7 @@ def models(folder: Path, peer: str) -> tuple[Path, Path]:
 
 
 def benchmark(paths: tuple[Path, Path]) -> None:
-    """They take turns, each in a process of its own, and each figure is the median."""
+    """Runs are interleaved, each in its own process, and each figure is the median."""
     commands = [[sys.executable, __file__, "--time", path] for path in paths]
     rounds = [
         [json.loads(subprocess.check_output(x, stderr=subprocess.DEVNULL)) for x in commands] for _ in range(ROUNDS)

@@ -1,6 +1,6 @@
-"""Each general lowering at two sizes, ten times apart: the exponents of its time, its memory and its file.
+"""Measures how each general lowering scales, at two sizes ten times apart: the exponents of time, memory and file size.
 
-It fails if one is more than 0.2 above the algorithm's. A pattern picks the programs. See docs/real-sizes.md.
+It fails if an exponent is more than 0.2 above the algorithm's. A pattern picks the programs. See docs/real-sizes.md.
 """
 
 from __future__ import annotations
@@ -24,9 +24,9 @@ from jax2tflite.schemas import Options
 
 SLACK = 0.2
 ROUNDS = 3
-"""The two sizes take turns, since a shared machine's speed drifts."""
+"""Runs of the two sizes are interleaved, since a shared machine's speed drifts."""
 LEAST_MEMORY, LEAST_FILE = 1 << 20, 1 << 17
-"""Less counts as this much. Small index tables are stored, and larger ones computed, so a small file may well grow."""
+"""Smaller figures are rounded up to these. Small index tables are stored, so a small file may grow with the size."""
 RUN = """
 import sys, time, numpy as np
 from ai_edge_litert.interpreter import Interpreter
@@ -141,7 +141,7 @@ def converted(program: Program, size: int, folder: Path) -> tuple[Path, Path]:
 
 
 def measured(model: Path, samples: Path) -> list[float]:
-    """Seconds on one thread, the bytes that running it adds to the process, and the file's."""
+    """Seconds on one thread, the memory that a run adds to the process, and the file's size, in bytes."""
     printed = subprocess.run([sys.executable, "-c", RUN, model, samples], capture_output=True, check=True).stdout
     seconds, memory = map(float, printed.split())
     return [seconds, max(memory, LEAST_MEMORY), max(model.stat().st_size, LEAST_FILE)]

@@ -1,8 +1,8 @@
-"""Measures each swap of kernels against the plain form, and prints the table of docs/performance.md.
+"""Measures each kernel substitution against the plain form, and prints the table of docs/performance.md.
 
     python benchmarks/kernels.py [--match PATTERN]
 
-A layer is converted with and without the pass. Both models take turns on one thread of this CPU and, after
+A layer is converted with and without the pass. The models are timed interleaved on one thread of this CPU and, after
 `make arm-runtime`, have the instructions of one run counted on an emulated ARM64 core.
 """
 
@@ -56,7 +56,7 @@ for path in sys.argv[1:]:
 
 class Case(NamedTuple):
     swap: str
-    """The name of its pass."""
+    """The name of the pass under test."""
     title: str
     function: Callable[..., Any]
     shapes: Sequence[tuple[int, ...]]
@@ -138,7 +138,7 @@ CASES = [
 
 
 def converted(case: Case, artifact: Path) -> list[Path]:
-    """The plain model, and the one with the swap."""
+    """The models converted without and with the pass."""
     specs = (jax.ShapeDtypeStruct(shape, np.float32) for shape in case.shapes)
     artifact.write_bytes(jax.export.export(jax.jit(case.function))(*specs).serialize())
     target, models = portable.TARGET, [artifact.with_suffix(f".{form}.tflite") for form in ("plain", "swapped")]

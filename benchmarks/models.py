@@ -1,8 +1,8 @@
-"""Races our models against the peers', and times the conversions. See docs/performance.md.
+"""Benchmarks our models against those of other converters, and times the conversions. See docs/performance.md.
 
     python benchmarks/models.py [--backend direct] [--match PATTERN] [--artifacts FOLDER] [--chart FILE.svg]
 
-Each conversion is a process of its own. Models run on one thread, interleaved, and race only if they match JAX.
+Each conversion runs in its own process. Models run on one thread, interleaved, and are timed only if they match JAX.
 """
 
 from __future__ import annotations

@@ -4,8 +4,8 @@
 
 It needs the `benchmarks` extra. Your own model must have one input and one output: half of its samples calibrate, and
 the others score. Loss is the mean KL divergence from JAX for `logits`, and otherwise 1 - cosine. Size is a share of the
-float .tflite's, and latency of the float model's in the same runtime. All forms take turns on one thread, so that a
-busy machine slows them alike, and each keeps its least processor time.
+float .tflite's, and latency of the float model's in the same runtime. All forms run interleaved on one thread, so a
+busy machine slows them alike, and each reports its least processor time.
 """
 
 import argparse

@@ -1,8 +1,8 @@
-"""What the service adds to a conversion, and how it bears load.
+"""Measures the service's overhead on a conversion, and its throughput under load.
 
     python -m benchmarks.service
 
-Latencies stand beside the same conversion by `jax2tflite convert`, which pays for its imports every time.
+Latencies are compared with the same conversion by `jax2tflite convert`, which pays for its imports every time.
 """
 
 import os
@@ -42,7 +42,7 @@ def convert(service, backend, artifact):
 
 
 def cpu_seconds(service):
-    """Of the service and its finished jobs. Unlike a latency, it hardly depends on what else the machine is doing."""
+    """The CPU time of the service and its finished jobs. Unlike latency, it hardly depends on the machine's load."""
     return sum(sum(process.cpu_times()[:4]) for process in (service.process, *service.process.children()))
 
 

@@ -42,7 +42,7 @@ def passages(repository, length):
 
 
 class Checkpoint(dict):
-    """With the layers that read it, by PyTorch's names."""
+    """A checkpoint's arrays, and the layers that read them by PyTorch's names."""
 
     def __init__(self, repository):
         super().__init__(load_file(hf_hub_download(repository, "model.safetensors")))
@@ -69,7 +69,7 @@ class Checkpoint(dict):
 
 
 def attention(parts, is_causal=False):
-    """Of queries, keys and values, in heads of 64."""
+    """Attention over (queries, keys, values), in heads of 64."""
     heads = (x.reshape(*x.shape[:2], -1, 64) for x in parts)
     return jax.nn.dot_product_attention(*heads, is_causal=is_causal).reshape(parts[0].shape)
 

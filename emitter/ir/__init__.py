@@ -1,4 +1,4 @@
-"""The intermediate representation: values and their ops, what is known of them, and the engine that rewrites them."""
+"""The intermediate representation: values and their ops, the analyses, and the rewrite engine."""
 
 from jax2tflite.emitter.ir import builder as b, dims, dtypes, ops, ranges
 from jax2tflite.emitter.ir.analysis import Analysis

@@ -1,6 +1,6 @@
-"""The one analysis that a rule asks what a value can be, and whether the program would notice.
+"""Float range analysis: what a value can be, and whether NaN, infinity or a signed zero in it is observable.
 
-It holds for every call that keeps to the program's premises. docs/numerics.md states them.
+The results hold for every call that meets the program's preconditions, which docs/numerics.md states.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -21,12 +21,12 @@ _Unsigned = ops.Abs | ops.Square | ops.Exp | ops.Log | ops.Cos | ops.Logistic | 
 
 
 class Analysis:
-    """Calling it gives the facts of a float value: of the program, or built on those. It works only when asked."""
+    """Call it for the `Facts` of a float value, whether in the program or built on its values. It is lazy."""
 
     def __init__(self, program: Program) -> None:
         self._program = program
         self.originals: dict[Value, Value] = {}
-        """For values that a rewrite has made, the program's value that each equals."""
+        """Maps each value that a rewrite has made to the program's value that it equals."""
 
     def __call__(self, x: Value) -> Facts:
         if x.dtype != F32:
@@ -39,7 +39,7 @@ class Analysis:
         return known[x]
 
     def may_be_empty(self, *sizes: Dim) -> bool:
-        """Whether a tensor with axes of these sizes can be."""
+        """Whether a tensor with axes of these sizes can have no elements."""
         return not all(dims.at_most(1, dims.shifted(size, self._program.least_sizes)) for size in sizes)
 
     def shows_nan(self, x: Value) -> bool:
@@ -47,7 +47,7 @@ class Analysis:
         return x.dtype == F32 and self(x).may_be_nan and (not self._program.is_finite or x in self._observed)
 
     def shows_infinity(self, x: Value) -> bool:
-        """Whether the program could tell infinity in this value of it from the largest float."""
+        """Whether the program could tell infinity in this value from the largest float."""
         return not self._program.is_finite or x in self._tested
 
     def shows_sign_of_zero(self, x: Value) -> bool:
@@ -58,7 +58,7 @@ class Analysis:
         return x in self._compared
 
     def shows_small_errors(self, x: Value) -> bool:
-        """Whether the program magnifies an error in this value near zero: it divides by it, or takes its sign."""
+        """Whether the program magnifies an error in this value near zero, as a division or a sign does."""
         return x in self._magnified
 
     def _derived(self, node: Value, known: dict[Value, Facts]) -> Facts:
@@ -72,7 +72,7 @@ class Analysis:
 
     @cached_property
     def _known(self) -> dict[Value, Facts]:
-        """A loop's variable starts as its initial value, and widens until it holds the next one too."""
+        """Iterates to a fixed point: a loop variable starts as its initial value, and widens to cover its next."""
         known, floats = dict[Value, Facts](), [x for x in self._program.values if x.dtype == F32 and not x.is_constant]
 
         def now(x: Value) -> Facts:
@@ -91,7 +91,7 @@ class Analysis:
 
     @cached_property
     def _loops(self) -> dict[Value, list[Value]]:
-        """For each variable, its initial and its next value. Copies of a loop share their variables."""
+        """Maps each loop variable to its initial and next values. Copies of a loop share their variables."""
         found = dict[Value, list[Value]]()
         for loop in (x for x in self._program.values if isinstance(x, ops.While)):
             for x, *ends in zip(loop.variables, *loop.alternatives):
@@ -99,7 +99,7 @@ class Analysis:
         return found
 
     def _sources(self, node: Value) -> Sequence[Value]:
-        """The values whose elements flow into it."""
+        """The values whose elements flow into `node`, including through loops and branches."""
         match node:
             case ops.Result(ops.Control(alternatives=sides), index):
                 return [side[index] for side in sides]
@@ -109,7 +109,7 @@ class Analysis:
         return () if isinstance(node, _Product) else self._sources(node)
 
     def _survivable_sources(self, node: Value) -> Sequence[Value]:
-        """Those through which a NaN could come and still leave the results finite."""
+        """The sources through which a NaN could reach `node` and still leave the outputs finite."""
         return () if node in self._fatal else self._sources(node)
 
     def _upstream(self, starts: Iterable[Value], step: Callable[[Value], Iterable[Value]]) -> set[Value]:
@@ -125,7 +125,7 @@ class Analysis:
 
     @cached_property
     def _observed(self) -> set[Value]:
-        """From anywhere else, a NaN either reaches an output or is dropped whatever it is."""
+        """The values whose NaN may reach a comparison or an integer. Any other NaN is output or discarded."""
         return self._upstream(self._operands(_makes_discrete), self._survivable_sources)
 
     @cached_property
@@ -134,13 +134,10 @@ class Analysis:
 
     @cached_property
     def _magnified(self) -> set[Value]:
-        others = self._operands(
-            lambda x: (
-                isinstance(x, ops.Log | ops.Rsqrt | ops.Pow | ops.Sign)
-                or (isinstance(x, ops.Comparison) and any(each.scalar == 0 for each in x.inputs))
-            )
-        )
-        return self._upstream([*self._divisors, *others], lambda x: x.inputs if isinstance(x, _Scaling) else ())
+        sensitive = self._operands(lambda x: isinstance(x, ops.Log | ops.Rsqrt | ops.Pow | ops.Sign))
+        signs = self._operands(lambda x: isinstance(x, ops.Comparison) and any(y.scalar == 0 for y in x.inputs))
+        starts = [*self._divisors, *sensitive, *signs]
+        return self._upstream(starts, lambda x: x.inputs if isinstance(x, _Scaling) else ())
 
     @property
     def _divisors(self) -> list[Value]:
@@ -148,28 +145,26 @@ class Analysis:
 
     @cached_property
     def _tested(self) -> set[Value]:
-        """The values that are expected not to be finite.
+        """The values that the program expects may be NaN or infinite.
 
-        What the program tests for NaN or infinity may overflow, back to the last product. An input that it tests
-        for NaN may be anything.
+        A value that is tested for NaN or infinity may overflow, as may its sources back to the last product.
+        An input that is tested for NaN may hold anything.
         """
         edges = ops.Input | ops.Cast | ops.Part
         overflowing = self._upstream(self._operands(_is_test), self._sources_unless_product)
         missing = self._upstream(self._operands(_is_nan_test), self._survivable_sources) - self._fatal
-        return {x for x in overflowing if not isinstance(x, _Product | edges)} | {
-            x for x in missing if isinstance(x, edges)
-        }
+        missing_inputs = {x for x in missing if isinstance(x, edges)}
+        return {x for x in overflowing if not isinstance(x, _Product | edges)} | missing_inputs
 
     @cached_property
     def _signed(self) -> set[Value]:
         others = self._operands(lambda x: isinstance(x, ops.Bitcast | ops.Atan2 | ops.Pow | ops.Rsqrt))
-        return self._upstream(
-            [*self._divisors, *others], lambda x: () if isinstance(x, _Unsigned) else self._sources(x)
-        )
+        starts = [*self._divisors, *others]
+        return self._upstream(starts, lambda x: () if isinstance(x, _Unsigned) else self._sources(x))
 
     @cached_property
     def _fatal(self) -> set[Value]:
-        """A NaN in one of these would reach an output. So where results are finite, they have none."""
+        """The values whose NaN would reach an output. If the outputs are assumed finite, these hold no NaN."""
         outputs = self._program.outputs.values() if self._program.is_finite else ()
         return self._upstream(outputs, lambda x: () if self.may_be_empty(*x.shape) else _read_whole(x))
 
@@ -184,7 +179,7 @@ def _of_constant(x: Value) -> Facts:
 
 
 def _widened(old: Facts, *new: Facts) -> Facts:
-    """Each end that moves goes to the next of a few stops."""
+    """Widening with thresholds: a bound that grows jumps to the next of a few fixed stops."""
     low, high, *flags = hull(old, *new)
     stops = (0, 1, 1e9, 1e18, LARGEST, INF)
     low = low if low == old.low else -next(stop for stop in stops if stop >= -low)
@@ -197,7 +192,7 @@ def _makes_discrete(node: Value) -> bool:
 
 
 def _is_nan_test(node: Value) -> bool:
-    """`isnan` and `isfinite` are. JAX's own `hypot` only compares for equality with infinity."""
+    """True for `isnan` and `isfinite`, but not for JAX's `hypot`, which only tests for equality with infinity."""
     return _is_test(node) and (node.inputs[0] is node.inputs[1] or isinstance(node, ops.Less | ops.LessEqual))
 
 
@@ -208,7 +203,7 @@ def _is_test(node: Value) -> bool:
 
 
 def _read_whole(node: Value) -> Sequence[Value]:
-    """The operands of which any NaN makes one in the result, if that has elements."""
+    """The operands in which any NaN gives a NaN in the result, unless the result is empty."""
     match node:
         case ops.Select() | ops.Pow() | ops.Bitcast():
             return ()

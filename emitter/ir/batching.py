@@ -1,4 +1,4 @@
-"""Computes values for many settings of some variables at once, as `jax.vmap` does."""
+"""Vectorizes values over a batch of settings of some variables, as `jax.vmap` does."""
 
 from collections.abc import Mapping
 
@@ -6,7 +6,7 @@ from jax2tflite.emitter.ir import Dim, Value, Values, b, ops, walk, with_origin
 
 
 def batched(results: Values, given: Mapping[Value, Value]) -> list[Value] | None:
-    """Each value in `given` and each result has one more axis, in front. None if some op has no such form."""
+    """Each value in `given` and each result has a leading batch axis. None if some op has no batching rule."""
     new, count = dict(given), next(iter(given.values())).shape[0]
 
     def whole(x: Value) -> Value:

@@ -57,13 +57,13 @@ def clip(x: Value, low: Operand, high: Operand) -> Value:
 
 
 def where(condition: Value, yes: Operand, no: Operand, dtype: DType = F32) -> Value:
-    """`dtype` is for when neither choice is a value."""
+    """`dtype` applies only if neither `yes` nor `no` is a `Value`."""
     dtype = next((x.dtype for x in (yes, no) if isinstance(x, Value)), dtype)
     return apply(ops.Select, condition, as_value(yes, dtype), as_value(no, dtype))
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """The highest power's coefficient comes first."""
+    """Horner's method. The coefficient of the highest power comes first."""
     total = x * coefficients[0]
     for coefficient in coefficients[1:-1]:
         total = (total + coefficient) * x
@@ -96,7 +96,7 @@ def reshape(x: Value, shape: Iterable[Dim]) -> Value:
 
 
 def with_rank(x: Value, rank: int) -> Value:
-    """With axes of size 1 in front."""
+    """Prepend axes of size 1 until `x` has this rank."""
     return reshape(x, (1,) * (rank - x.rank) + x.shape)
 
 
@@ -125,14 +125,14 @@ def move_axis(x: Value, source: int, destination: int) -> Value:
 
 
 def regroup(x: Value, *groups: Sequence[int]) -> Value:
-    """One axis for each group of axes, in the order given."""
+    """Transpose and reshape so that each group of axes becomes one axis, in the order given."""
     ordered = transpose(x, (axis for group in groups for axis in group))
     return reshape(ordered, (dims.product(x.shape[axis] for axis in group) for group in groups))
 
 
 def as_image(x: Value, axes: Sequence[int], kernel: Callable[[Value], Value]) -> Value:
     """Apply a kernel that takes [batch, height, width, channels] to one or two axes of any tensor."""
-    # Where no axis follows the image's, those between the first and the image serve as channels.
+    # If the image's axes come last, the axes between the first one and the image serve as channels.
     batch = list(range(axes[0] if axes[-1] < x.rank - 1 else min(1, axes[0])))
     channels = other_axes(x.rank, batch, axes)
     image = kernel(regroup(x, batch, axes[:-1], axes[-1:], channels))
@@ -149,6 +149,11 @@ def broadcast_to(x: Value, shape: Iterable[Dim]) -> Value:
     if x.rank:
         x = with_rank(x, len(shape))
     return x if x.shape == shape else ops.Broadcast(x, shape)
+
+
+def broadcast_source(x: Value) -> Value | None:
+    """What `x` is a broadcast of, at the same rank."""
+    return reshape(x.x, x.compact) if isinstance(x, ops.Broadcast) else None
 
 
 def place_axes(x: Value, axes: Sequence[int], rank: int) -> Value:
@@ -168,7 +173,7 @@ def reverse(x: Value, *axes: int) -> Value:
 
 
 def slice_(x: Value, start: Iterable[Dim], stop: Iterable[Dim], step: Iterable[Dim] | None = None) -> Value:
-    """A symbolic step takes a gather."""
+    """A strided slice. An axis with a symbolic step is gathered instead."""
     steps = tuple(step or (1,) * x.rank)
     x = ops.Slice(x, tuple(start), tuple(stop), tuple(1 if dims.is_symbolic(each) else each for each in steps))
     for axis, each in enumerate(steps):
@@ -196,7 +201,7 @@ def stack(parts: Sequence[Value], axis: int = 0) -> Value:
 
 
 def pad(x: Value, low: Sequence[Dim], high: Sequence[Dim], fill: Operand = 0) -> Value:
-    """Negative amounts cut."""
+    """A negative amount crops."""
     before, after = (tuple(dims.maximum(amount, 0) for amount in side) for side in (low, high))
     start = [added - amount for added, amount in zip(before, low)]
     stop = [added + size + amount for added, size, amount in zip(before, x.shape, high)]
@@ -224,7 +229,7 @@ def gather(x: Value, index: Value, axis: int = 0) -> Value:
 
 
 def copy(x: Value) -> Value:
-    """Outside simplification, a tensor of its own. It is a gather, which the TFLite converter does not see through."""
+    """A distinct tensor, where simplification is off. It is a gather, which the TFLite converter does not remove."""
     return gather(expand_dims(x, 0), constant(0, I32))
 
 

@@ -1,4 +1,4 @@
-"""Tells constants apart by what they hold, reading as little of them as it can."""
+"""Compares constants by content, reading as few of their bytes as possible."""
 
 from collections.abc import Hashable
 
@@ -15,7 +15,7 @@ def as_array(content: Content) -> Array:
 
 
 def fingerprint(content: Content) -> Hashable:
-    """Equal for constants with the same flattened elements that were come by in the same way."""
+    """A cheap hash, equal for constants that have the same flattened elements and were derived by the same ops."""
     if isinstance(content, Constant) and isinstance(source := content.source, Value):
         if isinstance(source, Reshape):
             return fingerprint(source.x)
@@ -34,7 +34,7 @@ def same_elements(first: Content, second: Content) -> bool:
 
 
 def storage(x: Value) -> Hashable:
-    """The same for all views of a weight, and for what is folded from it."""
+    """A key that is the same for all views of a weight, and for the constants folded from it."""
     while isinstance(x, Constant) and isinstance(x.source, Value):
         x = max(x.source.inputs, key=lambda each: each.size)
     return x if x.is_small or not x.is_constant else x.data.ctypes.data

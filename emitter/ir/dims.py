@@ -1,6 +1,6 @@
 """Dimensions: integers, or expressions in the artifact's variables, in JAX's own algebra.
 
-`==` on expressions is syntactic. Two that differ may still be equal, so only an equality may be relied on.
+`==` on expressions is syntactic: True is reliable, but two that compare unequal may still have the same value.
 JAX is loaded with the first variable, so a program of static shapes converts without it.
 """
 
@@ -74,7 +74,7 @@ def product(sizes: Iterable[Dim]) -> Dim:
 
 
 def at_most(a: Dim, b: Dim) -> bool:
-    """Whether `a <= b` is certain."""
+    """Whether `a <= b` is provable."""
     try:
         return bool(a <= b)
     except _jax().errors.InconclusiveDimensionOperation:
@@ -82,7 +82,7 @@ def at_most(a: Dim, b: Dim) -> bool:
 
 
 def may_equal(a: Sequence[Dim], b: Sequence[Dim]) -> bool:
-    """Whether two shapes are not certain to differ."""
+    """Whether two shapes could be equal, for some values of their symbolic sizes."""
     return len(a) == len(b) and all(p == q or is_symbolic(p) or is_symbolic(q) for p, q in zip(a, b))
 
 
@@ -119,21 +119,21 @@ def _syntax(text: str) -> ast.expr:
 
 
 def estimate(size: Dim) -> int:
-    """A likely value, by which to weigh costs."""
+    """A typical value of a size, for cost models: each symbolic variable counts as 128."""
     return int(evaluate(size, dict.fromkeys(variables(size), 128))) if is_symbolic(size) else int(size)
 
 
 def shifted(size: Dim, least: Mapping[str, int]) -> Dim:
-    """The same in variables that are 1 where these are `least`. JAX's algebra then knows those bounds."""
+    """`size` in variables shifted so that 1 stands for their `least` value. JAX's algebra then knows those bounds."""
     names = variables(size) if least and is_symbolic(size) else []
     return evaluate(size, {name: variable(name) + least.get(name, 1) - 1 for name in names}) if names else size
 
 
 def provably_equal(a: Dim, b: Dim) -> bool:
-    """Whether two expressions are certain to be the same function, however they are written.
+    """Whether two expressions are equal at every size, however they are written.
 
-    One that is linear in one variable, but for rounding and extremes, repeats itself past its last kink with each
-    period, up to a constant. So it is enough to compare every size up to there, and two periods more.
+    An expression in one variable that is linear apart from floordiv, mod, min and max is periodic past its last
+    breakpoint, up to a linear term. So it is enough to compare every size up to there, and two periods more.
     """
     if a == b or len(names := variables(a, b)) != 1:
         return bool(a == b)
@@ -145,7 +145,7 @@ def provably_equal(a: Dim, b: Dim) -> bool:
 
 
 def _periodicity(node: ast.expr) -> tuple[int, float]:
-    """Its period, and a bound on how far it and each of its parts stray from a line through 0."""
+    """The period of an expression, and a bound on how far it and each subexpression stray from a line through 0."""
     match node:
         case ast.Constant(value=int(number)):
             return 1, number
@@ -181,12 +181,12 @@ def broadcast(*shapes: Shape) -> Shape:
 
 
 def replaced(shape: Shape, axis: int, *sizes: Dim) -> Shape:
-    """`shape` with `sizes`, which may be none or several, in the place of one axis."""
+    """`shape` with one axis replaced by `sizes`, which may be none or several."""
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
 def surviving_axes(old: Shape, new: Shape) -> dict[int, int]:
-    """The axes that a reshape leaves whole: for each one's new place, its old one."""
+    """The axes that a reshape neither splits nor merges, as a map from the new position to the old."""
     return {after[0]: before[0] for before, after in reshape_groups(old, new) if len(before) == len(after) == 1}
 
 

@@ -1,4 +1,4 @@
-"""Element types. They are NumPy's and ml_dtypes'; `dtype.kind` is not reliable for the latter, so ask here."""
+"""Element types: NumPy's and those of ml_dtypes, for which `dtype.kind` is unreliable. Use these predicates."""
 
 from functools import cache
 from typing import Any, TypeAlias
@@ -59,7 +59,7 @@ def integer(width: int, *, signed: bool) -> DType:
 
 
 def part(dtype: DType) -> DType:
-    """The type of a complex number's real part. Any other type is its own."""
+    """The type of a complex number's real part. Any other type is returned as it is."""
     return {C64: F32, C128: F64}.get(dtype, dtype)
 
 

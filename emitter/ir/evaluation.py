@@ -1,4 +1,4 @@
-"""Runs values in NumPy."""
+"""The reference evaluator, which runs values in NumPy."""
 
 from collections.abc import Iterable, Mapping
 
@@ -10,7 +10,7 @@ from jax2tflite.emitter.ir.value import Array, Value, walk
 
 
 def compute(node: Value, *arrays: Array) -> Array:
-    """What `node` gives for these inputs."""
+    """The result of `node` for these input arrays."""
     with np.errstate(all="ignore"):
         return np.asarray(node.evaluate(*arrays)).astype(node.dtype, copy=False)
 
@@ -24,7 +24,7 @@ def evaluate(results: Iterable[Value], given: Mapping[Value, Array]) -> list[Arr
 
 
 def computable(x: Array) -> Array:
-    """NumPy has few functions on the types of ml_dtypes."""
+    """Widen the narrow types of ml_dtypes, which few NumPy functions take."""
     if dtypes.is_narrow_float(x.dtype):
         return x.astype(F32)
     return x.astype(I32) if dtypes.bits(x.dtype) < 8 else x

@@ -1,4 +1,4 @@
-"""What the elements of a float value can be, and how each op changes that. `analysis` applies it to a program."""
+"""The abstract domain for floats, and each op's transfer function. `analysis` applies them to a program."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -12,7 +12,7 @@ from jax2tflite.emitter.ir.value import Array, Value
 
 INF, LARGEST, TINY = math.inf, float(np.finfo(np.float32).max), float(np.finfo(np.float32).tiny)
 LARGEST_PRODUCT = 1e15
-"""Where nothing overflows, no layer or matrix product is taken to exceed this."""
+"""Where overflow is assumed not to occur, this is the assumed bound on any layer or matrix product."""
 _MOST_TERMS, _PIECE = 2**31, 1 << 16
 
 
@@ -64,7 +64,7 @@ def of_array(data: Array) -> Facts:
 
 @np.errstate(all="ignore")
 def derived(node: Value, known: Known, overflows: bool) -> Facts:
-    """For a float32 value. Unless it `overflows`, sums, products and quotients of finite numbers are finite."""
+    """The facts of a float32 op. Unless `overflows`, sums, products and quotients of finite numbers are finite."""
     match node:
         case ops.Input():
             return ANYTHING if overflows else FINITE
@@ -93,7 +93,7 @@ def derived(node: Value, known: Known, overflows: bool) -> Facts:
         case ops.Reduction() | ops.Segments() | ops.Cumsum() | ops.Pool():
             return _combined(node, known(node.x), overflows)
         case ops.Resize(x) | ops.ResizeImage(x) | ops.DepthToSpace(x):
-            return _mean(known(x))
+            return _rounded(known(x)[:2], not known(x).is_finite, False, 1e-3)
         case ops.Square(x):
             return _square(known(x), overflows)
         case ops.FakeQuantize(x, low, high):
@@ -106,7 +106,7 @@ def derived(node: Value, known: Known, overflows: bool) -> Facts:
 
 
 def shifted_axes(node: Value) -> tuple[int, ...]:
-    """If it is a value less its own maximum, the axes of that."""
+    """If `node` is `x - max(x)`, the axes of that maximum."""
     if not isinstance(node, ops.Sub):
         return ()
     top = node.y
@@ -127,7 +127,7 @@ def _least(size: Dim) -> int:
 
 
 def _rounded(ends: Iterable[float], may_be_nan: bool, overflows: bool = True, slack: float = 0) -> Facts:
-    """The ends of exact results as float32, which flushes denormals. `slack` is for an op that rounds worse."""
+    """Exact bounds rounded to float32, with denormals flushed. `slack` is the relative error of an inexact op."""
 
     def single(end: float, away: float) -> float:
         end *= 1 + slack * math.copysign(1, end * away)
@@ -181,7 +181,7 @@ def _modulus(x: Facts, y: Facts, _: bool) -> Facts:
 
 
 def _power(x: Facts, y: Facts, overflows: bool) -> Facts:
-    """It overflows as freely as `exp` does, unless the exponent is one known number."""
+    """A power may always overflow, as `exp` may, unless its exponent is one known number."""
     is_one_number = y.low == y.high and y.is_finite
     is_whole = is_one_number and y.low % 1 == 0
     sizes = np.array(_absolute(x)[:2], np.float64)[:, None] ** np.array(y[:2], np.float64)
@@ -191,7 +191,7 @@ def _power(x: Facts, y: Facts, overflows: bool) -> Facts:
 
 
 def _monotone(op: type[Value], least: float = -INF) -> Callable[[Facts], Facts]:
-    """Below `least` it is NaN."""
+    """The transfer function of a monotone op, whose result is NaN for operands below `least`."""
 
     def rule(x: Facts) -> Facts:
         ends = op.numpy(np.array([max(x.low, least), max(x.high, least)], np.float64)).tolist()
@@ -236,7 +236,7 @@ _ARITHMETIC: dict[Any, Callable[[Facts, Facts, bool], Facts]] = {
 
 
 def _chosen(x: Value, condition: Value, holds: bool, known: Known) -> Facts:
-    """Of the elements of `x` at which the condition holds, or fails."""
+    """The facts of `x`, refined to the elements at which `condition` equals `holds`."""
     found = known(x)
     if isinstance(condition, ops.Not):
         return _chosen(x, condition.x, not holds, known)
@@ -273,7 +273,7 @@ def _product(node: Value, known: Known, overflows: bool) -> Facts:
 
 
 def _moderate_product(node: Value, known: Known) -> Facts:
-    """Large weights are not read: they are inputs, and so finite where those are."""
+    """Large weights are not scanned: they count as inputs, which are assumed finite here."""
     operands = [known(x) for x in node.inputs if x.is_small or not x.is_constant]
     if any(x.may_be_infinite for x in operands):
         return ANYTHING
@@ -282,17 +282,13 @@ def _moderate_product(node: Value, known: Known) -> Facts:
 
 def _bounded_product(node: Value, known: Known) -> Facts:
     x, y, *bias = node.inputs
-    if known(x).may_be_infinite:  # which spares reading the weights
+    if known(x).may_be_infinite:  # returning early avoids scanning the weights
         return ANYTHING
     terms = node.fan_in if isinstance(node, ops.Layer) else x.shape[-1]
     terms = 1 if isinstance(x, ops.Softmax) and not bias else _MOST_TERMS if dims.is_symbolic(terms) else terms
     most = 2 * (terms * known(x).magnitude * known(y).magnitude + sum(known(each).magnitude for each in bias))
     may_be_nan = any(known(each).may_be_nan for each in node.inputs)
     return _rounded([-most, most], may_be_nan) if most < LARGEST else ANYTHING
-
-
-def _mean(x: Facts) -> Facts:
-    return _rounded(x[:2], not x.is_finite, False, 1e-3)
 
 
 def _combined(node: ops.Reduction | ops.Segments | ops.Cumsum | ops.Pool, x: Facts, overflows: bool) -> Facts:

@@ -1,4 +1,4 @@
-"""Recognizes float weights that are small whole numbers times a scale, as those of a quantized checkpoint are."""
+"""Recognizes float weights that lie on a quantization grid, as dequantized ones do: small integers times a scale."""
 
 import numpy as np
 
@@ -7,14 +7,14 @@ from jax2tflite.emitter.ir.value import Array, Value
 
 
 def exact_scales(data: Array, axes: tuple[int, ...]) -> Array | None:
-    """The largest scales under which all are whole numbers up to 128, with one scale along `axes`, or else None."""
+    """The largest scales, each shared along `axes`, that make all of `data` integers up to 128. None if none do."""
     rows = np.moveaxis(data, axes, range(-len(axes), 0))
     kept = rows.shape[: data.ndim - len(axes)]
     first = rows[(0,) * len(kept)].reshape(1, -1)
     if first.size < 4 or not np.isfinite(largest := np.abs(first).max()):
         return None
     if largest and not _are_integers(first[:, :64] / largest * np.arange(1, 129)[:, None]).any():
-        return None  # as for nearly all weights, and without reading the rest
+        return None  # the usual case, decided without reading the other rows
     scales = _row_scales(rows.reshape(-1, first.size))
     return None if scales is None else np.expand_dims(scales.reshape(kept), axes)
 
@@ -37,7 +37,7 @@ def _row_scales(rows: Array) -> Array | None:
 
 
 def is_from_integers(x: object) -> bool:
-    """Whether it is a constant that is derived, when it is needed, from as many integers."""
+    """Whether `x` is a lazily folded constant whose largest source is integers, as dequantized weights are."""
     level = {x} if isinstance(x, Constant) else set()
     while level and not any(each.is_discrete and not isinstance(each.source, Value) for each in level):
         operands = [each.source.inputs for each in level if isinstance(each.source, Value)]

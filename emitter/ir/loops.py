@@ -17,9 +17,9 @@ def branch(condition: Value, if_true: Values, if_false: Values) -> list[Value]:
 
 
 def while_loop(condition: Callable[..., Value], body: Callable[..., Values], initial: Values) -> list[Value]:
-    """Unrolls a few trips of a small body, and a scan over layers. That makes constants of what they index.
+    """Unrolls a short loop with a small body, and a scan over layers, so that what they index becomes constant.
 
-    Those may be threefry's rotations, or weights, which a loop would copy and pack again on every trip.
+    Examples are threefry's rotation amounts, and weights, which a loop would copy and repack on every iteration.
     """
     variables = [Variable(x.shape, x.dtype) if x.size != 0 else x for x in initial]
     following = [b.broadcast_to(x, variable.shape) for x, variable in zip(body(*variables), variables, strict=True)]
@@ -50,13 +50,13 @@ def _unrolled(loop: While) -> Values | None:
 
 
 def _body(loop: While) -> list[Value]:
-    """With the bodies of the loops inside it, of which each copy of this one would hold its own."""
+    """The ops of the loop's body, including those of nested loops, which unrolling would duplicate too."""
     own = walk([loop.condition, *loop.following], lambda x: x.free.isdisjoint(loop.variables))
     return list(dict.fromkeys([*own, *(x for inner in own if isinstance(inner, While) for x in _body(inner))]))
 
 
 def _scans_layers(body: Values) -> bool:
-    """Whether the products take their weights from stacks. Weights that all trips share would be packed for each."""
+    """Whether the body's products index stacked weights. A large shared weight would be packed for each copy."""
     stacked: set[Value] = set()
     for node in body:
         if isinstance(node, Gather) and node.x.is_fixed:

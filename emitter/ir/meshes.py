@@ -1,4 +1,4 @@
-"""Turns what each device of a mesh computes into what one device computes for them all."""
+"""Lowers an SPMD program over a device mesh to one device, which does the work of them all."""
 
 import functools
 import operator
@@ -8,7 +8,7 @@ from jax2tflite.emitter.ir.ops import Exchange, Result, Variable, While
 
 
 def on_first_device(results: Values, shared: Values, devices: int) -> list[Value]:
-    """Each value that differs between devices is built for each. `shared` are values that are known not to."""
+    """Clones each value that varies between devices, once for each. `shared` are values known not to vary."""
     order = walk(results, set(shared).__contains__)
     varying, copies = _varying(order), dict[Value, Values]()
     ends: dict[Value, list[Values]] = {}
@@ -24,16 +24,13 @@ def on_first_device(results: Values, shared: Values, devices: int) -> list[Value
                 case Variable(shape, dtype):
                     copies[node] = [Variable(shape, dtype) for _ in range(devices)]
                 case While():
-                    ends[node] = _in_lockstep(*([each(x) for x in part] for part in _parts(node)))
+                    parts = node.initial, node.variables, [node.condition], node.following
+                    ends[node] = _in_lockstep(*([each(x) for x in part] for part in parts))
                 case Result(While() as loop, index):
                     copies[node] = ends[loop][index]
                 case _:
                     copies[node] = [node.on(inputs) for inputs in zip(*map(each, node.inputs))]
     return [each(x)[0] for x in results]
-
-
-def _parts(loop: While) -> tuple[Values, Values, Values, Values]:
-    return loop.initial, loop.variables, [loop.condition], loop.following
 
 
 def _varying(order: Values) -> set[Value]:
@@ -51,7 +48,7 @@ def _varying(order: Values) -> set[Value]:
 def _in_lockstep(
     initial: list[Values], variables: list[Values], conditions: list[Values], following: list[Values]
 ) -> list[Values]:
-    """One loop for all devices, in which those that have finished wait. Each value is given for each device."""
+    """One loop for all devices, in which a device that has finished keeps its state. Values come per device."""
     (going,), state = conditions, dict[Value, tuple[Value, Value]]()
     for values in zip(variables, initial, following):
         for x, first, after, goes in zip(*values, going):

@@ -1,4 +1,4 @@
-"""Programs as text, for reading while debugging."""
+"""Prints a program as text, for debugging."""
 
 from jax2tflite.emitter.ir import Program
 

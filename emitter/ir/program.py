@@ -1,4 +1,4 @@
-"""Programs, and the one walk that makes a new program of an old one."""
+"""Programs, and the traversals that rebuild a program or substitute values in it."""
 
 import dataclasses
 from collections import Counter
@@ -14,20 +14,20 @@ class Program:
     inputs: Mapping[str, Value]
     outputs: Mapping[str, Value]
     stands_for: Mapping[Hashable, Value] = dataclasses.field(default_factory=dict)
-    """For results of the artifact's ops, the value that holds each. One that a pass fuses away drops out."""
+    """Maps results of the artifact's ops to the values that hold them. A value that is fused away drops out."""
     tracked: Mapping[Value, Value] = dataclasses.field(default_factory=dict)
     """Likewise for values of an earlier form of this program, which the quantizer has analysed."""
     exclusive_weights: Set[Hashable] = frozenset()
-    """The `content.storage` of the weights that a layer can change without a second copy in the file."""
+    """The `content.storage` of each weight that only one op reads, and so can change without being stored twice."""
     is_finite: bool = False
-    """Whether it need be right only for finite results, where no sum, product or quotient overflows.
+    """Whether the compiler may assume that the outputs are finite, and that no sum, product or quotient overflows.
 
-    Its inputs are then finite too, except those that it tests for NaN.
+    Inputs are then assumed finite too, except those that the program tests for NaN.
     """
     is_strict: bool = False
-    """Whether it must be right whatever the kernels do with NaN and infinity, and keep the sign of each zero."""
+    """Whether results must be right however the kernels treat NaN and infinity, and keep the sign of each zero."""
     least_sizes: Mapping[str, int] = dataclasses.field(default_factory=dict)
-    """For the variables that the artifact requires to be more than 1."""
+    """The lower bound of each symbolic dimension that the artifact constrains to be more than 1."""
 
     @cached_property
     def values(self) -> list[Value]:
@@ -58,7 +58,7 @@ def translate(program: Program, visit: Callable[[Value, list[Value]], Value]) ->
 
 
 def substitute(results: Sequence[Value], given: Mapping[Value, Value]) -> list[Value]:
-    """`results` with other values in the place of some variables."""
+    """`results`, with each variable in `given` replaced by its value."""
     new = dict(given)
     for node in walk(results, lambda x: x in given or x.free.isdisjoint(given)):
         with with_origin(node.origin):

@@ -1,4 +1,4 @@
-"""Range analysis: the least and the greatest that an integer or boolean value can be."""
+"""Integer range analysis: the least and the greatest that an integer or boolean value can be."""
 
 from collections.abc import Callable
 
@@ -13,7 +13,7 @@ def bounds(x: Value) -> Bounds:
     for node in walk([x], lambda each: each.bounds is not None or not each.is_discrete):
         least, greatest = dtypes.limits(node.dtype)
         found = _derived(node)
-        # A symbolic bound counts the elements of tensors, which 32 bits can do.
+        # A symbolic bound is a count of tensor elements, so it fits in 32 bits.
         fits = found and all(greatest >= 2**31 - 1 if dims.is_symbolic(b) else least <= b <= greatest for b in found)
         node.bounds = found if found and fits and (least < 0 or dims.at_most(0, found[0])) else (least, greatest)
     assert x.bounds is not None, x
@@ -86,7 +86,7 @@ def _minimum(x: Bounds, y: Bounds) -> Bounds | None:
 
 
 def _if_non_negative(rule: Callable[[Bounds, Bounds], Bounds | None]) -> Callable[[Bounds, Bounds], Bounds | None]:
-    """A rule that holds for operands that are static and not negative."""
+    """Restrict `rule` to operands whose bounds are static and not negative."""
     return lambda x, y: rule(x, y) if dims.is_static((*x, *y)) and x[0] >= 0 and y[0] >= 0 else None
 
 

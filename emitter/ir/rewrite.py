@@ -1,8 +1,8 @@
-"""Rules, and the one engine that applies them.
+"""Rewrite rules, and the engine that applies them.
 
 A rule is a function from a value to an equal one, or to None if it does not apply. The annotation of its parameter
 says which ops it is tried on. As keyword-only parameters it may ask for `uses`, `facts`, the `program`, the `original`
-of the value in that program (where rules apply once), and whatever else its pass provides.
+value in that program (only with `once`), and whatever else its pass provides.
 """
 
 import dataclasses
@@ -18,7 +18,7 @@ from jax2tflite.emitter.ir.program import Program, translate
 from jax2tflite.emitter.ir.value import Value, walk
 
 Uses = Callable[[Value], int]
-"""How many ops and outputs read a value."""
+"""The use count of a value: how many operands and outputs refer to it."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -28,7 +28,7 @@ class Rule:
     keywords: tuple[str, ...]
     absorbs: bool
     applied: int = 0
-    """How often it has, in this process. The tests require each rule to apply somewhere."""
+    """How often the rule has fired in this process. The tests require each rule to fire somewhere."""
 
     @property
     def name(self) -> str:
@@ -36,7 +36,7 @@ class Rule:
 
 
 class RuleLoop(RecursionError):
-    """Rules that keep rewriting their own results. It counts them as the stack unwinds."""
+    """Raised when rules keep rewriting their own results. It counts each rule's frames as the stack unwinds."""
 
     def __init__(self) -> None:
         self.rules = Counter[str]()
@@ -58,14 +58,14 @@ def rule(function: Callable[..., Value | None], absorbs: bool = False) -> Rule:
 
 
 def fusion(function: Callable[..., Value | None]) -> Rule:
-    """A rule whose result takes over the work of other values. It applies only if nothing else reads those."""
+    """A rule whose result absorbs the ops that feed the node. It applies only if those have no other users."""
     return rule(function, absorbs=True)
 
 
 class Rules:
-    """Calling it rewrites a program. A module stands for all its rules, in order.
+    """A set of rules, which is called to rewrite a program. A module stands for all its rules, in order.
 
-    Rules apply to each value, inputs first, and to what they make, until none matches; or else `once` to each value.
+    Rules apply in topological order, to a fixed point. With `once`, each value is rewritten at most once.
     """
 
     def __init__(self, *sources: Rule | ModuleType, once: bool = False) -> None:
@@ -76,7 +76,7 @@ class Rules:
     def first(
         self, node: Value, given: Mapping[str, Any] = {}, then: Callable[[Value], Value] | None = None
     ) -> Value | None:
-        """What the first rule that applies makes of one value, and what `then` makes of that."""
+        """Apply the first rule that matches `node`, and pass its result through `then`. None if none matches."""
         for each in self._for(type(node)):
             try:
                 found = each.function(node, **({name: given[name] for name in each.keywords} if each.keywords else {}))
@@ -104,12 +104,12 @@ class Rules:
             value = node.on(inputs)
             facts.originals[value] = node
             if not self._once:
-                if value is node and node not in final:  # its inputs are settled, which spares the walk
+                if value is node and node not in final:  # its inputs are final, so no walk is needed
                     final[node] = self.first(node, given, fixpoint) or node
                 value = final.get(value) or fixpoint(value)
-            elif type(value) is type(node) and self._for(type(node)):  # else it became one that has had its turn
+            elif type(value) is type(node) and self._for(type(node)):  # otherwise it was simplified to an earlier value
                 value = self.first(value, given | {"original": node}) or value
-            # A value that takes the place of its own user loses that use, and gains the user's.
+            # A value that replaces its own user loses that use, and inherits the user's uses.
             after[value] = after.get(value, 0) + before[node] - inputs.count(value)
             facts.originals[value] = node
             return value
@@ -118,10 +118,10 @@ class Rules:
 
 
 def _is_only_user(node: Value, replacement: Value, uses: Uses) -> bool:
-    """Whether the values that `node` needs and its replacement does not are read only on the way to `node`."""
+    """Whether every value that the replacement makes unnecessary is used only on the way to `node`."""
     needed, reads = {replacement}, Counter(node.inputs)
     while dropped := [x for x in reads if x not in needed and not x.is_constant]:
-        x = max([*needed, *dropped], key=lambda each: each.height)  # so all that may read it have been seen
+        x = max([*needed, *dropped], key=lambda each: each.height)  # so all its users have been visited
         count = reads.pop(x, 0)
         if x in needed:
             needed = needed - {x} | set(x.inputs)

@@ -1,4 +1,4 @@
-"""Rounding a float to fewer bits, while it stays in its type."""
+"""Rounds a float to the precision of a narrower type, without changing its own type."""
 
 import ml_dtypes
 import numpy as np
@@ -7,7 +7,7 @@ from jax2tflite.emitter.ir import DType, Value, b, dtypes
 
 
 def _round_mantissa(size: Value, kept_bits: int) -> Value:
-    """To nearest, ties to even, on the bits of a float that is not negative."""
+    """Round to nearest, ties to even, by integer arithmetic on the bits of a non-negative float."""
     dropped = int(np.finfo(size.dtype).nmant) - kept_bits
     if dropped <= 0:
         return size
@@ -22,13 +22,13 @@ def _with_sign_of(x: Value, size: Value) -> Value:
 
 
 def _with_denormals(size: Value, rounded: Value, least_normal: float, mantissa_bits: int) -> Value:
-    """Below the normal range, the steps are even."""
+    """Below the normal range, values are evenly spaced."""
     step = least_normal / 2**mantissa_bits
     return b.where(size < least_normal, b.round_even(size * (1 / step)) * step, rounded)
 
 
 def round_to(x: Value, mantissa_bits: int, exponent_bits: int | None, dtype: DType) -> Value:
-    """StableHLO's `reduce_precision` of a `dtype`. With fewer exponents, what is out of range becomes infinite or 0."""
+    """StableHLO's `reduce_precision` of a `dtype`. Outside a reduced exponent range, values become infinite or 0."""
     size, info = _round_mantissa(abs(x), mantissa_bits), ml_dtypes.finfo(dtype)
     if exponent_bits is None and info.nexp < 8:
         size = _with_denormals(abs(x), size, float(info.smallest_normal), mantissa_bits)

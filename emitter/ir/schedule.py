@@ -1,4 +1,4 @@
-"""Gives each value a place: the main block, a loop's condition or body, or one side of a branch."""
+"""Assigns each value to the main block, a loop's condition or body, or a branch. This hoists loop invariants."""
 
 import dataclasses
 from collections.abc import Hashable
@@ -10,19 +10,19 @@ from jax2tflite.emitter.ir.value import Values
 
 @dataclasses.dataclass
 class Block:
-    """Values in the order to compute them. Constants belong to no block: each may use any."""
+    """Values in execution order. Constants belong to no block, and any block may use them."""
 
     parameters: list[Value]
     steps: list[Value]
     results: list[Value]
     captured: list[Value]
-    """Outer values that the block reads. The two blocks of a loop or a branch take the same ones."""
+    """Outer values that the block reads. Both blocks of a `While` or an `If` capture the same values."""
     inner: dict[Value, tuple["Block", "Block"]]
-    """For each `While` its condition and body, and for each `If` its two sides."""
+    """For each `While` its condition and body, and for each `If` its two branches."""
 
 
 def schedule(parameters: Values, results: Values, outer: frozenset[Value] = frozenset()) -> Block:
-    """A value goes to the outermost block that can compute it, unless one side of a branch alone needs it."""
+    """A value goes to the outermost block that can compute it, unless only one branch of an `If` needs it."""
     visible = outer.union(parameters)
     order = walk(results, lambda x: x in visible or x.is_constant)
     branches = _exclusive_branches(order, results)
@@ -50,7 +50,7 @@ def _inner_blocks(node: Control, outer: frozenset[Value]) -> tuple[Block, Block]
 
 
 def _exclusive_branches(order: list[Value], results: Values) -> dict[Value, Hashable]:
-    """For each value, the one side of a branch through which all its uses go, or None."""
+    """For each value, the one branch through which all its uses go, or None."""
     branches: dict[Value, Hashable] = dict.fromkeys([*results, *_data_independent(order)])
     for node in reversed(order):
         for position, x in enumerate(node.inputs):
@@ -63,7 +63,7 @@ def _exclusive_branches(order: list[Value], results: Values) -> dict[Value, Hash
 
 
 def _data_independent(order: list[Value]) -> set[Value]:
-    """Kernels may compute these once, as tensors are allocated. Inside a branch, IF would then lose such a result."""
+    """Values that only shapes and constants decide. Kernels may compute them at allocation, which IF would lose."""
     found: set[Value] = set()
     for node in order:
         if isinstance(node, ShapeOf) or (node.inputs and all(x.is_constant or x in found for x in node.inputs)):

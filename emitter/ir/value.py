@@ -1,7 +1,7 @@
-"""The graph's one kind of node. Each op is a subclass, whose fields are its operands and attributes.
+"""The graph's node class. Each op is a subclass, whose fields are its operands and attributes.
 
-A whole program is one acyclic graph, loop bodies and branches included. Nothing in it has a place or an order until
-`schedule` gives it one, so a rewrite sees through control flow, and what a loop does not change leaves it unasked.
+A whole program is one acyclic graph, loop bodies and branches included. Values have no block or order until `schedule`
+assigns them, so rewrites see through control flow, and loop-invariant code motion needs no pass of its own.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ Values: TypeAlias = Sequence["Value"]
 Type: TypeAlias = tuple[Shape, DType]
 
 SMALL = 16384
-"""Constants of up to this many elements are computed at once, whether or not the file grows by it."""
+"""Constants of up to this many elements are folded eagerly, even if the file grows by it."""
 _REQUIRED = object()
 
 
@@ -47,7 +47,7 @@ class KeepsNan(enum.IntEnum):
 
 
 class Origin(Protocol):
-    """The op of the artifact on whose behalf a value was made."""
+    """The op of the artifact that a value was derived from, with its source location."""
 
     @property
     def op(self) -> str: ...
@@ -59,7 +59,7 @@ class Origin(Protocol):
 @dataclasses.dataclass
 class Workspace:
     simpler: Callable[[Value], Value | None]
-    """Tried on each new value."""
+    """The simplifier, which is tried on each new value."""
     made: dict[object, Value] = dataclasses.field(default_factory=dict)
     origin: Origin | None = None
 
@@ -85,7 +85,7 @@ class _Field(NamedTuple):
 
 
 def _operator(op: str, swapped: bool = False) -> Callable[..., Value]:
-    """The op goes by name, since it is a subclass of the class whose method this is."""
+    """An operator method. The op is given by name, since it subclasses `Value` and so is not defined yet."""
     return lambda *operands: ir.apply(getattr(ir.ops, op), *(reversed(operands) if swapped else operands))
 
 
@@ -93,8 +93,8 @@ def _operator(op: str, swapped: bool = False) -> Callable[..., Value]:
 class Value:
     """One op and its result. Operators build further values, except `==`, which stays identity.
 
-    An op is declared like a dataclass, and so can be matched like one. Calling it checks the fields, and gives the one
-    value of the workspace that has them, or a simpler value that equals it, which may be of another op.
+    An op is declared and matched like a dataclass. Calling it checks the fields, and returns the workspace's one value
+    with those fields (hash-consing, which eliminates common subexpressions), or an equal, simpler value of any op.
     """
 
     shape: Shape
@@ -103,15 +103,15 @@ class Value:
     """All operands, in the order of the fields."""
     origin: Origin | None
     height: int
-    """The longest path down to a leaf."""
+    """The length of the longest path to a leaf."""
     free: frozenset[Value]
-    """The loop variables that it depends on, without those of loops that end inside it."""
+    """The free variables: the loop variables that this value depends on, other than those of loops inside it."""
     is_fixed: bool
-    """Whether `evaluate` can compute it from constants alone, even if it is too large to be stored as one."""
+    """Whether this is a constant expression, which `evaluate` can compute, even if it is too large to store."""
     bounds: tuple[Dim, Dim] | None = None
-    """What `ranges` has found."""
+    """The cached result of `ranges.bounds`."""
     facts: ir.Facts | None = None
-    """What `analysis` has found of a constant."""
+    """For a constant, the cached result of `analysis`."""
 
     name: ClassVar[str]
     numpy: ClassVar[Callable[..., Any]]
@@ -120,13 +120,13 @@ class Value:
     """An op that declares nothing gets a guard wherever NaN can reach it."""
     is_constant: ClassVar[bool] = False
     is_distinct: ClassVar[bool] = False
-    """Whether each call makes a new value, whatever the fields."""
+    """Whether each call makes a new value, even with equal fields."""
     is_evaluable: ClassVar[bool] = False
     _fields: ClassVar[list[_Field]]
     _positional: ClassVar[tuple[str, ...]]
     _defaults: ClassVar[dict[str, Any]]
     _operands: ClassVar[dict[str, bool]]
-    """The fields that hold values, and whether each holds several."""
+    """Maps each operand field to whether it holds a tuple of values."""
     __array_ufunc__ = None
 
     def __init_subclass__(cls, kw_only: bool = False, **traits: Any) -> None:
@@ -207,7 +207,7 @@ class Value:
         return self if fields | changes == fields else type(self)(**fields | changes)
 
     def on(self, inputs: Iterable[Value], **changes: Any) -> Value:
-        """The same op on as many other inputs."""
+        """The same op applied to other inputs, of which there must be as many."""
         inputs = tuple(inputs)
         if inputs == self.inputs and not changes:
             return self
@@ -243,7 +243,7 @@ class Value:
 
     @property
     def known(self) -> Array | None:
-        """The elements, if they are known now. Those that depend on symbolic dimensions come as objects."""
+        """The elements, if they are known at compile time. Symbolic dimensions make it an array of objects."""
         return None
 
     @property
@@ -274,7 +274,7 @@ class Value:
 
 
 def walk(results: Iterable[Value], stop: Callable[[Value], bool] | None = None) -> list[Value]:
-    """Every value that `results` depend on, inputs first. A value for which `stop` holds is left out, unvisited."""
+    """Every value that `results` depend on, in topological order. Where `stop` holds, the walk is pruned."""
     order: list[Value] = []
     seen: set[Value] = set()
     stack: list[tuple[Value | None, Iterator[Value]]] = [(None, iter(results))]

@@ -10,7 +10,7 @@ _CANCELLATION = 2**8
 
 
 def normalized_bound(node: Value) -> float:
-    """If it is `deviation * rsqrt(variance + epsilon)`, the largest that it can be. Otherwise infinity."""
+    """The largest magnitude of `node`, if it is `deviation * rsqrt(variance + epsilon)`. Otherwise infinity."""
     match node:
         case ops.Mul(deviation, ops.Rsqrt(ops.Add(variance, epsilon))) if (epsilon.scalar or 0) >= 2**-100:
             match variance, deviation:
@@ -24,7 +24,7 @@ def normalized_bound(node: Value) -> float:
 
 
 def averaged_terms(x: Value) -> int:
-    """For a variance, how many squares it is the mean of. A finite one is at most the largest float over that count."""
+    """How many squares a variance averages. A finite variance is at most the largest float over that count."""
     match x:
         case ops.Reshape(inner) | ops.Broadcast(inner):
             return averaged_terms(inner)

@@ -9,7 +9,7 @@ from jax2tflite.emitter.ir.dims import Dim
 
 @dataclasses.dataclass(frozen=True)
 class Slide:
-    """How a window moves along one axis."""
+    """How a window slides along one axis, like XLA's `WindowDimension`. `low` and `high` are its padding."""
 
     size: Dim = 1
     stride: int = 1
@@ -27,7 +27,7 @@ class Slide:
         return dims.maximum((dilated + self.low + self.high - self.extent) // self.stride + 1, 0)
 
     def same(self, length: Dim) -> Self:
-        """With the padding that the kernels call SAME."""
+        """The same window with SAME padding."""
         total = dims.maximum((dims.ceil_div(length, self.stride) - 1) * self.stride + self.extent - length, 0)
         return dataclasses.replace(self, low=total // 2, high=total - total // 2)
 

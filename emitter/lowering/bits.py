@@ -12,7 +12,7 @@ def _unsigned(dtype: DType) -> DType:
 
 
 def _amount(by: Value) -> tuple[Value, Value]:
-    """Whether a shift stays inside the word, and the amount to use: all but one bit where it does not."""
+    """Whether a shift amount is less than the width, and the amount to use: width - 1 where it is not."""
     last = dtypes.bits(by.dtype) - 1
     inside = (by >= 0) & (by <= last)
     return inside, b.where(inside, b.clip(by, 0, last), last)
@@ -48,7 +48,7 @@ def count_ones(x: Value) -> Value:
 
 @lowers("count_leading_zeros")
 def count_leading_zeros(x: Value) -> Value:
-    """The powers of two that the word is below."""
+    """Counts the powers of two that exceed the word."""
     word = b.cast(x, _unsigned(x.dtype))
     powers = constant(np.uint64(1) << np.arange(dtypes.bits(x.dtype), dtype=np.uint64), word.dtype)
     return b.cast(b.reduce(ops.Sum, b.cast(b.expand_dims(word, -1) < powers, dtypes.I32), [-1]), x.dtype)
@@ -89,7 +89,7 @@ def _reinterpreted(x: Value, dtype: DType) -> Value:
     return _encoded(x) if dtypes.is_narrow_float(x.dtype) else b.bitcast(x, dtype)
 
 
-# Narrow floats are held as float32, so their own bits exist nowhere, and are computed.
+# Narrow floats are carried as float32, so their own bit patterns have to be computed.
 def _encoded(x: Value) -> Value:
     info, width = ml_dtypes.finfo(x.dtype), dtypes.bits(x.dtype)
     wide = b.cast(x, dtypes.F32)
@@ -97,9 +97,8 @@ def _encoded(x: Value) -> Value:
     if x.dtype == dtypes.BF16:
         return b.cast(word >> 16, _unsigned(x.dtype))
     if not np.signbit(np.array(-0.0).astype(x.dtype).astype(np.float32)):
-        raise Unlowerable(
-            f"The bits of {x.dtype}, which has no negative zero, are not implemented. Use another float8."
-        )
+        reason = f"The bits of {x.dtype}, which has no negative zero, are not implemented. Use another float8."
+        raise Unlowerable(reason)
     mantissa = int(info.nmant)
     normal = (b.bitcast(abs(wide), dtypes.I32) >> 23 - mantissa) - (126 + int(info.minexp)) * 2**mantissa
     tiny = b.cast(b.minimum(abs(wide), float(info.smallest_normal)) * (1 / float(info.smallest_subnormal)), dtypes.I32)

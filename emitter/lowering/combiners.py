@@ -5,14 +5,14 @@ from collections.abc import Callable
 from jax2tflite.emitter.ir import Value, Values, ops
 
 Combiner = Callable[..., Values]
-"""From the values so far and as many new ones, to the next values so far."""
+"""Maps the accumulators and as many new values to the next accumulators."""
 
 REPLACE = Value
-"""In the place of an op: the new value replaces the old."""
+"""A marker used in place of an op: the new value replaces the old."""
 
 
 def traced(combiner: Combiner, operands: Values) -> tuple[Values, Values, Values]:
-    """Scalars that stand for the old and for the new values, and the results in terms of them."""
+    """Trace a combiner on scalar variables. Returns the old values, the new values and the results."""
     old, new = ([ops.Variable((), x.dtype) for x in operands] for _ in range(2))
     return old, new, combiner(*old, *new)
 

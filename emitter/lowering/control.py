@@ -7,7 +7,7 @@ from jax2tflite.emitter.lowering.registry import Regions, lowers
 
 @lowers("while")
 def loop(*initial: Value, regions: Regions) -> list[Value]:
-    """What the body passes on unchanged is not carried, so that weights and sizes stay known inside."""
+    """A loop-invariant operand is not carried, so that weights and sizes stay known inside the body."""
     condition, body = regions
     changing = [i for i in range(len(initial)) if not body.returns_argument(i)]
 
@@ -24,7 +24,7 @@ def loop(*initial: Value, regions: Regions) -> list[Value]:
 
 @lowers("case")
 def case(index: Value, *, regions: Regions) -> list[Value]:
-    """An index out of range takes the last branch. One that cannot be taken, as another platform's, is not read."""
+    """An index out of range takes the last branch. A dead branch, such as another platform's, is not lowered."""
     tests = [b.equal(index, i) for i in range(len(regions) - 1)]
     last = next((i for i, test in enumerate(tests) if test.scalar), len(tests))
     results = regions[last]()

@@ -69,9 +69,9 @@ def _convolved(x: Value, filters: Value, moves: Sequence[Slide], groups: int) ->
 
 
 def _polyphase(x: Value, filters: Value, moves: Sequence[Slide], groups: int, axis: int) -> Value | None:
-    """Resampling: on a dilated input, each output meets only some of the taps, and which ones comes round in a cycle.
+    """Polyphase decomposition: on a dilated input, each output uses only some taps, in a pattern that repeats.
 
-    So the outputs of one cycle are the channels of an ordinary convolution, which never sees the zeros.
+    The outputs of one cycle become the channels of an ordinary convolution, which never sees the inserted zeros.
     """
     move, up = moves[axis - 1], moves[axis - 1].base_dilation
     if up == 1 or not dims.is_static((up, move.size, move.stride, move.low, move.dilation)):
@@ -83,9 +83,8 @@ def _polyphase(x: Value, filters: Value, moves: Sequence[Slide], groups: int, ax
         return None
     offsets = np.arange(first, last + 1) * up + move.low - np.arange(phases)[:, None] * move.stride
     meets = (offsets % move.dilation == 0) & (offsets >= 0) & (offsets < move.extent)
-    taps = b.gather(
-        b.pad_axis(filters, axis, 0, 1), constant(np.where(meets, offsets // move.dilation, move.size), I32), axis
-    )
+    indices = constant(np.where(meets, offsets // move.dilation, move.size), I32)
+    taps = b.gather(b.pad_axis(filters, axis, 0, 1), indices, axis)
     taps = b.regroup(taps, [0, axis], *([each] for each in b.other_axes(taps.rank, [0, axis])))
     count = move.count(x.shape[axis])
     cycles = dims.maximum(dims.ceil_div(count, phases), 1)
@@ -97,7 +96,7 @@ def _polyphase(x: Value, filters: Value, moves: Sequence[Slide], groups: int, ax
 
 
 def _im2col(x: Value, filters: Value, moves: Sequence[Slide], groups: int) -> Value:
-    """The general form: each window is a row of a matrix."""
+    """The general form, as a matrix product in which each window is a row."""
     patches = windows(x, [Slide(), *moves, Slide()], 0)
     area, outputs, inputs = patches.shape[0], filters.shape[0] // groups, filters.shape[-1]
     patches = b.reshape(patches, (area, dims.product(patches.shape[1:-1]), groups, inputs))
@@ -106,7 +105,7 @@ def _im2col(x: Value, filters: Value, moves: Sequence[Slide], groups: int) -> Va
 
 
 def _without_first_axis(x: Value, filters: Value, moves: Sequence[Slide], groups: int) -> Value:
-    """Windows along the first spatial axis join the batch, and the places in them join each group's channels."""
+    """Remove the first spatial axis: its windows join the batch, and their offsets join each group's channels."""
     first, *rest = moves
     x = unfold(padded(x, [Slide(), first, *[Slide()] * (len(rest) + 1)], 0), 1, first, first.count(x.shape[1]))
     x = b.reshape(x, (*x.shape[:-1], groups, filters.shape[-1]))

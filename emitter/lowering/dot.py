@@ -27,16 +27,15 @@ def dot_general(x: Value, y: Value, *, dot_dimension_numbers: Any, types: Types)
 
 @lowers("xla.scaled_dot")
 def scaled_dot(x: Value, y: Value, x_scale: Value, y_scale: Value, *, dimension_numbers: Any, types: Types) -> Value:
-    """Its roundings to bfloat16 are part of its meaning, so they are spelt out. Each scale covers a run of elements."""
+    """Its roundings to bfloat16 are part of its definition, so they are explicit. A scale covers a block."""
 
     def rounded(each: Value) -> Value:
         return b.cast(b.cast(each, dtypes.BF16), F32)
 
     def scaled(each: Value, scale: Value) -> Value:
         for axis, (size, runs) in enumerate(zip(each.shape, scale.shape)):
-            spread = b.broadcast_to(
-                b.expand_dims(scale, axis + 1), dims.replaced(scale.shape, axis, runs, size // runs)
-            )
+            split = dims.replaced(scale.shape, axis, runs, size // runs)
+            spread = b.broadcast_to(b.expand_dims(scale, axis + 1), split)
             scale = b.reshape(spread, dims.replaced(scale.shape, axis, size))
         return rounded(rounded(each) * rounded(scale))
 
@@ -45,7 +44,7 @@ def scaled_dot(x: Value, y: Value, x_scale: Value, y_scale: Value, *, dimension_
 
 
 def _should_swap(x: Value, y: Value, x_summed: Axes, y_summed: Axes) -> bool:
-    """Kernels want weights on the right, and the summed axis last on the left. Equinox and `einsum` do otherwise."""
+    """Kernels want weights on the right, and the left operand's contracting axis last. Equinox and `einsum` differ."""
     if x.is_fixed != y.is_fixed:
         return x.is_fixed
     return y.rank - 1 in y_summed and x.rank - 1 not in x_summed

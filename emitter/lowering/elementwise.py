@@ -13,7 +13,7 @@ _ONE_TO_ONE: dict[str, type[Value]] = {
     **{"subtract": ops.Sub, "negate": ops.Neg, "round_nearest_even": ops.Round, "floor": ops.Floor, "ceil": ops.Ceil},
     **{op.name: op for op in (ops.And, ops.Or, ops.Xor, ops.Not, ops.Real, ops.Imag, ops.Complex)},
 }
-# Each with what it means on booleans.
+# The op for numbers, and the op for booleans.
 _ARITHMETIC: dict[str, tuple[type[Value], type[Value]]] = {
     "add": (ops.Add, ops.Or),
     "multiply": (ops.Mul, ops.And),
@@ -53,7 +53,7 @@ def absolute(x: Value) -> Value:
 
 
 def hypot(x: Value, y: Value) -> Value:
-    """Scaled, so that the squares neither overflow nor vanish."""
+    """sqrt(x² + y²), scaled so that the squares neither overflow nor underflow."""
     parts = abs(x), abs(y)
     large, small = b.maximum(*parts), b.minimum(*parts)
     ratio = b.where(b.equal(large, small), 1, small / large)
@@ -92,7 +92,7 @@ def reduce_precision(x: Value, *, exponent_bits: int, mantissa_bits: int) -> Val
 
 
 def _safe_divisor(x: Value, y: Value) -> Value:
-    """Division by 0, and of the least integer by -1, kills the interpreter. Both become division by 1."""
+    """Division by 0, or of the least integer by -1, crashes the interpreter. Both become division by 1."""
     unsafe = b.equal(y, 0)
     if not dtypes.is_unsigned(x.dtype):
         unsafe |= b.equal(y, -1) & b.equal(x, dtypes.limits(x.dtype)[0])
@@ -108,7 +108,7 @@ def divide(x: Value, y: Value) -> Value:
 
 @lowers("remainder")
 def remainder(x: Value, y: Value) -> Value:
-    """It has the sign of `x`, where the kernel's has the sign of `y`."""
+    """The result has the sign of `x`, whereas that of FLOOR_MOD has the sign of `y`."""
     if dtypes.is_float(x.dtype):
         size = abs(x) % b.where(b.equal(y, 0), np.nan, abs(y))
         return b.where(x > 0, size, x * 0 - size)  # a zero keeps its sign
@@ -136,7 +136,7 @@ def _floor_mod_as_jax(x: Value, y: Value) -> Value:
 def _on_sizes(
     op: type[Value], formula: Callable[[Value, Value], Value], body: Region, operands: Sequence[Value]
 ) -> list[Value] | None:
-    """JAX computes `//` and `%` of symbolic dimensions with these functions, from signs that no algebra can follow.
+    """Recognize JAX's `//` and `%` on symbolic dimensions, whose sign tests the dimension algebra cannot follow.
 
     The body becomes `op` only if it is `formula`, op for op, on unknown operands.
     """
@@ -162,7 +162,7 @@ def remainder_of_sizes(body: Region, *operands: Value) -> list[Value] | None:
 
 
 def total_order(x: Value) -> Value:
-    """Integers that order as the floats do, with -0 below 0 and NaN at the ends."""
+    """Integers in the same order as the floats, with -0 below 0 and NaN at the ends."""
     x = b.cast(x, dtypes.F32) if dtypes.is_narrow_float(x.dtype) else x
     word = b.bitcast(x, dtypes.integer(dtypes.bits(x.dtype), signed=True))
     return b.where(word < 0, word ^ dtypes.limits(word.dtype)[1], word)

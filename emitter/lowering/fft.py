@@ -1,7 +1,7 @@
 """Fourier transforms of any length, as matrix products, which XNNPACK runs. RFFT2D takes only powers of two.
 
-A short transform is one product. Cooley and Tukey's splitting makes a long one of short ones, and Bluestein's
-convolution makes one of a large prime length of two that split. JAX exports no transform of a symbolic length.
+A short transform is one product. Cooley-Tukey splits a long one into short ones, and Bluestein's algorithm turns a
+large prime length into a convolution of a length that splits. JAX exports no transform of a symbolic length.
 """
 
 import math
@@ -10,6 +10,7 @@ import numpy as np
 
 from jax2tflite.emitter.ir import Shape, Value, b, constant, dims, dtypes
 from jax2tflite.emitter.ir.dtypes import C64, C128, I32, I64, DType
+from jax2tflite.emitter.lowering.linalg.matrices import times
 from jax2tflite.emitter.lowering.registry import lowers
 
 _SHORT = 64
@@ -25,11 +26,7 @@ def fft(x: Value, *, fft_type: str, fft_length: Shape) -> Value:
     if fft_type == "RFFT":
         return _along_outer_axes(_half_spectrum(x), len(outer), sign)
     result = _along_outer_axes(_transform(x, length, sign, length), len(outer), sign)
-    return _scaled(result, scale) if sign > 0 else result
-
-
-def _scaled(x: Value, factor: float) -> Value:
-    return b.complex_(b.real(x) * factor, b.imag(x) * factor)
+    return times(result, scale) if sign > 0 else result
 
 
 def _along_outer_axes(x: Value, count: int, sign: int) -> Value:
@@ -48,7 +45,7 @@ def _half_spectrum(x: Value) -> Value:
 
 
 def _real_signal(spectrum: Value, length: int, scale: float) -> Value:
-    """Each bin stands for its mirror image too, except those that are their own, whose imaginary part is ignored."""
+    """The inverse real FFT. Each bin also counts for its conjugate, except DC and Nyquist, which count as real."""
     bins = b.iota(spectrum.shape[-1])
     mirrored = b.cast((bins > 0) & (bins * 2 < length), dtypes.part(spectrum.dtype)) * scale
     weighted = b.complex_(b.real(spectrum) * (mirrored + scale), b.imag(spectrum) * (mirrored * 2))
@@ -91,7 +88,7 @@ def _transform(x: Value, length: int, sign: int, count: int) -> Value:
 
 
 def _factor(length: int) -> int | None:
-    """One that splits the length evenly over the fewest stages."""
+    """The factor that splits the length most evenly over the fewest stages. None if it has no small factor."""
     stages = math.ceil(math.log2(length) / math.log2(_SHORT))
     factors = (factor for factor in range(2, min(length, _LARGEST_FACTOR + 1)) if length % factor == 0)
     return min(factors, key=lambda factor: abs(math.log(factor) - math.log(length) / stages), default=None)
@@ -105,7 +102,7 @@ def _by_definition(x: Value, length: int, sign: int, count: int) -> Value:
 
 
 def _cooley_tukey(x: Value, rows: int, columns: int, sign: int, count: int) -> Value:
-    """Lay the signal out in rows, transform the columns, turn each element, and transform the rows."""
+    """Lay the signal out as a matrix, transform the columns, apply the twiddle factors, and transform the rows."""
     batch, given = x.shape
     filled, wanted = dims.ceil_div(given, columns), dims.ceil_div(count, rows)
     x = b.reshape(b.pad_axis(x, 1, 0, filled * columns - given), (batch, filled, columns))
@@ -126,6 +123,6 @@ def _bluestein(x: Value, length: int, sign: int, count: int) -> Value:
         return _twiddles(b.cast(wide * wide % (2 * length), I32) * sign, 2 * length, dtype)
 
     places = b.iota(longer)
-    kernel = _scaled(chirp(b.where(places < count, places, longer - places), -sign), 1 / longer)
+    kernel = times(chirp(b.where(places < count, places, longer - places), -sign), 1 / longer)
     spectrum = _transform(b.cast(x, dtype) * chirp(b.iota(given), sign), longer, -1, longer)
     return _transform(spectrum * _transform(kernel, longer, -1, longer), longer, 1, count) * chirp(b.iota(count), sign)

@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jax2tflite.emitter.ir import I32, Shape, Value, b, dims, dtypes, ops
+from jax2tflite.emitter.ir import I32, Shape, Value, b, dims, dtypes
 from jax2tflite.emitter.lowering.registry import lowers, sizes_of
 
 
 def as_index(x: Value) -> Value:
-    """An int32 that is out of range wherever `x` is."""
+    """`x` as int32, saturating, so that an index out of range stays out of range."""
     low, high = dtypes.limits(x.dtype)
     return b.cast(b.clip(x, max(low, -(2**31)), min(high, 2**31 - 1)), I32)
 
@@ -16,7 +16,7 @@ def as_index(x: Value) -> Value:
 def window_starts(
     indices: Value, vector_axis: int, indexed: Sequence[int], batched: Sequence[int], indices_batched: Sequence[int]
 ) -> tuple[dict[int, Value], Shape]:
-    """Where windows start along each axis of the operand that they move on, and the shape that the windows form."""
+    """The windows' start indices along each indexed or batched axis of the operand, and the shape of their grid."""
     if vector_axis == indices.rank:
         indices = b.expand_dims(indices, -1)
     grid = dims.replaced(indices.shape, vector_axis)
@@ -27,16 +27,12 @@ def window_starts(
     return starts, grid
 
 
-def _varying(index: Value) -> Value:
-    return b.reshape(index.x, index.compact) if isinstance(index, ops.Broadcast) else index
-
-
 def index_axes(x: Value, indices: Mapping[int, Value]) -> Value:
-    """NumPy's indexing by arrays of one rank: their common shape, then the axes of `x` that are not indexed.
+    """NumPy's advanced indexing. The result has the indices' common shape, then the axes of `x` not indexed.
 
     Axes whose indices vary independently are gathered one after the other, so that no product of them is stored.
     """
-    indices = {axis: _varying(index) for axis, index in indices.items()}
+    indices = {axis: b.broadcast_source(index) or index for axis, index in indices.items()}
     rank = next(iter(indices.values())).rank
     groups: list[tuple[set[int], list[int]]] = []
     for axis, index in indices.items():

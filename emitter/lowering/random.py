@@ -82,7 +82,7 @@ def _threefry_bits(key: Value, counter: Value, shape: Shape, wide: bool) -> tupl
 
 
 def _paired_axis(shape: Shape) -> tuple[Value, Value]:
-    """The size and the stride of the first even axis or, if there is none, of the first of the longest."""
+    """The size and the stride of the first axis of even size or, if there is none, of the first longest axis."""
     size = stride = constant(1, I32)
     for axis in reversed(range(len(shape))):
         candidate = b.maximum(constant(shape[axis], I32), 1)

@@ -63,7 +63,7 @@ def fold(body: Combiner, xs: Values, initial: Values) -> Values:
 
 
 def _as_argmax_or_argmin(body: Combiner, xs: Values, initial: Values, axis: int) -> list[Value] | None:
-    """The body of `argmax` or `argmin` is told by what it does, since releases write it differently."""
+    """Recognize the body of `argmax` or `argmin` by its behaviour, since JAX releases write it differently."""
     if len(xs) != 2 or not _is_iota(xs[1], axis) or initial[1].scalar != 0 or dtypes.is_complex(xs[0].dtype):
         return None
     x, index = xs
@@ -72,15 +72,11 @@ def _as_argmax_or_argmin(body: Combiner, xs: Values, initial: Values, axis: int)
     steps = walk(results, given.__contains__)
     if not all(_only_compares(node, given) for node in steps) or _mixes(steps, {old[0], new[0]}, {old[1], new[1]}):
         return None
-    # So it depends only on how its arguments compare, and these are all the ways in which they can.
+    # The body depends only on how its arguments compare, so these cases are exhaustive.
     numbers = [0, 1, *([np.nan] if dtypes.is_float(x.dtype) else [])]
     left, right, second = map(np.array, zip(*itertools.product(numbers, numbers, [1, 0])))
-    arrays = [
-        left.astype(x.dtype),
-        np.zeros_like(second, index.dtype),
-        right.astype(x.dtype),
-        second.astype(index.dtype),
-    ]
+    arrays = [left.astype(x.dtype), np.zeros_like(second, index.dtype)]
+    arrays += [right.astype(x.dtype), second.astype(index.dtype)]
     kept, chosen = evaluate(results, dict(zip([*old, *new], arrays)))
     for op, extreme in ((ops.Argmax, ops.Maximum), (ops.Argmin, ops.Minimum)):
         is_alike = np.array_equal(chosen, op.numpy([left, right], 0) * second)
@@ -93,7 +89,7 @@ def _as_argmax_or_argmin(body: Combiner, xs: Values, initial: Values, axis: int)
 
 
 def _only_compares(node: Value, arguments: Set[Value]) -> bool:
-    """Whether it compares arguments, or combines and acts on what such comparisons found."""
+    """Whether `node` only compares arguments, combines such comparisons, or selects by them."""
     if isinstance(node, ops.Cast):  # booleans are compared as integers
         return node.x.dtype == BOOL and node.x in arguments
     return node.dtype == BOOL or isinstance(node, ops.Select | ops.Maximum | ops.Minimum)
@@ -116,7 +112,7 @@ def _is_iota(x: Value, axis: int) -> bool:
 
 
 def scan(body: Combiner, xs: Values, axis: int, reverse: bool = False) -> Values:
-    """Each element combined with all before it, or after it. The body must be associative."""
+    """An inclusive parallel prefix scan, or a suffix scan if `reverse`. The body must be associative."""
     if simple_ops(body, xs) == [ops.Add] * len(xs):
         return [ops.Cumsum(x, axis=axis, reverse=reverse) for x in xs]
     length = xs[0].shape[axis]
@@ -144,7 +140,7 @@ def scan(body: Combiner, xs: Values, axis: int, reverse: bool = False) -> Values
 
 
 def _scan_in_blocks(body: Combiner, xs: Values, axis: int) -> Values:
-    """All short blocks are scanned side by side, and each then takes in the scan of the earlier ones' totals."""
+    """Scan all short blocks in parallel, and then combine each with the scan of the earlier blocks' totals."""
     shape = xs[0].shape
     count = dims.ceil_div(shape[axis], _BLOCK)
 

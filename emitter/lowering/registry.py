@@ -1,4 +1,4 @@
-"""How rules are declared.
+"""How lowering rules are declared.
 
 A rule takes an op's operands as values, and as keyword-only parameters whichever of these it wants: the op's
 attributes (for a custom call or a composite, the entries of its configuration), `regions`, `types` (of the results),
@@ -56,7 +56,7 @@ class Rule:
 
 
 RULES: dict[str, Rule] = {}
-"""By the op's name without `stablehlo.`, or by what a custom call or composite calls. It is the allow-list too."""
+"""Keyed by the op's name without `stablehlo.`, or by a custom call's or composite's target. It is the allow-list."""
 
 FUNCTIONS: dict[str, Callable[..., Sequence[Value] | None]] = {}
 
@@ -72,7 +72,7 @@ def lowers(*names: str) -> Callable[[Function], Function]:
 
 
 def lowers_function(*names: str) -> Callable[[Function], Function]:
-    """A rule for a function of JAX's own that is better taken whole.
+    """Register a rule that replaces a whole function of JAX's own, in place of inlining it.
 
     It gets the body, as a region, and the operands, with any symbolic dimensions and the platform index in front.
     The name only says where to look. A user's function may have it too, so the rule checks the body's ops, and returns
@@ -87,7 +87,7 @@ def lowers_function(*names: str) -> Callable[[Function], Function]:
 
 
 def in_float32(function: Callable[..., Value]) -> Callable[..., Value]:
-    """For a formula of several steps, which a narrow float type would round after each."""
+    """Compute a formula of several steps in float32, since a narrow float type would round after each."""
 
     @functools.wraps(function)
     def widened(*operands: Value) -> Value:

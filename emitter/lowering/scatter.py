@@ -63,14 +63,9 @@ def _one_window(body: Combiner, xs: Values, updates: Values, corner: Sequence[An
 
 
 def _many_windows(
-    body: Combiner,
-    xs: Values,
-    updates: Values,
-    starts: Mapping[int, Value],
-    fits: Value,
-    unique: bool,
+    body: Combiner, xs: Values, updates: Values, starts: Mapping[int, Value], fits: Value, unique: bool
 ) -> list[Value]:
-    """The axes that every window spans form a row, and the others number the rows."""
+    """Reduce to `scatter_rows`: the axes that every window spans form a row, and the others index the rows."""
     shape, grid_rank = xs[0].shape, fits.rank
     window: Shape = updates[0].shape[grid_rank:]
     spanned = [axis for axis, size in enumerate(shape) if window[axis] == size]
@@ -121,7 +116,7 @@ def scatter_rows(body: Combiner, tables: Values, row: Value, updates: Values, un
             return [b.gather(b.concatenate(pair, 0), source) for pair in zip(tables, updates)]
         new = body(*tables, *(b.gather(x, writer) for x in updates))
         return [b.where(touched(), after, before) for after, before in zip(new, tables)]
-    if not dims.at_most(1, row.size):  # the loop needs a trip, so it gets an update that is dropped
+    if not dims.at_most(1, row.size):  # the loop needs an iteration, so add an update that is dropped
         row, updates = b.pad_axis(row, 0, 0, 1, count), [b.pad_axis(x, 0, 0, 1) for x in updates]
     order = ops.TopK(~row, k=row.size)
     row, updates = b.gather(row, order), [b.gather(x, order) for x in updates]
@@ -129,7 +124,7 @@ def scatter_rows(body: Combiner, tables: Values, row: Value, updates: Values, un
 
 
 def _running(body: Combiner, tables: Values, row: Value, updates: Values) -> Values:
-    """What its row holds after each update. Those of one row follow each other, so the loop carries only that row."""
+    """The value of its row after each update. Updates are sorted by row, so the loop carries only one row."""
     count = len(tables)
     is_first = b.not_equal(row, b.pad_axis(row, 0, 1, -1, -1))
     originals = [b.gather(x, b.minimum(row, x.shape[0] - 1)) for x in tables]

@@ -1,4 +1,4 @@
-"""Constants, and ops that rearrange elements. Each dynamic form is its static one, on symbolic sizes."""
+"""Constants, and ops that rearrange elements. Each dynamic op is lowered as its static form, on symbolic sizes."""
 
 from collections.abc import Sequence
 

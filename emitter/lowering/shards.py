@@ -16,17 +16,12 @@ from jax2tflite.emitter.lowering.refusals import why_not
 from jax2tflite.emitter.lowering.registry import Mesh, Region, Regions, Unlowerable, lowers
 
 Cut = tuple[int, str]
-"""An axis of an array, and a mesh axis that divides it. Of several for one axis, the major one comes first."""
+"""An array axis, and a mesh axis that shards it. Of several for one array axis, the major one comes first."""
 
 
 @lowers("sdy.manual_computation")
 def manual_computation(
-    *operands: Value,
-    in_shardings: Any,
-    out_shardings: Any,
-    manual_axes: Any,
-    mesh: Mesh,
-    regions: Regions,
+    *operands: Value, in_shardings: Any, out_shardings: Any, manual_axes: Any, mesh: Mesh, regions: Regions
 ) -> list[Value]:
     inputs, outputs = (
         [sdy.TensorShardingAttr(each) for each in sdy.TensorShardingPerValueAttr(side).shardings]
@@ -45,7 +40,7 @@ def manual_computation(
         return x
 
     def joined(cuts: Sequence[Cut], xs: Values, device: int) -> Value:
-        """Along a mesh axis that does not divide a result, the devices agree on it."""
+        """Concatenate the shards. Along a mesh axis that does not shard it, a result is replicated."""
         if not cuts:
             return xs[device]
         (axis, name), *rest = cuts
@@ -99,7 +94,7 @@ def _rows(groups: Any, mesh: Mesh) -> Array:
 
 
 def _in_groups(operands: Values, mesh: Mesh, groups: Any, rule: Callable[[Values, int], Value]) -> list[Value]:
-    """`rule` takes the operands of a device's group, and its place in that."""
+    """`rule` takes the operands of a device's replica group, and the device's rank in that group."""
     places = {int(device): (group, place) for group in _rows(groups, mesh) for place, device in enumerate(group)}
 
     def of_device(xs: Values, device: int) -> Value:
@@ -149,9 +144,7 @@ def collective_broadcast(x: Value, *, replica_groups: Any, mesh: Mesh) -> Value:
 @lowers("collective_permute")
 def collective_permute(x: Value, *, source_target_pairs: Array, mesh: Mesh) -> Value:
     sources = {int(target): int(source) for source, target in source_target_pairs.reshape(-1, 2)}
-    return _exchanged(
-        x, mesh, lambda xs, device: xs[sources[device]] if device in sources else b.full(x.shape, 0, x.dtype)
-    )
+    return _exchanged(x, mesh, lambda xs, to: xs[sources[to]] if to in sources else b.full(x.shape, 0, x.dtype))
 
 
 @lowers("partition_id")

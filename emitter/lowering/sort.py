@@ -1,4 +1,4 @@
-"""Sorting and selection. TOPK_V2 is stable, so one pass of it for each key sorts."""
+"""Sorting and top-k. TOPK_V2 is stable, so one pass for each key, from minor to major, sorts."""
 
 from jax2tflite.emitter.ir import I32, Dim, Value, Values, b, dims, dtypes, ops, substitute
 from jax2tflite.emitter.ir.ops import And, Equal, Less, Or
@@ -61,7 +61,7 @@ def _keys(precedes: Combiner, xs: Values) -> list[Value] | None:
 
 
 def _elements_after(precedes: Combiner, xs: Values) -> Value:
-    """A key for any comparator, from all pairs."""
+    """A sort key for any comparator: how many elements each one precedes, by comparing all pairs."""
     (table,) = precedes(*(b.expand_dims(x, -1) for x in xs), *(b.expand_dims(x, -2) for x in xs))
     return b.reduce(ops.Sum, b.cast(b.broadcast_to(table, (*xs[0].shape, xs[0].shape[-1])), I32), [-1])
 

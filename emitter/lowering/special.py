@@ -42,7 +42,7 @@ _JAX_DIGAMMAS = {
 
 
 def _fitted(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
-    """The coefficients of the polynomial that meets `function` at Chebyshev's points."""
+    """The coefficients of the polynomial that interpolates `function` at the Chebyshev points."""
     series = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, [low, high])
     return list(series.convert(kind=np.polynomial.Polynomial).coef[::-1])
 
@@ -109,7 +109,7 @@ def digamma_function(body: Region, *operands: Value) -> list[Value] | None:
 def _instead_of(
     body: Region, operands: Sequence[Value], lowering: Callable[[Value], Value], known: Set[str]
 ) -> list[Value] | None:
-    """The recipe, if the body is one of JAX's own, op for op and constant for constant."""
+    """The result of `lowering`, if the body is one of JAX's own, op for op and constant for constant."""
     if not operands or operands[-1].dtype not in (dtypes.F32, dtypes.F64):
         return None
     *leading, x = operands

@@ -29,7 +29,7 @@ def padded(x: Value, moves: Sequence[Slide], fill: Operand) -> Value:
 
 
 def padded_for_kernel(x: Value, moves: Sequence[Slide], fill: Operand) -> tuple[Value, str]:
-    """An image with as much padding as a kernel cannot do itself, and the kernel's own."""
+    """The image with any padding that the kernel cannot apply, and the kernel's padding mode: SAME or VALID."""
     x = b.dilate(x, [1, *(move.base_dilation for move in moves), 1], fill)
     if any(move.low != 0 or move.high != 0 for move in moves) and all(map(Slide.is_same, moves, x.shape[1:3])):
         return x, "SAME"
@@ -37,7 +37,7 @@ def padded_for_kernel(x: Value, moves: Sequence[Slide], fill: Operand) -> tuple[
 
 
 def unfold(x: Value, axis: int, move: Slide, count: Dim) -> Value:
-    """Of an axis that is already padded, make two: the window, and the place in it."""
+    """Split an axis that is already padded into two: the window, and the offset within it."""
     return b.gather(x, b.iota(count, 0, 2) * move.stride + b.iota(move.size, 1, 2) * move.dilation, axis)
 
 
@@ -95,7 +95,7 @@ def _reduce_windows(body: Combiner, xs: Values, initial: Values, moves: Sequence
 
 
 def _cumulative(moves: Sequence[Slide], shape: Shape) -> tuple[int, bool] | None:
-    """If each window holds an element and all before it or after it, the axis, and whether it is after."""
+    """If the windows describe a cumulative op, its axis and whether it is reversed."""
     moving = [axis for axis, move in enumerate(moves) if move != Slide()]
     if len(moving) == 1:
         length = shape[moving[0]]
@@ -106,7 +106,7 @@ def _cumulative(moves: Sequence[Slide], shape: Shape) -> tuple[int, bool] | None
 
 
 def _pooled(op: type[Value], x: Value, moves: Sequence[Slide]) -> Value:
-    """A commutative op can take the axes separately."""
+    """Pool by a commutative op, which is separable along the axes."""
     moving = [axis for axis, move in enumerate(moves) if move != Slide()]
     has_kernel = dtypes.is_float(x.dtype) and op in (ops.Add, ops.Maximum, ops.Minimum)
     plain = [axis for axis in moving if has_kernel and _fits_kernel(moves[axis])]
@@ -157,7 +157,7 @@ def select_and_scatter(
     window_strides: Any = None,
     padding: Any = None,
 ) -> Value:
-    """Each window chooses an element, to which its own element of `source` goes."""
+    """Each window selects one of its elements, and scatters its own element of `source` there."""
     keeps, combine = regions
     if 0 in x.shape or 0 in source.shape:
         return b.broadcast_to(initial, x.shape)
@@ -168,7 +168,7 @@ def select_and_scatter(
         op, extreme = (ops.Argmax, ops.Maximum) if test.x is new else (ops.Argmin, ops.Minimum)
         elements = windows(x, moves, ops.identity(extreme, x.dtype))
         best = b.take_along_axis(elements, b.expand_dims(op(elements, 0), 0), 0)
-        # Places rise within a window and padding has the highest, so the least is the first real one.
+        # Indices rise within a window and padding has the highest, so the least is the first real element.
         chosen = b.reduce(ops.Min, b.where(b.equal(elements, best) | b.is_nan(elements), places, x.size), [0])
     else:
 

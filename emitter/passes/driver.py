@@ -32,10 +32,10 @@ class Pass:
     name: str
     needs: Stage
     transform: Callable[..., Any]
-    """From a program to a program. It may take `options` as a keyword."""
+    """Maps a program to a program. It may take `options` as a keyword."""
     when: Callable[[Options], object] = lambda _: True
     leaves: Stage | None = None
-    """If not the stage that it needs."""
+    """The stage after the pass, if that differs from `needs`."""
     jointly: bool = False
     """Whether `transform` takes and gives all of a model's programs at once."""
 
@@ -46,16 +46,15 @@ class Pass:
 
 
 def run(passes: Sequence[Pass], programs: Sequence[Program], options: Options) -> list[Program]:
-    """Those of the passes that apply, in order, on the programs of one model."""
+    """Run the passes whose `when` holds, in order, on the programs of one model."""
     stage, debug = passes[0].needs, os.environ.get(DEBUG)
     applying = (each for each in passes if each.when(options))
     for is_simplified, group in itertools.groupby(applying, lambda each: each.needs.is_simplified):
         with contextlib.nullcontext() if is_simplified else workspace(simplifying=False):
             for each in group:
                 if each.needs is not stage:
-                    raise BrokenGraph(
-                        f"The pass {each.name!r} needs {each.needs.name} programs, not {stage.name} ones."
-                    )
+                    message = f"The pass {each.name!r} needs {each.needs.name} programs, not {stage.name} ones."
+                    raise BrokenGraph(message)
                 before, started, stage = programs, time.perf_counter(), each.leaves or stage
                 try:
                     programs = each(programs, options)
@@ -63,13 +62,9 @@ def run(passes: Sequence[Pass], programs: Sequence[Program], options: Options) -
                     raise BrokenGraph(f"The pass {each.name!r} failed: {error}") from error
                 if debug and debug != "1":
                     _dump(each.name, programs, time.perf_counter() - started, Path(debug))
-                is_changed = each.leaves or any(map(operator.is_not, programs, before))
-                if (
-                    debug
-                    and is_changed
-                    and (violation := next(itertools.chain(*map(stage.violations, programs, before)), None))
-                ):
-                    raise BrokenGraph(f"The pass {each.name!r} left a graph that is not {stage.name}: {violation}.")
+                if debug and (each.leaves or any(map(operator.is_not, programs, before))):
+                    for violation in itertools.chain(*map(stage.violations, programs, before)):
+                        raise BrokenGraph(f"The pass {each.name!r} left a graph that is not {stage.name}: {violation}.")
     return list(programs)
 
 
@@ -80,5 +75,5 @@ def _dump(name: str, programs: Sequence[Program], seconds: float, folder: Path) 
 
 
 def is_fast(options: Options) -> bool:
-    """Fused kernels have their own ways with NaN and infinity, and without XNNPACK, many kernels clamp infinity."""
+    """Whether `numerics` allows rewrites that may treat NaN and infinity differently, as many fused kernels do."""
     return options.numerics == "fast"

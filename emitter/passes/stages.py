@@ -1,4 +1,4 @@
-"""The stages of a program, each with the graphs that are legal in it, and the verifier."""
+"""The stages of compilation, each with the checks that its graphs must pass: the IR verifier."""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
@@ -8,7 +8,7 @@ from jax2tflite.emitter.ir.dtypes import CARRIERS
 from jax2tflite.emitter.tflite import kernel_for
 
 Check = Callable[[Value], str | None]
-"""What is wrong with a value, if anything."""
+"""Returns what is wrong with a value, or None."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,10 +16,10 @@ class Stage:
     name: str
     checks: Sequence[Check] = ()
     is_simplified: bool = True
-    """If not, the passes that need it run without simplification, which would undo them."""
+    """False if this stage's passes run without simplification, which would undo them."""
 
     def violations(self, program: Program, before: Program) -> Iterator[str]:
-        """`before` is the program that this one was made of."""
+        """What is wrong with `program`, which a pass made from `before`."""
         for name, old in before.outputs.items():
             if (x := program.outputs[name]).dtype != old.dtype or not dims.may_equal(x.shape, old.shape):
                 yield f"the output {name} was {old}, and is {x}"
@@ -44,7 +44,7 @@ def _unfitted(node: Value) -> str | None:
 
 
 def _has_legal_types(node: Value) -> str | None:
-    """Other types are only stored, moved, and converted at the model's edge."""
+    """Types other than the carriers may only be stored, moved, and converted for the model's inputs and outputs."""
     is_passive = isinstance(node, ops.Movement | ops.Cast | ops.Bitcast | ops.Part | ops.ShapeOf)
     is_foreign = node.inputs and not is_passive and any(x.dtype not in CARRIERS for x in (node, *node.inputs))
     return "computes in a type that is no carrier" if is_foreign else None

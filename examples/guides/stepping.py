@@ -15,7 +15,7 @@ class Stepper:
         self.kept, self.position = {}, 0
 
     def call(self, signature, **arrays):
-        """The buffers of its outputs, by name."""
+        """Runs a signature, and returns its output buffers by name."""
         model, inputs = self.model, {}
         for name, details in model.get_input_tensor_details(signature).items():
             if name in arrays:

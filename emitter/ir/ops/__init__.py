@@ -1,7 +1,7 @@
 """The ops of the graph: each one's operands, attributes, type rule and, where it can be folded, meaning in NumPy.
 
 Here every op takes any type and rank, and NaN propagates. The passes narrow that to what TFLite's kernels do.
-The caller guarantees what is marked "requires".
+A docstring's "requires" marks a precondition, which the caller must guarantee.
 """
 
 from jax2tflite.emitter.ir.ops.control import *

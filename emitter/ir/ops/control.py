@@ -1,4 +1,4 @@
-"""Loops and branches. Their parts are ordinary inputs, and may use any outer value."""
+"""Loops and branches. Their conditions and bodies are ordinary inputs, and may use any outer value."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,11 +9,11 @@ from jax2tflite.emitter.ir.value import Type, Value
 
 
 class Control(Value):
-    """It has no value of its own: a `Result` picks each of its results."""
+    """A control-flow op has no value of its own: a `Result` picks each of its results."""
 
     @property
     def alternatives(self) -> tuple[Sequence[Value], Sequence[Value]]:
-        """Each result is one of two values."""
+        """The two candidates for each result: a loop's initial and next values, or those of two branches."""
         raise NotImplementedError
 
     def infer(self) -> Type:
@@ -26,7 +26,7 @@ class Control(Value):
 
 
 class While(Control):
-    """`condition` and `following` are functions of the variables."""
+    """`condition` and `following`, the values for the next iteration, are functions of `variables`."""
 
     initial: tuple[Value, ...]
     variables: tuple[Value, ...]
@@ -42,7 +42,7 @@ class While(Control):
 
 
 class If(Control):
-    """It computes only what the chosen side alone needs."""
+    """A value that only one branch needs is computed only if that branch is taken."""
 
     condition: Value
     if_true: tuple[Value, ...]
@@ -64,7 +64,7 @@ class Result(Value):
 
 
 class Exchange(Value):
-    """What a device of a mesh makes of every device's `x`. None is left once `meshes.on_first_device` has run."""
+    """A collective: `rule` gives a device's result from all devices' `x`. `meshes.on_first_device` removes it."""
 
     x: Value
     shape: Shape

@@ -1,4 +1,4 @@
-"""Ops that treat each element alone. Their operands are scalars or have one rank, and broadcast."""
+"""Elementwise ops. Their operands are scalars or have the same rank, and broadcast."""
 
 import math
 from typing import Any, ClassVar, TypeAlias
@@ -39,7 +39,7 @@ class Binary(Elementwise):
 
 
 class Arithmetic(Binary, keeps_nan=_ALWAYS):
-    """One whose kernel can apply an activation too. With one, it is `Activated`."""
+    """A binary op whose kernel can fuse an activation. The fused op is `Activated`."""
 
 
 class Comparison(Binary):
@@ -88,7 +88,7 @@ class Imag(Part, numpy=np.imag): ...
 class Add(Arithmetic, numpy=np.add, is_commutative=True): ...
 class Sub(Arithmetic, numpy=np.subtract): ...
 class Mul(Arithmetic, numpy=np.multiply, is_commutative=True): ...
-# On integers these three require a divisor that is not 0, nor -1 under the least integer. `Div` truncates.
+# On integers these three require that the divisor is not 0, nor -1 with the least integer. `Div` truncates.
 class Div(Arithmetic, numpy=_divide): ...
 class FloorDiv(Binary, numpy=np.floor_divide, keeps_nan=_ALWAYS): ...
 class FloorMod(Binary, numpy=np.mod, keeps_nan=_ALWAYS): ...
@@ -110,19 +110,19 @@ class LessEqual(Comparison, numpy=np.less_equal): ...
 # fmt: on
 
 Activation: TypeAlias = type[Relu | Relu6]
-"""What a kernel can apply to its own result."""
+"""The activations that a kernel can fuse."""
 Monoid: TypeAlias = Add | Mul | Maximum | Minimum | And | Or | Xor
 
 
 def identity(op: type[Value], dtype: DType) -> Any:
-    """The number that a `Monoid` leaves its other operand unchanged with."""
+    """The identity element of a `Monoid`."""
     least, greatest = dtypes.limits(dtype) if op in (Maximum, Minimum) else (None, None)
     all_ones = np.array(-1).astype(dtype).item() if op is And else None
     return {Add: 0, Or: 0, Xor: 0, Mul: 1, And: all_ones, Maximum: least, Minimum: greatest}[op]
 
 
 class Activated(Binary, keeps_nan=_ON_CPUS):
-    """activation(arithmetic(x, y)) in one kernel. It is an op of its own, so that no pattern takes it for plain."""
+    """activation(arithmetic(x, y)) in one kernel. As a separate op, it cannot be matched as bare arithmetic."""
 
     arithmetic: type[Arithmetic]
     activation: Activation
@@ -175,7 +175,7 @@ class Complex(Binary):
 
 
 class Cast(Unary, keeps_nan=_ALWAYS):
-    """From float to integer it truncates and saturates, and NaN gives 0."""
+    """A cast from float to integer truncates and saturates, and turns NaN into 0."""
 
     dtype: DType
 
@@ -195,7 +195,7 @@ class Cast(Unary, keeps_nan=_ALWAYS):
 
 
 class Bitcast(Value, keeps_nan=_ALWAYS):
-    """A narrower type adds a last axis, and a wider one takes it away."""
+    """A bitcast to a narrower type adds a last axis, and one to a wider type removes it."""
 
     x: Value
     dtype: DType

@@ -15,12 +15,12 @@ from jax2tflite.emitter.ir.windows import Slide
 
 
 class MatrixProduct(Value, keeps_nan=KeepsNan.ALWAYS):
-    """Both operands have one rank, and their batch axes broadcast."""
+    """Both operands have the same rank, and their batch axes broadcast."""
 
     x: Value
     y: Value
     summed_axis: ClassVar[int]
-    """Of `y`."""
+    """The contracting axis of `y`."""
 
     def infer(self) -> Type:
         x, y = self.inputs
@@ -57,7 +57,7 @@ class Layer(Value, keeps_nan=KeepsNan.ALWAYS):
 
     @property
     def fan_in(self) -> Dim:
-        """How many products each of its results sums, at most."""
+        """The most products that are summed for one element of the result."""
         return dims.product(dims.replaced(self.weights.shape, self.output_axis))
 
 
@@ -99,7 +99,7 @@ class Convolution(Windowed, Layer): ...
 
 
 class Conv(Convolution):
-    """It has groups if the filter has fewer input channels than the image."""
+    """A convolution, which is grouped if the filter has fewer input channels than the image."""
 
 
 class DepthwiseConv(Convolution, output_axis=3):
@@ -117,14 +117,14 @@ class TransposedConv(Layer, Sized, kw_only=True):
 
 
 class Pool(Windowed):
-    """It is never dilated. With SAME padding, it counts only the elements inside the image."""
+    """A pool is never dilated. With SAME padding, it counts only the elements inside the image."""
 
     x: Value
     window: Shape
 
 
 class ResizeImage(Sized, keeps_nan=KeepsNan.ALWAYS):
-    """It samples at the centres of pixels."""
+    """A resize with half-pixel centres."""
 
     x: Value
     image: Shape
@@ -142,7 +142,7 @@ class AveragePool(Pool): ...
 
 
 class Resize(Value):
-    """Stands for a `ResizeImage`, with any rank and layout, until the passes have settled which axes change."""
+    """A `ResizeImage` of any rank and layout, used until the passes have determined which axes change."""
 
     x: Value
     shape: Shape

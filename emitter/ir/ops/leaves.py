@@ -1,4 +1,4 @@
-"""Values that are given, and values that only sizes decide."""
+"""The graph's leaves: inputs, loop variables, constants, and values that depend only on shapes."""
 
 from typing import Any
 
@@ -16,22 +16,22 @@ class Placeholder(Value, is_distinct=True):
 
 
 class Input(Placeholder):
-    """Of the program."""
+    """An input of the program."""
 
 
 class Unknown(Placeholder):
-    """Stands for the result of an op that was refused, so that the ops after it can be tried too."""
+    """A placeholder for the result of an unsupported op, so that the ops after it can be checked too."""
 
 
 class Variable(Placeholder):
-    """Of a loop."""
+    """A loop-carried variable."""
 
     def free_variables(self) -> frozenset[Value]:
         return frozenset([self])
 
 
 class Constant(Value, is_constant=True, is_distinct=True):
-    """`constant` makes one of an array. A large one that is derived from others has the op that derives it instead."""
+    """`source` is an array or, for a large constant that is folded lazily, the op that computes it."""
 
     source: Array | Value
 
@@ -40,7 +40,7 @@ class Constant(Value, is_constant=True, is_distinct=True):
 
     @property
     def known(self) -> Array:
-        """What is derived is computed anew each time."""
+        """A lazily folded constant is recomputed on each access."""
         return compute(x, *(each.data for each in x.inputs)) if isinstance(x := self.source, Value) else x
 
     @property
@@ -49,7 +49,7 @@ class Constant(Value, is_constant=True, is_distinct=True):
 
 
 class Sizes(Value):
-    """Integers, of which some are symbolic dimensions."""
+    """A tensor of integers, of which some are symbolic dimensions."""
 
     sizes: Shape
     shape: Shape
@@ -61,7 +61,7 @@ class Sizes(Value):
 
 
 class Sized(Value, kw_only=True):
-    """An op whose kernel takes as tensors some sizes that the attributes hold. The last pass adds them."""
+    """An op whose kernel takes some of its size attributes as tensors. The last pass adds those operands."""
 
     size_operands: tuple[Value, ...] = ()
 

@@ -1,4 +1,4 @@
-"""Ops that only move elements."""
+"""Data movement ops, which rearrange elements without computing on them."""
 
 from collections.abc import Iterable
 from typing import Any, ClassVar
@@ -13,7 +13,7 @@ from jax2tflite.emitter.ir.value import Array, KeepsNan, Type, Value
 
 class Movement(Value, keeps_nan=KeepsNan.ALWAYS):
     moved: ClassVar[int | None] = 1
-    """How many of its first inputs hold the elements, if not all."""
+    """How many leading inputs supply elements, as opposed to indices or sizes. None means all."""
 
     @property
     def sources(self) -> tuple[Value, ...]:
@@ -61,7 +61,7 @@ class Broadcast(Movement, Sized, numpy=np.broadcast_to):
 
 
 class Tile(Broadcast):
-    """The same by another kernel, whose operand has the result's rank."""
+    """A broadcast that uses the TILE kernel. Its operand has the result's rank."""
 
 
 class Transpose(Movement, numpy=lambda x, order: x.transpose(order)):
@@ -94,7 +94,7 @@ class Slice(Movement, Sized):
 
     @property
     def end_mask(self) -> int:
-        """A bit for each axis of symbolic length that it keeps to its end."""
+        """STRIDED_SLICE's mask: a bit for each axis of symbolic length that is kept up to its end."""
         ends = enumerate(zip(self.x.shape, self.stop))
         return sum(1 << axis for axis, (size, stop) in ends if dims.is_symbolic(stop) and stop == size)
 

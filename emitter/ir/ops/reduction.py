@@ -33,7 +33,7 @@ class Reduction(Value):
 class Segments(Sized):
     """Row i of the result combines the rows whose segment is i. Requires segments in range.
 
-    A row that nothing falls in is 0 for a sum and 1 for a product, and is otherwise unspecified.
+    An empty segment gives 0 for a sum and 1 for a product, and is otherwise unspecified.
     """
 
     x: Value
@@ -54,10 +54,10 @@ class Segments(Sized):
 
 
 class Scatter(Value):
-    """Combines windows into `x`, in order. Only a loop's writes take this form, until the passes on loops are done.
+    """Combines windows into `x`, in order. It represents only writes in loops, and only until the loop passes end.
 
-    `fits` says which windows count, and each of `starts` where they lie along one of `axes`. `updates` has their shape,
-    and then a window's.
+    `fits` masks the windows, and each of `starts` gives their positions along one of `axes`. The shape of `updates`
+    is that of `fits`, followed by that of a window.
     """
 
     x: Value
@@ -77,7 +77,7 @@ class Scatter(Value):
 
 
 class Position(Value):
-    """The index of the first extreme, or of the first NaN. The axis goes."""
+    """Argmax or argmin: the index of the first extreme, or of the first NaN. The axis is dropped."""
 
     x: Value
     axis: int
@@ -91,7 +91,7 @@ class Position(Value):
 
 
 class AlongRows(Value, keeps_nan=KeepsNan.ON_CPUS):
-    """Along the last axis."""
+    """A softmax or log-softmax along the last axis."""
 
     x: Value
 
@@ -129,7 +129,7 @@ class Cumsum(Value, keeps_nan=KeepsNan.ALWAYS):
 
 
 class TopK(Sized):
-    """The indices of the k largest along the last axis, earlier ones first among equals. Requires no NaN."""
+    """The indices of the k largest along the last axis, with ties in index order. Requires no NaN."""
 
     x: Value
     k: Dim

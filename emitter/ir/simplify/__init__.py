@@ -1,4 +1,4 @@
-"""The rules that are tried on each value as it is made."""
+"""Constant folding and algebraic simplification, applied to each value as it is created."""
 
 import contextlib
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from jax2tflite.emitter.ir.value import WORKSPACE, Workspace
 
 @contextlib.contextmanager
 def workspace(*, simplifying: bool = True) -> Iterator[None]:
-    """Values are built inside one of these. Legalization turns `simplifying` off, since that would undo its work."""
+    """The context in which values are built. The last passes turn `simplifying` off, since it would undo them."""
     minimal = Rules(folding.empty, folding.fold_constant, movement.simplify_reshape)
     token = WORKSPACE.set(Workspace((Rules(folding, arithmetic, movement) if simplifying else minimal).first))
     try:

@@ -1,4 +1,4 @@
-"""Identities of elementwise ops. Each is exact, for NaN and infinity too."""
+"""Algebraic identities of elementwise ops. Each is exact, for NaN and infinity too."""
 
 import operator
 from collections.abc import Callable
@@ -20,7 +20,7 @@ def _broadcast_like(x: Value, node: Value) -> Value:
 
 
 def _compact(x: Value) -> Value:
-    """The least that broadcasts to `x`."""
+    """The smallest value that broadcasts to `x`."""
     if isinstance(x, Broadcast):
         x = x.x
     if x.is_constant and x.is_small and x.size > 1 and x.data.tobytes() == x.data.flat[:1].tobytes() * x.size:
@@ -30,7 +30,7 @@ def _compact(x: Value) -> Value:
 
 @rule
 def sink_broadcast(node: ops.Elementwise) -> Value | None:
-    """f(broadcast(x), y) is broadcast(f(x, y)), and that broadcast mostly has nothing left to do."""
+    """f(broadcast(x), y) is broadcast(f(x, y)). The outer broadcast usually turns out to be redundant."""
     inputs = tuple(map(_compact, node.inputs))
     return _broadcast_like(node.on(inputs), node) if inputs != node.inputs else None
 

@@ -1,4 +1,4 @@
-"""Makes constants of what only constants decide, unless that would make the file much larger."""
+"""Constant folding, except where it would make the file much larger."""
 
 from typing import cast
 
@@ -36,9 +36,9 @@ def fold_constant(node: Value) -> Value | None:
         case ops.Iota():
             return constant(compute(node)) if node.is_small else None
         case ops.Max(x) | ops.Min(x) if x.size == 0:
-            return None  # NumPy has no answer, and a later rule has
+            return None  # NumPy raises an error here, and `simplify_reduction` handles it
         case Transpose() | Slice() | Reshape() if isinstance(node.x, Constant) and _is_uniform(node.x.source):
-            # Views go first. There two transposes cancel, and a slice of a stack does not compute the whole stack.
+            # Apply the view before the lazy op, so that transposes cancel and a slice computes only its own part.
             source = cast(Value, node.x.source)
             moved = type(source)(*(node.replace(x=x) if x.rank else x for x in source.inputs), **source.attributes)
             is_foldable = isinstance(moved, ops.Elementwise) and all(x.is_constant for x in moved.inputs)
@@ -60,7 +60,7 @@ def materialize_filter(node: ops.Layer) -> Value | None:
 
 
 def _has_constant_inputs(node: Value) -> bool:
-    """Other rules move a broadcast past most ops. A concatenation has to take it as it is."""
+    """Other rules sink a broadcast past most ops. They cannot for a concatenation, which therefore folds it."""
     takes_broadcasts = isinstance(node, Concatenate) and node.is_small
     return all((x.x if takes_broadcasts and isinstance(x, Broadcast) else x).is_constant for x in node.inputs)
 
@@ -70,7 +70,7 @@ def _is_uniform(source: Value | Array) -> bool:
 
 
 def _is_view(node: Value) -> bool:
-    """Whether NumPy gives it without a copy."""
+    """Whether NumPy computes `node` without a copy."""
     if not isinstance(node, _View) or not isinstance(node.x, Constant) or isinstance(node.x.source, Value):
         return False
     try:

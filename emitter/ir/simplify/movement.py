@@ -1,4 +1,4 @@
-"""Identities of the ops that move elements. Broadcasts go last, to end up implicit."""
+"""Identities of data movement ops. Broadcasts sink towards the outputs, to end up implicit."""
 
 import operator
 
@@ -10,11 +10,6 @@ from jax2tflite.emitter.ir.dims import Dim
 from jax2tflite.emitter.ir.ops import Broadcast, Concatenate, Gather, Reshape, Reverse, Slice, Transpose
 from jax2tflite.emitter.ir.rewrite import rule
 from jax2tflite.emitter.ir.value import Value
-
-
-def _before_broadcast(x: Value) -> Value | None:
-    """What `x` is a broadcast of, at the same rank."""
-    return b.reshape(x.x, x.compact) if isinstance(x, Broadcast) else None
 
 
 @rule
@@ -37,7 +32,7 @@ def simplify_reshape(node: Reshape) -> Value | None:
 
 @rule
 def reshape_of_broadcast(node: Reshape) -> Value | None:
-    if not (source := _before_broadcast(node.x)):
+    if not (source := b.broadcast_source(node.x)):
         return None
     shape = list(node.shape)
     for old, new in dims.reshape_groups(node.x.shape, node.shape):
@@ -68,7 +63,7 @@ def simplify_transpose(node: Transpose) -> Value | None:
         return b.transpose(x.x, (x.order[axis] for axis in order))
     if sum(size != 1 for size in x.shape) <= 1:
         return b.reshape(x, node.shape)
-    return (source := _before_broadcast(x)) and b.broadcast_to(b.transpose(source, order), node.shape)
+    return (source := b.broadcast_source(x)) and b.broadcast_to(b.transpose(source, order), node.shape)
 
 
 @rule
@@ -78,7 +73,7 @@ def simplify_reverse(node: Reverse) -> Value | None:
             return x
         case Reverse(x, node.axis):
             return x
-    return (source := _before_broadcast(node.x)) and b.broadcast_to(b.reverse(source, node.axis), node.shape)
+    return (source := b.broadcast_source(node.x)) and b.broadcast_to(b.reverse(source, node.axis), node.shape)
 
 
 @rule
@@ -94,7 +89,7 @@ def simplify_slice(node: Slice) -> Value | None:
         strides = [inner * outer for inner, outer in zip(x.step, step)]
         last = [a + (size - 1) * stride + 1 for a, size, stride in zip(first, node.shape, strides)]
         return b.slice_(x.x, first, last, strides)
-    if source := _before_broadcast(x):
+    if source := b.broadcast_source(x):
         kept = [(0, 1, 1) if size == 1 else cut for size, cut in zip(source.shape, zip(start, stop, step))]
         return b.broadcast_to(b.slice_(source, *zip(*kept)), node.shape)
     return None
@@ -127,9 +122,8 @@ def simplify_pad(node: ops.Pad) -> Value | None:
         case x if x.size == 0 or (x.scalar is not None and x.scalar == node.fill.scalar):
             return b.broadcast_to(node.fill, node.shape)
         case ops.Pad(x, node.fill, low, high):
-            return ops.Pad(
-                x, node.fill, tuple(map(operator.add, low, node.low)), tuple(map(operator.add, high, node.high))
-            )
+            low, high = tuple(map(operator.add, low, node.low)), tuple(map(operator.add, high, node.high))
+            return ops.Pad(x, node.fill, low, high)
 
 
 @rule
@@ -160,11 +154,11 @@ def update_of_a_fill(node: ops.UpdateSlice) -> Value | None:
 @rule
 def gather_of_repeats(node: Gather) -> Value | None:
     x, index, axis = node.x, node.index, node.axis
-    if (row := _before_broadcast(x) or x).shape[axis] == 1:
+    if (row := b.broadcast_source(x) or x).shape[axis] == 1:
         return b.broadcast_to(b.reshape(row, dims.replaced(row.shape, axis, *(1,) * index.rank)), node.shape)
-    if source := _before_broadcast(index):
+    if source := b.broadcast_source(index):
         return b.broadcast_to(node.replace(index=source), node.shape)
-    if source := _before_broadcast(x):
+    if source := b.broadcast_source(x):
         return b.broadcast_to(node.replace(x=source), node.shape)
     if isinstance(x, ops.Cast) and x.x.is_constant and x.x.dtype.name in ("int8", "uint8", "int16"):
         return b.cast(node.replace(x=x.x), x.dtype)
@@ -205,7 +199,7 @@ def simplify_reduction(node: ops.Reduction) -> Value | None:
         return x
     if x.size == 0 and node.repeats:
         return b.full(node.shape, ops.identity(node.repeats, x.dtype), x.dtype)
-    source, counts_repeats = _before_broadcast(x), isinstance(node, ops.Sum | ops.Product)
+    source, counts_repeats = b.broadcast_source(x), isinstance(node, ops.Sum | ops.Product)
     if source and (not counts_repeats or all(source.shape[axis] != 1 for axis in axes)):
         return b.broadcast_to(node.replace(x=source), node.shape)
     return node.replace(axes=axes)

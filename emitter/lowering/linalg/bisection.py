@@ -1,6 +1,6 @@
-"""The eigenvalues of large Hermitian matrices, and their vectors roughly, from the tridiagonal form.
+"""The eigenvalues and approximate eigenvectors of large Hermitian matrices, from the tridiagonal form.
 
-All values are narrowed down at once, by counting the negative pivots of the matrix less each of many shifts.
+All eigenvalues are bracketed at once, by Sturm counts: the negative pivots of A - shift * I, for many shifts.
 """
 
 import numpy as np
@@ -13,7 +13,7 @@ _LEAST_SQUARE, _LEAST_PIVOT = 1e-20, 1e-7
 
 
 def eigh(a: Value) -> tuple[Value, Value]:
-    """Orthonormal columns near the vectors, and the values in ascending order. The largest element should be 1."""
+    """Approximate orthonormal eigenvectors, and ascending eigenvalues. The largest element should be 1."""
     batch, size, _ = a.shape
     packed, *diagonals, taus = householder.tridiagonal(a, lower=True)
     middle, beside = (b.where(abs(x) < np.inf, x, 0) for x in diagonals)
@@ -31,7 +31,7 @@ def _values(middle: Value, below: Value, above: Value) -> Value:
     squares, points = b.maximum(below * below, _LEAST_SQUARE), _SECTIONS - 1
 
     def narrow(_: Value, low: Value, width: Value) -> list[Value]:
-        """Value k lies past each shift that has at most k values below it."""
+        """Eigenvalue k lies above each shift that has at most k eigenvalues below it."""
         width = width * (1 / _SECTIONS)
         shifts = b.reshape(low + width * b.cast(b.iota(points, 1, 3) + 1, F32), (batch, points * size))
 
@@ -48,7 +48,7 @@ def _values(middle: Value, below: Value, above: Value) -> Value:
 
 
 def _vectors(middle: Value, below: Value, above: Value, values: Value) -> Value:
-    """One step of inverse iteration. Equal values start from unrelated vectors, and so span their space."""
+    """One step of inverse iteration. Equal eigenvalues start from unrelated vectors, and so span their eigenspace."""
     batch, size = middle.shape
     shifted = b.expand_dims(middle, 1) - b.expand_dims(values, 2)
     start = b.broadcast_to(_noise(size), shifted.shape)
@@ -60,7 +60,7 @@ def _vectors(middle: Value, below: Value, above: Value, values: Value) -> Value:
 
 
 def _noise(size: Dim) -> Value:
-    """A square of scrambled numbers between -1 and 1."""
+    """A square matrix of pseudo-random numbers between -1 and 1."""
     x = b.iota(size * size) + 1
     for odd in (0x2545F491, 0x7FEB352D):
         x = (x ^ (x >> 15)) * odd

@@ -16,7 +16,7 @@ def _padding(size: Dim) -> Dim:
 
 
 def _padded(a: Value) -> Value:
-    """To whole panels, as a larger matrix of which `a` is a block and the other the identity."""
+    """Pad to whole panels, as the block-diagonal matrix of `a` and the identity."""
     batch, size, _ = a.shape
     whole = size + _padding(size)
     rest = b.where(b.iota(whole, 1, 3) >= size, m.identity(batch, whole, whole, a.dtype), 0)
@@ -30,9 +30,8 @@ def _by_panels(size: Dim, step: Callable[..., Values], state: Values) -> list[Va
 
 def _columns(a: Value, first: Value) -> Value:
     batch, height, width = a.shape
-    return b.reshape(
-        m.column(b.reshape(a, (batch, height, width // _PANEL, _PANEL)), first // _PANEL), (batch, height, _PANEL)
-    )
+    panels = b.reshape(a, (batch, height, width // _PANEL, _PANEL))
+    return b.reshape(m.column(panels, first // _PANEL), (batch, height, _PANEL))
 
 
 def _rows(a: Value, first: Value, count: Dim = _PANEL) -> Value:
@@ -98,7 +97,7 @@ def _substituted(a: Value, rhs: Value, lower: bool, unit: bool) -> Value:
     size = a.shape[1]
 
     def step(count: Value, rest: Value, x: Value) -> list[Value]:
-        # The other triangle spoils only those rows of `rest` that are done with.
+        # The other triangle corrupts only the rows of `rest` that are already solved.
         i = count if lower else -count + (size - 1)
         column = m.column(a, i)
         solved = m.row(rest, i) if unit else m.row(rest, i) / m.row(column, i)
@@ -113,7 +112,7 @@ def _pivot_size(x: Value) -> Value:
 
 
 def _swap(size: Dim, i: Value, other: Value) -> Value:
-    """The order, [batch, size], in which place `i` and the place `other`, [batch, 1], have changed over."""
+    """The permutation, [batch, size], that swaps position `i` with the position `other`, [batch, 1]."""
     places = b.iota(size, 1, 2)
     return b.where(b.equal(places, i), other, b.where(b.equal(places, other), i, places))
 
@@ -142,7 +141,7 @@ def lu(a: Value) -> list[Value]:
 
 
 def _lu_panel(panel: Value, first: Value) -> list[Value]:
-    """Its factors, its pivots, and the order in which it leaves the rows."""
+    """A panel's factors, its pivots, and the resulting permutation of the rows."""
     batch, height, width = panel.shape
     rows, columns, count = m.row_numbers(panel), m.column_numbers(panel), dims.minimum(height, width)
 
@@ -153,15 +152,11 @@ def _lu_panel(panel: Value, first: Value) -> list[Value]:
         column = m.column(a, k)
         multipliers = b.where(rows > j, column / m.or_one(m.row(column, j)), 0)
         a = a - multipliers * b.where(columns > k, m.row(a, j), 0)
-        return [
-            m.with_column(a, k, b.where(rows > j, multipliers, column)),
-            b.update_slice(pivots, best, (0, k)),
-            order,
-        ]
+        a = m.with_column(a, k, b.where(rows > j, multipliers, column))
+        return [a, b.update_slice(pivots, best, (0, k)), order]
 
-    return m.steps(
-        count, step, [panel, b.full((batch, count), 0, I32), b.broadcast_to(b.iota(height), (batch, height))]
-    )
+    unpermuted = b.broadcast_to(b.iota(height), (batch, height))
+    return m.steps(count, step, [panel, b.full((batch, count), 0, I32), unpermuted])
 
 
 def permutation(pivots: Value, size: Dim) -> Value:
@@ -181,7 +176,7 @@ def permutation(pivots: Value, size: Dim) -> Value:
 def solve_tridiagonal(rhs: Value, below: Value, middle: Value, above: Value, *, least: float = 0) -> list[Value]:
     """The solution and `info`, with partial pivoting. `below[0]` and `above[-1]` lie outside the matrix.
 
-    A pivot smaller than `least` is taken to be that.
+    A pivot smaller than `least` is replaced by `least`.
     """
     batch, size, width = rhs.shape
     if size == 0:

@@ -1,6 +1,6 @@
 """The Schur form and the eigenvectors of general matrices, by the QR iteration with Francis's double shifts.
 
-The shifts for a real matrix are LAPACK's, so its values mostly come in LAPACK's order. No order is promised.
+The shifts for a real matrix are LAPACK's, so its eigenvalues mostly come in LAPACK's order. No order is promised.
 """
 
 import numpy as np
@@ -49,7 +49,7 @@ def _reflected(t: Value, z: Value, reflector: householder.Reflector) -> tuple[Va
 
 
 def _to_hessenberg(t: Value, z: Value, first: Value, end: Operand) -> list[Value]:
-    """Clears these columns below the subdiagonal. That also chases a bulge out of the matrix."""
+    """Zero the columns from `first` to `end` below the subdiagonal. That also chases a bulge out of the matrix."""
 
     def step(j: Value, t: Value, z: Value) -> list[Value]:
         t, z = _reflected(t, z, householder.reflector(m.column(t, j), j + 1))
@@ -66,14 +66,14 @@ def _band(t: Value, down: int, right: int) -> Value:
 
 
 def _deflated(t: Value) -> Value:
-    """With zeros for what is negligible on the subdiagonal, or lies below it."""
+    """Deflation: zero the negligible elements of the subdiagonal, and all below it."""
     beside = absolute(_band(t, 0, 0)) + absolute(_band(t, 1, 1))
     matters = b.swap_last(absolute(_band(t, 1, 0)) > beside * _EPSILON + _NEGLIGIBLE)
     return b.where(m.row_numbers(t) <= m.column_numbers(t) + b.cast(matters, I32), t, 0)
 
 
 def _window(t: Value) -> tuple[Value, Value]:
-    """The first and the last row of the lowest block of three or more, or zeros if none is left."""
+    """The first and the last row of the lowest unreduced block of three or more rows, or zeros if none is left."""
     rows, joined = m.row_numbers(t), b.not_equal(_band(t, 1, 0), 0)
     high = b.reduce(ops.Max, b.where(joined & b.pad_axis(joined, 1, -1, 1), rows + 2, 0), [1], keepdims=True)
     return b.reduce(ops.Max, b.where(~joined & (rows < high), rows + 1, 0), [1], keepdims=True), high
@@ -91,10 +91,8 @@ def _shifted_column(t: Value, low: Value, high: Value, is_stuck: Value) -> Value
     if not dtypes.is_complex(t.dtype):  # of two real shifts, the one nearer the corner is taken twice
         centre, square = centre - _along(half, b.sqrt(b.maximum(square, 0))), b.minimum(square, 0)
     exceptional = b.cast(absolute(entry(0, 1)) + absolute(entry(1, 2)), t.dtype)
-    centre, square = (
-        b.where(is_stuck, corner + exceptional * 0.75, centre),
-        b.where(is_stuck, exceptional * exceptional * -0.4375, square),
-    )
+    centre = b.where(is_stuck, corner + exceptional * 0.75, centre)
+    square = b.where(is_stuck, exceptional * exceptional * -0.4375, square)
     rows = m.row_numbers(t)
     unit = b.cast(b.equal(rows, low) & (high > 0), t.dtype)
     once = b.where(rows >= low, b.matmul(t, unit) - centre * unit, 0)
@@ -102,12 +100,12 @@ def _shifted_column(t: Value, low: Value, high: Value, is_stuck: Value) -> Value
 
 
 def _along(x: Value, root: Value) -> Value:
-    """Of a root and its negative, the one that does not cancel `x`."""
+    """`root` or `-root`, whichever does not cancel when added to `x`."""
     return b.where(b.real(m.conjugate(x) * root) < 0, -root, root)
 
 
 def _with_standard_blocks(t: Value, z: Value) -> tuple[Value, Value]:
-    """Splits each block of two rows. If that takes complex numbers, and T is real, it makes the diagonal equal."""
+    """Split each 2 x 2 block. In a real T, a block with complex eigenvalues gets equal diagonal elements instead."""
     first, above, below, second = (_band(t, *at) for at in ((0, 0), (0, 1), (1, 0), (1, 1)))
     half, is_block = m.times(first - second, 0.5), b.not_equal(below, 0)
     square = half * half + above * below
@@ -123,7 +121,7 @@ def _with_standard_blocks(t: Value, z: Value) -> tuple[Value, Value]:
 
 
 def _rotated(t: Value, z: Value, cosine: Value, sine: Value, is_block: Value, splits: Value) -> tuple[Value, Value]:
-    """Each block's first vector becomes one along (cosine, sine). Columns say so, at the block's first row."""
+    """Rotate each block so that its first vector is along (cosine, sine). Those are given at its first row."""
     pair = b.concatenate([b.where(is_block, cosine, 1), b.where(is_block, sine, 0)], 2)
     pair = m.over(pair, b.reduce(ops.Max, absolute(pair), [2], keepdims=True))
     pair = m.over(pair, b.sqrt(m.squared_norm(pair, 2)))
@@ -138,7 +136,7 @@ def _rotated(t: Value, z: Value, cosine: Value, sine: Value, is_block: Value, sp
 
 @m.over_batch
 def values_of(t: Value) -> list[Value]:
-    """Of a Schur form. In a complex pair, the one above the real axis comes first."""
+    """The eigenvalues of a Schur form. In a complex pair, the one above the real axis comes first."""
     if dtypes.is_complex(t.dtype):
         return [m.diagonal(t)]
     height = b.sqrt(absolute(_band(t, 0, 1))) * b.sqrt(absolute(_band(t, 1, 0)))
@@ -147,7 +145,7 @@ def values_of(t: Value) -> list[Value]:
 
 @m.over_batch
 def eig(a: Value) -> list[Value]:
-    """The values, the left and the right vectors, and `info`."""
+    """The eigenvalues, the left and the right eigenvectors, and `info`."""
     factors = _balancing(a) if a.size != 0 else b.full((*a.shape[:2], 1), 1, F32)
     t, z, info = schur(m.over(m.times(a, b.swap_last(factors)), factors))
     (values,) = values_of(t)
@@ -164,7 +162,7 @@ def eig(a: Value) -> list[Value]:
 
 
 def _balancing(a: Value) -> Value:
-    """Powers of two, as a column, that bring each row's norm near its column's. The values are then more exact."""
+    """Powers of two, as a column, that bring each row's norm near its column's, for more accurate eigenvalues."""
     a = m.over(a, m.largest(a))
     sizes = b.cast(absolute(a), dtypes.part(a.dtype))
 
@@ -184,7 +182,7 @@ def _balancing(a: Value) -> Value:
 
 
 def _triangular_vectors(t: Value) -> Value:
-    """All at once, row by row from the last. A repeated value is moved by a rounding, as LAPACK moves it."""
+    """The eigenvectors, by back substitution. A repeated eigenvalue is perturbed by one rounding, as in LAPACK."""
     batch, size, _ = t.shape
     values = b.expand_dims(m.diagonal(t), 1)
     least = b.maximum(absolute(values) * _EPSILON, _NEGLIGIBLE)
@@ -200,7 +198,7 @@ def _triangular_vectors(t: Value) -> Value:
 
 
 def _normalized(vectors: Value, is_real: Value) -> Value:
-    """Of length 1. A real one keeps its sign, and any other has its largest element real and positive."""
+    """Scale to length 1. A real vector keeps its sign, and any other gets a real, positive largest element."""
     largest = b.take_along_axis(vectors, b.expand_dims(ops.Argmax(absolute(vectors), 1), 1), 1)
     vectors = b.where(is_real, b.cast(b.real(vectors) / absolute(largest), vectors.dtype), vectors / largest)
     return m.over(vectors, b.sqrt(m.squared_norm(vectors, 1)))

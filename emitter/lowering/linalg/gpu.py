@@ -1,4 +1,4 @@
-"""The solvers of CUDA and ROCm. They follow LAPACK, and take booleans for its letters."""
+"""The solvers of CUDA and ROCm. They follow LAPACK, with booleans in place of its character flags."""
 
 import struct
 
@@ -65,6 +65,6 @@ def gesvd(a: Value, *_: Value, compute_uv: bool, full_matrices: bool, transposed
 
 @lowers(*_both("solver_gesvdj_ffi"))
 def gesvdj(a: Value, *_: Value, compute_uv: bool, full_matrices: bool, types: Types) -> list[Value]:
-    """It gives V, and not its adjoint."""
+    """This solver returns V, and not its adjoint."""
     rest, values, left, right, info = lapack.svd_results(a, compute_uv, full_matrices)
     return completed([rest, values, left, right and m.adjoint(right), info], types)

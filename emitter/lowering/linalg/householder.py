@@ -14,14 +14,14 @@ class Reflector(NamedTuple):
 
 
 def reflector(column: Value, i: Value) -> Reflector:
-    """The one whose adjoint clears `column` below row `i`, and makes it real there. `i` may differ by matrix."""
+    """The reflector whose adjoint zeroes `column` below row `i`, and makes it real there. `i` may vary by matrix."""
     rows, alpha = m.row_numbers(column), b.take_along_axis(column, i, 1) if i.rank else m.row(column, i)
     active = b.where(rows >= i, column, 0)
     scale = m.largest(active)
     length = b.sqrt(m.squared_norm(m.over(active, scale), 1)) * scale
     tail = b.where(rows > i, column, 0)
     needed = b.reduce(ops.AnyTrue, b.not_equal(tail, 0), [1], keepdims=True) | b.not_equal(b.imag(alpha), 0)
-    is_negative = b.real(alpha) + 1 / b.real(alpha) < 0  # as -0 is, to LAPACK
+    is_negative = b.real(alpha) + 1 / b.real(alpha) < 0  # LAPACK counts -0 as negative
     beta = b.where(is_negative, length, -length)
     gap = b.cast(beta, column.dtype) - alpha
     v = b.where(b.equal(rows, i), 1, tail / m.or_one(-gap))

@@ -1,10 +1,10 @@
-"""Hermitian eigenvalues and singular values, by Jacobi's rotations.
+"""Hermitian eigenvalues and singular values, by Jacobi rotations.
 
 The QR iteration is a long chain of scalar steps, each of which would cost the interpreter a dispatch. Jacobi's method
 rotates all rows at once, in pairs, and needs no special case for zero or repeated values. Like any method it chooses
 the vectors' signs for itself, so they may differ from LAPACK's.
 
-A large matrix starts from the vectors that `bisection` finds. Mostly a few products then finish them, with no sweep.
+A large matrix starts from the vectors that `bisection` finds. A few refinement steps usually finish, with no sweep.
 """
 
 from collections.abc import Callable
@@ -19,21 +19,21 @@ _TOLERANCE = 3e-7
 _NEGLIGIBLE = 1e-18  # in a matrix scaled to 1; its square is still a normal float32
 _LARGE, _MOST_REFINES = 48, 3
 _REFINED, _SWEPT = 1e-7, 1e-6
-"""In a large matrix, a coupling of this share of the norm is not worth a nudge, or a sweep."""
+"""In a large matrix, off-diagonal elements below these fractions of the norm need no refinement, or no sweep."""
 
 Slack = Callable[[Value], Value]
-"""From the diagonal, the norm's part in what counts as 0."""
+"""From the diagonal, the norm that those fractions refer to."""
 Rotation = Callable[[Value], Value]
-"""Of a matrix's rows."""
+"""Applies a rotation to a matrix's rows."""
 
 
 def _bound(own: Value, other: Value) -> Value:
-    """Below this an element counts as 0, between these two of the diagonal."""
+    """The threshold below which the element that couples these two diagonal elements counts as 0."""
     return b.sqrt(abs(own * other)) * _TOLERANCE + _NEGLIGIBLE
 
 
 def _rotation(partners: Value, own: Value, coupling: Value) -> Rotation:
-    """The one that clears `coupling`: in a Hermitian matrix with the diagonal `own`, what joins each pair."""
+    """The rotation that zeroes `coupling`, each pair's off-diagonal element in a matrix with the diagonal `own`."""
     other = b.gather(own, partners, 1)
     # Rounding must not give the two rows of a pair different angles.
     coupling = m.times(coupling + m.conjugate(b.gather(coupling, partners, 1)), 0.5)
@@ -50,14 +50,14 @@ def _rotation(partners: Value, own: Value, coupling: Value) -> Rotation:
 
 
 def _coupled(a: Value, slack: Slack | None, share: float) -> Value:
-    """The elements that keep these Hermitian matrices from being diagonal."""
+    """A mask of the off-diagonal elements that have not converged to 0."""
     own = b.expand_dims(b.real(m.diagonal(a)), 2)
     bound = _bound(own, b.swap_last(own)) + (slack(own) * share if slack else 0)
     return (absolute(a) > bound) & b.not_equal(m.row_numbers(a), m.column_numbers(a))
 
 
 def _refining(a: Value, slack: Slack) -> Rotation:
-    """The rotation of rows that clears, to first order, all couplings that are small beside their pair's gap."""
+    """The rotation that zeroes, to first order, each off-diagonal element that is small beside its pair's gap."""
     own = b.expand_dims(b.real(m.diagonal(a)), 2)
     a, gap = m.times(a + m.adjoint(a), 0.5), own - b.swap_last(own)
     angles = b.where(_coupled(a, slack, _REFINED / 4) & (absolute(a) * 16 < abs(gap)), m.over(a, m.or_one(gap)), 0)
@@ -81,7 +81,7 @@ def _until_diagonal(
     state: Values,
     slack: Slack | None,
 ) -> Values:
-    """`rotated` takes a rotation and the state. With `slack`, the first of the state is nearly there already."""
+    """Iterate until convergence. `rotated` applies a rotation to the state. `slack` marks a nearly solved start."""
 
     def repeated(step: Callable[..., Values], state: Values, most: int, share: float) -> Values:
         def unfinished(count: Value, first: Value, *_: Value) -> Value:
@@ -104,7 +104,7 @@ def _descending(values: Value) -> Value:
 
 @m.over_batch
 def eigh(a: Value, *, lower: bool, ascending: bool = True) -> list[Value]:
-    """The vectors, as columns, and the values. Unsorted, a row that is all zeros keeps its place."""
+    """The eigenvectors, as columns, and the eigenvalues. Unsorted, a row that is all zeros keeps its position."""
     batch, size, _ = a.shape
     if a.size == 0:
         return [a, b.real(m.diagonal(a))]
@@ -171,7 +171,7 @@ def _shortened(a: Value) -> Value:
 
 
 def _orthogonalized(state: Values, is_near: bool) -> Values:
-    """Hestenes' one-sided method: rotate the rows of the first until they are orthogonal, and the others with them."""
+    """Hestenes' one-sided method: rotate the rows of `state[0]` until they are orthogonal, and the rest alike."""
 
     def rotated(rotate: Rotation, *state: Value) -> list[Value]:
         return [rotate(x) for x in state]
@@ -184,14 +184,14 @@ def _orthogonalized(state: Values, is_near: bool) -> Values:
         return b.matmul(rows, m.adjoint(rows))
 
     def slack(own: Value) -> Value:
-        """The shorter row of a pair may be off by a rounding of the longest of all."""
+        """The shorter row of a pair may be off by the rounding error of the longest row."""
         return b.sqrt(b.maximum(own, b.swap_last(own)) * _norm(own)) * 0.25
 
     return _until_diagonal(gram, rotated, lambda *each: _sweep(step, each), state, slack if is_near else None)
 
 
 def _directions(columns: Value, count: Dim) -> Value:
-    """`count` orthonormal columns, the first along the given orthogonal ones. QR completes them where those vanish."""
+    """`count` orthonormal columns that start along the given orthogonal ones. QR completes those that are zero."""
     packed, taus = householder.qr(columns)
     more = count - columns.shape[2]
     (q,) = householder.product(b.pad_axis(packed, 2, 0, more), taus)

@@ -17,12 +17,10 @@ def success(a: Value) -> Value:
 
 
 def completed(results: Sequence[Value | None], types: Types) -> list[Value]:
-    """Zeros stand for each None, and for the results past the given ones: scratch space that nothing reads."""
+    """Fill each None, and each result past the given ones, with zeros. They are scratch space that nothing reads."""
     given = [*results, *[None] * (len(types) - len(results))]
-    return [
-        x or b.full(tuple(1 if size is None else size for size in shape), 0, dtype)
-        for x, (shape, dtype) in zip(given, types)
-    ]
+    shapes = (tuple(1 if size is None else size for size in each.shape) for each in types)
+    return [x or b.full(shape, 0, each.dtype) for x, shape, each in zip(given, shapes, types)]
 
 
 def _old(real: str, complex_: str = "", library: str = "lapack") -> list[str]:
@@ -121,7 +119,7 @@ def old_syevd(lower: Value, *operands: Value, types: Types) -> list[Value]:
 
 
 def _reported(values: Value, a: Value) -> list[Value]:
-    """The routines for real matrices give the two parts of each eigenvalue apart."""
+    """The routines for real matrices return the real and imaginary parts of the eigenvalues separately."""
     return [values] if dtypes.is_complex(a.dtype) else [b.real(values), b.imag(values)]
 
 

@@ -1,4 +1,4 @@
-"""What the algorithms share. They work on stacks of matrices, [batch, rows, columns], real or complex."""
+"""Helpers for the algorithms, which work on batches of matrices, [batch, rows, columns], real or complex."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -28,7 +28,7 @@ def over_batch(algorithm: Algorithm) -> Algorithm:
 
 
 def steps(count: Dim, body: Callable[..., Sequence[Value]], initial: Sequence[Value]) -> list[Value]:
-    """`fori_loop`, for a body that could not be built on an empty matrix."""
+    """`fori_loop`, without tracing the body if `count` is 0: it could not be built on an empty matrix."""
     return list(initial) if count == 0 else fori_loop(count, body, initial)
 
 
@@ -57,12 +57,12 @@ def with_column(a: Value, j: Value, new: Value) -> Value:
 
 
 def rows_in_order(a: Value, order: Value) -> Value:
-    """Each matrix has its own `order`: [batch, rows]."""
+    """Permute the rows of each matrix by its own `order`, which is [batch, rows]."""
     return b.gather_points(a, {0: b.iota(a.shape[0], 0, 2), 1: order})
 
 
 def diagonal(a: Value, below: int = 0) -> Value:
-    """[batch, length]."""
+    """The diagonal, or the one that lies `below` rows under it, as [batch, length]."""
     places = b.iota(dims.maximum(dims.minimum(a.shape[1] - below, a.shape[2]), 0))
     return b.gather_points(a, {1: places + below, 2: places})
 
@@ -80,17 +80,14 @@ def adjoint(a: Value) -> Value:
 
 
 def hermitian(a: Value, lower: bool) -> Value:
-    """The whole matrix that one triangle stands for."""
+    """The full Hermitian matrix that one triangle defines."""
     a = a if lower else adjoint(a)
-    return b.where(row_numbers(a) > column_numbers(a), a, _real_on_diagonal(adjoint(a)))
-
-
-def _real_on_diagonal(a: Value) -> Value:
-    return b.where(b.equal(row_numbers(a), column_numbers(a)), b.cast(b.real(a), a.dtype), a)
+    rows, columns, upper = row_numbers(a), column_numbers(a), adjoint(a)
+    return b.where(rows > columns, a, b.where(b.equal(rows, columns), b.cast(b.real(upper), a.dtype), upper))
 
 
 def times(x: Value, real: Operand) -> Value:
-    """With a real factor, which takes half the work of a complex one."""
+    """Multiply by a real factor, which takes half the work of a complex product."""
     return b.complex_(b.real(x) * real, b.imag(x) * real) if dtypes.is_complex(x.dtype) else x * real
 
 
@@ -99,7 +96,7 @@ def over(x: Value, real: Operand) -> Value:
 
 
 def or_one(x: Value) -> Value:
-    """A divisor for what is 0 where `x` is."""
+    """`x` with zeros replaced by 1, as a safe divisor."""
     return b.where(b.equal(x, 0), 1, x)
 
 
@@ -109,7 +106,7 @@ def squared_norm(x: Value, axis: int) -> Value:
 
 
 def largest(a: Value) -> Value:
-    """What to divide each matrix by, so that its squares neither overflow nor vanish."""
+    """Each matrix's largest magnitude, to scale it by so that its squares neither overflow nor underflow."""
     return or_one(b.reduce(ops.Max, absolute(a), [1, 2], keepdims=True))
 
 
@@ -121,6 +118,6 @@ def first_failure(failed: Value) -> Value:
 
 
 def nan_unless_finite(a: Value, results: Values) -> list[Value]:
-    """For an iteration. NaN compares as converged, and so would leave results that look right."""
+    """Give NaN for a matrix that is not finite. NaN compares as converged, so its results would look plausible."""
     finite = b.reduce(ops.AllTrue, absolute(a) < np.inf, [1, 2])
     return [b.where(b.place_axes(finite, [0], x.rank), x, np.nan) for x in results]

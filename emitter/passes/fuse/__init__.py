@@ -1,1 +1,1 @@
-"""Passes that leave less work to do, on any target."""
+"""Target-independent optimizations: fusion, canonicalization, and the removal of unneeded work."""

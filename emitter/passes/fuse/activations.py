@@ -1,7 +1,7 @@
-"""Finds activation functions by what they compute, since each library and JAX release spells them differently.
+"""Recognizes activation functions by what they compute, since each library and JAX release decomposes them its own way.
 
-A stretch of elementwise ops on one tensor and on scalars is a function of one variable. Its values at three
-landmarks suggest which activation it might be. It is replaced only if `equivalence` proves it within rounding of that
+A subgraph of elementwise ops on one tensor and on scalars is a function of one variable. Its values at three probe
+points suggest which activation it might be. It is replaced only if `equivalence` proves it within rounding of that
 activation at every float, and if the two agree at zero, NaN and the infinities.
 
 Before: 0.5 * x * erfc(-x / sqrt(2)), some 60 ops.   After: gelu(x).
@@ -33,15 +33,15 @@ class _Function(NamedTuple):
 
 
 class _Match(NamedTuple):
-    """A function that a stretch is proved to compute at all finite numbers."""
+    """An activation that a subgraph is proved to compute at all finite numbers."""
 
     build: Callable[[Value], Value]
     exceptions: list[float]
-    """Of NaN and the infinities, those at which the two differ."""
+    """The inputs among NaN and the infinities at which the subgraph and the activation differ."""
 
 
 def _softplus(x: Value) -> Value:
-    """Without a comparison, so that XNNPACK takes it: log1p(u) = 2 atanh(u / (2 + u)), and u is at most 1."""
+    """Has no comparison, so XNNPACK can run it: log1p(u) = 2 atanh(u / (2 + u)), and u is at most 1."""
     small = b.exp(-abs(x))
     ratio = small / (small + 2)
     return ops.Relu(x) + ratio * b.polynomial(ratio * ratio, [2 / n for n in range(13, 0, -2)])
@@ -78,7 +78,7 @@ def recognize_activations(program: Program) -> Program:
 
 @dataclasses.dataclass(eq=False)
 class _Form:
-    """What is known of the stretches that have the same ops and constants, as each layer of a network has."""
+    """Results shared by all subgraphs with the same ops and constants, such as those of each layer of a network."""
 
     at_probes: Array
     matches: list[_Match] | None = None
@@ -88,9 +88,9 @@ class _Form:
 class _Subgraphs:
     def __init__(self) -> None:
         self.chains: dict[Value, list[Value]] = {}
-        """For each elementwise value, the nearest values that it is a function of alone."""
+        """For each elementwise value, the nearest values that determine it on their own: its dominators."""
         self.by_ends: dict[Value, dict[Value, _Form]] = {}
-        """By a stretch's first value and its last."""
+        """The form of each subgraph, by its input and then by its result."""
         self.forms: dict[object, _Form] = {None: _Form(_PROBE_POINTS)}
 
     def add(self, node: Value) -> list[Value]:
@@ -138,7 +138,7 @@ def _proved(node: Value, x: Value, function: _Function) -> _Match | None:
     if not abs(got_zero - wanted_zero) <= function.tolerance.relative * abs(wanted_zero):
         return None
     differs = np.not_equal(got, wanted) & ~(np.isnan(got) & np.isnan(wanted))
-    # A limit that is off by a single rounding is meant: `clip(sigmoid(x), tiny, 1 - eps)` keeps a logarithm finite.
+    # A limit that is off by one rounding is deliberate: `clip(sigmoid(x), tiny, 1 - eps)` keeps a logarithm finite.
     has_other_limit = np.any(differs & np.isfinite(got) & np.isfinite(wanted))
     if has_other_limit or not is_within(node, fused, x, function.tolerance):
         return None

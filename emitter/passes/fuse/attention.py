@@ -1,4 +1,4 @@
-"""The products of attention, whose operands are both computed, and whose keys and values may be a large cache."""
+"""Rewrites attention's matrix products, in which neither operand is constant and one may be a large KV cache."""
 
 from jax2tflite.emitter.ir import Value, b, dims, fusion, rule
 from jax2tflite.emitter.ir.ops import (
@@ -19,13 +19,13 @@ _VECTOR = 16
 
 
 def _is_flipped(x: Value) -> bool:
-    """Whether a transpose has made the contiguous axis the last but one."""
+    """Whether `x` is a transpose that moves the contiguous axis to the second-to-last position."""
     return isinstance(x, Transpose) and x.order[-2] == x.rank - 1
 
 
 @rule
 def smaller_operand_last(node: Matmul) -> Value | None:
-    """`einsum` computes attention's weights @ values as (values' @ weights')'. That transposes the larger one."""
+    """`einsum` computes attention's weights @ values as (values.T @ weights.T).T, transposing the larger one."""
     x, y = node.inputs
     is_swapped = isinstance(y, Transpose) and b.swap_last(y) is y.x
     if is_swapped and not x.is_constant and (_is_flipped(x) or dims.estimate(y.size) > dims.estimate(x.size)):
@@ -35,7 +35,7 @@ def smaller_operand_last(node: Matmul) -> Value | None:
 
 @rule
 def shared_heads_as_rows(node: Matmul) -> Value | None:
-    """Grouped queries repeat each head of the keys. Instead, a group's queries become rows of one product."""
+    """Grouped-query attention repeats each key head. Instead, make each group's queries the rows of one product."""
     x, y = node.inputs
     if node.rank < 3 or x.shape[-3] != node.shape[-3]:
         return None
@@ -58,7 +58,7 @@ def _without_repeats(x: Value, axis: int) -> Value | None:
 
 @rule
 def rows_in_stored_order(node: Matmul) -> Value | None:
-    """A transpose that only reorders the rows of the scores reorders those of the smaller result instead."""
+    """Sink a transpose that only reorders the rows of the scores below the product, whose result is no larger."""
     match node:
         case Matmul(Reshape(Transpose(source, order) as moved) as x, y):
             batch = x.rank - 2
@@ -71,7 +71,7 @@ def rows_in_stored_order(node: Matmul) -> Value | None:
 
 @fusion
 def scale_queries(node: Mul | Div) -> Value | None:
-    """(q @ k) / 8 is (q / 8) @ k, and from there the scale can join the queries' weights. Only one that shrinks."""
+    """(q @ k) / 8 is (q / 8) @ k, so that the scale can fold into the query weights. Not for factors above 1."""
     match node.inputs:
         case Matmul(x, y), scale if not scale.rank and scale.scalar and not x.is_fixed and not y.is_fixed:
             shrinks = (abs(scale.scalar) < 1) == isinstance(node, Mul)
@@ -82,7 +82,7 @@ def scale_queries(node: Mul | Div) -> Value | None:
 
 @rule
 def single_row_in_place(node: Matmul) -> Value | None:
-    """One query reads a cache as it lies, by a product and a sum. BATCH_MATMUL would transpose it, and then pack it."""
+    """For one query, multiply and sum over the cache in its own layout. BATCH_MATMUL would transpose and pack it."""
     match node:
         case Matmul(query, Transpose(cache, order) as y) if node.shape[:-1] == (*y.shape[:-2], 1) and not y.is_fixed:
             if y.rank - 1 in order[-2:] and dims.at_most(_VECTOR, cache.shape[-1]):
@@ -101,5 +101,5 @@ def keys_on_the_left(node: Matmul) -> Value | None:
 
 @rule
 def transposed_operand(node: Matmul) -> Value | None:
-    """The kernel reads its right operand either way round, which leaves at most a transpose that moves whole rows."""
+    """Fold a transpose of the right operand into BATCH_MATMUL's `adj_y`. Any transpose left moves whole rows."""
     return MatmulTransposed(node.x, b.swap_last(node.y)) if _is_flipped(node.y) else None

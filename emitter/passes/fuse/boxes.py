@@ -1,4 +1,4 @@
-"""What a part of an op's result needs of the op's inputs, and how to compute that part alone."""
+"""Bounds inference: which part of its inputs a part of an op's result needs, and how to compute only that part."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -21,13 +21,13 @@ class Span(NamedTuple):
 
 
 Rows = Span | Value
-"""Evenly spaced ones, or those that the indices of a gather pick."""
+"""The needed positions along an axis: an evenly spaced range, or the indices of a gather."""
 Box = Mapping[int, Rows]
-"""The axes of which only some rows are wanted."""
+"""A part of a tensor, as the needed rows of each axis. An axis that is absent is needed whole."""
 
 
 def compute_parts(nodes: Sequence[Value], boxes: Mapping[Value, Box]) -> dict[Value, Value]:
-    """Build each of `nodes`, in order, for its box."""
+    """Rebuild each of `nodes`, in order, so that it computes only its box."""
     parts: dict[Value, Value] = {}
 
     def cut(x: Value, wanted: Box) -> Value:
@@ -45,7 +45,7 @@ def compute_parts(nodes: Sequence[Value], boxes: Mapping[Value, Box]) -> dict[Va
 
 
 def boxes_of(nodes: Sequence[Value], wanted: Mapping[Value, Box]) -> dict[Value, Box]:
-    """Going backwards, each of `nodes` and of their inputs learns the box that holds all that is asked of it."""
+    """Propagate demand backwards: each of `nodes` and their inputs gets a box that covers all that its users need."""
     boxes = dict(wanted)
     for node in reversed(nodes):
         boxes[node] = _feasible(node, boxes[node])
@@ -55,7 +55,7 @@ def boxes_of(nodes: Sequence[Value], wanted: Mapping[Value, Box]) -> dict[Value,
 
 
 def rowwise_axes(node: Value) -> Mapping[int, list[int | None]]:
-    """For each axis along which the result's rows come from certain rows of the inputs: each input's axis, if any."""
+    """The axes along which a part of the result needs only a part of the inputs, with each input's matching axis."""
     every = range(node.rank)
 
     def of_the_first(axes: range) -> dict[int, list[int | None]]:
@@ -113,7 +113,7 @@ def _feasible(node: Value, box: Box) -> Box:
 
 
 def _slide(node: Value, axis: int) -> Slide:
-    """Slices and pads have windows of one element."""
+    """The window of an op along an axis. Slices and pads count as windows of one element."""
     match node:
         case ops.Slice(start=start, step=step):
             return Slide(stride=step[axis], low=-start[axis])
@@ -123,13 +123,13 @@ def _slide(node: Value, axis: int) -> Slide:
 
 
 def _receptive_field(move: Slide, rows: Span) -> Span:
-    """The rows under these windows. Those in the padding count too, from below 0."""
+    """The input rows that these output rows read. Padding counts too, so the span may start below 0."""
     start, step = rows.start * move.stride - move.low, rows.step * move.stride if rows.count != 1 else 1
     return Span(start, rows.count, step) if move.size == 1 else Span(start, (rows.count - 1) * step + move.extent)
 
 
 def _reads(node: Value, box: Box) -> dict[int, tuple[Span, Dim, Dim]]:
-    """For each axis of which a sliding op reads only a part: the rows, and how much padding around them."""
+    """For each axis that a sliding op reads only in part: the rows read, and the padding before and after them."""
     reads = {}
     for axis in rowwise_axes(node) if isinstance(node, ops.Slice | ops.Pad | ops.Windowed) else ():
         move, length = _slide(node, axis), node.inputs[0].shape[axis]
@@ -157,7 +157,7 @@ def _input_boxes(node: Value, box: Box) -> list[Box]:
 
 
 def _picks_few(node: Value, box: Box) -> bool:
-    """A loop that reads a row on each trip reads them all, and those are better computed at once."""
+    """Whether a gather reads few rows. Not if it is in a loop over the rows: those are better computed at once."""
     if not isinstance(node, ops.Gather) or node.inputs[0].is_constant:
         return False
     x, index, axis = node.x, node.index, node.axis
@@ -179,7 +179,7 @@ def _hull(first: Box, second: Box) -> Box:
 
 
 def _within(held: Rows | None, wanted: Rows | None) -> Span | None:
-    """Where the wanted rows lie among those that are held, unless they are all of them."""
+    """The position of the wanted rows within the held rows. None if all of those are wanted."""
     if not isinstance(wanted, Span) or wanted == held:
         return None
     if not isinstance(held, Span):
@@ -213,7 +213,7 @@ def _built(node: Value, box: Box, inputs: list[Value]) -> Value:
 
 
 def _without_step(x: Value, axis: int) -> tuple[Value, int]:
-    """If `x` is a slice that skips rows: the one that keeps them, and the stride with which a kernel skips them."""
+    """Remove the step from a strided slice `x`, and return it as the stride for the kernel that reads `x`."""
     if not isinstance(x, ops.Slice):
         return x, 1
     start, stop, step = x.start, x.stop, x.step

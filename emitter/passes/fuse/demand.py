@@ -1,4 +1,4 @@
-"""Computes only what is used: slices, strides and gathers move towards the inputs, through ops that go row by row.
+"""Computes only demanded elements, by moving slices, strides and gathers up through ops that work row by row.
 
 Before: dense(norm(mlp(x)))[:, -1]   After: dense(norm(mlp(x[:, -1])))
 """
@@ -21,7 +21,7 @@ def compute_only_demanded(program: Program) -> Program:
 
 @rule
 def rows_of_a_computed_table(node: Gather) -> Value | None:
-    """A causal mask for the longest sequence is never built: each reader computes its own rows, in a loop too."""
+    """Compute only the gathered rows of a constant expression, such as a causal mask for the longest sequence."""
     table, index, axis = node.x, node.index, node.axis
     is_cheap = isinstance(table, Elementwise | Reshape | Transpose) and table.is_fixed
     if not is_cheap or axis not in rowwise_axes(table) or not dims.at_most(2 * index.size, table.shape[axis]):
@@ -31,7 +31,7 @@ def rows_of_a_computed_table(node: Gather) -> Value | None:
 
 @rule
 def one_concatenation(node: Concatenate, *, uses: Uses) -> Value:
-    """Padding by reflection adds one side at a time, and each would copy the whole."""
+    """Flatten nested concatenations. Reflection padding adds one edge at a time, and each would copy the tensor."""
 
     def parts(x: Value) -> Sequence[Value]:
         return x.parts if isinstance(x, Concatenate) and x.axis == node.axis and uses(x) == 1 else [x]

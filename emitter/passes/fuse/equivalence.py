@@ -27,7 +27,7 @@ _SPLITS, _MOST_INTERVALS = 4, 1 << 13
 class Tolerance(NamedTuple):
     relative: float
     cancellation: float = 0
-    """A further absolute error, as a multiple of |x|, for a tail that formulas get by cancellation."""
+    """An extra absolute error, as a multiple of |x|, for a tail that formulas compute by cancellation."""
 
     def allowed(self, argument: Array, result: Array) -> Array:
         """The absolute error, given the magnitudes of the argument and the result."""
@@ -35,7 +35,7 @@ class Tolerance(NamedTuple):
 
 
 class _Condition(NamedTuple):
-    """For each interval, what is certain of a boolean."""
+    """For each interval, whether a boolean is provably always true, or provably never."""
 
     always: Array
     never: Array
@@ -77,7 +77,7 @@ def _is_supported(node: Value) -> bool:
 
 
 def _bound(steps: Sequence[Value], x: Value, argument: Model, rounds: bool) -> Model:
-    """The model of the last step."""
+    """The Taylor model of the last of `steps`, as a function of `x`."""
     known: dict[Value, Any] = {x: argument}
     scalings, coarse = _final_scalings(steps[-1]), _coarse_sum(steps)
     for node in steps:

@@ -1,7 +1,7 @@
-"""Lets the passes see weights that the user has quantized, `integers.astype(float) * scales`, as plain weights.
+"""Folds weights that the user has quantized, `integers.astype(float) * scales`, so that passes see plain weights.
 
-Folding leaves those alone, to keep the file small. Here they become a float constant, but only where the quantizer can
-find the integers in it again, which it then stores, or is to round all weights anyway.
+Constant folding skips them, to keep the file small. They become a float constant here only if the quantizer can
+recover the integers from it and store those, or if it will quantize all weights anyway.
 """
 
 from jax2tflite.emitter.ir import F32, Value, b, dims, evaluate, ops, rule
@@ -11,17 +11,17 @@ from jax2tflite.schemas import Options
 
 
 def _as_constant(weights: Value, axes: tuple[int, ...], options: Options) -> Value | None:
-    """In a model that stays in float, one scale must serve along `axes`."""
+    """`weights` as a lazy constant. In a float model, they must be integers with one scale along `axes`."""
     if weights.is_constant or not weights.is_fixed or weights.dtype != F32:
         return None
     values, is_rounded = walk([weights]), options.quantize not in ("none", "float16")
     stored = max((x.size * x.dtype.itemsize for x in values if x.is_constant and x.is_discrete), default=0)
-    if stored * (2 if is_rounded else 1) < weights.size:  # as int8, what is packed would take twice the room
+    if stored * (2 if is_rounded else 1) < weights.size:  # packed 4-bit weights would double in size as int8
         return None
     made: dict[Value, Value] = {}
     for node in values:
         value = node.on(made[x] for x in node.inputs)
-        for part in walk([value], made.__contains__):  # what is simpler may be several ops
+        for part in walk([value], made.__contains__):  # the simplified value may be several new ops
             rebuilt = part.on(made[x] for x in part.inputs)
             made[part] = rebuilt if rebuilt.is_constant else ops.Constant(rebuilt)
         made[node] = made[value]

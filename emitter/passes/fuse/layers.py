@@ -24,12 +24,12 @@ def per_channel(x: Value, channels: Dim) -> Array | None:
 
 
 def is_pointwise(x: Value) -> bool:
-    """Whether it is a layer that treats each pixel or token alone."""
+    """Whether `x` is a layer that treats each pixel or token independently."""
     return isinstance(x, Dense) or (isinstance(x, ops.Conv) and x.window == x.strides == (1, 1))
 
 
 def _absorbed(layer: Value, **changes: object) -> Value:
-    """The layer keeps its own name and line, by which users know it, whatever is folded into it."""
+    """The changed layer keeps its origin, so that users still know it by its name and source line."""
     with with_origin(layer.origin):
         return layer.replace(**changes)
 
@@ -63,7 +63,7 @@ def activation(node: ops.Relu | ops.Relu6) -> Value | None:
 
 @fusion
 def pool_first(node: ops.AveragePool | ops.Mean) -> Value | None:
-    """An average of a pointwise layer's results is that layer of the average, which has fewer pixels."""
+    """Pool before a pointwise layer instead of after it. The two commute, and the layer then has fewer pixels."""
     match node.x:
         case Layer(x, activation=None) as layer if is_pointwise(layer) and node.shape != layer.shape:
             mixes_channels = isinstance(node, ops.Mean) and node.rank - 1 in node.axes
@@ -72,7 +72,7 @@ def pool_first(node: ops.AveragePool | ops.Mean) -> Value | None:
 
 @fusion
 def enlarge_last(node: Layer) -> Value | None:
-    """Likewise, such a layer comes before a resize that adds pixels."""
+    """Apply a pointwise layer before an upsampling instead of after it."""
     match node:
         case Layer(ops.ResizeImage(x) as resized, activation=None) if is_pointwise(node):
             enlarges = dims.estimate(x.size) < dims.estimate(resized.size)
@@ -80,9 +80,9 @@ def enlarge_last(node: Layer) -> Value | None:
 
 
 def merge_siblings(program: Program) -> Program:
-    """Small layers on one input, such as a recurrent cell's gates, become one layer and slices of its result.
+    """Horizontal fusion: small layers on one input, such as a cell's gates, become one layer and slices of it.
 
-    For large ones, or many rows outside a loop, the slices' copies cost more than the calls that are saved.
+    For large layers, or many rows outside a loop, copying the slices costs more than the saved dispatches.
     """
     groups = defaultdict(list)
     for node in (x for x in program.values if isinstance(x, Dense)):

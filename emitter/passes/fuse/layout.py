@@ -1,4 +1,4 @@
-"""Moves transposes and reshapes towards the outputs, where they meet and cancel.
+"""Sinks transposes and reshapes towards the outputs, where they meet and cancel.
 
 Before: conv(T(relu(T'(conv(T(x))))))   After: conv(relu(conv(T(x))))
 """
@@ -14,7 +14,7 @@ def transpose_after_elementwise(node: ops.Elementwise | Concatenate) -> Value | 
     joins = isinstance(node, Concatenate)
     full = [x for x in node.inputs if (joins or x.shape == node.shape) and not x.is_fixed]
     orders = {x.order for x in full if isinstance(x, Transpose)}
-    # A transposed input of the model is most likely there already, for the first layer.
+    # The transpose of a model input most likely exists already, for the first layer.
     if len(orders) != 1 or not all(isinstance(x, Transpose | Input) for x in full) or not is_in_carriers(node):
         return None
     sources = [x.x if isinstance(x, Transpose) else x for x in full]
@@ -22,9 +22,8 @@ def transpose_after_elementwise(node: ops.Elementwise | Concatenate) -> Value | 
         return None  # as in x + y.T, where this would only move it to the other input, and then back
     (order,) = orders
     moved = {"axis": order[node.axis]} if isinstance(node, Concatenate) else {}
-    return b.transpose(
-        node.on((b.transpose(x, b.inverse(order)) if x.rank else x for x in node.inputs), **moved), order
-    )
+    inputs = (b.transpose(x, b.inverse(order)) if x.rank else x for x in node.inputs)
+    return b.transpose(node.on(inputs, **moved), order)
 
 
 @rule
@@ -74,7 +73,7 @@ def reshape_after_elementwise(node: ops.Elementwise, *, uses: Uses) -> Value | N
     shape = varying[0].inputs[0].shape
     if len(shape) > max(4, node.rank) or any(x.inputs[0].shape != shape for x in varying) or not is_in_carriers(node):
         return None
-    # If the reshape stays for another reader, the move adds one. That pays where it only splits axes or adds some.
+    # If the reshape has another user, sinking it adds a second one. That pays only where it splits or adds axes.
     splits_only = all(len(old) == 1 for old, _ in dims.reshape_groups(shape, node.shape))
     if not splits_only and all(uses(x) > node.inputs.count(x) for x in varying):
         return None

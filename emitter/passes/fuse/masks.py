@@ -17,7 +17,7 @@ def mask_by_arithmetic(program: Program, options: Options) -> Program:
 
 
 def _on_any_input(rules: Rules, program: Program, options: Options) -> Program:
-    """What a mask hides may be NaN even on a target that promises nothing for NaN, since the results are finite."""
+    """Run `rules` without assuming finite inputs: a mask may hide NaN even if the outputs are finite."""
     if not program.is_finite or options.takes_finite_inputs:
         return rules(program)
     return dataclasses.replace(rules(dataclasses.replace(program, is_finite=False)), is_finite=True)
@@ -25,7 +25,7 @@ def _on_any_input(rules: Rules, program: Program, options: Options) -> Program:
 
 @rule
 def _product_as_select(node: ops.Mul, *, facts: Analysis) -> Value | None:
-    """XLA makes a select of a product with booleans of the same shape, so `log(x) * (x > 0)` is never NaN in JAX."""
+    """XLA turns a product with booleans of the same shape into a select, so `log(x) * (x > 0)` is never NaN."""
     for x, mask in (node.inputs, node.inputs[::-1]):
         is_mask = isinstance(mask, ops.Cast) and mask.x.dtype == BOOL and mask.shape == node.shape
         if is_mask and node.dtype == F32 and not facts(x).is_finite:
@@ -37,16 +37,12 @@ def _product_as_select(node: ops.Mul, *, facts: Analysis) -> Value | None:
 def _select_as_arithmetic(node: ops.Select, *, facts: Analysis) -> Value | None:
     mask, yes, no = node.inputs
     keep, x, fill = (mask, yes, no.scalar) if no.scalar is not None else (~mask, no, yes.scalar)
-    if (
-        node.dtype != F32
-        or fill is None
-        or x.shape != node.shape
-        or (keep.shape == node.shape and not keep.is_constant)
-    ):
+    is_cheap_mask = keep.shape != node.shape or keep.is_constant
+    if node.dtype != F32 or fill is None or x.shape != node.shape or not is_cheap_mask:
         return None
     if math.isnan(fill):
         return x + b.where(keep, -0.0, fill)
-    # What is only known to be finite is left alone: the padding of an input may well not be.
+    # It is not enough that `x` is assumed finite: the masked padding of an input may well not be.
     if facts(x).may_be_nan or facts(x).magnitude >= LARGEST:
         return None
     is_absorbed = facts(x).magnitude < abs(fill) * 2**-26

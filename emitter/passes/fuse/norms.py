@@ -1,4 +1,4 @@
-"""Brings each library's spelling of a norm to one form, with as few passes over the data as it can have."""
+"""Canonicalizes each library's decomposition of a normalization layer, to make the fewest passes over the data."""
 
 from collections import Counter
 from collections.abc import Set
@@ -38,7 +38,7 @@ def scale_last(node: Mul) -> Value | None:
 
 @rule
 def whole_axes_first(node: ops.Sum | ops.Mean) -> Value | None:
-    """A group norm splits the channels, and reduces over the image and a few of them. The image alone is faster."""
+    """A group norm reduces over the image and a few split channels. Reducing over the image first is faster."""
     if not isinstance(grouped := node.x, Reshape):
         return None
     survivors = dims.surviving_axes(grouped.x.shape, grouped.shape)
@@ -51,7 +51,7 @@ def whole_axes_first(node: ops.Sum | ops.Mean) -> Value | None:
 
 @rule
 def groups_as_channels(node: ops.Arithmetic) -> Value | None:
-    """A group's statistic is repeated for each of its channels. Spread over a few at a time, it is ten times slower."""
+    """Expand a group's statistic to all its channels. Broadcasting over a few at a time is ten times slower."""
     match node.inputs:
         case Reshape(x, node.shape), statistic if node.dtype == F32 and statistic.rank == node.rank >= 3:
             spread = (*statistic.shape[:-2], *node.shape[-2:])
@@ -71,9 +71,9 @@ def small_factors_first(node: Mul) -> Value | None:
 
 
 def fold_norms_forward(program: Program) -> Program:
-    """The scale and shift that end a norm go into the next layers, if nothing else reads the norm.
+    """Fold a norm's final scale and shift into the dense layers after it, if those are its only users.
 
-    Only after a norm: a shift of data that is not centred would cancel digits if it came after the product.
+    This is safe only after a norm: on data that is not centred, shifting after the product would lose digits.
     """
     layers = (x for x in program.values if isinstance(x, Dense) and not is_from_integers(x.weights))
     users = Counter(x.x for x in layers if can_change(x.weights, program))

@@ -1,4 +1,4 @@
-"""Fuses the few ops that libraries write out into the kernels that do them at once."""
+"""Fuses the decompositions of softmax, log-softmax, mean and square into their kernels."""
 
 from jax2tflite.emitter.ir import F32, Analysis, Value, b, dims, ops, rule
 from jax2tflite.emitter.ir.facts import shifted_axes
@@ -9,7 +9,7 @@ _SAFE_EXPONENT = 40
 
 
 def _along(op: type[AlongRows], exponent: Value, axis: int, facts: Analysis) -> Value | None:
-    """The kernel subtracts the maximum, so the program must too, or have no need to."""
+    """The kernel subtracts the maximum. So the program must do so too, or have exponents too small to need it."""
     if shifted_axes(exponent) == (axis,):
         exponent = exponent.inputs[0]
     elif facts(exponent).magnitude > _SAFE_EXPONENT:

@@ -1,4 +1,4 @@
-"""Gives pools and convolutions back the division and the padding that their kernels can do themselves."""
+"""Folds divisions and explicit padding into the pools and convolutions whose kernels can do them."""
 
 import dataclasses
 
@@ -17,7 +17,7 @@ def _averaged(total: Value) -> AveragePool | None:
 
 
 def _with_same_padding(node: Windowed, padded: Pad) -> Value | None:
-    """The op on what was padded, if its kernel would add that much."""
+    """The op applied to the unpadded input, if the padding is what SAME would add."""
     amounts = enumerate(zip(padded.low, padded.high))
     moves = (dataclasses.replace(node.slide(axis), low=low, high=high) for axis, (low, high) in amounts)
     is_same = node.padding == "VALID" and padded.fill.scalar == 0 and all(map(Slide.is_same, moves, padded.x.shape))
@@ -49,5 +49,5 @@ def max_pool_of_non_negatives(node: MaxPool) -> Value | None:
 
 @rule
 def same_padding(node: Convolution) -> Value | None:
-    """Keras pads in a layer of its own."""
+    """Fold explicit padding, such as that of Keras's ZeroPadding2D, into the convolution."""
     return _with_same_padding(node, node.x) if isinstance(node.x, Pad) else None

@@ -7,7 +7,7 @@ from jax2tflite.emitter.ir.ops import Dense, Matmul
 
 
 def select_dense(program: Program) -> Program:
-    """A product with constant weights becomes `Dense`, unless the file already holds them the other way round."""
+    """A product with constant weights becomes `Dense`, unless that would store a second, transposed copy of them."""
     stored = {x for node in program.values if not isinstance(node, Matmul) for x in node.inputs if x.is_constant}
     return Rules(_with_weights)(program, stored=stored)
 

@@ -1,4 +1,4 @@
-"""Finds what `jax.image.resize` and pixel shuffles leave: products with interpolation matrices, gathers, transposes."""
+"""Recognizes decomposed `jax.image.resize` and pixel shuffles in matrix products, gathers and transposes."""
 
 from collections.abc import Callable, Sequence
 
@@ -54,7 +54,7 @@ def _linear_resize(node: ops.Matmul) -> Value | None:
 def _spreading_nan(
     node: Value, x: Value, axes: Sequence[int], resize: Callable[[Value], Value], facts: Analysis
 ) -> Value:
-    """`node` is a product in JAX, where one NaN or infinity spoils its whole row, however many of the weights are 0."""
+    """JAX computes `node` as a product, where one NaN or infinity spreads over its row even through zero weights."""
     if facts(x).is_finite or not facts.shows_nan(facts.originals.get(node, node)):
         return resize(x)
     nan_or_zero = b.reduce(ops.Sum, x * 0, axes, keepdims=True)
@@ -63,7 +63,7 @@ def _spreading_nan(
 
 @rule
 def _banded_product(node: ops.Matmul, *, facts: Analysis) -> Value | None:
-    """Any other filter's matrix is too large to store, so each call would compute it. Yet it is zero off a band."""
+    """Store only the band of any other resize filter's matrix. Each call would otherwise compute the whole matrix."""
     x, y = node.inputs
     if x.is_fixed == y.is_fixed or x.is_constant or y.is_constant or node.dtype != F32:
         return None
@@ -75,7 +75,7 @@ def _banded_product(node: ops.Matmul, *, facts: Analysis) -> Value | None:
 
 
 def _by_band(matrix: Value) -> Callable[[Value], Value] | None:
-    """Each block of the matrix's rows takes only the rows of the other operand that it weighs."""
+    """A function that multiplies by a banded matrix, in blocks of rows. None if the band is too wide."""
     after, before = matrix.shape[-2:]
     if not matrix.size == after * before <= _LARGEST_MATRIX:
         return None

@@ -35,7 +35,7 @@ def _duplicate_weight(node: Constant, *, seen: Mapping[Hashable, list[Value]]) -
 
 
 def find_exclusive_weights(folding: Sequence[Pass], programs: Sequence[Program], options: Options) -> list[Program]:
-    """Those that have one reader. One that `folding` would change in two ways is left alone in all programs."""
+    """Mark the weights that only one op reads, except any that `folding` would leave in two forms across programs."""
 
     def annotated(program: Program, frozen: Set[Hashable]) -> Program:
         users = Counter(storage(x) for node in program.values for x in node.inputs if _is_weight(x))

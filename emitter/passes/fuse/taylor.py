@@ -24,7 +24,7 @@ _OUTWARD = 1 + 2.0**-40
 """Widens a radius, so that float64 loses nothing where it nearly cancels the centre."""
 _UNIVARIATE, _BIVARIATE = 4, 10
 _POWERS = sorted(((i, j) for i in range(_DEGREE + 1) for j in range(_DEGREE + 1 - i)), key=lambda powers: powers[::-1])
-"""Of the two variables, in each term. The terms without the second variable come first."""
+"""The exponents of the two variables in each term. Terms without the second variable come first."""
 
 
 class Model(NamedTuple):
@@ -56,7 +56,7 @@ def variable(low: Array, high: Array) -> Model:
 
 
 def with_second_variable(x: Model, scale: Array) -> Model:
-    """Adds an unknown of at most `scale`, which can cancel later. The caller widens the interval."""
+    """Adds an unknown term of at most `scale`, which can cancel later. The caller widens the interval."""
     terms = _padded(x.terms, _BIVARIATE).copy()
     terms[_UNIVARIATE] += scale
     return x._replace(terms=terms)
@@ -96,7 +96,7 @@ def multiply(x: Model, y: Model) -> Model:
 
 
 def maximum(x: Model, y: Model) -> Model:
-    """The operand that is mostly the larger, with the most that it falls short by added to its error."""
+    """The model of the operand that is mostly larger, with its worst shortfall added to the error."""
     gap = subtract(x, y)
     is_first = gap.low + gap.high >= 0
     error = np.where(is_first, x.error + np.maximum(-gap.low, 0), y.error + np.maximum(gap.high, 0))

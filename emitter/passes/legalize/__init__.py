@@ -1,1 +1,1 @@
-"""Passes that bring a program within what the kernels can do."""
+"""Legalization: passes that restrict a program to the types, ranks and values that the kernels support."""

@@ -28,7 +28,7 @@ def reduce_angles(program: Program) -> Program:
 def _of_a_reduced_angle(
     node: ops.Sin | ops.Cos, *, original: ops.Unary, facts: Analysis, exact: Set[Value]
 ) -> Value | None:
-    """The reduction runs outside XNNPACK, so it is skipped at run time if every angle is moderate."""
+    """Reduce the angle first. That runs outside XNNPACK, so a branch skips it if every angle is moderate."""
     angle, largest = node.x, facts(node.x).magnitude
     if largest <= (_MODERATE if original.x not in exact else 1):
         return None
@@ -39,7 +39,7 @@ def _of_a_reduced_angle(
 
 
 def _with_the_same_sine(angle: Value, is_cosine: bool) -> Value:
-    """The angle in [-pi/2, pi/2] whose sine is this one's sine, or its cosine. This is Payne and Hanek's method."""
+    """The angle in [-pi/2, pi/2] whose sine is the sine of `angle`, or its cosine. This is Payne-Hanek reduction."""
     bits = b.bitcast(abs(angle), I32)
     exponent = bits >> 23
     mantissa = bits - (exponent - 1) * 2**23

@@ -1,4 +1,4 @@
-"""Puts every value in one of the four types that the kernels compute in: bool, int32, int64 and float32.
+"""Type legalization: each value moves to a carrier type, one that kernels compute in: bool, int32, int64 or float32.
 
 | Type | Carried as |
 | Integers under 32 bits | Their value, in int32 |
@@ -27,7 +27,7 @@ _NO_FLOAT64 = "TFLite has no float64 arithmetic. Pass `float64=narrow` to comput
 
 
 def is_in_carriers(node: Value) -> bool:
-    """If not, it is a cast at the model's edge, across which no op may move: few kernels take the types beyond."""
+    """False for a cast of a model input or output. No op may move across one, since few kernels take other types."""
     return all(x.dtype in CARRIERS for x in (node, *node.inputs))
 
 
@@ -39,22 +39,22 @@ def legalize_types(program: Program, options: Options) -> Program:
     outputs = {}
     for name, x in program.outputs.items():
         with with_origin(x.origin):
-            outputs[name] = carriers.unloaded(carried.outputs[name], x.dtype)
+            outputs[name] = carriers.as_type(carried.outputs[name], x.dtype)
     return dataclasses.replace(carried, outputs=outputs)
 
 
 @rule
 def broadcast_in_a_carrier(node: ops.Broadcast, *, options: Options) -> Value | None:
-    """Simplification moves a broadcast past the cast of an output, to a type that its kernel may not take."""
+    """Simplification sinks a broadcast below an output's cast, to a type that its kernel may not take. Undo that."""
     carriers = _Carriers(options)
-    return None if node.dtype in CARRIERS else carriers.unloaded(node.replace(x=carriers.loaded(node.x)), node.dtype)
+    return None if node.dtype in CARRIERS else carriers.as_type(node.replace(x=carriers.to_carrier(node.x)), node.dtype)
 
 
 class _Carriers:
     def __init__(self, options: Options) -> None:
         self.strict, self.narrow = options.numerics == "strict", options.float64 == "narrow"
         self.unrounded: dict[Value, bool] = {}
-        """Narrow floats whose carrier has more bits than they do, and whether a cast asked to drop those."""
+        """Narrow floats with excess precision in their carrier, and whether an explicit cast asked to round it."""
         self.obstacles: list[Obstacle] = []
 
     def carrier(self, dtype: DType) -> DType:
@@ -64,11 +64,10 @@ class _Carriers:
             return F32
         return I64 if dtypes.bits(dtype) == 64 else I32
 
-    def loaded(self, x: Value) -> Value:
-        carrier = self.carrier(x.dtype)
-        return b.bitcast(x, carrier) if dtypes.bits(x.dtype) == dtypes.bits(carrier) else b.cast(x, carrier)
+    def to_carrier(self, x: Value) -> Value:
+        return self.as_type(x, self.carrier(x.dtype))
 
-    def unloaded(self, x: Value, dtype: DType) -> Value:
+    def as_type(self, x: Value, dtype: DType) -> Value:
         return b.bitcast(x, dtype) if dtypes.bits(x.dtype) == dtypes.bits(dtype) else b.cast(x, dtype)
 
     def exact(self, node: Value, x: Value) -> Value:
@@ -77,17 +76,17 @@ class _Carriers:
 
     def carry(self, node: Value, inputs: list[Value]) -> Value:
         if node.is_constant and dtypes.is_integer(node.dtype) and dtypes.bits(node.dtype) < 8:
-            return self.loaded(constant(node.data, dtypes.in_model(node.dtype)))
+            return self.to_carrier(constant(node.data, dtypes.in_model(node.dtype)))
         if node.is_constant and node.dtype == F64 and self.narrow:
             return narrowed_constant(node)
         if isinstance(node, ops.Input | ops.Unknown | ops.Constant | ops.Sizes | ops.Iota):
-            return self.loaded(node)
+            return self.to_carrier(node)
         if isinstance(node, ops.Part):
-            return self.loaded(node.on(inputs))
+            return self.to_carrier(node.on(inputs))
         if isinstance(node, ops.Variable):
             result: Value = ops.Variable(node.shape, self.carrier(node.dtype))
         elif isinstance(node, ops.Bitcast) and dtypes.is_complex(node.dtype):
-            return b.bitcast(self.unloaded(inputs[0], dtypes.part(node.dtype)), node.dtype)
+            return b.bitcast(self.as_type(inputs[0], dtypes.part(node.dtype)), node.dtype)
         elif not self.can_compute(node):
             assert node.origin, node
             self.obstacles.append(Obstacle(op=node.origin.op, reason=_NO_FLOAT64, source=node.origin.source))
@@ -97,7 +96,7 @@ class _Carriers:
         elif isinstance(node, ops.Bitcast) and node.dtype == F64 and self.narrow:
             result = narrowed_bits(inputs[0])
         elif isinstance(node, ops.Bitcast):
-            result = self.loaded(b.bitcast(self.unloaded(inputs[0], node.inputs[0].dtype), node.dtype))
+            result = self.to_carrier(b.bitcast(self.as_type(inputs[0], node.inputs[0].dtype), node.dtype))
         elif dtypes.is_integer(node.inputs[0].dtype) and not isinstance(node, _Passive):
             result = _on_integers(node, inputs)
         else:
@@ -111,7 +110,7 @@ class _Carriers:
         return isinstance(node, ops.Cast) and (node.dtype == F64 or dtypes.is_float(node.dtype))
 
     def track_rounding(self, node: Value, result: Value) -> Value:
-        """Round a narrow float now, or note that it is still to be rounded."""
+        """Round a narrow float now, or record that it has excess precision."""
         eager = self.strict or dtypes.bits(node.dtype) < 16
         if isinstance(node, ops.Variable | ops.Result):
             if not eager:
@@ -142,11 +141,11 @@ class _Carriers:
         real = F64 if dtype == F64 and not self.narrow else F32
         if source.dtype == dtypes.U64 and _uses_top_bit(source) and real == F32:
             return b.cast(x, F32) + b.where(x < 0, 2.0**64, 0)
-        return self.loaded(b.cast(x, real))
+        return self.to_carrier(b.cast(x, real))
 
 
 def _shows_rounding(node: Value) -> bool:
-    """`exp` magnifies its argument's rounding by its size. In a softmax or a logistic, a large one weighs nothing."""
+    """Whether an op magnifies rounding. `exp` does, except in a softmax or logistic, where large ones vanish."""
     return not isinstance(node.x, ops.Sub | ops.Neg) if isinstance(node, ops.Exp) else isinstance(node, _Sensitive)
 
 
@@ -163,7 +162,7 @@ def _wrapped(x: Value, dtype: DType) -> Value:
 
 
 def _saturated(x: Value, dtype: DType) -> Value:
-    """A float as an integer. Runtimes disagree on what is out of range, so nothing is."""
+    """Cast a float to an integer. It is clamped first, since runtimes disagree on out-of-range casts."""
     low, high = dtypes.limits(dtype)
     if dtypes.bits(dtype) < 32:
         return b.clip(b.cast(b.clip(x, low, high), I32), low, high)
@@ -196,7 +195,7 @@ def _on_integers(node: Value, inputs: list[Value]) -> Value:
 
 
 def _unsigned_quotient(x: Value, y: Value) -> Value:
-    """Half the dividend fits a signed division, whose double is then at most 1 short."""
+    """Halve the dividend so that a signed division works. Twice that quotient is at most 1 too small."""
     least = dtypes.limits(x.dtype)[0]
     quotient = b.where(y < 0, 0, apply(ops.ShiftRightUnsigned, x, 1) / b.maximum(y, 1) * 2)
     return quotient + b.cast(x - quotient * y + least >= y + least, x.dtype)

@@ -7,7 +7,7 @@ import numpy as np
 from jax2tflite.emitter.ir import Program, Value, b, constant, dtypes, ops, with_origin
 
 Parts = tuple[Value, ...]
-"""One value, or for a complex one two."""
+"""A real value alone, or the real and imaginary parts of a complex one."""
 
 _Linear = ops.Add | ops.Sub | ops.Neg | ops.Select | ops.Sum | ops.Cumsum | ops.SegmentSum | ops.Movement
 
@@ -80,7 +80,7 @@ def _on_pairs(node: Value, inputs: list[Parts]) -> Sequence[Value]:
 
 
 def _quotient(p: Value, q: Value, r: Value, s: Value) -> Sequence[Value]:
-    """(p + qi) / (r + si), scaled so that the divisor's square neither overflows nor vanishes."""
+    """(p + qi) / (r + si), scaled so that the divisor's square neither overflows nor underflows."""
     scale = b.maximum(abs(r), abs(s))
     u, v = r / scale, s / scale
     below, zero, infinite = r * u + s * v, b.equal(scale, 0), b.equal(abs(r), np.inf) | b.equal(abs(s), np.inf)

@@ -1,4 +1,4 @@
-"""Ops written in simpler ones. No rule makes the op that it replaces, so they can be applied until none is left."""
+"""Decompositions of ops into simpler ones. No rule creates the op that it replaces, so rewriting terminates."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ from jax2tflite.emitter.ir import BOOL, F32, I32, Dim, DType, Value, apply, b, c
 
 EXACT_IN_FLOAT32 = 2**24
 MOST_PAIRS = 1 << 24
-"""The largest table in which a sort or a scatter may compare everything with everything."""
+"""The largest all-pairs comparison table that a sort or a scatter may build."""
 
 
 def _places(length: int, axis: int, rank: int) -> Value:
@@ -24,7 +24,7 @@ def constant_iota(node: ops.Iota) -> Value | None:
 
 @rule
 def first_extreme(node: ops.Position) -> Value | None:
-    """The least place that is not beaten. There always is one, even among NaN."""
+    """Argmax or argmin, as the least index that the extreme does not beat. One exists even among NaN."""
     x, axis = node.x, node.axis
     if dims.is_symbolic(length := x.shape[axis]):
         return None
@@ -35,7 +35,7 @@ def first_extreme(node: ops.Position) -> Value | None:
 
 @rule
 def top_k_by_ranking(node: ops.TopK) -> Value | None:
-    """An element's rank is the number of those that come before it."""
+    """Rank each element by counting those that sort before it."""
     rows, length = dims.product(node.x.shape[:-1]), node.x.shape[-1]
     if dims.is_symbolic(node.k) or not _fits(length, length, 1 if dims.is_symbolic(rows) else rows):
         return None
@@ -59,7 +59,7 @@ def segments_by_masks(node: ops.Segments) -> Value | None:
 
 @rule
 def flipped_low_bits(node: ops.Xor) -> Value | None:
-    """It is how a sort orders floats."""
+    """`x ^ 0x7FFFFFFF`, which a sort uses to order floats, is a subtraction."""
     return node.y - node.x if node.dtype == I32 and node.y.scalar == 2**31 - 1 else None
 
 
@@ -70,7 +70,7 @@ def forward_cumsum(node: ops.Cumsum) -> Value | None:
 
 @rule
 def integer_cumsum(node: ops.Cumsum) -> Value | None:
-    """Each round adds what lies twice as far back."""
+    """A Hillis-Steele scan: each round adds the elements twice as far back."""
     x, axis, length = node.x, node.axis, node.shape[node.axis]
     if node.dtype != I32 or node.reverse or dims.is_symbolic(length):
         return None
@@ -85,7 +85,7 @@ FOR_DEVICES = (constant_iota, top_k_by_ranking, segments_by_masks, flipped_low_b
 
 
 def tree_reduction(node: ops.Reduction) -> Value | None:
-    """Each round combines one half of an axis with the other."""
+    """Reduce pairwise: each round combines one half of an axis with the other."""
     x = node.x
     if not node.repeats or not node.keepdims or not dims.is_static(x.shape[axis] for axis in node.axes):
         return None
@@ -97,6 +97,6 @@ def tree_reduction(node: ops.Reduction) -> Value | None:
 
 
 def as_numbers(node: ops.Movement, dtype: DType = F32) -> Value:
-    """A movement of booleans."""
+    """Apply a data movement op to booleans by way of `dtype`."""
     assert node.dtype == BOOL
     return node.on([*(b.cast(x, dtype) for x in node.sources), *node.inputs[len(node.sources) :]]) > 0

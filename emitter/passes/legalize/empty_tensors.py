@@ -1,6 +1,6 @@
-"""Keeps a tensor that is empty at some sizes from the kernels that would fail on it, or crash.
+"""Keeps tensors that are empty at some symbolic sizes away from the kernels that would fail or crash on them.
 
-Such an axis is padded, and the result cut. A constraint on the export's sizes, as `t >= 16`, spares the model that.
+Such an axis is padded, and the result cropped. A constraint on the export's sizes, such as `t >= 16`, avoids this.
 """
 
 from collections.abc import Mapping
@@ -34,7 +34,7 @@ def reversal(node: ops.Reverse, *, facts: Analysis) -> Value | None:
 
 @rule
 def look_up(node: ops.Gather, *, facts: Analysis) -> Value | None:
-    """In an empty axis no index is in range. What it finds there is masked, or is never used."""
+    """No index into an empty axis is in range. What the gather reads there is masked, or never used."""
     added = {axis: 1 for axis in _empty_axes(node.x, facts) if axis >= node.axis}
     if node.x.shape[node.axis] in node.index.shape:  # then there is no index either
         added.pop(node.axis, None)
@@ -44,7 +44,7 @@ def look_up(node: ops.Gather, *, facts: Analysis) -> Value | None:
 
 @rule
 def product(node: ops.Matmul, *, facts: Analysis) -> Value | None:
-    # Sizes that are equal may be written differently, so either operand's word counts for both.
+    # Equal sizes may be written differently, so a shared axis is padded if it may be empty in either operand.
     x, y = node.inputs
     of_x, of_y, last = _empty_axes(x, facts), _empty_axes(y, facts), node.rank - 1
     if not of_x and not of_y:
@@ -71,12 +71,12 @@ def images(node: ops.ResizeImage | ops.DepthToSpace, *, facts: Analysis) -> Valu
 
 @rule
 def windows(node: ops.Convolution | ops.Pool, *, facts: Analysis) -> Value | None:
-    """Whole strides are added, so that the windows stay in their places."""
+    """Pad by whole strides, so that the windows keep their positions."""
     added = _empty_axes(node, facts)
     for axis in added.keys() & {1, 2}:
         move = node.slide(axis)
         added[axis] = move.stride * (1 if node.padding == "SAME" else dims.ceil_div(move.extent, move.stride))
     x = _padded(node.x, added, -np.inf if isinstance(node, ops.MaxPool) and node.padding == "SAME" else 0)
     if isinstance(x, ops.Pad) and x.fill.scalar == 0 and _empty_axes(x.x, facts):
-        x = x.replace(fill=constant(-0.0, x.dtype))  # XNNPACK would make a padding with +0 a part of the next kernel
+        x = x.replace(fill=constant(-0.0, x.dtype))  # XNNPACK would fuse a pad with +0 into the next kernel
     return _cropped(node.replace(x=x), node.shape)

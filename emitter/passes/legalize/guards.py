@@ -1,6 +1,6 @@
-"""Guards around kernels that treat NaN, infinity, zero or the largest floats in their own way. See docs/numerics.md.
+"""Guards around kernels that mishandle NaN, infinity, zero or the largest floats. See docs/numerics.md.
 
-Each is added only where the analysis says that such a number can arise, and that the program could notice.
+A guard is added only where the analysis finds that such a number can arise, and that the error is observable.
 
 By default the rules trust each op's `keeps_nan`, and their guards are arithmetic, which stays inside XNNPACK. For
 `numerics=strict` and for other targets they trust only what holds on any runtime, and guard with selects.
@@ -8,21 +8,8 @@ By default the rules trust each op's `keeps_nan`, and their guards are arithmeti
 
 import numpy as np
 
-from jax2tflite.emitter.ir import (
-    F32,
-    I32,
-    Analysis,
-    Facts,
-    KeepsNan,
-    Program,
-    Rules,
-    Value,
-    b,
-    constant,
-    dims,
-    ops,
-    rule,
-)
+from jax2tflite.emitter.ir import Analysis, Facts, KeepsNan, Program, Rules, Value, b, constant, dims, ops, rule
+from jax2tflite.emitter.ir.dtypes import F32, I32
 from jax2tflite.emitter.ir.facts import LARGEST, TINY
 from jax2tflite.emitter.ir.variances import averaged_terms
 from jax2tflite.schemas import Options
@@ -34,7 +21,7 @@ _Extreme = ops.Max | ops.Min | ops.MaxPool | ops.SegmentMax | ops.SegmentMin
 
 
 def add_guards(program: Program, options: Options) -> Program:
-    # Neither an integer kernel nor one of TensorFlow's has XNNPACK's faults at the ends of the range.
+    # Integer kernels and TensorFlow's kernels do not have XNNPACK's errors at the ends of the float range.
     is_float = not options.is_calibrated and options.uses_tflite_kernels
     return _GUARDS(program, is_float=is_float, trusts=not program.is_finite and not program.is_strict)
 
@@ -65,7 +52,7 @@ def fused_activation(
 
 @rule
 def elementwise(node: ops.Elementwise, *, original: Value, facts: Analysis, is_float: bool, trusts: bool) -> Value:
-    """For every op that has no rule of its own."""
+    """The guard for each elementwise op that has no rule of its own."""
     if node.dtype != F32 or isinstance(node, ops.Activated):
         return node
     result, keeps_nan = _in_range(node, original, facts) if is_float else node, node.keeps_nan
@@ -73,7 +60,7 @@ def elementwise(node: ops.Elementwise, *, original: Value, facts: Analysis, is_f
         case ops.Maximum(_, ops.Constant(rank=0)) | ops.Minimum(_, ops.Constant(rank=0)):
             keeps_nan = KeepsNan.IN_XNNPACK  # it becomes a clamp
         case ops.Logistic() if result is not node:
-            keeps_nan = KeepsNan.IN_XNNPACK  # and so does this one's clip
+            keeps_nan = KeepsNan.IN_XNNPACK  # the clip before it becomes a clamp too
     if keeps_nan is not KeepsNan.ALWAYS and keeps_nan < (needed := _needed(original, facts, trusts)):
         for x in node.inputs:
             result = _keeping_nan(x, result, needed) if facts(x).may_be_nan else result
@@ -81,7 +68,7 @@ def elementwise(node: ops.Elementwise, *, original: Value, facts: Analysis, is_f
 
 
 def _in_range(node: Value, original: Value, facts: Analysis) -> Value:
-    """The same function, by a kernel whose operand stays where that kernel is right."""
+    """The same function, rewritten so that the kernel's operand stays in the range where the kernel is right."""
     match node:
         case ops.Exp(x) if facts(x).high > _LARGEST_EXPONENT:
             return ops.Square(b.exp(x * 0.5))
@@ -94,7 +81,7 @@ def _in_range(node: Value, original: Value, facts: Analysis) -> Value:
 
 @rule
 def negated_zero(node: ops.Neg, *, original: Value, facts: Analysis, is_float: bool) -> Value | None:
-    """XNNPACK's NEG of 0 is +0. The builtin MUL, for its part, clamps infinity."""
+    """XNNPACK's NEG of 0 is +0. Multiplying by -1 gives -0, but the builtin MUL clamps infinity."""
     if not is_float or not facts.shows_sign_of_zero(original):
         return None
     keeps_infinity = facts(node.x).may_be_infinite and facts.shows_infinity(original)
@@ -129,7 +116,7 @@ def ends_of_the_range(
 
 
 def _scaled_down(x: Value, known: Facts, is_log: bool) -> Value:
-    """The logarithm or the root, by ops that XNNPACK takes."""
+    """The logarithm or the square root of a huge `x`, by ops that XNNPACK delegates."""
     if known.low >= 4 * TINY and not is_log:
         return b.sqrt(x * 0.25) * 2
     scale = ops.Activated(x, constant(2.0**-124, F32), ops.Mul, ops.Relu6) + 1  # 1 up to 2^100, and at most 7
@@ -138,7 +125,7 @@ def _scaled_down(x: Value, known: Facts, is_log: bool) -> Value:
 
 @rule
 def whole_power(node: ops.Pow, *, original: Value, facts: Analysis) -> Value | None:
-    """With one exponent, and that a whole number, POW multiplies as the builtin MUL does, which clamps infinity."""
+    """With a single integer exponent, POW multiplies like the builtin MUL, which clamps infinity."""
     is_one_number = all(dims.is_symbolic(size) or size == 1 for size in node.y.shape)
     is_exposed = node.dtype == F32 and facts(original).may_be_infinite and facts.shows_infinity(original)
     if not is_exposed or not is_one_number or facts(node.y).high < 1.5 or (node.y.scalar or 0) % 1:
@@ -167,7 +154,7 @@ def extremes(node: _Extreme, *, original: Value, facts: Analysis, trusts: bool) 
         return _keeping_nan(total, node, _needed(original, facts, trusts))
     if not (facts.shows_nan(original) or (facts(original).may_be_infinite and facts.shows_infinity(original))):
         return None
-    # The same op, on each element's class, tells when the answer is not finite.
+    # Reducing each element's class (NaN, infinite or finite) by the same op shows when the result is not finite.
     nan_class = -2 if isinstance(node, ops.Min | ops.SegmentMin) else 2
     found = node.replace(x=b.where(b.is_nan(x), nan_class, b.where(abs(x) < np.inf, 0, b.where(x > 0, 1, -1))))
     special = b.where(b.equal(found, nan_class), np.nan, b.where(found > 0, np.inf, -np.inf))
@@ -191,7 +178,7 @@ def undefined_windows(node: ops.AveragePool, *, original: Value, facts: Analysis
         return b.where(above & below, np.nan, node)
     if facts(node.x).low >= 0:
         return node - b.minimum(node, 0)
-    return node * 0.5 - node.replace(x=-node.x) * 0.5  # -inf less -inf is NaN
+    return node * 0.5 - node.replace(x=-node.x) * 0.5  # -inf minus -inf is NaN
 
 
 @rule

@@ -1,4 +1,4 @@
-"""Builds the integer and boolean ops that have no classic kernel from those that do.
+"""Expands the integer and boolean ops that have no builtin kernel in older runtimes into those that do.
 
 There is no AND, OR or left shift, no integer matrix product, and int64 has only +, -, *, modulus and comparisons.
 """
@@ -9,9 +9,9 @@ import numpy as np
 
 from jax2tflite.emitter.ir import BOOL, F32, I32, I64, DType, Program, Value, b, dims, dtypes, ops, ranges, translate
 from jax2tflite.emitter.ir.loops import branch
+from jax2tflite.emitter.passes.legalize.decompositions import EXACT_IN_FLOAT32
 
-_EXACT_IN_FLOAT32 = 2**24
-_DIGIT_CHUNK = _EXACT_IN_FLOAT32 // 128**2
+_DIGIT_CHUNK = EXACT_IN_FLOAT32 // 128**2
 _MAX_CHUNKS, _FEW_TERMS = 64, 1 << 16
 
 
@@ -24,7 +24,7 @@ def expand_integers(program: Program) -> Program:
 
 
 def _expanded(node: Value, inputs: list[Value]) -> Value | None:
-    """Facts are asked of the node's own inputs, as those have not lost their ranges to an expansion."""
+    """Ranges come from the node's original inputs, since an expanded input may have lost its range."""
     x, y = inputs[0], inputs[-1]
     match node:
         case ops.Position() | ops.TopK() if x.dtype == BOOL:
@@ -63,12 +63,12 @@ def without_a_boolean_pad(x: Value) -> Value:
 
 
 def _is_low_mask(x: Value) -> bool:
-    """Whether it is one less than a power of two that its type can hold."""
+    """Whether `x` is a constant 2^n - 1, where 2^n fits its type."""
     return x.scalar is not None and 0 < x.scalar < dtypes.limits(x.dtype)[1] and (x.scalar + 1).bit_count() == 1
 
 
 def _power_of_two(exponent: Value) -> Value:
-    """It wraps, so 2 to the word's width is 0."""
+    """2^exponent, which wraps to 0 when the exponent is the type's width."""
     width = dtypes.bits(exponent.dtype)
     table = np.array([2**n % 2**width for n in range(width + 1)], np.uint64).astype(exponent.dtype)
     return b.gather(b.constant(table), b.cast(exponent, I32))
@@ -111,7 +111,7 @@ def _shift_right(x: Value, by: Value, fill_with_sign: bool) -> Value:
 
 
 def long_division(x: Value, y: Value, op: type[ops.Binary]) -> Value:
-    """Once the modulus is taken off, the division is exact, and each float estimate adds 21 bits of its quotient."""
+    """With the remainder subtracted the division is exact, and each float estimate adds 21 bits of the quotient."""
     if all(ranges.within(each, 1 - 2**31, 2**31 - 1) for each in (x, y)):
         return b.cast(b.apply(op, b.cast(x, I32), b.cast(y, I32)), I64)
     modulus = x % y
@@ -131,7 +131,7 @@ def _magnitude(x: Value) -> int:
 
 def _product(x: Value, y: Value, x_most: int, y_most: int) -> Value:
     """Floats multiply integers exactly while the sums stay small. Large integers are multiplied digit by digit."""
-    length, chunk = x.shape[-1], _EXACT_IN_FLOAT32 // (x_most * y_most)
+    length, chunk = x.shape[-1], EXACT_IN_FLOAT32 // (x_most * y_most)
     if chunk >= _DIGIT_CHUNK or dims.at_most(length, _MAX_CHUNKS * chunk):
         return _in_chunks(x, y, chunk, x.dtype)
     terms = b.expand_dims(x, -1) * b.expand_dims(y, -3)
@@ -143,12 +143,12 @@ def _product(x: Value, y: Value, x_most: int, y_most: int) -> Value:
             by_digits += _in_chunks(first, second, _DIGIT_CHUNK, x.dtype) * 256 ** (i + j)
     # Most integers are far smaller than their type allows.
     x_size, y_size = (b.reduce(ops.Max, abs(b.cast(each, F32)), range(each.rank)) for each in (x, y))
-    is_exact = x_size * y_size * dims.minimum(length, _DIGIT_CHUNK) < _EXACT_IN_FLOAT32
+    is_exact = x_size * y_size * dims.minimum(length, _DIGIT_CHUNK) < EXACT_IN_FLOAT32
     return branch(is_exact, [_in_chunks(x, y, _DIGIT_CHUNK, x.dtype)], [by_digits])[0]
 
 
 def _digits(x: Value, most: int) -> list[Value]:
-    """In base 256, the lowest first, and each between -128 and 128."""
+    """The signed digits of `x` in base 256, lowest first, each between -128 and 128."""
     digits = []
     for _ in range(min(x.dtype.itemsize - 1, (most - 1).bit_length() // 8)):
         rest = _shift_right(x + 128, b.constant(8, x.dtype), fill_with_sign=True)
@@ -158,7 +158,7 @@ def _digits(x: Value, most: int) -> list[Value]:
 
 
 def _in_chunks(x: Value, y: Value, chunk: int, dtype: DType) -> Value:
-    """The product, where a float holds the sum of any `chunk` terms."""
+    """An integer product computed in float32, which must hold the sum of any `chunk` terms exactly."""
     x, y, length = b.cast(x, F32), b.cast(y, F32), x.shape[-1]
     if dims.is_static([length]) and length <= _MAX_CHUNKS * chunk:
         cuts = ((start, min(start + chunk, length)) for start in range(0, length, chunk))

@@ -1,4 +1,4 @@
-"""For `float64=narrow`: restates the constants and idioms of float64 that would mean something else in float32.
+"""For `float64=narrow`: rewrites the constants and idioms of float64 that would mean something else in float32.
 
 The rules run while the graph is still in float64. `carriers` then narrows it, with the two `narrowed_` functions.
 """
@@ -18,11 +18,11 @@ _DROPPED = 2**29
 _EPSILON, _MOST_EPSILONS = 2.0**-52, 1 << 16
 _SPLITTER = 2**27 + 1
 _FACTOR_EXPONENT = 100
-"""A power of two up to this is a safe factor, and three of them take any float32 out of range."""
+"""Powers of two up to this exponent are safe factors, and three of them take any float32 out of range."""
 
 
 def narrowed_constant(x: Value) -> Value:
-    """What is finite stays finite, such as `finfo.min` in a mask. A scalar, such as `finfo.tiny`, stays nonzero."""
+    """Finite values stay finite, such as `finfo.min` in a mask. A scalar, such as `finfo.tiny`, stays nonzero."""
     data = x.data
     if x.size == 1 and 0 < abs(x.scalar) < TINY:
         return constant(np.copysign(TINY, data), F32)
@@ -46,7 +46,7 @@ def scaled_hypot(node: Mul) -> Value | None:
 
 
 def _reciprocal(x: Value) -> Value | None:
-    """Of a choice among positive constants."""
+    """The reciprocal of a select among positive constants."""
     if not isinstance(x, Select):
         return constant(1 / x.scalar, F64) if _number(x) > 0 else None
     yes, no = _reciprocal(x.yes), _reciprocal(x.no)
@@ -70,7 +70,7 @@ def overflow_branch(node: Select) -> Value | None:
 
 @rule
 def huge_or_tiny_factor(node: Mul | Div) -> Value | None:
-    """A factor that is no float32 is applied in three steps. Like a constant, a finite product stays finite."""
+    """Apply a factor outside float32's range in three steps. As with constants, a finite product stays finite."""
     is_first = node.x.is_constant
     number, x = (_number(node.x), node.y) if is_first else (_number(node.y), node.x)
     if not (0 < abs(number) < TINY or abs(number) > LARGEST):

@@ -1,4 +1,4 @@
-"""Brings each op within the rank that its kernel takes, by merging neighbouring axes that it treats alike.
+"""Brings each op within its kernel's maximum rank, by merging adjacent axes that the op treats alike.
 
 Past these ranks tflite-runtime 2.14 aborts the process.
 """
@@ -13,12 +13,12 @@ _BROADCASTING, _MOVING = 4, 5
 
 
 def limit_ranks(program: Program, most: int = _MOVING) -> Program:
-    """`most` is for the ops that do not broadcast. A device may take fewer axes than the CPU does."""
+    """`most` limits the ops that do not broadcast. A device may take fewer axes than the CPU does."""
     return _LIMITED(program, most=most)
 
 
 def limit_all_ranks(program: Program, most: int) -> Program:
-    """Those of the ops too whose kernels on a CPU take any rank."""
+    """Like `limit_ranks`, and also for the ops whose CPU kernels take any rank."""
     return Rules(_rowwise, _along_an_axis, once=True)(limit_ranks(program, most), most=most)
 
 
@@ -28,7 +28,7 @@ def _broadcast_to(x: Value, shape: Shape, most: int) -> Value:
 
 
 def _runs(shape: Shape, kinds: Sequence[Hashable]) -> list[list[int]]:
-    """Neighbouring axes of one kind. Those of size 1 are left out."""
+    """Groups of adjacent axes of the same kind. Axes of size 1 are left out."""
     axes = (axis for axis, size in enumerate(shape) if size != 1)
     return [list(run) for _, run in itertools.groupby(axes, kinds.__getitem__)]
 
@@ -43,7 +43,7 @@ def _around(x: Value, axis: int) -> Value:
 
 @rule
 def _whole_operands(node: ops.Atan2, *, most: int) -> Value:
-    """Its kernel does not broadcast, and does not say so."""
+    """The ATAN2 kernel does not broadcast, and does not report an error either."""
     return node.on(_broadcast_to(x, node.shape, most) for x in node.inputs)
 
 
@@ -115,9 +115,8 @@ def _update(node: ops.UpdateSlice, *, most: int) -> Value | None:
     scales = b.vector(dims.product(x.shape[axis] for axis in run[1:]) for run in runs)
     limits = b.vector(x.shape[first] - update.shape[first] for first in firsts)
     corner = b.clip(b.gather(start, b.vector(firsts)), 0, limits) * scales
-    return b.reshape(
-        node.on([*(b.reshape(each, _merged(each.shape, runs)) for each in (x, update)), corner]), node.shape
-    )
+    merged = [b.reshape(each, _merged(each.shape, runs)) for each in (x, update)]
+    return b.reshape(node.on([*merged, corner]), node.shape)
 
 
 @rule

@@ -1,7 +1,4 @@
-"""WHILE overwrites its state in order, so a swap would lose a value, and IF writes a repeated result only once.
-
-Such results are copied.
-"""
+"""Copies aliased results: WHILE updates its state in order, which breaks a swap, and IF writes a repeated one once."""
 
 from collections.abc import Sequence
 

@@ -1,6 +1,6 @@
 """The last pass: gives kernels their sizes as tensors, and computes symbolic ones from the inputs' shapes.
 
-A size stays constant where it can, by -1 or by counting from the end, since XNNPACK takes only those.
+A size stays constant where -1 or an offset from the end can express it, since XNNPACK takes only constant sizes.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -83,7 +83,7 @@ class _Sizes:
         return dims.evaluate(size, {name: self.variable(name) for name in dims.variables(size)}, _ON_TENSORS)
 
     def in_int64(self, size: Dim) -> Value:
-        """As `element`. A number that the program computes from sizes in 64 bits, such as a cube, may need them all."""
+        """Like `element`, in int64. A number that the program computes from sizes, such as a cube, may need it."""
         if not dims.is_symbolic(size):
             return constant([size], I64)
         if size in self.axes:
@@ -121,9 +121,9 @@ def _quotient_in_int64(x: Dim | Value, y: Dim | Value) -> Value:
 
 
 def _from_either_end(position: Dim, length: Dim) -> Dim:
-    """A position as STRIDED_SLICE takes it. The very end comes out as 0, and is marked by `end_mask`.
+    """A position for STRIDED_SLICE: a constant negative offset from the end, where possible.
 
-    One that counts from the end stops at 0.
+    The end itself comes out as 0, and is marked by `end_mask`. The kernel clamps a negative offset to the start.
     """
     if not dims.is_symbolic(position):
         return position

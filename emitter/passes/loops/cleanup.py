@@ -1,4 +1,4 @@
-"""Takes work out of loops. What does not change between trips leaves by itself: see `ir.schedule`."""
+"""Removes dead state from loops and hoists work out of them. `ir.schedule` hoists loop-invariant values."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ def hoist_input_projection(node: Dense) -> Value | None:
 
 
 def eliminate_dead_state(program: Program) -> Program:
-    """A scan's stacked outputs, for one, are often thrown away. A branch's results go likewise."""
+    """Dead code elimination for loop variables, such as a scan's unused outputs, and for the results of branches."""
     used: dict[Value, set[int]] = defaultdict(set)
     for node in program.values:
         if isinstance(node, Result):
@@ -51,7 +51,7 @@ def _live_variables(loop: While, used: set[int]) -> list[int]:
 
 @rule
 def merge_gate_additions(node: Add | Activated) -> Value | None:
-    """A recurrent cell adds two projections gate by gate. Added whole, they take fewer ops, each of which is a call."""
+    """A recurrent cell adds two projections gate by gate. Adding them whole takes fewer kernel dispatches."""
     match node:
         case Add(Slice(x) as gate, Slice(y) as other) | Activated(Slice(x) as gate, Slice(y) as other, ops.Add):
             is_alike = node.free and gate.attributes == other.attributes and x.shape == y.shape

@@ -1,23 +1,11 @@
-"""Loops that count their trips, as `lax.scan` and `fori_loop` do."""
+"""Induction variable analysis for counted loops, such as those of `lax.scan` and `fori_loop`."""
 
 from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
-from jax2tflite.emitter.ir import (
-    I32,
-    Dim,
-    Program,
-    Rules,
-    Value,
-    Values,
-    b,
-    constant,
-    dims,
-    rule,
-    substitute,
-    with_origin,
-)
+from jax2tflite.emitter.ir import Dim, Program, Rules, Value, Values, b, constant, dims, rule, substitute, with_origin
+from jax2tflite.emitter.ir.dtypes import I32
 from jax2tflite.emitter.ir.ops import Add, Less, Mul, Reshape, Result, Sub, Variable, While
 
 State = dict[Value, tuple[Value, Value]]
@@ -32,7 +20,7 @@ class Counted(NamedTuple):
     iterations: Dim
 
     def affine(self, x: Value) -> tuple[Dim, Dim] | None:
-        """The slope and the offset with which `x` follows the counter."""
+        """The slope and the offset of `x`, if it is an affine function of the counter."""
         if x is self.counter or _number(x) is not None:
             return (1, 0) if x is self.counter else (0, _number(x))
         if isinstance(x, Reshape):
@@ -44,23 +32,19 @@ class Counted(NamedTuple):
         sign = 1 if isinstance(x, Add) else -1
         return first[0] + sign * last[0], first[1] + sign * last[1]
 
-    def follows_counter(self, x: Value) -> bool:
-        """Whether it reads no other variable of the loop."""
-        return x.free.intersection(self.loop.variables) <= {self.counter}
-
 
 def _number(x: Value) -> Dim | None:
     return None if x.dtype != I32 or x.size != 1 or (known := x.known) is None else known.item()
 
 
 def _induction_variables(loop: While) -> dict[Value, Dim]:
-    """The variables to which each trip adds a known number, and that number."""
+    """The basic induction variables, each with the known step that an iteration adds to it."""
     pairs = ((x, after) for x, after in zip(loop.variables, loop.following) if isinstance(after, Add) and after.x is x)
     return {x: step for x, after in pairs if not x.rank and (step := _number(after.inputs[1])) is not None}
 
 
 def _iteration_range(loop: While) -> tuple[Value, Dim, Dim] | None:
-    """The variable that the condition tests, where it starts, and the count of trips."""
+    """The induction variable that the condition tests, its initial value, and the number of iterations."""
     if not isinstance(loop.condition, Less) or _induction_variables(loop).get(counter := loop.condition.x) != 1:
         return None
     first, end = _number(loop.initial[loop.variables.index(counter)]), _number(loop.condition.y)
@@ -72,7 +56,7 @@ def counted(loop: While) -> Counted | None:
 
 
 def with_each_loop(program: Program, rewrite: Callable[[While], Values | None]) -> Program:
-    """`rewrite` gives a loop's results anew, or None to leave it."""
+    """Rewrite each loop. `rewrite` returns new values for a loop's results, or None to keep the loop."""
     return Rules(_rewritten_result, once=True)(program, results=cache(rewrite))
 
 
@@ -97,12 +81,12 @@ def loop_of(state: State, condition: Value) -> While:
 
 
 def last_of(state: State, condition: Value) -> dict[Value, Value]:
-    """What each variable is after the loop."""
+    """Build the loop, and return each variable's final value."""
     return dict(zip(state, loop_of(state, condition).results()))
 
 
 def canonicalize_counters(program: Program) -> Program:
-    """One counter from 0 stands for all that step evenly. Guards that its range makes idle go."""
+    """Express all induction variables by one counter from 0, and drop the clamps that its range makes redundant."""
     return with_each_loop(program, _with_one_counter)
 
 
@@ -114,7 +98,7 @@ def _with_one_counter(loop: While) -> Values | None:
     def after(count: Value) -> dict[Value, Value]:
         return {x: count * step + state[x][0] for x, step in steps.items()}
 
-    # The body sees the counter only in range. The condition sees one more, so the variable cannot say so itself.
+    # The counter is in range in the body, but one past it in the condition. So a temporary variable has the bounds.
     counter, in_range = Variable((), I32), Variable((), I32)
     in_range.bounds = 0, iterations - 1
     rest = [x for x in state if x not in steps]

@@ -1,6 +1,6 @@
-"""A loop that reads and writes a few rows of a large buffer carries only a journal of the rows that it wrote.
+"""A loop that accesses a few rows of a large buffer carries only a journal, a write log of the rows that it changed.
 
-A read looks there first, and else in the buffer, which then does not change and so is not copied.
+A read looks in the journal first, and then in the buffer, which is now loop-invariant and so is not copied.
 """
 
 import math
@@ -21,12 +21,12 @@ _LEAST_SHARE, _LEAST_BLOCK = 16, 12
 
 
 class _Journal(NamedTuple):
-    """The newest row comes first. An unused place has the position -1."""
+    """The newest row comes first. An unused slot has the position -1."""
 
     positions: Value
     rows: Value
     fresh: int = 0
-    """How many of its rows this trip has written."""
+    """How many rows the current iteration has written."""
 
     def as_state(self, last: "_Journal") -> State:
         """The state of a journal that starts empty."""
@@ -35,7 +35,7 @@ class _Journal(NamedTuple):
 
 
 _Record = Callable[[_Journal, Value, Value], tuple[Value, Value]]
-"""From a journal and some positions and rows, to its positions and rows with those."""
+"""Adds positions and rows to a journal, and returns its new positions and rows."""
 
 
 def _redirection(buffer: Value, axis: int, base: Value, record: _Record) -> Redirection[_Journal]:
@@ -54,9 +54,9 @@ def _new_journal(buffer: Value, axis: int, length: int) -> _Journal:
 
 
 def carry_windows(program: Program) -> Program:
-    """Where the counter alone decides the rows, it can be proved that reads reach back only a few trips.
+    """If the counter alone decides the rows, the dependence distance from a write to a read can be proved short.
 
-    A journal of that length serves them all, after which the loop only writes the buffer.
+    A sliding window of that length then serves all reads, and the loop only writes the buffer.
     """
     return induction.with_each_counted(program, _with_windows)
 
@@ -78,7 +78,7 @@ def _with_windows(counted: Counted) -> Values | None:
 
 
 def _sliding(axis: int) -> _Record:
-    """The oldest rows drop out."""
+    """Record into a sliding window, from which the oldest rows drop out."""
 
     def pushed(old: Value, new: Value, axis: int) -> Value:
         return b.concatenate([new, b.slice_axis(old, axis, 0, old.shape[axis] - new.shape[axis])], axis)
@@ -87,7 +87,7 @@ def _sliding(axis: int) -> _Record:
 
 
 def _dependence_distance(counted: Counted, access: Redirection[Value]) -> int | None:
-    """The most trips that lie between a read and the last earlier trip that wrote its row. Every trip is tried."""
+    """The most iterations between a read and the last earlier write of its row, found by evaluating all indices."""
     both = [b.concatenate(positions, 0) for positions in (access.reads, access.writes)]
     if not (every := vectorized(counted, both)) or not all(x.is_fixed for x in every):
         return None
@@ -99,9 +99,9 @@ def _dependence_distance(counted: Counted, access: Redirection[Value]) -> int | 
 
 
 def carry_journals(program: Program) -> Program:
-    """For any other rows, an inner loop fills a journal, which the outer one then writes to the buffer.
+    """For data-dependent rows, an inner loop fills a journal, which the outer loop then flushes to the buffer.
 
-    A step then costs about the root of the buffer's length.
+    The cost is O(√n) per iteration, for a buffer of n rows.
     """
     return induction.with_each_loop(program, _with_journals)
 
@@ -138,7 +138,7 @@ def _with_journals(loop: While) -> Values | None:
 
 
 def _filling(axis: int, room: Value) -> _Record:
-    """The journal fills from its end. `room` is what was left at the start of the trip."""
+    """Record into a journal that fills from its end. `room` is the free space at the start of the iteration."""
 
     def record(journal: _Journal, positions: Value, rows: Value) -> tuple[Value, Value]:
         at = room - (journal.fresh + positions.size)

@@ -1,7 +1,7 @@
-"""Runs a linear recurrence, `state = A @ state + input`, on all its blocks of steps at once.
+"""Runs a linear recurrence, `state = A @ state + input`, as a blocked parallel scan.
 
-Each block is run from zero, which gives a recurrence over the blocks that is as many times shorter. That one, solved in
-the same way, gives the state at which each block really starts. Filters, moving averages and returns are of this kind.
+Each block is run from zero, which leaves a shorter recurrence over the blocks. Solving that one recursively gives each
+block's true initial state. IIR filters, moving averages and discounted returns are of this kind.
 """
 
 import math
@@ -9,35 +9,22 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from jax2tflite.emitter.ir import (
-    F32,
-    I32,
-    Analysis,
-    Array,
-    Program,
-    Value,
-    Values,
-    b,
-    constant,
-    dims,
-    ops,
-    substitute,
-    walk,
-)
+from jax2tflite.emitter.ir import Analysis, Array, Program, Value, Values, b, constant, dims, ops, substitute, walk
+from jax2tflite.emitter.ir.dtypes import F32, I32
 from jax2tflite.emitter.ir.loops import branch, fori_loop
 from jax2tflite.emitter.passes.loops.induction import Counted, state_of, with_each_counted
 from jax2tflite.emitter.passes.loops.stacks import stacks_of, vectorized
 
 _BLOCK, _SYMBOLIC_LEVELS, _MIN_ITERATIONS, _MOST_STATE = 8, 3, 256, 256
-"""With a larger state, the interpreter's work on a step no longer outweighs the arithmetic."""
+"""With a larger state, the interpreter's overhead per iteration no longer outweighs the arithmetic."""
 _NARROW, _ROW = 16, 64
 """A state narrower than this takes one product for each block, of about this many elements."""
 _MOST_GAIN = 600
-"""Steps may magnify rounding by no more than this, over the loop's length."""
+"""The most that the recurrence may amplify rounding errors, over the loop's length."""
 _LEAST_HORIZON, _ANY_LENGTH = 1 << 16, 1 << 31
-"""A loop of symbolic length is solved if that holds for this many steps. A longer call runs the original loop."""
+"""A loop of symbolic length needs a bounded gain for this many steps. A longer call runs the original loop."""
 _LEAST_DECAY = 2**-11
-"""A factor that comes at run time is rounded, and that error adds up over the inverse of its decay."""
+"""A run-time factor must decay by this much, since its rounding error adds up over 1 / decay steps."""
 _LARGEST_TOTAL = 2.0**100
 
 _Additive = ops.Add | ops.Sub | ops.Neg | ops.Concatenate | ops.Pad | ops.UpdateSlice | ops.Select
@@ -53,18 +40,18 @@ def _solved(counted: Counted, facts: Analysis) -> Values | None:
     (loop, counter, iterations), stacks = counted, stacks_of(counted)
     state = {x: ends for x, ends in state_of(loop).items() if x is not counter and x not in stacks}
     is_short = dims.is_static([iterations]) and iterations < _MIN_ITERATIONS
-    if is_short or not state or any(x.dtype != F32 for x in state) or dims.estimate(_size(state)) > _MOST_STATE:
+    size = dims.estimate(sum(x.size for x in state))
+    if is_short or not state or any(x.dtype != F32 for x in state) or size > _MOST_STATE:
         return None
     initial, following = map(list, zip(*state.values()))
     steps = walk(following, lambda x: x in state or x.free.isdisjoint(state))
     zeros = {x: b.full(x.shape, 0, F32) for x in state}
-    if not all(_is_linear(x, state) for x in steps) or not (
-        inputs := vectorized(counted, substitute(following, zeros))
-    ):
+    is_linear = all(_is_linear(x, state) for x in steps)
+    if not is_linear or not (inputs := vectorized(counted, substitute(following, zeros))):
         return None
 
     def over_time(parts: Values) -> Value:
-        """[elements, steps], with one more step, before which the state is the last."""
+        """As [elements, steps], padded by one step, so that the state before that step is the final state."""
         return b.pad_axis(b.concatenate([b.regroup(x, range(1, x.rank), [0]) for x in parts], 0), 1, 0, 1)
 
     first, added = b.concatenate([b.reshape(x, (x.size, 1)) for x in initial], 0), over_time(inputs)
@@ -97,12 +84,8 @@ def _solved(counted: Counted, facts: Analysis) -> Values | None:
     return branch(is_safe, [last[x] for x in loop.variables], loop.results())
 
 
-def _size(state: Mapping[Value, object]) -> dims.Dim:
-    return sum(x.size for x in state)
-
-
 def _is_linear(node: Value, state: Mapping[Value, object]) -> bool:
-    """Whether it is linear in the state, up to a term without it, given that its inputs are."""
+    """Whether `node` is affine in the state, given that its inputs are."""
     reads = [not x.free.isdisjoint(state) for x in node.inputs]
     if node.dtype != F32:
         return False
@@ -117,26 +100,23 @@ def _is_term(node: Value, x: Value) -> bool:
 
 
 def _matrix(steps: Values, variables: Values, following: Values) -> Array | None:
-    """A in float64, if constants decide it. Rounded to float32, it would be another filter than the program's."""
+    """The matrix A, if it is constant. It stays in float64, since rounding it would change the filter."""
     fixed = {x for node in steps for x in node.inputs if not _is_term(node, x)}.difference(steps, variables)
-    if not all(x.known is not None and dims.is_static(x.shape) for x in fixed) or not dims.is_static(
-        size for x in (*steps, *variables) for size in x.shape
-    ):
+    sizes = (size for x in (*fixed, *steps, *variables) for size in x.shape)
+    if any(x.known is None for x in fixed) or not dims.is_static(sizes):
         return None
     columns, ends = [], np.cumsum([x.size for x in variables])
     for unit in np.eye(ends[-1]):
         arrays = {x: part.reshape(x.shape) for x, part in zip(variables, np.split(unit, ends))}
         for node in steps:
-            operands = (
-                arrays[x] if x in arrays else np.zeros(x.shape) if _is_term(node, x) else x.data for x in node.inputs
-            )
-            arrays[node] = node.evaluate(*operands)
+            others = {x: np.zeros(x.shape) if _is_term(node, x) else x.data for x in node.inputs if x not in arrays}
+            arrays[node] = node.evaluate(*(arrays[x] if x in arrays else others[x] for x in node.inputs))
         columns.append(np.concatenate([np.ravel(arrays.get(x, np.zeros(x.shape))) for x in following]))
     return np.stack(columns, 1)
 
 
 def _factor(steps: Values, variable: Value, following: Value) -> list[Value] | None:
-    """If each element depends only on itself, what it is multiplied by."""
+    """For a diagonal recurrence, in which each element depends only on itself, the factor of each element."""
     slopes = {variable: b.full(variable.shape, 1, F32)}
     for node in steps:
         if not isinstance(node, ops.Elementwise) or node.shape != variable.shape:
@@ -161,7 +141,7 @@ def _horizon(matrix: Array, wanted: int) -> int:
 
 @np.errstate(all="ignore")
 def _with_matrix(matrix: Array, first: Value, added: Value) -> Value:
-    """Groups of elements that do not touch, such as channels, get a matrix each."""
+    """Solve with a constant matrix. Independent groups of elements, such as channels, get a matrix each."""
     touches = np.linalg.matrix_power((matrix != 0) | (matrix.T != 0) | np.eye(len(matrix), dtype=bool), len(matrix))
     if len(set(touches.sum(1))) > 1:
         touches[:] = True
@@ -192,7 +172,7 @@ def _states(factor: Array | Value, first: Value, added: Value, level: int = 0) -
     count = dims.ceil_div(length, _BLOCK)
 
     def at(place: int) -> Callable[[Value], Value]:
-        """This step of each block."""
+        """A function that picks this step of each block."""
 
         def pick(x: Value) -> Value:
             blocks = b.reshape(b.pad_axis(x, -1, 0, count * _BLOCK - length), (*shape, count, _BLOCK))
@@ -216,7 +196,7 @@ def _states(factor: Array | Value, first: Value, added: Value, level: int = 0) -
 
 
 def _by_products(matrices: Array, first: Value, added: Value, level: int) -> Value:
-    """`_states`, with each block as a row. Its input j adds A^(i - j - 1) times itself to the state before step i."""
+    """`_states` by matrix products, a block per row. Input j adds A^(i - j - 1) times itself to state i."""
     groups, size, length = added.shape
     block = min(_ROW // 4, max(_BLOCK, _ROW // size))
     count, places = dims.ceil_div(length, block), np.arange(block + 1)

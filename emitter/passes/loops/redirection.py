@@ -1,4 +1,4 @@
-"""Sends a loop's reads and writes of a few rows of a large buffer to a smaller store, which the loop carries."""
+"""Redirects a loop's reads and writes of a few rows of a large buffer to a smaller, loop-carried store."""
 
 import dataclasses
 from collections.abc import Callable
@@ -14,12 +14,12 @@ Store = TypeVar("Store")
 
 _LEAST_BUFFER, _MOST_ROWS = 1 << 15, 64
 _ASSUMED_LENGTH = 1 << 12
-"""The length that a symbolic axis is taken to have."""
+"""The length that cost estimates assume for a symbolic axis."""
 
 
 @dataclasses.dataclass
 class Redirection(Generic[Store]):
-    """Rebuilds values so that they reach `buffer`, a loop's variable, only through `read` and `write`."""
+    """Rebuilds values so that they access `buffer`, a loop variable, only through `read` and `write`."""
 
     buffer: Value
     axis: int
@@ -31,7 +31,7 @@ class Redirection(Generic[Store]):
     writes: list[Value] = dataclasses.field(default_factory=list)
 
     def __call__(self, values: Values, first: Store) -> tuple[list[Value], dict[Value, Store]] | None:
-        """Also gives the store of each version of the buffer. None if some op reads more than a few rows."""
+        """The rebuilt values, and the store for each version of the buffer. None if an op reads many rows."""
         stores, views, new = {self.buffer: first}, dict[Value, Value](), dict[Value, Value]()
         for node in walk(values, lambda x: x is self.buffer or self.buffer not in x.free):
             x, *rest = node.inputs
@@ -58,7 +58,7 @@ class Redirection(Generic[Store]):
         return self.read(store, positions)
 
     def _picked(self, store: Store, node: Value, rest: Values) -> Value | None:
-        """A reshape before the read may have merged the axis with later ones."""
+        """Redirect a slice or a gather. A reshape before it may have merged the axis with later ones."""
         axis, shape, length = self.axis, node.inputs[0].shape, self.buffer.shape[self.axis]
         if shape[:axis] != self.buffer.shape[:axis] or len(shape) <= axis or shape[axis] % length != 0:
             return None
@@ -90,7 +90,7 @@ class Redirection(Generic[Store]):
         positions = b.reshape(start, [write.fits.size]) + b.iota(length)
         if write.combine is REPLACE and write.fits.size == 1 and write.fits.scalar and len(write.axes) == 1:
             rows = b.reshape(write.updates, write.window)
-        else:  # the same write on a copy of its rows, where all that meet in a row go to its first copy
+        else:  # apply the write to a copy of its rows, where updates to one row all go to its first copy
             places = first_index(positions, positions) if write.fits.size > 1 else b.iota(count)
             local = b.reshape(b.slice_axis(places, 0, 0, write.fits.size), write.fits.shape)
             rows = write.replace(x=self._read(store, positions), starts=dims.replaced(write.starts, at, local))
@@ -108,7 +108,7 @@ def estimated(size: Dim) -> int:
 
 
 def accesses_of(loop: While, buffer: Value) -> Redirection[Value] | None:
-    """How a trip uses the buffer, if that is large and a store can stand for it."""
+    """The rows that an iteration reads and writes, if the buffer is large and all its uses can be redirected."""
     last = state_of(loop)[buffer][1]
     if not (write := as_scatter(last)):
         return None
@@ -123,6 +123,6 @@ def accesses_of(loop: While, buffer: Value) -> Redirection[Value] | None:
 
 
 def with_rows(buffer: Value, axis: int, positions: Value, rows: Value, counts: Value | None = None) -> Value:
-    """Of the rows that count for one position, the last wins."""
+    """Write `rows` at `positions`, where `counts` holds. The last write to a position wins."""
     updates = b.expand_dims(b.move_axis(rows, axis, 0), axis + 1)
     return Scatter(buffer, updates, counts or b.full(positions.shape, True, BOOL), (positions,), (axis,), REPLACE)

@@ -1,4 +1,4 @@
-"""Stacks: the variables of which each trip writes one row and reads none, as a scan's outputs are."""
+"""Stacks: loop variables of which each iteration writes one row and reads none, such as a scan's outputs."""
 
 import math
 from collections.abc import Mapping
@@ -13,19 +13,19 @@ _MIN_ITERATIONS, _LEAST_STACKED = 32, 1 << 13
 _LOOP_STARTUP = 1 << 14
 """Starting a loop takes about as long as copying this many elements."""
 _FITS_CACHE = 1 << 14
-"""Larger blocks are slower to copy, so fewer of them make the next."""
+"""Blocks of more elements than this are slower to copy, so the next level holds fewer of them."""
 _ASSUMED_LENGTH = 1 << 14
-"""The count of trips that a loop of symbolic length is laid out for."""
+"""The number of iterations that a loop of symbolic length is tuned for."""
 _FEW = 64
 
 
 class Stack(NamedTuple):
     row: Value
-    """With a first axis of size 1."""
+    """The row that an iteration writes, with a first axis of size 1."""
     backwards: bool
 
     def ordered(self, rows: Value) -> Value:
-        """The whole stack, from its rows in the order of the trips."""
+        """The whole stack, from its rows in iteration order."""
         return b.reverse(rows, 0) if self.backwards else rows
 
 
@@ -45,16 +45,16 @@ def stacks_of(counted: Counted) -> dict[Value, Stack]:
 
 
 def stacking(counted: Counted, x: Value) -> State:
-    """The state that collects what `x` is on each trip."""
+    """The loop state that collects the value of `x` in each iteration."""
     stack = Variable((counted.iterations, *x.shape), x.dtype)
     written = b.update_slice(stack, b.expand_dims(x, 0), [counted.counter, *[0] * x.rank])
     return {stack: (b.full(stack.shape, 0, x.dtype), written)}
 
 
 def vectorized(counted: Counted, values: Values, states: Mapping[Value, Value] = {}) -> list[Value] | None:
-    """What the values are on each trip, given that of the variables in `states`, with no loop.
+    """The values of all iterations, computed without a loop. `states` gives those of the variables that they read.
 
-    None if that would take far more memory than what the loop reads and writes: `lax.map` is often there to save it.
+    None if that would take far more memory than the loop reads and writes: `lax.map` is often there to save memory.
     """
     given = {counted.counter: b.iota(counted.iterations), **states}
     if any(not x.free.intersection(counted.loop.variables) <= given.keys() for x in values):
@@ -66,7 +66,7 @@ def vectorized(counted: Counted, values: Values, states: Mapping[Value, Value] =
 
 
 def vectorize_stacks(program: Program) -> Program:
-    """A row that no earlier trip decides needs no loop."""
+    """Compute a stack without the loop, if its rows have no loop-carried dependence."""
 
     def rewrite(counted: Counted) -> Values | None:
         state, last = state_of(counted.loop), dict[Value, Value]()
@@ -85,13 +85,13 @@ def vectorize_stacks(program: Program) -> Program:
 def stack_in_blocks(program: Program) -> Program:
     """An inner loop fills a short block of each stack, the next one a block of those, and so on.
 
-    A row is then copied a few times at each level, and not on every later trip.
+    A row is then copied a few times at each level, and not in every later iteration.
     """
     return with_each_counted(program, _in_blocks)
 
 
 def _block_lengths(iterations: Dim, row_size: int) -> list[int]:
-    """For all levels but the outermost, from the inside. A divisor of the trips needs no padding."""
+    """The block length of each level but the outermost, innermost first. A divisor is preferred, to avoid padding."""
     lengths, left = list[int](), _ASSUMED_LENGTH if dims.is_symbolic(iterations) else iterations
     while True:
         span = math.prod(lengths)
@@ -111,7 +111,7 @@ def _in_blocks(counted: Counted) -> Values | None:
         return None
 
     def block(level: int, state: Mapping[Value, Value]) -> dict[Value, Value]:
-        """The state after the trips of one block, with the block's rows in the place of each stack."""
+        """The state after the iterations of one block, with the block's rows in place of each stack."""
         if level < 0:
             step = [stacks[x].row if x in stacks else after for x, after in zip(loop.variables, loop.following)]
             return dict(zip(loop.variables, substitute(step, state)))

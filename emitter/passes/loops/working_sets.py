@@ -1,6 +1,6 @@
-"""Where it is known before a loop which rows of a buffer each trip touches, a block of trips carries only its rows.
+"""If the rows that each iteration touches are known before the loop, a block of iterations carries only those rows.
 
-Blocks are made of shorter blocks, so a step costs its rows a few times for each level.
+Blocks are nested, so each row is copied a few times per level, whatever the size of the buffer.
 """
 
 import itertools
@@ -27,7 +27,7 @@ def _touched(access: Redirection[Value]) -> list[Value]:
 
 
 def _spans(iterations: int, most: int) -> list[int]:
-    """The trips in a block of each level, from the inside."""
+    """The number of iterations in a block of each level, innermost first."""
     spans, span = list[int](), min(_SHORTEST, iterations)
     while span <= most and span not in spans:
         spans.append(span)
@@ -46,7 +46,7 @@ def _in_blocks(counted: Counted) -> Values | None:
         return None
 
     def blocks(spans: Sequence[int], state: _ByVariable, places: _ByVariable) -> _ByVariable:
-        """The state after the trips for which `places` says where in each buffer their rows are."""
+        """The state after a run of iterations. `places` gives the rows of each buffer that each one touches."""
         *shorter, span = spans
         count = dims.ceil_div(next(iter(places.values())).shape[0], span)
         by_block = {x: b.pad_axis(at, 0, 0, count * span - at.shape[0]) for x, at in places.items()}
@@ -71,7 +71,7 @@ def _in_blocks(counted: Counted) -> Values | None:
 
 
 def _last_copies(positions: Value, length: int, iterations: int) -> Value:
-    """A block has a copy of a row for each time that it is touched. It uses only the last, which is written back."""
+    """A block has a copy of a row for each access to it. All accesses use the last copy, which is written back."""
     last = SegmentMax(b.iota(positions.size), positions, length)
     return b.reshape(b.gather(last, positions), (iterations, positions.size // iterations))
 

@@ -1,4 +1,4 @@
-"""Moves a loop's writes to a buffer out of the loop, where they are one scatter."""
+"""Store sinking: moves a loop's writes to a buffer after the loop, where they become one scatter."""
 
 from jax2tflite.emitter.ir import BOOL, Program, Value, Values, b, constant, dims, rule
 from jax2tflite.emitter.ir.loops import branch
@@ -27,7 +27,7 @@ def as_scatter(node: Value) -> Scatter | None:
 
 @rule
 def conditional_write(node: Select | Result) -> Value | None:
-    """A choice between a buffer and the same with a write is a write that may not count."""
+    """A choice between a buffer and an updated copy of it becomes a predicated write."""
     match node:
         case Select(condition, yes, no) if condition.size == 1:
             pass
@@ -43,12 +43,12 @@ def conditional_write(node: Select | Result) -> Value | None:
 
 
 def sink_writes(program: Program) -> Program:
-    """For a buffer that the loop never reads."""
+    """Sink the writes to each buffer that its loop never reads."""
     return with_each_counted(program, _with_sunk_writes)
 
 
 def _only_writes(counted: Counted, buffer: Value) -> list[Scatter]:
-    """All that a trip does with the buffer, if that is one write, or several whose order does not matter."""
+    """An iteration's writes to the buffer, if it never reads it and there is one write, or several that commute."""
     state, writes = state_of(counted.loop), list[Scatter]()
     version = state.pop(buffer)[1]
     while write := as_scatter(version):
@@ -84,7 +84,7 @@ def _is_profitable(counted: Counted, write: Scatter) -> bool:
 
 
 def _coalesced(counted: Counted, write: Scatter, every: Value) -> Value | None:
-    """Windows that follow each other along an axis are one window."""
+    """Writes to adjacent windows along an axis become one write."""
     if write.combine is not REPLACE or write.fits.size != 1 or not write.fits.scalar or len(write.axes) != 1:
         return None
     (axis,), (x, updates), iterations = write.axes, every.inputs[:2], counted.iterations

@@ -1,1 +1,1 @@
-"""Passes that suit the work to the way that the runtime does it."""
+"""Performance tuning: passes that pick the form that the runtime executes fastest."""

@@ -1,7 +1,7 @@
-"""Lets a cache be stored in other parts and in another order than the program has it, at no cost.
+"""Lets a KV cache be stored with another layout, or in other parts, than the program uses, at no cost.
 
 The program reads a view of what is stored. These rules move that view past each write, until it cancels against the
-view that gives the result. A stack of layers falls apart in the same way.
+view that gives the result. A cache that stacks all layers is split into one for each layer in the same way.
 
 Before: unview(update(view(stored), row))   After: update(stored, unview(row))
 """
@@ -13,14 +13,14 @@ from jax2tflite.emitter.ir.ops import Concatenate, Gather, Input, Reshape, Slice
 
 
 def is_cache(x: Value) -> bool:
-    """Whether it is an input of several axes, or only moves and updates some."""
+    """Whether `x` is an input of more than two axes, or only moves and updates such inputs."""
     while isinstance(x, Reshape | Transpose | Slice | UpdateSlice):
         x = x.x
     return all(map(is_cache, x.parts)) if isinstance(x, Concatenate) else isinstance(x, Input) and x.rank > 2
 
 
 def _kept_axes(node: Reshape) -> dict[int, int] | None:
-    """For a reshape that only adds and drops axes of size 1: each other axis's old place, by its new one."""
+    """For a reshape that only adds and drops axes of size 1: maps each other axis's new position to its old one."""
     old, new = ([axis for axis, size in enumerate(x.shape) if size != 1] for x in (node.x, node))
     return dict(zip(new, old)) if [node.x.shape[i] for i in old] == [node.shape[i] for i in new] else None
 
@@ -82,7 +82,7 @@ def stack_last(node: Reshape | Transpose | Slice) -> Value | None:
 
 @rule
 def one_transpose(node: Transpose) -> Value | None:
-    """Axes of size 1 come and go last, so that transposes meet."""
+    """Sink a reshape that only adds or drops axes of size 1 below a transpose, so that transposes meet."""
     if not isinstance(view := node.x, Reshape) or not is_cache(view) or not (kept := _kept_axes(view)):
         return None
     moved = [kept[axis] for axis in node.order if axis in kept]

@@ -1,4 +1,4 @@
-"""Swaps ops that XNNPACK does not take for ones that it does, or failing that for faster builtins."""
+"""Replaces ops that XNNPACK does not delegate with ones that it does or, failing that, with faster builtins."""
 
 from collections.abc import Set
 
@@ -38,7 +38,7 @@ def pad_by_concatenation(node: Pad) -> Value | None:
 
 @rule
 def slice_by_gather(node: Slice) -> Value | None:
-    """With an end that is computed, STRIDED_SLICE moves one element at a time. GATHER moves rows."""
+    """With a dynamic end, STRIDED_SLICE copies one element at a time, whereas GATHER copies rows."""
     x, count = node.x, node.shape[0]
     if x.is_fixed or node.shape[1:] != x.shape[1:] or (node.start[0], node.step[0]) != (0, 1):
         return None
@@ -47,8 +47,8 @@ def slice_by_gather(node: Slice) -> Value | None:
 
 
 def tile_broadcasts(program: Program) -> Program:
-    """BROADCAST_TO works out each element's place by division. TILE copies runs, and a constant's only once."""
-    # These are for kernels that cannot broadcast, and the TFLite converter would drop a TILE there all the same.
+    """BROADCAST_TO computes each element's index by division. TILE copies runs, and for a constant only once."""
+    # These feed kernels that cannot broadcast, but the TFLite converter would still drop a TILE before them.
     kept = {x for node in program.values if isinstance(node, Elementwise) for x in node.inputs}
     return Rules(_tiled, once=True)(program, kept=kept)
 
@@ -61,7 +61,7 @@ def _tiled(node: Broadcast, *, original: Value, kept: Set[Value]) -> Value | Non
 
 @fusion
 def reduce_without_reshape(node: Reshape) -> Value | None:
-    """The kernel can drop the axes itself, which spares a small model a percent or two."""
+    """The kernel can drop the reduced axes itself, which saves a small model a percent or two."""
     match node.x:
         case Sum(keepdims=True) | Mean(keepdims=True) as reduced if node.dtype == F32:
             for axes in (reduced.axes, tuple(axis for axis, size in enumerate(reduced.shape) if size == 1)):

@@ -1,4 +1,4 @@
-"""Attention over a long sequence takes one head at a time, so that the model holds only that head's scores."""
+"""Runs attention over a long sequence one head at a time, so that only one head's scores are in memory."""
 
 from jax2tflite.emitter.ir import Value, b, dims, fusion, walk
 from jax2tflite.emitter.ir.ops import Matmul, Softmax, Transpose
@@ -14,7 +14,7 @@ def head_by_head(node: Matmul) -> Value | None:
         return None
     if not dims.at_most(heads * _LEAST_SCORES, count):
         return None
-    # Taken from before a transpose, a head leaves that little or nothing to move.
+    # A head that is sliced before a transpose leaves that transpose little or nothing to move.
     steps = [*walk(node.inputs, lambda x: not x.inputs or not (x.size == count or isinstance(x, Transpose))), node]
     boxes = [boxes_of(steps, {node: {axis: Span(head, 1)}}) for head in range(heads)]
     if not any(isinstance(x, Softmax) for x in steps) or not all(boxes[0][x] for x in steps if x.size == count):

@@ -1,4 +1,4 @@
-"""A few queries attend to many tokens without projecting them, as in cross-attention or for a class token.
+"""Reassociates attention of a few queries to many tokens, as for a class token, so that the tokens are not projected.
 
 Before: q @ (x @ k).T and p @ (x @ v)   After: (q @ k.T) @ x.T and (p @ x) @ v
 """
@@ -23,7 +23,7 @@ def tokens_on_the_left(node: Matmul) -> Value | None:
 
 
 def _layer_under(x: Value, product: Value) -> Dense | None:
-    """One that is outside the product's loop is computed only once, and so is better left."""
+    """The dense layer that `x` is a view of. One outside the product's loop runs only once, and is left alone."""
     if x.shape[:-2] != product.shape[:-2]:
         return None
     while isinstance(x, Reshape | Transpose):
@@ -32,7 +32,7 @@ def _layer_under(x: Value, product: Value) -> Dense | None:
 
 
 def _by_queries(rows: Value, projected: Value, layer: Dense) -> Value | None:
-    """`rows @ projected`, if that is the layer's keys or values, and the other order takes far less."""
+    """`rows @ projected`, reassociated, if `projected` is the layer's keys or values and that is far cheaper."""
     (x, weights, bias), (*batch, tokens, width) = layer.inputs, layer.x.shape
     heads = projected.shape[-3] if projected.rank > layer.rank else 1
     if dims.is_symbolic(heads) or layer.channels % heads:
@@ -48,10 +48,8 @@ def _by_queries(rows: Value, projected: Value, layer: Dense) -> Value | None:
 
     outer, by_head, merged = (*projected.shape[:-2], queries), (*batch, heads, queries), (*batch, heads * queries)
     rows = b.reshape(b.broadcast_to(rows, (*outer, rows.shape[-1])), (*by_head, rows.shape[-1]))
-    weights, bias = (
-        b.with_rank(b.reshape(weights, (heads, depth, width)), rows.rank),
-        b.reshape(bias, (heads, 1, depth)),
-    )
+    weights = b.with_rank(b.reshape(weights, (heads, depth, width)), rows.rank)
+    bias = b.reshape(bias, (heads, 1, depth))
     if are_keys:
         scores = b.matmul(b.reshape(b.matmul(rows, weights), (*merged, width)), b.swap_last(x))
         product = b.reshape(scores, (*by_head, tokens)) + b.reduce(Sum, rows * bias, [-1], keepdims=True)
@@ -62,7 +60,7 @@ def _by_queries(rows: Value, projected: Value, layer: Dense) -> Value | None:
 
 
 def _is_view(x: Value, of: Value, shape: Shape, order: Shape) -> bool:
-    """Whether `x` holds the matrices of that reshape and transpose, however it treats axes of size 1."""
+    """Whether `x` is `of` reshaped to `shape` and transposed by `order`, ignoring axes of size 1."""
 
     def moved(sizes: Shape, axes: Shape) -> tuple[list[Dim], Shape]:
         return [size for size in sizes if size != 1], b.inverse([axis for axis in axes if sizes[axis] != 1])

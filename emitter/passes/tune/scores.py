@@ -1,6 +1,6 @@
-"""Keeps attention's scores in the shape that their product has, where both their length and their width are symbolic.
+"""Keeps attention's scores in the shape of their product, where both the query and key lengths are symbolic.
 
-A reshape to two symbolic sizes is computed as the model runs. XNNPACK does not take it, so the scores are copied.
+A reshape to two symbolic sizes has a run-time shape. XNNPACK does not delegate it, so the scores would be copied.
 
 Before: reshape(softmax(reshape(q @ k) + mask)) @ v   After: softmax(q @ k + reshape(mask)) @ v
 """
@@ -10,14 +10,14 @@ from jax2tflite.emitter.ir.ops import Add, MatrixProduct, Reshape, Select, Softm
 
 
 def _scores_under(x: Value) -> Value | None:
-    """What `x` is such a reshape of, if that keeps each row whole."""
+    """The scores that `x` reshapes to two symbolic sizes, if the reshape keeps each row whole."""
     if not isinstance(x, Reshape) or x.x.shape[-1:] != x.shape[-1:] or sum(map(dims.is_symbolic, x.shape)) < 2:
         return None
     return x.x if isinstance(x.x, MatrixProduct | Add | Select | Softmax) else None
 
 
 def _beside(mask: Value, view: Value, scores: Value) -> Value:
-    """The mask, repeated only along the axes that the scores have merged with its own."""
+    """The mask in the shape of `scores`, repeated only along the axes that are merged there."""
     if not mask.rank:
         return mask
     spread, shape = list(mask.shape), [1] * scores.rank
@@ -36,7 +36,7 @@ def mask_before_reshape(node: Add | Select) -> Value | None:
     if len(views) != 1 or not (scores := _scores_under(view := views[0])):
         return None
     operands = [scores if x is view else _beside(x, view, scores) for x in node.inputs]
-    if any(x.shape == scores.shape and _scores_under(x) for x in operands):  # it would be scores itself, and move back
+    if any(x.shape == scores.shape and _scores_under(x) for x in operands):  # the mask would match as scores, and loop
         return None
     return b.reshape(node.on(operands), node.shape)
 

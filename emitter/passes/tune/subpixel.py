@@ -1,4 +1,4 @@
-"""Large transposed convolutions as ordinary ones, whose channels hold the pixels of each block of the result.
+"""Sub-pixel convolution: a large transposed convolution becomes ordinary ones, with each block's pixels as channels.
 
 XNNPACK's TRANSPOSE_CONV multiplies by the zeros between the input's pixels: at a stride of 2, 4 times the work.
 Along an axis, result[q * stride + phase] is the sum over j of x[q - j] * filter[j * stride + phase].

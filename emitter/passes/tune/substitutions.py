@@ -1,4 +1,4 @@
-"""Swaps float kernels for equal ones that do less work, on x86-64 and on ARM64. benchmarks/kernels.py measures each."""
+"""Replaces float kernels with faster equivalents, on x86-64 and on ARM64. benchmarks/kernels.py measures each."""
 
 import itertools
 from collections.abc import Sequence
@@ -34,7 +34,7 @@ def patches_as_rows(node: ops.Conv) -> Value | None:
 
 @rule
 def depthwise_in_pieces(node: ops.DepthwiseConv) -> Value | None:
-    """XNNPACK's depthwise kernels end at 25 taps. Past that it takes one channel at a time, as for ConvNeXt's 7 x 7."""
+    """Split a filter over 25 taps, such as ConvNeXt's 7 x 7, for which XNNPACK takes one channel at a time."""
     if not node.weights.is_constant or node.channels != node.x.shape[3]:
         return None
     (x, filters, bias), moves, window = node.inputs, [node.slide(1), node.slide(2)], node.window
@@ -54,7 +54,7 @@ def depthwise_in_pieces(node: ops.DepthwiseConv) -> Value | None:
 
 
 def _padded(x: Value, low: Sequence[Dim], high: Sequence[Dim]) -> Value:
-    """Negative amounts are cut first, if any rows remain, since XNNPACK merges a pad only into the next op."""
+    """Crop by the negative amounts first, if any rows remain, since XNNPACK fuses a pad only into the next op."""
     before, after = ([dims.minimum(amount, 0) for amount in side] for side in (low, high))
     if not all(dims.at_most(1, sum(each)) for each in zip(x.shape, before, after)):
         return b.pad(x, low, high)
@@ -63,7 +63,7 @@ def _padded(x: Value, low: Sequence[Dim], high: Sequence[Dim]) -> Value:
 
 @rule
 def nearest_by_gathers(node: ops.ResizeNearest) -> Value | None:
-    """RESIZE_NEAREST_NEIGHBOR works out each pixel's place anew. The second of two gathers copies whole rows."""
+    """RESIZE_NEAREST_NEIGHBOR computes each pixel's index. Of two gathers, the second copies whole rows."""
     if not dims.at_most(node.shape[3], _FEW_CHANNELS - 1):
         return None
     x = node.x
@@ -75,7 +75,7 @@ def nearest_by_gathers(node: ops.ResizeNearest) -> Value | None:
 
 @fusion
 def batch_norm_in_one_pass(node: Add | Activated) -> Value | None:
-    """One that no layer took in, as after a concatenation, is a depthwise convolution of one pixel."""
+    """A batch norm that was not folded into a layer, as after a concatenation, becomes a depthwise convolution."""
     match node.x:
         case Mul(x, scale):
             return _as_depthwise(node, x, constant(0, F32), scale)

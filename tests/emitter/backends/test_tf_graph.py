@@ -1,4 +1,4 @@
-"""Graphs that TensorFlow's converter stumbles over, unless they are built with care."""
+"""Graphs that the TFLite converter fails on, unless the tf back end works around it."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -7,29 +7,29 @@ from jax import lax
 
 from tests.support import check, rand
 
-TRIPS = np.int32(3)
+COUNT = np.int32(3)
 
 
 def test_a_transpose_inside_a_loop_and_outside_it():
-    def turned(x, trips):
-        return lax.fori_loop(0, trips, lambda _, x: (x + 0.1 * x * x).T, 2 * x.T)
+    def turned(x, iterations):
+        return lax.fori_loop(0, iterations, lambda _, x: (x + 0.1 * x * x).T, 2 * x.T)
 
-    check(turned, rand(3, 3), TRIPS, backend="tf")
+    check(turned, rand(3, 3), COUNT, backend="tf")
 
 
 def test_a_loop_on_a_symbolic_shape_whose_static_sizes_the_converter_loses():
     filters = rand(3, 3, 1, 2)
 
-    def blurred(x, trips):
+    def blurred(x, iterations):
         image = x.reshape(x.shape[0], -1, 3, 2)
 
         def step(_, y):
             layout = ("NHWC", "HWIO", "NHWC")
             return jnp.tanh(lax.conv_general_dilated(y, filters, (1, 1), "SAME", None, None, layout, 2)) + image
 
-        return lax.fori_loop(0, trips, step, image)
+        return lax.fori_loop(0, iterations, step, image)
 
-    check(blurred, rand(2, 12), TRIPS, more=[(rand(1, 24), TRIPS)], shapes=("b, 6*n", None), backend="tf")
+    check(blurred, rand(2, 12), COUNT, more=[(rand(1, 24), COUNT)], shapes=("b, 6*n", None), backend="tf")
 
 
 @pytest.mark.parametrize("shape", [(), (3, 2)])
@@ -50,14 +50,14 @@ def test_a_comparison_on_five_axes_of_symbolic_size():
 
 
 def test_a_branch_in_a_loop_converts_twice_in_one_process():
-    def function(x, trips):
+    def function(x, iterations):
         def body(_, u):
             return lax.cond(u.sum() > -1.0, jnp.zeros_like, lambda v: lax.shift_right_logical(v, u), u)
 
-        return lax.fori_loop(0, trips, body, x)
+        return lax.fori_loop(0, iterations, body, x)
 
     for size in (3, 5):
-        check(function, np.arange(size, dtype=np.int32) - 4, TRIPS, backend="tf")
+        check(function, np.arange(size, dtype=np.int32) - 4, COUNT, backend="tf")
 
 
 def test_an_arctangent_whose_operands_the_converter_knows_unequally_well():

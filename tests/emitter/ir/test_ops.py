@@ -31,7 +31,7 @@ MISTAKES = {
 
 
 @pytest.mark.parametrize("mistake", MISTAKES)
-def test_an_op_refuses(mistake):
+def test_an_op_rejects_invalid_fields(mistake):
     with pytest.raises(TypeError, match=r"needs|takes|lacks"):
         MISTAKES[mistake]()
 

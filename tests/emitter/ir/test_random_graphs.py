@@ -46,7 +46,7 @@ def test_every_element_is_within_its_bounds():
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("is_finite", [False, True])
-def test_every_float_is_as_its_facts_say(is_finite):
+def test_every_float_is_within_its_facts(is_finite):
     proved = 0
     for seed in range(GRAPHS):
         values, given = as_written(seed, *([[x for x in FLOATS if abs(x) < 10]] if is_finite else []))

@@ -26,13 +26,13 @@ def halve(node: ops.Sin) -> Value:
     return b.sin(node.x * 0.5)
 
 
-def test_a_fusion_applies_if_it_frees_what_it_absorbs():
+def test_a_fusion_applies_if_what_it_absorbs_has_no_other_user():
     x = ops.Input((3,), F32)
-    shared = b.exp(x)  # the replacement reads it too, so its other reader does not matter
+    shared = b.exp(x)  # the replacement reads it too, so its other user does not matter
     assert names(Rules(root_of_a_square)(program(x, b.sqrt(shared * shared), shared))) == ["exp", "abs"]
 
 
-def test_a_fusion_leaves_what_another_op_reads():
+def test_a_fusion_skips_a_value_with_another_user():
     x = ops.Input((3,), F32)
     assert names(Rules(root_of_a_square)(program(x, b.sqrt(x * x), b.exp(x * x)))) == ["mul", "sqrt", "exp"]
 
@@ -42,14 +42,14 @@ def test_a_fusion_applies_where_its_result_exists_already():
     assert names(Rules(root_of_a_square)(program(x, abs(x), b.sqrt(x * x)))) == ["abs"]
 
 
-def test_rules_apply_to_what_they_make():
+def test_rules_apply_to_their_own_results():
     x = ops.Input((2, 3), F32)
     layer = ops.Dense(x, constant(np.ones((4, 3), F32)), constant(np.zeros(4, F32)))
     (fused,) = Rules(layers.bias, layers.activation)(program(x, ops.Relu(layer + 1 - 3))).outputs.values()
     assert (fused.name, fused.activation, fused.bias.data.tolist()) == ("dense", ops.Relu, [-2] * 4)
 
 
-def test_rules_that_apply_once_do_not():
+def test_rules_that_apply_once_skip_their_own_results():
     x = ops.Input((3,), F32)
     assert names(Rules(halve, once=True)(program(x, b.sin(x)))) == ["mul", "sin"]
 
@@ -73,7 +73,7 @@ def test_rules_that_never_settle_are_named(looping):
     assert sorted(named) == [each.name for each in looping]
 
 
-def test_no_pattern_takes_an_activated_op_for_plain():
+def test_no_pattern_matches_an_activated_op_as_bare_arithmetic():
     x = ops.Input((3,), F32)
     fused = Rules(layers.activation)(program(x, ops.Relu6(x * x)))
     assert Rules(patterns)(fused).outputs["y0"] is ops.Activated(x, x, ops.Mul, ops.Relu6)

@@ -71,8 +71,8 @@ def test_types_at_the_edge_meet_no_kernel_but_cast(dtype, backend):
     model = check(function, np.abs(9 * rand(3, 4)).astype(dtype), np.int32([2, 0]), backend=backend)
     (graph,) = model.unpacked.subgraphs
     edge_type = graph.tensors[graph.inputs[0]].type
-    readers = {name for name, op in zip(model.ops, graph.operators) if graph.tensors[op.inputs[0]].type == edge_type}
-    assert readers <= {"CAST", "RESHAPE"}
+    users = {name for name, op in zip(model.ops, graph.operators) if graph.tensors[op.inputs[0]].type == edge_type}
+    assert users <= {"CAST", "RESHAPE"}
 
 
 @both

@@ -18,7 +18,7 @@ def both(x):
 @pytest.mark.parametrize(
     ("platform", "backend"), [("cpu", "direct"), ("cuda", "direct"), ("tpu", "direct"), ("cpu", "tf")]
 )
-def test_they_are_within_a_few_roundings(platform, backend):
+def test_lgamma_and_digamma_are_within_a_few_roundings(platform, backend):
     model = convert(export(both, POSITIVE, shapes=("n",), platforms=[platform]), backend=backend)
     assert len(model.ops) < 200
     np.testing.assert_allclose(model(POSITIVE), both(POSITIVE), rtol=1e-6)

@@ -60,7 +60,7 @@ def test_pools(before):
 
 
 @pytest.mark.parametrize(("method", "size"), [("linear", (14, 20)), ("cubic", (150, 300))])
-def test_a_hole_spoils_only_its_own_channel_of_a_resized_image(method, size):
+def test_a_nan_pixel_reaches_only_its_own_channel_of_a_resized_image(method, size):
     x = rand(size[0] // 2, size[1] // 2, 2)
     check(lambda x: jax.image.resize(x, (*size, 2), method), x, more=[(next(spoiled(x, (3, 4, 1))),)], tol=3e-4)
 
@@ -82,7 +82,7 @@ def test_a_target_without_nan_is_right_where_the_program_tests_for_it(target):
     check(function, next(spoiled(rand(3, 4), (1, 2))), target=target, backend="direct")
 
 
-def test_a_dead_pixel_is_no_confident_answer_and_its_guards_stay_in_xnnpack():
+def test_a_nan_pixel_reaches_the_output_and_its_guards_stay_in_xnnpack():
     class Net(nn.Module):
         @nn.compact
         def __call__(self, x):
@@ -120,7 +120,7 @@ def test_scalar_offsets_are_not_merged():
             np.testing.assert_allclose(got, wanted, rtol=1e-5, atol=1e-5)
 
 
-def test_a_gap_in_a_signal_spoils_only_the_later_steps_of_a_filter():
+def test_a_nan_in_a_signal_reaches_only_the_later_steps_of_a_filter():
     check_spoiled(lambda x: lax.scan(lambda h, u: (0.9 * h + u,) * 2, 0.0, x)[1], rand(700), 650)
 
 
@@ -131,7 +131,7 @@ def test_angles_of_any_size(shapes):
 
 
 @pytest.mark.parametrize("backend", ["direct", "tf"])
-def test_waves_near_their_zeros_keep_their_digits_where_that_shows(backend):
+def test_sines_keep_relative_precision_near_zero_where_that_is_observable(backend):
     def function(numpy, x):
         return numpy.tan(x), 1 / numpy.cos(x), numpy.log(abs(numpy.sin(x)) / 2), numpy.sign(numpy.sin(x))
 

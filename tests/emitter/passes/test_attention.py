@@ -17,7 +17,7 @@ def attend(q, k, v):
 
 @both
 @pytest.mark.parametrize("shapes", [None, ("b, 1, 3, 16", "b, s, 3, 16", "b, s, 3, 16", None)])
-def test_a_decoding_step_reads_its_cache_where_it_lies(shapes, backend):
+def test_a_decoding_step_reads_its_cache_in_place(shapes, backend):
     def step(x, keys, values, at):
         keys, values = (lax.dynamic_update_slice(cache, x, (0, at, 0, 0)) for cache in (keys, values))
         return attend(x, keys, values), keys, values

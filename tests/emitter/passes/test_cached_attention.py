@@ -21,7 +21,7 @@ def test_scores_of_two_symbolic_sizes_keep_their_shape(numerics):
     assert numerics == "strict" or ops[ops.index("SOFTMAX") - 1] == "SELECT_V2"
 
 
-def test_a_few_queries_read_the_keys_where_they_lie():
+def test_a_few_queries_read_the_keys_in_place():
     def scores(q, keys, row, at):
         return q @ jax.lax.dynamic_update_slice(keys, row, (0, at, 0)).mT
 
@@ -29,7 +29,7 @@ def test_a_few_queries_read_the_keys_where_they_lie():
     assert model.ops[-3:] == ["DYNAMIC_UPDATE_SLICE", "BATCH_MATMUL", "TRANSPOSE"]
 
 
-def test_a_choice_between_scores_of_two_shapes_settles():
+def test_a_select_between_scores_of_two_shapes_terminates():
     def function(x, y, first):
         return jnp.where(first, (x @ x.mT)[0], y @ y.T), jnp.where(first, (x + x[..., :1])[0], y + 1)
 

@@ -35,7 +35,7 @@ def broken_by(transform, stage):
 
 
 @pytest.mark.parametrize("fault", BREAKAGES)
-def test_the_verifier_names_the_pass_and_the_fault(fault):
+def test_the_verifier_names_the_pass_and_the_violation(fault):
     stage, transform = BREAKAGES[fault]
     message = broken_by(transform, stage)
     assert "'guilty'" in message and fault in message

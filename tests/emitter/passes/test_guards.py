@@ -1,4 +1,4 @@
-"""Finite inputs and results, on the way between which something is NaN, infinite, zero or huge."""
+"""Programs with finite inputs and outputs, in which an intermediate is NaN, infinite, zero or huge."""
 
 import jax
 import jax.numpy as jnp
@@ -129,7 +129,7 @@ def test_a_reduction_that_is_argmax_only_on_small_numbers():
     check(lambda x: lax.reduce((x, jnp.arange(4)), (-jnp.inf, 0), body, [0]), f32([1, 255, 3, 2]), backend="direct")
 
 
-def test_what_cannot_arise_or_show_costs_nothing():
+def test_no_guard_for_what_is_impossible_or_unobservable():
     def network(x, mask):
         x = jax.nn.standardize(jax.nn.relu(x @ WEIGHTS), algorithm="stable") @ WEIGHTS
         weights = jax.nn.softmax(jnp.where(mask, x @ x.T, -1e30))
@@ -152,7 +152,7 @@ def test_each_copy_of_an_unrolled_inner_loop_counts():
 
 
 @pytest.mark.parametrize("method", ["linear", "cubic"])
-def test_a_hole_spoils_a_resized_image_as_it_does_in_jax(method):
+def test_a_nan_pixel_spreads_in_a_resized_image_as_it_does_in_jax(method):
     def function(x):
         return jnp.nan_to_num(jax.image.resize(jnp.where(x > -3, x, jnp.nan), (2, 300), method), nan=7)
 

@@ -50,7 +50,7 @@ def test_many_queries_keep_the_projections():
     assert projects_tokens(check(cross_attention(4), rand(40, WIDTH), rand(TOKENS, WIDTH), backend="direct"))
 
 
-def test_keys_that_serve_again_are_projected_once():
+def test_keys_with_another_user_are_projected_once():
     def returned(q, x):
         return q @ (keys := x @ rand(WIDTH, WIDTH)).T, keys
 

@@ -1,4 +1,4 @@
-"""Slices and transposes move through the graph. They must come to rest, and in a type that every runtime moves."""
+"""Slices and transposes move through the graph. The rewrites must terminate, and leave them in carrier types."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +10,7 @@ from tests.support import check, rand
 
 @pytest.mark.parametrize("dtype", [np.float16, np.complex64])
 @pytest.mark.parametrize("function", [lambda x: jnp.exp(x)[1:], lambda x: (x + x).T])
-def test_they_stay_clear_of_the_inputs_and_outputs_own_types(function, dtype):
+def test_moved_ops_stay_in_carrier_types(function, dtype):
     model = check(function, rand(3, 4, dtype=dtype))
     graph = model.unpacked.subgraphs[0]
     moves = [op for op, name in zip(graph.operators, model.ops) if name in ("SLICE", "TRANSPOSE")]

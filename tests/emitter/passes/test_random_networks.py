@@ -69,7 +69,7 @@ LAYERS = [
 
 
 def network(x, seed):
-    """Earlier values come back as residuals, in concatenations and as outputs, so that many have several readers."""
+    """Earlier values come back as residuals, in concatenations and as outputs, so that many have several users."""
     rng, earlier = np.random.default_rng(seed), [x]
     for step in range(12):
         x = LAYERS[rng.integers(len(LAYERS))](x, seed + step)

@@ -42,7 +42,7 @@ OPS = {
     "softmax": (lambda x: jax.nn.softmax(jnp.stack([x, x * 0], -1))[:, 0], lambda x: 1 / (1 + np.exp(-x))),
 }
 ABSOLUTE = {"sin": 1e-6, "cos": 1e-6, "gelu": 1e-6, "log": 1e-7, "log2": 1e-7, "hard_swish": 1e-7}
-"""For those that cross zero away from 0, or have a tail by cancellation."""
+"""For the functions that have a root other than 0, or compute a tail by cancellation."""
 
 RUN = """
 import importlib, sys, numpy as np

@@ -1,4 +1,4 @@
-"""Kernels swapped for faster ones: each test asserts the numbers, and the ops that give them."""
+"""Kernel substitutions: each test asserts the numbers, and the ops that give them."""
 
 import flax.linen as nn
 import jax
@@ -115,7 +115,7 @@ def test_a_group_norm_works_on_whole_rows_of_channels(backend):
 
 
 @pytest.mark.parametrize("normal", [lambda x, v: x / jnp.sqrt(v), lambda x, v: lax.rsqrt(v) * x])
-def test_any_spelling_of_a_norm_folds_into_the_next_layer(normal):
+def test_any_decomposition_of_a_norm_folds_into_the_next_layer(normal):
     model = check(lambda x: (rand(8) * normal(x, (x * x).mean(-1, keepdims=True) + 1e-6)) @ rand(8, 5), rand(3, 8))
     assert model.ops == ["SQUARE", "MEAN", "ADD", "RSQRT", "MUL", "FULLY_CONNECTED"]
 

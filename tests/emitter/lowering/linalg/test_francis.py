@@ -1,4 +1,4 @@
-"""Neither the values' order nor the vectors are unique, so these tests hold the results to their definitions."""
+"""Neither the eigenvalues' order nor the eigenvectors are unique, so these tests check the defining properties."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +10,7 @@ from tests.support import check, convert, export, rand
 
 
 def hard_matrices(size, dtype):
-    """Among them a cycle, on which ordinary shifts stall, and a Jordan block."""
+    """The test matrices include a cycle, on which ordinary shifts stall, and a Jordan block."""
     a, eye = matrix(size, size, dtype=dtype), np.eye(size)
     others = [a + a.conj().T, a - a.T, np.triu(a), np.roll(eye, 1, 0), eye + np.eye(size, k=1), 0 * a + 1, 0 * a]
     return np.stack([a, *others, 1e-20 * a, 1e20 * a]).astype(dtype)

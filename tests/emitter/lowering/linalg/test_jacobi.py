@@ -1,4 +1,4 @@
-"""Vectors are not unique, so these tests hold the results to their definitions."""
+"""Eigenvectors and singular vectors are not unique, so these tests check the defining properties."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,7 +19,7 @@ def hard_matrices(rows, columns, dtype):
 
 
 def assert_near(got, want, a=None):
-    """Within a few dozen roundings, of each matrix's norm if they are given."""
+    """Within a few dozen rounding errors, relative to each matrix's norm if matrices are given."""
     assert got.shape == want.shape
     norms = 1 if a is None else np.linalg.norm(a, 2, axis=(-2, -1), keepdims=True)
     assert (abs(got - want) <= 5e-6 * norms).all()
@@ -91,7 +91,7 @@ def test_large_matrices_with_structure():
     assert_eigh(convert(export(lax.linalg.eigh, a)), a)
 
 
-def test_values_alone():
+def test_values_without_vectors():
     check(lambda a: (jnp.linalg.svdvals(a), jnp.linalg.eigvalsh(a.mT @ a)), rand(2, 2, 12, 9))
 
 
@@ -110,7 +110,7 @@ def test_svd_of_any_batch_and_shape(backend, full):
         assert_svd(model, hard_matrices(rows, columns, np.float32))
 
 
-def test_nan_spoils_its_own_matrix_wholly_and_no_other():
+def test_nan_fills_its_own_matrix_and_no_other():
     a = np.stack([np.eye(9), positive(9, 9)]).astype(np.float32)
     a[0, 3, 1] = np.nan
     for result in convert(export(lambda a: (lax.linalg.eigh(a), lax.linalg.svd(a)), a))(a):
@@ -118,7 +118,7 @@ def test_nan_spoils_its_own_matrix_wholly_and_no_other():
         assert np.isfinite(result[1]).all()
 
 
-def test_what_is_built_on_them():
+def test_functions_built_on_eigh_and_svd():
     def uses(a, b):
         return jnp.linalg.pinv(a), jnp.linalg.lstsq(a, b)[0], jnp.linalg.matrix_rank(a)
 

@@ -1,4 +1,4 @@
-"""No trip of a loop copies a large buffer of which it touches a few rows."""
+"""No iteration of a loop copies a large buffer of which it touches a few rows."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -30,9 +30,9 @@ def running(xs, reverse=False):
     return lax.scan(step, jnp.zeros(xs.shape[1:]), xs, reverse=reverse)
 
 
-@pytest.mark.parametrize(("trips", "reverse"), [(60, False), (67, True), (1031, False), (1024, True)])
-def test_a_long_scan_stacks_its_results_in_blocks(trips, reverse):
-    assert largest_in_a_step(check(lambda xs: running(xs, reverse), rand(trips, 200))) < 30 * 200
+@pytest.mark.parametrize(("iterations", "reverse"), [(60, False), (67, True), (1031, False), (1024, True)])
+def test_a_long_scan_stacks_its_results_in_blocks(iterations, reverse):
+    assert largest_in_a_step(check(lambda xs: running(xs, reverse), rand(iterations, 200))) < 30 * 200
 
 
 @both
@@ -81,14 +81,14 @@ READS = {
 }
 
 
-def places(trips):
-    """They repeat within a trip and between trips, and some are out of range."""
-    at = ints(-6, 9, trips, 3)
-    return np.where(ints(0, 20, trips, 3) == 0, 5000, at)
+def places(iterations):
+    """Indices that repeat within an iteration and between iterations. Some are out of range."""
+    at = ints(-6, 9, iterations, 3)
+    return np.where(ints(0, 20, iterations, 3) == 0, 5000, at)
 
 
 @pytest.mark.parametrize("write", WRITES)
-def test_writes_that_are_never_read_leave_the_loop(write):
+def test_writes_that_are_never_read_sink_out_of_the_loop(write):
     def function(table, ats, rows):
         def step(carry, x):
             state = jnp.tanh(carry[1] + x[1])
@@ -138,7 +138,7 @@ def test_two_buffers_that_read_each_other():
     assert largest_in_a_step(model) < 3000
 
 
-def test_a_journal_serves_a_loop_that_data_end():
+def test_a_journal_serves_a_loop_with_a_data_dependent_condition():
     def function(links, first):
         def step(state):
             at, links = state

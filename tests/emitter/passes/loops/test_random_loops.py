@@ -89,10 +89,10 @@ def test_a_random_loop(seed):
 
         return lax.scan(step, (first, buffer), (ats, rows), reverse=reverse)
 
-    def sample(trips):
-        floats = (rand(n, WIDTH, seed=seed) * 3 for n in (ROWS, trips))
+    def sample(iterations):
+        floats = (rand(n, WIDTH, seed=seed) * 3 for n in (ROWS, iterations))
         buffer, rows = (x.astype(dtype) for x in floats)
-        return buffer, random.choice(np.int32([-3, 0, 1, 2, 3, 4, 5, 99]), (trips, 2)), rows
+        return buffer, random.choice(np.int32([-3, 0, 1, 2, 3, 4, 5, 99]), (iterations, 2)), rows
 
     symbolic = {"shapes": (None, "t, _", "t, _"), "more": [sample(1), sample(50)]} if seed % 4 == 0 else {}
     check(function, *sample(random.choice([19, 37, ROWS])), backend="tf" if seed % 7 == 6 else "direct", **symbolic)

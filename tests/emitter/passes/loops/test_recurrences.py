@@ -72,8 +72,8 @@ def test_a_slow_average_keeps_its_rate():
 
 def test_factors_that_come_at_run_time():
     x = rand(600, 2)
-    idle = (np.where(np.arange(600)[:, None] < 590, 0, x), np.float32(-3))  # in blocks, 4 ** 590 * 0 would be NaN
-    assert "IF" in check(average, x, np.float32(0.1), more=[idle, (x, np.float32(0))]).ops
+    silent = (np.where(np.arange(600)[:, None] < 590, 0, x), np.float32(-3))  # in blocks, 4 ** 590 * 0 would be NaN
+    assert "IF" in check(average, x, np.float32(0.1), more=[silent, (x, np.float32(0))]).ops
 
 
 def test_discounted_returns():
@@ -89,7 +89,7 @@ def test_what_grows_or_is_not_linear_stays_a_loop():
         assert "WHILE" in check(function, quiet, backend="direct").ops
 
 
-def test_an_infinity_that_is_masked_later_spoils_no_earlier_step():
+def test_an_infinity_that_is_masked_later_affects_no_earlier_step():
     x = np.abs(rand(700)) + 1
     x[650] = 0
     check(lambda x: jnp.where(jnp.arange(700) < 650, biquad(jnp.log(x))[1], 0), x, backend="direct")

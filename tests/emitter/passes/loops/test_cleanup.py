@@ -1,4 +1,4 @@
-"""Scans: what leaves the loop, and what is unrolled."""
+"""Scans: hoisting, dead state and unrolling."""
 
 import flax.linen as nn
 import jax

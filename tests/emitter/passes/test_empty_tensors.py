@@ -56,7 +56,7 @@ def test_booleans_are_padded_as_integers():
     check(function, rand(2, 5) > 0, more=[(rand(2, 1) > 0,)], shapes=["2, t"])
 
 
-def test_a_constraint_spares_the_padding():
+def test_a_constraint_avoids_the_padding():
     artifact = export(lambda x: conv(conv(x, stride=2)), rand(2, 9, 4), shapes=["2, t, 4"], constraints=["t >= 7"])
     assert set(convert(artifact).ops) == {"RESHAPE", "CONV_2D"}
 
@@ -71,7 +71,7 @@ def test_a_refused_op_of_symbolic_shape_is_a_refusal():
         convert(bytes(jax.export.export(jax.jit(solve), disabled_checks=allowed)(*specs).serialize()))
 
 
-def test_sizes_agree_only_if_they_do_everywhere():
+def test_sizes_are_provably_equal_only_if_equal_everywhere():
     t = dims.variable("t")
     assert dims.provably_equal(t - 2 * (t // 2), t % 2)
     assert not dims.provably_equal(dims.maximum(((t // 7) // 7) % 7 - 5, 0), 0)

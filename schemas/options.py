@@ -203,7 +203,7 @@ class Options(BaseModel):
         return TARGETS[self.target].needs_gpu and self.parity != "off"
 
     @property
-    def learns(self) -> bool:
+    def uses_samples(self) -> bool:
         """Whether the model depends on the samples, if there are any."""
         return self.quantize not in ("none", "float16")
 

@@ -50,7 +50,7 @@ class Session:
 
     def begin(self, entries: Sequence[Entry], samples: Sequence[Path]) -> list[Entry]:
         """Returns the entries with their final roles, since samples can show which inputs are state."""
-        if self.is_on or self.options.learns:
+        if self.is_on or self.options.uses_samples:
             self.samples = read_samples(samples, entries, self.limits)
         arrays = {name: [sample.inputs for sample in each] for name, each in self.samples.items()}
         zeros = [(x.name, port) for x in entries for port in x.inputs if is_zero(port, arrays.get(x.name, []))]

@@ -6,14 +6,13 @@ that the back end then emits, `plan` chooses a method for each operator, with `s
 """
 
 import dataclasses  # noqa: I001
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from jax2tflite.emitter import compiler
 from jax2tflite.emitter.frontend.entry import Entry
-from jax2tflite.emitter.ir import Program
+from jax2tflite.emitter.ir import Program, Value
 from jax2tflite.emitter.passes.quantize import passes, track_values
-from jax2tflite.emitter.passes.quantize.statistics import Statistics
+from jax2tflite.emitter.passes.quantize.statistics import Moments, Statistics
 from jax2tflite.emitter.quantize import calibration, holding_out, integers, losses, names, scales, search, stand_ins
 from jax2tflite.emitter.quantize import state, summary
 from jax2tflite.emitter.quantize.building import build
@@ -21,7 +20,7 @@ from jax2tflite.emitter.quantize.calibration import Inputs, Progress, Samples
 from jax2tflite.emitter.quantize.graph import Graph, Place, data_of
 from jax2tflite.emitter.quantize.plan import Method, Planner
 from jax2tflite.emitter.quantize.prequantized import convert_fake_quantization, with_integer_weights
-from jax2tflite.emitter.quantize.rounding import Rounder, is_on_a_grid
+from jax2tflite.emitter.quantize.rounding import Rounder
 from jax2tflite.emitter.tflite import ModelFile
 from jax2tflite.schemas import Candidate, LayerLoss, Options, Quantization
 
@@ -49,9 +48,9 @@ class Quantizer:
 
     def __init__(self, entries: Sequence[Entry], options: Options, samples: Samples, progress: Progress) -> None:
         self._entries, self._options, self._progress = entries, options, progress
-        self._samples: Samples = samples if options.learns else {}
+        self._samples: Samples = samples if options.uses_samples else {}
         self._held_out: Samples = {}
-        self._statistics = Statistics()
+        self._moments: dict[Value, list[Moments]] = {}
         self.passes = passes(self._calibrate) if options.quantize != "none" else []
 
     def _prepared(self, model: ModelFile, programs: Sequence[Program]) -> tuple[Graph, state.Streams, Samples]:
@@ -62,53 +61,47 @@ class Quantizer:
 
     def _calibrate(self, programs: Sequence[Program]) -> Statistics:
         """Measures a temporary model from the direct back end, which is quick to emit."""
-        options, tell = (
-            self._options.model_copy(update={"backend": "direct"}),
-            calibration.throttled(self._progress, "optimize"),
-        )
-        programs = compiler.fit(compiler.guard(list(map(track_values, programs)), options), options)
-        model = compiler.emit(self._entries, programs, options)
+        options = self._options.model_copy(update={"backend": "direct"})
+        tell = calibration.throttled(self._progress, "optimize")
+        # XNNPACK packs the weights anew for each signature, even for one that never runs.
+        pairs = list(zip(self._entries, map(track_values, programs)))
+        entries, programs = zip(*([pair for pair in pairs if self._samples.get(pair[0].name)] or pairs))
+        programs = compiler.fit(compiler.guard(programs, options), options)
+        model = compiler.emit(entries, programs, options)
         self._samples, self._held_out = holding_out.split(self._samples, model if options.quantize == "auto" else None)
         graph, streams, samples = self._prepared(model, programs)
-        plan = Planner(graph, options, streams.doubts).plan({})
+        plan = Planner(graph, options, streams.unknown_ranges).plan({})
         layers = [op for place, op in graph.layers.items() if plan[place].method is not Method.FLOAT]
         if any(samples.values()):
-            measured = calibration.moments_of(graph, layers, samples, lambda text: tell(f"calibration, {text}"))
+            measured = calibration.moments_of(graph, layers, samples, lambda text: tell(f"weights, {text}"))
         else:
-            measured = stand_ins.moments_of(graph, layers, self._entries, lambda text: tell(f"calibration, {text}"))
-        raw, moments = graph.raw(), defaultdict(list)
+            measured = stand_ins.moments_of(graph, layers, self._entries, lambda text: tell(f"weights, {text}"))
+        raw = graph.raw()
         for place, each in measured.items():
             weights = graph.weights_value(op := graph.layers[place])
             has_low_snr = data_of(op) in raw and scales.has_low_snr(weights.data, each)
-            moments[weights].append(dataclasses.replace(each, has_low_snr=has_low_snr))
+            self._moments.setdefault(weights, []).append(dataclasses.replace(each, has_low_snr=has_low_snr))
         first = [op for op in graph.layers.values() if data_of(op) in raw and options.quantize_io != "integer"]
-        self._statistics = Statistics(
-            moments=dict(moments),
-            on_a_grid={graph.weights_value(op) for op in layers if moments and is_on_a_grid(op)},
-            on_raw_inputs=set(map(graph.weights_value, first)),
-            integer={x for place in plan if plan[place].method is Method.INTEGER for x in graph.sources[place]},
-        )
-        return self._statistics
+        integer = {x for place in plan if plan[place].method is Method.INTEGER for x in graph.sources[place]}
+        return Statistics(self._moments, set(map(graph.weights_value, first)), integer)
 
     def quantize(self, model: ModelFile, programs: Sequence[Program]) -> Quantized:
         """`model` was emitted from the fitted `programs`."""
         options, tell = self._options, calibration.throttled(self._progress, "quantize")
         graph, streams, samples = self._prepared(model, programs)
-        wishes, labels = names.wishes_of(graph, options), names.labels_of(graph)
-        moments = {**self._statistics.moments, **self._statistics.smoothed}
-        low_snr = {
-            at for at, op in graph.layers.items() for x in moments.get(graph.weights_value(op), ()) if x.has_low_snr
-        }
-        planner = Planner(graph, options, streams.doubts, low_snr)
+        overrides, labels = names.overrides_of(graph, options), names.labels_of(graph)
+        moments = {place: self._moments.get(graph.weights_value(op), []) for place, op in graph.layers.items()}
+        low_snr = {place for place, each in moments.items() if any(x.has_low_snr for x in each)}
+        planner = Planner(graph, options, streams.unknown_ranges, low_snr)
         rounder = Rounder(graph, moments if any(samples.values()) else {}, lambda text: tell(f"rounding, {text}"))
-        plan, chosen, tried = planner.plan(wishes), dict[Place, scales.Scale](), list[Candidate]()
+        plan, chosen, tried = planner.plan(overrides), dict[Place, scales.Scale](), list[Candidate]()
         if options.is_calibrated:
             places = scales.rounded_places(graph, plan, options.quantize_io == "integer")
-            spreads = calibration.spreads_of(graph, places, samples, lambda text: tell(f"ranges, {text}"))
-            plan, chosen = scales.Scaler(planner, spreads, streams.pairs).settle(wishes)
+            distributions = calibration.distributions_of(graph, places, samples, lambda text: tell(f"ranges, {text}"))
+            plan, chosen = scales.Scaler(planner, distributions, streams.pairs).settle(overrides)
             rounder.least_scales = integers.least_scales(graph, plan, chosen)
         elif options.quantize == "auto":
-            plan, tried = search.Search(planner, rounder, samples, self._held_out, self._entries, tell).run(wishes)
+            plan, tried = search.Search(planner, rounder, samples, self._held_out, self._entries, tell).run(overrides)
         result = build(model, plan, rounder, options, chosen)
         facts = Quantization(
             mode=options.quantize,

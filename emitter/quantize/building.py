@@ -1,4 +1,4 @@
-"""Carries out a plan."""
+"""Builds the quantized model from a plan."""
 
 from collections.abc import Hashable, Mapping
 

@@ -1,4 +1,4 @@
-"""Runs a float model on samples, and sums up what its tensors hold."""
+"""Runs a float model on samples, and collects statistics of its tensors."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -25,7 +25,7 @@ Progress = Callable[[str], None]
 
 _MOST_FOR_MOMENTS = 128
 _MOST_ROWS = 512
-"""Of one sample, for a layer's moments."""
+"""How many rows of one sample go into a layer's moments."""
 _KEPT_ELEMENTS, _KEPT_ROWS, _KEPT_EXTREMES = 1 << 15, 32, 256
 
 
@@ -89,36 +89,20 @@ def moments_of(
     """By layer. Dense layers on one input share theirs."""
     found: dict[Place, Moments] = {}
     readers: dict[Place, list[Operator]] = {}
-    for op in layers:
-        if op.subgraph not in graph.mains or not keeps_channels(op) or op.name == "TRANSPOSE_CONV":
-            continue
-        others, weights = readers.setdefault(data_of(op), []), op.inputs[1]
+    for op in (x for x in layers if x.subgraph in graph.mains and keeps_channels(x) and x.name != "TRANSPOSE_CONV"):
+        others = readers.setdefault(data_of(op), [])
         if twin := next((other for other in others if other.name == op.name == "FULLY_CONNECTED"), None):
             found[place_of(op)] = found[place_of(twin)]
             continue
         others.append(op)
-        # A table's rows must each be near their own values, whatever the layer that shares them makes of it.
-        has_products = with_products and op.name != "DEPTHWISE_CONV_2D" and not graph.is_tied(weights)
-        found[place_of(op)] = Moments.empty(int(np.prod(shape_of(weights)[1:])), has_products)
-    samples = {name: each[:_MOST_FOR_MOMENTS] for name, each in samples.items()}
-    if readers and any(samples.values()):
-        random = np.random.default_rng(0)
-        for place, array in Observer(_only_sampled(graph.model, samples), readers).each(samples, readers, tell):
-            for op in readers[place]:
-                if len(rows := _rows(op, array, random)):
-                    found[place_of(op)].add(rows)
+        has_products = with_products and op.name != "DEPTHWISE_CONV_2D"
+        found[place_of(op)] = Moments.empty(int(np.prod(shape_of(op.inputs[1])[1:])), has_products)
+    samples, random = {name: each[:_MOST_FOR_MOMENTS] for name, each in samples.items()}, np.random.default_rng(0)
+    for place, array in Observer(graph.model, readers).each(samples, readers, tell) if readers else ():
+        for op in readers[place]:
+            if len(rows := _rows(op, array, random)):
+                found[place_of(op)].add(rows)
     return {place: each for place, each in found.items() if each.squares.any()}
-
-
-def _only_sampled(model: ModelFile, samples: Samples) -> ModelFile:
-    """XNNPACK packs the weights anew for each signature, even for one that never runs."""
-    if not (idle := [x.subgraphIndex for x in model.signatures if not samples.get(text_of(x.signatureKey))]):
-        return model
-    model = copy_of(model)
-    model.signatures = [x for x in model.signatures if x.subgraphIndex not in idle]
-    for index in idle:
-        model.subgraphs[index].operators, model.subgraphs[index].outputs = [], []
-    return model
 
 
 def _rows(op: Operator, data: Array, random: np.random.Generator) -> Array:
@@ -139,7 +123,7 @@ def _rows(op: Operator, data: Array, random: np.random.Generator) -> Array:
     return patches.reshape(len(chosen), np.prod(patches.shape[1:]))
 
 
-class Spread:
+class Distribution:
     """What a tensor held: the greatest and least numbers of its most extreme rows, and some rows at random."""
 
     def __init__(self) -> None:
@@ -172,12 +156,14 @@ class Spread:
         return np.concatenate([each[:, :width] for each in self._rows])
 
 
-def spreads_of(graph: Graph, places: Sequence[Place], samples: Samples, tell: Progress) -> dict[Place, Spread]:
-    """Without the tensors that were always empty, and without the extremes that no reader can tell apart."""
-    found: dict[Place, Spread] = {}
+def distributions_of(
+    graph: Graph, places: Sequence[Place], samples: Samples, tell: Progress
+) -> dict[Place, Distribution]:
+    """Leaves out tensors that were always empty, and values at which all readers saturate."""
+    found: dict[Place, Distribution] = {}
     random, count = np.random.default_rng(0), min(map(len, samples.values()))
     observer = Observer(graph.model, places)
     for place, array in observer.each(samples, places, tell):
         read = saturation.as_read(graph, place, array, lambda other: observer.read(*other) if other in places else None)
-        found.setdefault(place, Spread()).add(read, count, random)
+        found.setdefault(place, Distribution()).add(read, count, random)
     return found

@@ -1,4 +1,4 @@
-"""Edits to a finished model. Tensors are only ever added, so an index means the same before and after."""
+"""Retypes the tensors of a finished model. Tensors are only ever added, so each index keeps its meaning."""
 
 import copy
 from typing import Any
@@ -31,12 +31,6 @@ def drop_unused_buffers(model: ModelFile) -> None:
             tensor.buffer = model.buffers.index(contents[tensor.buffer])
 
 
-def store(model: ModelFile, tensor: Any, array: Array) -> None:
-    """Make the tensor a constant. Bytes that the model holds already are not stored again."""
-    tensor.type, tensor.shape = type_code(array.dtype), list(array.shape)
-    tensor.buffer = model.buffers.index(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
-
-
 def scaled_by(scales: Any = 1, zero: int = 0, axis: int = 0) -> Any:
     """Quantization parameters: one scale, or one for each place along `axis`."""
     scales = np.ravel(scales).astype(np.float32)
@@ -58,9 +52,10 @@ class Editor:
         return len(self.graph.tensors) - 1
 
     def constant(self, like: Any, role: str, array: Array, quantization: Any = None) -> int:
-        index = self.tensor(like, role, shapeSignature=None, quantization=quantization)
-        store(self.model, self.graph.tensors[index], array)
-        return index
+        """Bytes that the model holds already are not stored again."""
+        buffer = self.model.buffers.index(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+        fields = {"type": type_code(array.dtype), "shape": list(array.shape), "shapeSignature": None}
+        return self.tensor(like, role, buffer=buffer, quantization=quantization, **fields)
 
     def read(self, position: int, index: int) -> None:
         """Set an operand, which may be the first of the optional ones that were left out."""

@@ -9,16 +9,15 @@ from typing import Any
 import numpy as np
 
 from jax2tflite.emitter.ir import Array, Program, Value, ops, walk
+from jax2tflite.emitter.passes.quantize.patterns import Moving
 from jax2tflite.emitter.quantize.editing import elements
 from jax2tflite.emitter.tflite import ModelFile, Operator, operators, shape_of, type_of
+from jax2tflite.emitter.tflite.kernels import KERNELS
 
 Place = tuple[int, int]
 """A subgraph and one of its tensors. An operator goes by its first result, which is the same in a copy of the model."""
 
-MOVES = frozenset(
-    {"RESHAPE", "TRANSPOSE", "SLICE", "STRIDED_SLICE", "BROADCAST_TO", "GATHER", "CONCATENATION", "PAD", "PADV2"}
-    | {"SELECT_V2", "MAXIMUM", "MAX_POOL_2D", "AVERAGE_POOL_2D", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"}
-)
+MOVES = frozenset(kernel.name for kernel in KERNELS if kernel.op and issubclass(kernel.op, Moving))
 """These copy or average their operands. On integers they need one scale for those and the result."""
 
 
@@ -35,11 +34,11 @@ class Graph:
                 self.readers[op.subgraph, index].append(op)
                 self.uses[self.tensor((op.subgraph, index)).buffer].append(op)
         self.mains = [each.subgraphIndex for each in model.signatures]
-        """The subgraphs that are no loop's or branch's."""
+        """The signatures' subgraphs, as opposed to those of loops and branches."""
         self.inputs = [(main, i) for main in self.mains for i in model.subgraphs[main].inputs]
         self.outputs = [(main, i) for main in self.mains for i in model.subgraphs[main].outputs]
         self.layers = {place: op for place, op in self.ops.items() if weights_of(op)}
-        """With the lookups in tables."""
+        """The ops with weights, including table lookups."""
         self._largest: dict[int, float] = {}
 
     def tensor(self, place: Place) -> Any:
@@ -51,15 +50,11 @@ class Graph:
         return [place for place in places if type_of(self.tensor(place)) == "float32"]
 
     def computed(self, op: Operator) -> list[Place]:
-        """Those that are not constants."""
+        """Its float32 operands that are not constants."""
         return [place for place in self.floats(op) if not self.tensor(place).buffer]
 
-    def constant(self, place: Place) -> Array:
-        return elements(self.model, self.tensor(place))
-
-    def width(self, place: Place) -> int:
-        """The size of the last axis, or 0 if it has none or that is symbolic."""
-        return max(0, (sizes_of(self.tensor(place)) or (0,))[-1])
+    def constants(self, op: Operator) -> list[Array]:
+        return [elements(self.model, x) for x in map(self.tensor, self.floats(op)) if x.buffer]
 
     def largest(self, constant: Any) -> float:
         if constant.buffer not in self._largest:
@@ -72,7 +67,7 @@ class Graph:
         return {op.kernel.is_layer for op in self.uses[weights.buffer] if weights_of(op)} == {True, False}
 
     def is_norm(self, op: Operator) -> bool:
-        """Whether it is the op that divides by a spread."""
+        """Whether it is the op of a normalization layer that divides by the standard deviation."""
         return op.name == "MUL" and any(self.writers[x].name == "RSQRT" for x in self.floats(op) if x in self.writers)
 
     def raw(self) -> set[Place]:
@@ -93,7 +88,7 @@ class Graph:
     def sources(self) -> dict[Place, set[Value]]:
         """For each operator, the `unguarded` values that it was emitted for.
 
-        An operator whose result is none of them, such as a step of a guard, belongs to the same values as its readers.
+        An operator whose result is none of them, such as part of a guard, belongs to the same values as its readers.
         Such a layer is identified by its weights instead, since it may have been flattened together with its readers.
         """
         held, layers, found = defaultdict(set), defaultdict(set), dict[Place, set[Value]]()
@@ -108,9 +103,8 @@ class Graph:
 
     def by_operator(self, reasons: Mapping[Value, str]) -> dict[Place, str]:
         """Transfers an analysis of the `unguarded` values to the operators."""
-        return {
-            place: min(found) for place, x in self.sources.items() if (found := [*filter(None, map(reasons.get, x))])
-        }
+        found = {place: [reasons[x] for x in values if x in reasons] for place, values in self.sources.items()}
+        return {place: min(each) for place, each in found.items() if each}
 
     def weights_value(self, op: Operator) -> Any:
         """The constant of the IR that a dense or convolution layer has as weights. None for other ops."""

@@ -1,4 +1,4 @@
-"""Parts the samples into those that a model learns from, and those that it is scored on."""
+"""Splits the samples into a calibration set and a held-out set, on which the model is scored."""
 
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,7 +14,7 @@ _WIDEST = 4096
 
 
 def in_fixed_order(samples: Iterable[Inputs]) -> list[Inputs]:
-    """By what they hold, and each once, so that neither their order nor their files change the model."""
+    """Sorted by content and deduplicated, so that neither their order nor their files change the model."""
     return [inputs for _, inputs in sorted({_digest(each): each for each in samples}.items())]
 
 
@@ -39,7 +39,7 @@ def _digest(inputs: Inputs) -> bytes:
 
 
 def _summary(results: Mapping[str, Array]) -> list[Array]:
-    """The mean row of each."""
+    """The mean row of each output."""
     rows = (np.nan_to_num(np.atleast_1d(x).real.astype(np.float32)) for x in results.values())
     return [x.reshape(-1, x.shape[-1])[:, :_WIDEST].mean(0, np.float64) if x.size else np.zeros(0) for x in rows]
 
@@ -47,8 +47,8 @@ def _summary(results: Mapping[str, Array]) -> list[Array]:
 def _whole_groups(summaries: Sequence[Sequence[Array]]) -> list[int]:
     """The samples of the groups whose results stand most apart, until they make up a quarter of all.
 
-    Weights that have learnt from one crop of a photograph, or one frame of a video, do far better on its neighbours
-    than on anything new. So such neighbours must stay on one side.
+    Weights calibrated on one crop of a photograph, or one frame of a video, do far better on its near-duplicates
+    than on new data, so those must stay in the same set.
     """
     from scipy.cluster import hierarchy  # slow to load, and few conversions need it
 

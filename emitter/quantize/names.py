@@ -5,16 +5,16 @@ import re
 from collections.abc import Mapping
 
 from jax2tflite.emitter.quantize.graph import Graph, Place
-from jax2tflite.emitter.quantize.plan import Wish
+from jax2tflite.emitter.quantize.plan import Override
 from jax2tflite.emitter.tflite import Operator
 from jax2tflite.schemas import InvalidOption, Options, listed
 
 
-def wishes_of(graph: Graph, options: Options) -> dict[Place, Wish]:
+def overrides_of(graph: Graph, options: Options) -> dict[Place, Override]:
     """Of a recipe's entries the last that fits holds, and `quantize_skip` comes after all."""
     entries = [("quantize_recipe", graph.layers, *each) for each in options.recipe.items()]
     entries += [("quantize_skip", graph.ops, pattern, "float32") for pattern in options.skipped_layers]
-    names, wishes = _names(graph.ops), dict[Place, Wish]()
+    names, overrides = _names(graph.ops), dict[Place, Override]()
     for option, among, pattern, precision in entries:
         if not (found := [place for place in _matches(pattern, names, graph) if place in among]):
             raise InvalidOption(
@@ -22,8 +22,8 @@ def wishes_of(graph: Graph, options: Options) -> dict[Place, Wish]:
                 f"JAX name. The layers are: {listed(list(labels_of(graph).values())) or 'none'}. "
                 "`jax.named_scope` gives a name to a part of a function."
             )
-        wishes |= dict.fromkeys(found, Wish(precision, f"`{option}` names it."))
-    return wishes
+        overrides |= dict.fromkeys(found, Override(precision, f"`{option}` names it."))
+    return overrides
 
 
 def labels_of(graph: Graph) -> dict[Place, str]:

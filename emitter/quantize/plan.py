@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from jax2tflite.emitter import targets
 from jax2tflite.emitter.ir.grids import is_from_integers
 from jax2tflite.emitter.passes.quantize import hazards
+from jax2tflite.emitter.passes.quantize.patterns import INT4_BLOCK
 from jax2tflite.emitter.quantize import sensitivity
 from jax2tflite.emitter.quantize.graph import Graph, Place, is_plain_layer, keeps_channels, size_of, weights_of
 from jax2tflite.emitter.tflite import Operator, shape_of, type_of
@@ -14,7 +15,6 @@ from jax2tflite.schemas import Options, Precision
 
 FEWEST_WEIGHTS = 1024
 """Below this, the scales and the extra ops cost what the smaller type saves."""
-INT4_BLOCK = 32
 AFTER_A_FLOAT = "It reads the result of an op in float, which is rounded only by the next layer."
 _MASK = 1e8
 _LARGEST_HALF = 65504
@@ -43,7 +43,7 @@ class Method(enum.Enum):
 
     @property
     def precision(self) -> Precision:
-        """Of the weights."""
+        """The precision of the weights."""
         others: dict[Method, Precision] = {Method.FLOAT: "float32", Method.HALF: "float16", Method.DYNAMIC_INT4: "int4"}
         return others.get(self, "int8")
 
@@ -54,7 +54,7 @@ class Choice(NamedTuple):
     """Why the operator computes in float, or keeps float weights."""
 
 
-class Wish(NamedTuple):
+class Override(NamedTuple):
     precision: Precision
     reason: str
 
@@ -69,24 +69,24 @@ class Planner:
         self, graph: Graph, options: Options, unknown: Mapping[Place, str], low_snr: Set[Place] = frozenset()
     ) -> None:
         self.graph, self.options, self._target = graph, options, targets.named(options.target)
-        self.integer, self._drowned = "int16" if options.quantize == "int16x8" else "int8", low_snr
-        values = graph.unguarded if options.learns else []
+        self.integer, self._low_snr = "int16" if options.quantize == "int16x8" else "int8", low_snr
+        values = graph.unguarded if options.uses_samples else []
         self._before_logarithms = graph.by_operator(hazards.before_a_logarithm(values))
         unsafe = hazards.unknown_ranges(values, {graph.model.values[place]: why for place, why in unknown.items()})
-        self.kept_wide = graph.by_operator(unsafe | hazards.overflowing(values, self.integer))
+        self.kept_float = graph.by_operator(unsafe | hazards.overflowing(values, self.integer))
         """The ops that must not compute on integers, and why. Calibration adds to them."""
         self._wider = self._worth_more_bits() if options.quantize in ("int8_weights", "int4_weights", "auto") else {}
 
-    def plan(self, wishes: Mapping[Place, Wish]) -> Plan:
-        """What is in float stays so up to the next layer. That spares conversions, and norms lose most by rounding."""
+    def plan(self, overrides: Mapping[Place, Override]) -> Plan:
+        """Ops after a float op stay in float up to the next layer, which saves conversions and protects norms."""
         plan, floats = {}, set[Place]()
         usual = _PRECISIONS.get(self.options.quantize, "int8")
         for place, op in self.graph.ops.items():
-            default = Wish(self._wider.get(place, usual), "")
+            default = Override(self._wider.get(place, usual), "")
             if place in self._before_logarithms:
-                default = Wish("float32", self._before_logarithms[place])
-            precision, reason = wishes.get(place, default)
-            if precision == "int4" and op.name == "CONV_2D" and place not in wishes:
+                default = Override("float32", self._before_logarithms[place])
+            precision, reason = overrides.get(place, default)
+            if precision == "int4" and op.name == "CONV_2D" and place not in overrides:
                 precision = "int8"  # which is much faster there
             if op.name in ("QUANTIZE", "DEQUANTIZE"):
                 plan[place] = Choice(Method.TRAINED)
@@ -128,7 +128,7 @@ class Planner:
             return Choice(Method.TABLE)
         if not self._target.mixes_types:
             return Choice(Method.FLOAT, f"{self._target.title} has no kernels for float data with integer weights.")
-        if place not in self._drowned:
+        if place not in self._low_snr:
             if precision == "int4" and self._takes_int4(op, weights):
                 return Choice(Method.DYNAMIC_INT4)
             if op.name == "FULLY_CONNECTED" or (op.name == "CONV_2D" and keeps_channels(op)):
@@ -136,7 +136,7 @@ class Planner:
         # XNNPACK has no dynamic kernel for the rest, and its float kernels are faster than the builtin ones.
         if self._target.widens_weights:
             return Choice(Method.STORED)
-        if op.name == "DEPTHWISE_CONV_2D" and place not in self._drowned:
+        if op.name == "DEPTHWISE_CONV_2D" and place not in self._low_snr:
             return Choice(Method.DYNAMIC)
         return Choice(Method.FLOAT, f"{self._target.title} does not widen weights that have a scale for each channel.")
 
@@ -163,16 +163,16 @@ class Planner:
         if op.kernel.is_layer and not (not op.inputs[0].buffer if op.name == "BATCH_MATMUL" else is_plain_layer(op)):
             return "Its integer kernel needs computed data, and constant weights."
         for constant in (x for x in map(graph.tensor, operands) if x.buffer):
-            if reason := out_of_reach(graph.largest(constant)):
+            if reason := out_of_range(graph.largest(constant)):
                 return reason
-        if place in self.kept_wide:
-            return self.kept_wide[place]
+        if place in self.kept_float:
+            return self.kept_float[place]
         if not op.kernel.is_layer and not floats.isdisjoint(operands):
             return AFTER_A_FLOAT
         return ""
 
 
-def out_of_reach(largest: float) -> str:
+def out_of_range(largest: float) -> str:
     """Why integers cannot hold a tensor that goes so far, or an empty string."""
     if largest != largest:
         return 'It meets NaN, which integers lack. `jnp.take` fills with NaN, unless it is given mode="clip".'

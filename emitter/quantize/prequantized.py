@@ -4,12 +4,12 @@ import numpy as np
 
 from jax2tflite.emitter import targets
 from jax2tflite.emitter.ir import SMALL
-from jax2tflite.emitter.ir.grids import is_from_integers
+from jax2tflite.emitter.ir.grids import exact_scales, is_from_integers
 from jax2tflite.emitter.quantize.building import build
 from jax2tflite.emitter.quantize.editing import Editor, elements
 from jax2tflite.emitter.quantize.graph import Graph, size_of, weights_of
 from jax2tflite.emitter.quantize.plan import Choice, Method
-from jax2tflite.emitter.quantize.rounding import Rounder, own_steps_of
+from jax2tflite.emitter.quantize.rounding import Rounder, shared_axes
 from jax2tflite.emitter.quantize.scales import Scale
 from jax2tflite.emitter.tflite import ModelFile, Operator, operators, type_of
 from jax2tflite.schemas import Options
@@ -36,8 +36,8 @@ def with_integer_weights(model: ModelFile, options: Options) -> tuple[ModelFile,
         if not (target.widens_weights and target.mixes_types):
             why = f"{target.title} does not widen integer weights, so they are stored as floats."
             return model, [f"{why} quantize=int8 keeps them as they were."]
-        data, steps = elements(model, weights_of(op)), own_steps_of(op)
-        if steps is not None and (data / steps).max() < 127.5:
+        scales = exact_scales(data := elements(model, weights_of(op)), shared_axes(op))
+        if scales is not None and (data / scales).max() < 127.5:
             plan[place] = Choice(Method.TABLE if op.name == "GATHER" else Method.STORED)
     return build(model, plan, rounder, options, {}), notes
 

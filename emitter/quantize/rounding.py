@@ -7,18 +7,18 @@ from collections.abc import Hashable, Mapping, Sequence
 import ml_dtypes
 import numpy as np
 
-from jax2tflite.emitter.ir import Array, Value
+from jax2tflite.emitter.ir import Array
 from jax2tflite.emitter.ir.grids import exact_scales
+from jax2tflite.emitter.passes.quantize.patterns import INT4_BLOCK, exact_int4_scales
 from jax2tflite.emitter.passes.quantize.statistics import Moments
 from jax2tflite.emitter.quantize.calibration import Progress
 from jax2tflite.emitter.quantize.editing import elements
-from jax2tflite.emitter.quantize.graph import Graph, Place, weights_of
-from jax2tflite.emitter.quantize.plan import INT4_BLOCK
+from jax2tflite.emitter.quantize.graph import Graph, Place, place_of, weights_of
 from jax2tflite.emitter.tflite import Operator, shape_of
 
 _LIMITS = {4: (-8, 7), 8: (-127, 127)}
 _SHRINKINGS = (1.0, 0.95, 0.9, 0.85, 0.8)
-"""With so few steps, it may pay to clip a block's largest weights."""
+"""With so few levels, it may pay to clip a block's largest weights."""
 _DAMPING = 0.02
 _AT_ONCE = 32
 _CHUNK = 1 << 16
@@ -31,7 +31,7 @@ class Rounded:
     scales: Array
     """They broadcast against the integers. For int4 they are [rows, blocks]."""
     shift: Array | None = None
-    """What the layer's results lack on average, for its bias to make up."""
+    """The bias correction: the mean that rounding takes from the layer's results."""
     noise: float = 0.0
     """For int4: the energy that rounding to nearest would add to the results, as a share of theirs."""
 
@@ -44,21 +44,21 @@ class Rounded:
 class Rounder:
     """Rounds each buffer once, however many ops read it."""
 
-    def __init__(self, graph: Graph, moments: Mapping[Value, list[Moments]], tell: Progress) -> None:
+    def __init__(self, graph: Graph, moments: Mapping[Place, list[Moments]], tell: Progress) -> None:
         self._graph, self._moments, self._tell = graph, moments, tell
         self._done: dict[Hashable, Rounded] = {}
         self.least_scales: dict[int, Array] = {}
-        """By buffer, for each channel."""
+        """For each buffer, a lower bound on each channel's scale."""
 
     def __call__(self, place: Place, bits: int) -> Rounded:
         op = self._graph.layers[place]
         weights, axes = weights_of(op), shared_axes(op)
         if (key := (weights.buffer, shape_of(weights), axes, bits)) not in self._done:
-            uses = (use for use in self._graph.uses[weights.buffer] if self._graph.weights_value(use) in self._moments)
+            uses = [use for use in self._graph.uses[weights.buffer] if self._moments.get(place_of(use))]
             alike = (use for use in uses if shape_of(use.inputs[1]) == key[1] and shared_axes(use) == axes)
-            moments = [
-                x for value in dict.fromkeys(map(self._graph.weights_value, alike)) for x in self._moments[value]
-            ]
+            moments = next((self._moments[place_of(use)] for use in alike), [])
+            if self._graph.is_tied(weights):  # no error feedback: each entry of a table must stay near its own value
+                moments = [dataclasses.replace(each, products=[]) for each in moments]
             self._tell(f"layer {list(self._graph.layers).index(place) + 1} of {len(self._graph.layers)}")
             data = elements(op.model, weights)
             if bits == 4:
@@ -69,7 +69,7 @@ class Rounder:
 
 
 def shared_axes(op: Operator) -> tuple[int, ...]:
-    """Those along which its weights have one scale. A table's row has one, as a dense layer's does."""
+    """The axes along which its weights share a scale. A table's row has one, as a dense layer's does."""
     rank = len(shape_of(weights_of(op)))
     if op.name == "GATHER":
         return (rank - 1 if op.options.axis < rank - 1 else 0,)
@@ -79,49 +79,29 @@ def shared_axes(op: Operator) -> tuple[int, ...]:
     return tuple(axis for axis in range(rank) if axis != op.kernel.output_axis)
 
 
-def own_steps_of(op: Operator) -> Array | None:
-    return exact_scales(elements(op.model, weights_of(op)), shared_axes(op))
-
-
-def own_blocks(data: Array) -> Array | None:
-    """The scales, as [rows, blocks], of weights that have been rounded to int4 before."""
-    rows = data.reshape(len(data), -1)
-    if rows.shape[1] % INT4_BLOCK:
-        return None
-    blocks = rows.reshape(len(rows), -1, INT4_BLOCK)
-    for axes in ((1, 2), (2,)):
-        if (steps := exact_scales(blocks, axes)) is not None and (np.abs(blocks / steps + 0.5) < 8).all():
-            return np.broadcast_to(steps[..., 0], blocks.shape[:2])
-    return None
-
-
-def is_on_a_grid(op: Operator) -> bool:
-    return own_steps_of(op) is not None or own_blocks(elements(op.model, weights_of(op))) is not None
-
-
 def _to_int8(data: Array, axes: tuple[int, ...], moments: Sequence[Moments], least: Array | None) -> Rounded:
-    own = exact_scales(data, axes)
-    scales = np.maximum(data.max(axes, keepdims=True), -data.min(axes, keepdims=True)) / 127 if own is None else own
+    exact = exact_scales(data, axes)
+    scales = np.maximum(data.max(axes, keepdims=True), -data.min(axes, keepdims=True)) / 127 if exact is None else exact
     scales = np.maximum(scales, 1e-12 if least is None or least.size != scales.size else least.reshape(scales.shape))
-    steps = data / (scales := np.maximum(scales, 1e-12).astype(np.float32))
-    if own is None and moments and all(each.products for each in moments):
-        rows = steps.reshape(len(data), -1)
+    scaled = data / (scales := np.maximum(scales, 1e-12).astype(np.float32))
+    if exact is None and moments and all(each.products for each in moments):
+        rows = scaled.reshape(len(data), -1)
         integers = _with_feedback(rows, None, moments, 8).reshape(data.shape)
     else:
-        integers = np.clip(np.rint(steps), -128, 127).astype(np.int8, order="C")
+        integers = np.clip(np.rint(scaled), -128, 127).astype(np.int8, order="C")
     if not moments:
         return Rounded(integers, scales)
-    steps -= integers
-    steps *= _mean(moments, "mean").reshape(data.shape[1:])
-    return Rounded(integers, scales, (steps.sum(axes, keepdims=True) * scales).ravel())
+    scaled -= integers
+    scaled *= _mean(moments, "mean").reshape(data.shape[1:])
+    return Rounded(integers, scales, (scaled.sum(axes, keepdims=True) * scales).ravel())
 
 
 def _to_int4(data: Array, moments: Sequence[Moments]) -> Rounded:
     energy = _mean(moments, "energy") if moments else np.ones(data.shape[1], np.float32)
     importance = (energy / energy.mean() + _DAMPING).reshape(-1, INT4_BLOCK)
     blocks = data.reshape(len(data), -1, INT4_BLOCK)
-    if (own := own_blocks(data)) is not None:
-        return Rounded(np.rint(blocks / own[..., None]).astype(np.int8).reshape(data.shape), _storable(own))
+    if (exact := exact_int4_scales(data)) is not None:
+        return Rounded(np.rint(blocks / exact[..., None]).astype(np.int8).reshape(data.shape), _storable(exact))
     found = [
         _block_scales(part, importance) for part in np.array_split(blocks, min(-(-data.size // _CHUNK), len(data)))
     ]
@@ -137,15 +117,15 @@ def _to_int4(data: Array, moments: Sequence[Moments]) -> Rounded:
 
 
 def _block_scales(blocks: Array, importance: Array) -> tuple[Array, float]:
-    """For each block the best of a few, and the error that they leave in all."""
+    """The best of a few candidate scales for each block, and the total error with those."""
     low, high = _LIMITS[4]
     widest = np.maximum(blocks.max(-1) / high, blocks.min(-1) / low)
     tried = _storable(widest * np.array(_SHRINKINGS, np.float32)[:, None, None])
     errors = []
     for scales in tried:
-        steps = blocks / scales[..., None]
-        steps -= np.clip(np.rint(steps), low, high)
-        errors.append(np.einsum("nbk,bk->nb", np.square(steps, out=steps), importance) * scales**2)
+        scaled = blocks / scales[..., None]
+        scaled -= np.clip(np.rint(scaled), low, high)
+        errors.append(np.einsum("nbk,bk->nb", np.square(scaled, out=scaled), importance) * scales**2)
     return np.take_along_axis(tried, np.argmin(errors, 0)[None], 0)[0], float(np.min(errors, 0).sum())
 
 
@@ -160,25 +140,25 @@ def _mean(moments: Sequence[Moments], name: str) -> Array:
 
 
 def _with_feedback(weights: Array, scales: Array | None, moments: Sequence[Moments], bits: int) -> Array:
-    """GPTQ: columns are rounded in turn, the loudest first, and those still to come make up for the errors so far.
+    """GPTQ: columns are rounded in order of decreasing energy, and later ones compensate for the errors so far.
 
     With `products = R @ R.T` and R upper triangular, the error of the results is that of `(weights - rounded) @ R`,
-    whose column k depends on the columns up to k alone. Without `scales`, the weights are in steps already.
+    whose column k depends on the columns up to k alone. Without `scales`, the weights are already divided by theirs.
     """
     integers, count = np.empty(weights.shape, np.int8), sum(each.count for each in moments)
     for parts in zip(*(each.blocks() for each in moments)):
         products = functools.reduce(np.add, (block for _, block in parts))
         order = np.argsort(-np.diag(products), kind="stable")
         columns, mixing = parts[0][0].start + order, _mixing(products[order][:, order], count)
-        errors, steps = weights.T[columns], None if scales is None else scales.T[columns]
+        errors, units = weights.T[columns], None if scales is None else scales.T[columns]
         rounded = np.empty_like(errors)
         for start in range(0, len(columns), _AT_ONCE):
             end = min(start + _AT_ONCE, len(columns))
             wanted = errors[start:end] + mixing[start:end, :start] @ errors[:start]
             for k in range(start, end):
                 column = wanted[k - start] + mixing[k, start:k] @ errors[start:k]
-                np.rint(column if steps is None else column / steps[k], out=column).clip(*_LIMITS[bits], out=rounded[k])
-                errors[k] -= rounded[k] if steps is None else rounded[k] * steps[k]
+                np.rint(column if units is None else column / units[k], out=column).clip(*_LIMITS[bits], out=rounded[k])
+                errors[k] -= rounded[k] if units is None else rounded[k] * units[k]
         integers[:, columns] = rounded.astype(np.int8).T
     return integers
 

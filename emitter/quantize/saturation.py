@@ -1,4 +1,4 @@
-"""Finds the extremes of a tensor that its readers flatten anyway. A scale need not spend steps on those."""
+"""Finds where a tensor's readers saturate, so that its range can leave out the values beyond."""
 
 import math
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from jax2tflite.emitter.ir import Array
 from jax2tflite.emitter.quantize.graph import Graph, Place, place_of
 from jax2tflite.emitter.tflite import Operator
 
-_STEEP = {
+_UNSATURATED = {
     "RELU": (0, math.inf),
     "RELU6": (0, 6),
     "HARD_SWISH": (-3, math.inf),
@@ -18,13 +18,13 @@ _STEEP = {
     "TANH": (-6, 6),
     "LOGISTIC": (-12, 12),
 }
-"""Beyond these, each is flat to less than a step of int16."""
+"""Outside these ranges, each function is constant to within the resolution of int16."""
 _SILU = (-12, math.inf)
 _RECTIFIERS = (schema.ActivationFunctionType.RELU, schema.ActivationFunctionType.RELU6)
 
 
 def as_read(graph: Graph, place: Place, array: Array, read: Callable[[Place], Array | None]) -> Array:
-    """The least numbers that give the same results. `read` gives other tensors of the same run, if they were kept."""
+    """The array clipped as far as its readers allow. `read` gives other tensors of the same run, if they were kept."""
     readers = graph.readers[place]
     if not readers or place in graph.outputs or place in graph.inputs:
         return array
@@ -32,7 +32,7 @@ def as_read(graph: Graph, place: Place, array: Array, read: Callable[[Place], Ar
         addend = read(other)
         is_alike = addend is not None and addend.shape == array.shape
         return np.maximum(array, np.minimum(-addend, 0)) if addend is not None and is_alike else array
-    lows, highs = zip(*(_steep_range(graph, op, place) for op in readers))
+    lows, highs = zip(*(_unsaturated_range(graph, op, place) for op in readers))
     return array if min(lows) == -math.inf else np.clip(array, min(lows), max(highs))
 
 
@@ -43,8 +43,8 @@ def _added_before_a_rectifier(graph: Graph, op: Operator, place: Place) -> Place
     return None
 
 
-def _steep_range(graph: Graph, op: Operator, place: Place) -> tuple[float, float]:
+def _unsaturated_range(graph: Graph, op: Operator, place: Place) -> tuple[float, float]:
     gates = {place_of(each) for each in graph.readers[place] if each.name == "LOGISTIC"}
     if op.name == "MUL" and not gates.isdisjoint(graph.computed(op)):
         return _SILU
-    return _STEEP.get(op.name, (-math.inf, math.inf))
+    return _UNSATURATED.get(op.name, (-math.inf, math.inf))

@@ -1,4 +1,4 @@
-"""Gives each tensor of the integer ops its scale, and keeps in float those that cannot bear one."""
+"""Gives each tensor of the integer ops its scale, and keeps in float those that would lose too much."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,21 +11,21 @@ from jax2tflite.emitter.ir import Array
 from jax2tflite.emitter.passes.quantize.patterns import is_channelwise
 from jax2tflite.emitter.passes.quantize.smoothing import Partition
 from jax2tflite.emitter.passes.quantize.statistics import Moments, column_energies
-from jax2tflite.emitter.quantize.calibration import Spread
+from jax2tflite.emitter.quantize.calibration import Distribution
 from jax2tflite.emitter.quantize.editing import elements, scaled_by
-from jax2tflite.emitter.quantize.graph import MOVES, Graph, Place, data_of, keeps_channels, place_of
-from jax2tflite.emitter.quantize.plan import Method, Plan, Planner, Wish, out_of_reach
+from jax2tflite.emitter.quantize.graph import MOVES, Graph, Place, data_of, keeps_channels, place_of, sizes_of
+from jax2tflite.emitter.quantize.plan import Method, Override, Plan, Planner, out_of_range
 from jax2tflite.emitter.tflite import Operator, type_code, type_of
 
-_RUINED, _POOR, _GOOD = 12.0, 20.0, 33.0
-"""In dB: what a tensor must keep in a chain of integer ops, as a raw input, and where float ops follow anyway."""
+_LEAST_DB, _RAW_INPUT_DB, _MIXED_DB = 12.0, 20.0, 33.0
+"""The SNR that a tensor must keep: in a chain of integer ops, as a raw input, and where float ops follow anyway."""
 _CLIPPING = 4
 """How much more an error from clipping counts, since only each row's extreme is known."""
 _SHARES = np.arange(6, 29) / 20
-"""The ranges that are tried, beside the one that was seen."""
+"""The candidate ranges, as multiples of the observed one."""
 _PER_CHANNEL = ("ADD", "SUB", "MUL", "DIV", "GELU", "RELU", "RESHAPE")
 _FEWEST_ROWS = 8
-"""To tell what varies from what does not."""
+"""The fewest from which a variance is estimated."""
 
 
 class Scale(NamedTuple):
@@ -64,7 +64,7 @@ class Scale(NamedTuple):
 
 
 def fixed_scale(op: Operator, dtype: str) -> Scale | None:
-    """The one that its kernel demands for the result."""
+    """The output scale that the op's kernel requires, if any."""
     if op.name not in ("TANH", "LOGISTIC", "SOFTMAX"):
         return None
     if dtype == "int16":
@@ -83,51 +83,50 @@ class Scaler:
     """`pairs` are the tensors that must share a scale."""
 
     def __init__(
-        self,
-        planner: Planner,
-        spreads: Mapping[Place, Spread],
-        pairs: Sequence[tuple[Place, Place]],
+        self, planner: Planner, distributions: Mapping[Place, Distribution], pairs: Sequence[tuple[Place, Place]]
     ) -> None:
         self._planner, self._graph, self._dtype = planner, planner.graph, planner.integer
-        self._spreads, self._pairs = spreads, pairs
+        self._distributions, self._pairs = distributions, pairs
         self._trained = dict(_trained_scales(self._graph))
         self._has_ports = planner.options.quantize_io == "integer"
         self._importance, self._raw = _importance(self._graph), self._graph.raw()
         whole = {*self._graph.outputs, *(place for pair in pairs for place in pair)}
-        self._ranges = {place: _range_of(each, self._dtype, place not in whole) for place, each in spreads.items()}
+        self._ranges = {
+            place: _range_of(each, self._dtype, place not in whole) for place, each in distributions.items()
+        }
         self._ratios: dict[tuple[Place, Scale, bool], float] = {}
 
-    def settle(self, wishes: Mapping[Place, Wish]) -> tuple[Plan, dict[Place, Scale]]:
-        """A tensor that is kept in float changes which others share a scale, so this goes on until all bear theirs."""
-        kept = self._planner.kept_wide
+    def settle(self, overrides: Mapping[Place, Override]) -> tuple[Plan, dict[Place, Scale]]:
+        """Iterates to a fixed point, since keeping a tensor in float changes which others share a scale."""
+        kept = self._planner.kept_float
         while True:
-            plan, count = self._planner.plan(wishes), len(kept)
+            plan, count = self._planner.plan(overrides), len(kept)
             places = rounded_places(self._graph, plan, self._has_ports)
             for place in places:
                 if reason := self._without_a_range(place):
-                    self._keep_wide(place, reason, plan)
+                    self._keep_float(place, reason, plan)
             if len(kept) == count:
                 scales = self._scales(plan, places)
-                for place, reason in self._unbearable(plan, scales):
-                    self._keep_wide(place, reason, plan)
+                for place, reason in self._too_noisy(plan, scales):
+                    self._keep_float(place, reason, plan)
                 if len(kept) == count:
                     return plan, scales
 
-    def _keep_wide(self, place: Place, reason: str, plan: Plan) -> None:
+    def _keep_float(self, place: Place, reason: str, plan: Plan) -> None:
         graph, writer = self._graph, self._graph.writers.get(place)
         for op in (*graph.readers[place], *([writer] if writer else [])):
             if plan[place_of(op)].method is Method.INTEGER:
-                self._planner.kept_wide.setdefault(place_of(op), reason)
+                self._planner.kept_float.setdefault(place_of(op), reason)
         if writer and writer.name in ("RESHAPE", "TRANSPOSE") and plan[place].method is Method.INTEGER:
             for operand in graph.computed(writer):
-                self._keep_wide(operand, reason, plan)
+                self._keep_float(operand, reason, plan)
 
     def _without_a_range(self, place: Place) -> str:
-        if place not in self._spreads:
+        if place not in self._distributions:
             return "One of its tensors was empty in every sample."
-        largest = float(np.abs(self._spreads[place].bounds).max())
+        largest = float(np.abs(self._distributions[place].bounds).max())
         return (
-            out_of_reach(largest) if largest else "One of its tensors was zero in every sample, which shows no range."
+            out_of_range(largest) if largest else "One of its tensors was zero in every sample, which shows no range."
         )
 
     def _scales(self, plan: Plan, places: Sequence[Place]) -> dict[Place, Scale]:
@@ -137,17 +136,18 @@ class Scaler:
         for place, op in graph.ops.items():
             if plan[place].method is Method.INTEGER and op.name in MOVES:
                 shared.append([place, *graph.computed(op)])
-                constants = (graph.constant(x) for x in graph.floats(op) if graph.tensor(x).buffer)
-                ranges[place] += [(float(x.min()), float(x.max())) for x in constants]
+                ranges[place] += [(float(x.min()), float(x.max())) for x in graph.constants(op)]
             elif plan[place].method is Method.INTEGER and (scale := fixed_scale(op, self._dtype)):
                 demanded[place] = scale
         sets = Partition([*shared, *(pair for pair in self._pairs if all(place in ranges for place in pair))])
 
         scales: dict[Place, Scale] = {}
-        for group in sets.grouped(places):
+        for group in sets.grouped(places, lambda x: x).values():
             bounds = np.nan_to_num([each for place in group for each in ranges[place]])
             scale = Scale.covering(bounds.min(), bounds.max(), self._dtype)
-            seen = np.nan_to_num([self._spreads[place].bounds for place in group if place in self._spreads] or [(0, 0)])
+            seen = np.nan_to_num(
+                [self._distributions[place].bounds for place in group if place in self._distributions] or [(0, 0)]
+            )
             for place in filter(demanded.__contains__, group):
                 is_alone = len(group) == 1 and place in self._trained and len(graph.readers[place]) == 1
                 held = np.append(seen, [each for member in group for each in ranges[member][1:]])
@@ -156,8 +156,8 @@ class Scaler:
             scales |= dict.fromkeys(group, scale)
         return scales
 
-    def _unbearable(self, plan: Plan, scales: Mapping[Place, Scale]) -> Iterator[tuple[Place, str]]:
-        """What can be integer throughout is, unless that ruins it: NPUs need it so. Elsewhere floats cost little."""
+    def _too_noisy(self, plan: Plan, scales: Mapping[Place, Scale]) -> Iterator[tuple[Place, str]]:
+        """Tensors with a low SNR. The limit is lowest in an all-integer model, which NPUs need."""
         graph, mixed = self._graph, _before_floats(self._graph, plan)
         has_dynamic = targets.named(self._planner.options.target).mixes_types
         exempt = {*self._trained, *(graph.inputs + graph.outputs if self._has_ports else ())}
@@ -167,16 +167,16 @@ class Scaler:
             is_strict = has_dynamic and place in mixed
             if (key := (place, scale, is_strict)) not in self._ratios:
                 self._ratios[key] = self._ratio(*key)
-            least = _GOOD if is_strict else _POOR if place in mixed or place in self._raw else _RUINED
+            least = _MIXED_DB if is_strict else _RAW_INPUT_DB if place in mixed or place in self._raw else _LEAST_DB
             if self._ratios[key] < least:
                 yield place, f"It meets a tensor that would keep only {self._ratios[key]:.0f} dB in {self._dtype}."
 
     def _ratio(self, place: Place, scale: Scale, by_row: bool) -> float:
-        """Of signal to noise in dB, with each channel counted as the next layer does.
+        """The SNR in dB, with each channel weighted as the next layer weights it.
 
-        A raw input's offset is no signal. Before a norm, a quiet row counts as much as a loud one.
+        A raw input's offset is no signal. Before a norm, a row of small numbers counts as much as any other.
         """
-        rows = self._spreads[place].rows
+        rows = self._distributions[place].rows
         importance = self._importance.get(place)
         importance = np.ones(rows.shape[1]) if importance is None or len(importance) != rows.shape[1] else importance
         noise = np.square(scale.error(rows)) @ importance
@@ -194,11 +194,11 @@ def has_low_snr(weights: Array, moments: Moments) -> bool:
     columns = column_energies(weights)
     variance = np.maximum(moments.energy - moments.mean**2, 0).reshape(-1, len(columns)).mean(0)
     noise = (np.ptp(np.append(moments.mean, 0)) / 255) ** 2 / 12
-    return moments.count >= _FEWEST_ROWS and bool(variance @ columns < 10 ** (_GOOD / 10) * noise * columns.sum())
+    return moments.count >= _FEWEST_ROWS and bool(variance @ columns < 10 ** (_MIXED_DB / 10) * noise * columns.sum())
 
 
 def _trained_scales(graph: Graph) -> Iterator[tuple[Place, Scale]]:
-    """Of the tensors on both sides of what was a fake quantization."""
+    """The scales of the tensors on both sides of a fake quantization."""
     for place, op in graph.ops.items():
         if op.name == "QUANTIZE":
             yield data_of(op), Scale.of(op.outputs[0])
@@ -206,18 +206,18 @@ def _trained_scales(graph: Graph) -> Iterator[tuple[Place, Scale]]:
             yield place, Scale.of(op.inputs[0])
 
 
-def _range_of(spread: Spread, dtype: str, may_clip: bool) -> tuple[float, float]:
-    """The one with the least error, from rounding and clipping together. int16 has steps to spare, and gets room."""
-    low, high = spread.bounds
+def _range_of(seen: Distribution, dtype: str, may_clip: bool) -> tuple[float, float]:
+    """The range with the least error from rounding and clipping together. int16 gets twice the observed range."""
+    low, high = seen.bounds
     if dtype == "int16":
         return 2 * low, 2 * high
     if not 0 < high - low < math.inf:
         return low, high
     shares = _SHARES if may_clip else _SHARES[_SHARES >= 1]
     lows, highs = low * shares[:, None], high * shares[:, None]
-    scatter = np.std(spread.ends, 0, np.float64)
-    below, above = _clipped(-spread.lows, -lows, scatter[0]), _clipped(spread.highs, highs, scatter[1])
-    rounding = spread.count * np.mean(spread.rows != 0) * ((highs.T - lows) / 255) ** 2 / 12
+    scatter = np.std(seen.ends, 0, np.float64)
+    below, above = _clipped(-seen.lows, -lows, scatter[0]), _clipped(seen.highs, highs, scatter[1])
+    rounding = seen.count * np.mean(seen.rows != 0) * ((highs.T - lows) / 255) ** 2 / 12
     first, second = np.unravel_index(np.argmin(rounding + below[:, None] + above), rounding.shape)
     return float(lows[first, 0]), float(highs[second, 0])
 
@@ -225,7 +225,7 @@ def _range_of(spread: Spread, dtype: str, may_clip: bool) -> tuple[float, float]
 def _clipped(extremes: Array, limits: Array, scatter: float) -> Array:
     """The energy that each limit cuts off, of the samples and of inputs to come.
 
-    Of as many samples again, one is expected to beat the record, by about as much as the samples' own peaks scatter.
+    Among as many new inputs, one is expected to exceed the maximum, by about the deviation of the samples' maxima.
     """
     seen = np.square(np.maximum(extremes - limits, 0)).sum(1)
     room = np.maximum(limits[:, 0] - extremes.max(), 0)
@@ -242,13 +242,13 @@ def _importance(graph: Graph) -> dict[Place, Array]:
             op.name in _PER_CHANNEL or ((x := graph.model.values.get(place)) and is_channelwise(x))
         ):
             shares = found[place]
-            for constant in (graph.constant(x) for x in graph.floats(op) if graph.tensor(x).buffer):
+            for constant in graph.constants(op):
                 if op.name in ("MUL", "DIV") and constant.size == len(shares) and np.all(constant):
                     shares = shares * constant.ravel().astype(np.float64) ** (2 if op.name == "MUL" else -2)
         else:
             continue
         for operand in graph.computed(op):
-            if graph.width(operand) == len(shares) and 0 < shares.sum() < math.inf:
+            if sizes_of(graph.tensor(operand))[-1:] == shares.shape and 0 < shares.sum() < math.inf:
                 found[operand] = found.get(operand, 0) + shares / shares.sum()
     return found
 

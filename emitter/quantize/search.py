@@ -16,13 +16,13 @@ from jax2tflite.emitter.quantize.building import build
 from jax2tflite.emitter.quantize.calibration import Inputs, Observer, Progress, Samples
 from jax2tflite.emitter.quantize.graph import Place, size_of, weights_of
 from jax2tflite.emitter.quantize.holding_out import in_fixed_order
-from jax2tflite.emitter.quantize.plan import Plan, Planner, Wish
+from jax2tflite.emitter.quantize.plan import Override, Plan, Planner
 from jax2tflite.emitter.quantize.rounding import Rounder
 from jax2tflite.emitter.quantize.sensitivity import on_few_rows
 from jax2tflite.emitter.tflite import shape_of
 from jax2tflite.schemas import Candidate, Comparison, InvalidSamples, Precision
 
-_RUNGS: list[tuple[Precision, Precision]] = [("int8", "int4"), ("float16", "int8"), ("float32", "float16")]
+_PRECISION_PAIRS: list[tuple[Precision, Precision]] = [("int8", "int4"), ("float16", "int8"), ("float32", "float16")]
 _GROUPS, _PROBES = 16, 4
 """Layers are tried in this many groups at most, and one of those that meet few rows, each on this many samples."""
 _MOST_SAMPLES = 64
@@ -39,8 +39,8 @@ Run = tuple[str, Inputs]
 class Search:
     """From int8 throughout, it goes down to int4 if the budget allows, and otherwise up to float16 or float32.
 
-    Layers are ranked on a few of the unseen samples, and all of those decide how far down that list to go. On the
-    others, the layers that merely learnt them by heart would look best.
+    Layers are ranked on a few held-out samples, and all held-out samples decide how far down that list to go. On the
+    calibration samples, the layers that overfit them would look best.
     """
 
     def __init__(
@@ -62,11 +62,11 @@ class Search:
         self._judges = {entry.name: Fidelity.of(planner.options, entry.outputs) for entry in entries}
         self._tried: dict[frozenset[tuple[Unit, Precision]], Candidate] = {}
 
-    def run(self, wishes: Mapping[Place, Wish]) -> tuple[Plan, list[Candidate]]:
-        self._wishes, sharing = wishes, defaultdict(list)
-        usual = self._planner.plan(wishes)
+    def run(self, overrides: Mapping[Place, Override]) -> tuple[Plan, list[Candidate]]:
+        self._overrides, sharing = overrides, defaultdict(list)
+        usual = self._planner.plan(overrides)
         for place, op in self._graph.layers.items():
-            if place not in wishes and usual[place].method.precision == "int8":
+            if place not in overrides and usual[place].method.precision == "int8":
                 sharing[weights_of(op).buffer].append(place)
         if not (units := list(map(tuple, sharing.values()))):
             return usual, []
@@ -79,8 +79,10 @@ class Search:
         self._wanted = {id(inputs): observer.run(name, inputs) for name, inputs in self._seen + self._unseen}
         del observer
 
-        rung = next((each for each in _RUNGS if self._meets(dict.fromkeys(units, each[0]))), _RUNGS[-1])
-        choices = self._narrowest(units, *rung)
+        pair = next(
+            (each for each in _PRECISION_PAIRS if self._meets(dict.fromkeys(units, each[0]))), _PRECISION_PAIRS[-1]
+        )
+        choices = self._narrowest(units, *pair)
         self._meets(choices)
         self._tried[frozenset(choices.items())].chosen = True
         return self._plan(choices), sorted(self._tried.values(), key=lambda each: each.size)
@@ -108,10 +110,10 @@ class Search:
         """By the loss for each byte that is saved. Layers of one shape and about one depth are measured together."""
         shapes = {unit: shape_of(weights_of(self._graph.layers[unit[0]])) for unit in units}
         sizes = {unit: size_of(weights_of(self._graph.layers[unit[0]])) for unit in units}
-        delicate = on_few_rows(self._graph, [self._graph.layers[unit[0]] for unit in units])
-        alike = sorted((unit for unit in units if unit[0] not in delicate), key=shapes.__getitem__)
+        sensitive = on_few_rows(self._graph, [self._graph.layers[unit[0]] for unit in units])
+        alike = sorted((unit for unit in units if unit[0] not in sensitive), key=shapes.__getitem__)
         groups = [[alike[i] for i in each] for each in np.array_split(range(len(alike)), _GROUPS)]
-        groups = list(filter(None, [*groups, [unit for unit in units if unit[0] in delicate]]))
+        groups = list(filter(None, [*groups, [unit for unit in units if unit[0] in sensitive]]))
         least, costs = self._probe(base), dict[Unit, float]()
         for number, group in enumerate(groups, 1):
             self._tell(f"layers, group {number} of {len(groups)}")
@@ -121,8 +123,8 @@ class Search:
         return sorted(units, key=costs.__getitem__)
 
     def _plan(self, choices: Choices) -> Plan:
-        chosen = {place: Wish(precision, _BY_AUTO) for unit, precision in choices.items() for place in unit}
-        return self._planner.plan({**self._wishes, **chosen})
+        chosen = {place: Override(precision, _BY_AUTO) for unit, precision in choices.items() for place in unit}
+        return self._planner.plan({**self._overrides, **chosen})
 
     def _compared(self, choices: Choices, runs: Sequence[Run]) -> tuple[int, list[list[Comparison]]]:
         """The model's size, and for each output how it did on each sample beside the float model."""

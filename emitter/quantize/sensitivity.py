@@ -7,9 +7,9 @@ from jax2tflite.emitter.quantize.graph import Graph, Place, data_of, place_of, s
 from jax2tflite.emitter.tflite import Operator
 
 _FIRST_SHARE, _FEW_ROWS_SHARE = 1 / 100, 1 / 10
-"""Of the weights, at most."""
+"""The largest share of the model's weights that each kind of layer may have."""
 _FEW_ROWS = 1 / 16
-"""Beside the layer that has most."""
+"""Relative to the layer with the most rows."""
 _SYMBOLIC_SIZE = 64
 
 
@@ -25,8 +25,8 @@ def on_raw_inputs(graph: Graph, layers: Sequence[Operator]) -> list[Place]:
 
 
 def on_few_rows(graph: Graph, layers: Sequence[Operator]) -> list[Place]:
-    """Such as those after a pooling, or that compute one token. Their noise is not averaged over positions, and the
-    samples give them too few rows to learn from. The smallest come first."""
+    """Layers after a pooling, or on one token. Their noise is not averaged over positions, and the
+    samples give them too few rows to calibrate on. The smallest come first."""
     most, room, found = max(map(_rows, layers), default=0), _FEW_ROWS_SHARE * _weights(layers), list[Operator]()
     for op in sorted(layers, key=lambda op: size_of(weights_of(op))):
         uses = [use for use in graph.uses[weights_of(op).buffer] if weights_of(use)]

@@ -1,4 +1,4 @@
-"""Where there are no samples, generated inputs show which channels are loud.
+"""Where there are no samples, generated inputs show which channels are outliers.
 
 Training decides that, far more than the input does. It holds only for data in the model's own units, so only what
 follows a lookup or a norm is measured. The figures serve for smoothing alone, which leaves the function as it is.
@@ -9,8 +9,9 @@ from collections.abc import Sequence
 
 from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.parity import generation
+from jax2tflite.emitter.passes.quantize.statistics import Moments
 from jax2tflite.emitter.quantize import calibration
-from jax2tflite.emitter.quantize.calibration import Inputs, Moments, Progress
+from jax2tflite.emitter.quantize.calibration import Inputs, Progress
 from jax2tflite.emitter.quantize.graph import Graph, Place, data_of, keeps_channels, size_of, sizes_of, weights_of
 from jax2tflite.emitter.tflite import Operator
 

@@ -23,7 +23,7 @@ class Streams:
     samples: dict[str, Sequence[Inputs]]
     pairs: list[tuple[Place, Place]] = dataclasses.field(default_factory=list)
     """Each state's input and result. With one scale for both, a caller can copy its bytes."""
-    doubts: dict[Place, str] = dataclasses.field(default_factory=dict)
+    unknown_ranges: dict[Place, str] = dataclasses.field(default_factory=dict)
     """The inputs whose range is not known, and why."""
     notes: list[str] = dataclasses.field(default_factory=list)
 
@@ -42,22 +42,20 @@ def streams_of(graph: Graph, entries: Sequence[Entry], samples: Samples, options
     for entry in entries if options.is_calibrated else ():
         name, places = entry.name, {port: inputs[entry.name, port.name] for port in entry.inputs}
         floats = [port for port, place in places.items() if type_of(graph.tensor(place)) == "float32"]
-        idle = [port for port in floats if graph.readers[places[port]] and is_zero(port, samples[name])]
-        doubts = dict.fromkeys(idle, "is zero in every sample")
-        if fed := [state for state in states_of(entry) if state.given in idle]:
+        zeros = [port for port in floats if graph.readers[places[port]] and is_zero(port, samples[name])]
+        unknown = dict.fromkeys(zeros, "is zero in every sample")
+        if fed := [state for state in states_of(entry) if state.given in zeros]:
             found.samples[name], growing = _streamed(Observer(graph.model), name, samples[name], fed)
-            doubts = {port: why for port, why in doubts.items() if is_zero(port, found.samples[name])}
-            doubts |= dict.fromkeys(growing, "is zero in every sample, and keeps growing when its result is fed back")
+            unknown = {port: why for port, why in unknown.items() if is_zero(port, found.samples[name])}
+            unknown |= dict.fromkeys(growing, "is zero in every sample, and keeps growing when its result is fed back")
             pairs = [f"{each.returned.name} into {each.given.name}" for each in fed]
             found.notes.append(f"State was zero in every sample, so calibration fed back {listed(pairs)}.")
         partners = ((port, *partner.rpartition("/")) for port in floats for partner in port.partners)
         found.pairs += [(places[port], outputs[other or name, output]) for port, other, _, output in partners]
-        for port, why in doubts.items():
-            found.doubts[places[port]] = f"The input {port.name} {why}, so its range is not known."
+        for port, why in unknown.items():
+            found.unknown_ranges[places[port]] = reason = f"The input {port.name} {why}, so its range is not known."
             if options.quantize_io == "integer":
-                raise InvalidSamples(
-                    f"{found.doubts[places[port]]} Send samples from the middle of real runs, or use quantize_io=float."
-                )
+                raise InvalidSamples(f"{reason} Send samples from the middle of real runs, or use quantize_io=float.")
     return found
 
 

@@ -41,7 +41,7 @@ def float_weights(graph: Graph, plan: Plan) -> list[FloatWeights]:
 
 
 def nothing_quantized(graph: Graph, plan: Plan) -> list[str]:
-    """A note, if that is so."""
+    """A note for the report, if no op was quantized."""
     if any(choice.method is not Method.FLOAT for choice in plan.values()):
         return []
     largest = max(graph.layers, key=lambda place: max(map(size_of, graph.ops[place].inputs)), default=None)

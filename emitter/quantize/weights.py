@@ -8,9 +8,9 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from jax2tflite.emitter.ir import Array
+from jax2tflite.emitter.passes.quantize.patterns import INT4_BLOCK
 from jax2tflite.emitter.quantize.editing import Editor, elements, scaled_by
 from jax2tflite.emitter.quantize.graph import bias_of, bias_position, is_plain_layer, weights_of
-from jax2tflite.emitter.quantize.plan import INT4_BLOCK
 from jax2tflite.emitter.quantize.rounding import Rounded, shared_axes
 from jax2tflite.emitter.tflite import Operator, new_operator, shape_of
 
@@ -18,7 +18,7 @@ _ACTIVATIONS = {code: name for name, code in vars(schema.ActivationFunctionType)
 
 
 def corrected_bias(op: Operator, rounded: Rounded) -> Array | None:
-    """With what rounding takes from the results on average."""
+    """The layer's bias plus the bias correction, if it has either."""
     bias = elements(op.model, tensor) if (tensor := bias_of(op)) else None
     if rounded.shift is None or bias is None:
         return rounded.shift if bias is None else bias

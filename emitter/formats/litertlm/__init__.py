@@ -40,7 +40,9 @@ class Chat(TfLite):
         self.facts = _facts(self.steps, self.tokenizer)
         self.text = Text(samples, self.tokenizer, self.facts.most_tokens)
         self.entries = derived.served(self.steps, options, self.limits)
-        self.extra = [derived.calibrating(self.steps, self.text.window, options, self.limits)] if options.learns else []
+        self.extra = (
+            [derived.calibrating(self.steps, self.text.window, options, self.limits)] if options.uses_samples else []
+        )
         inputs = {entry.name: _calibration_inputs(entry, self.text) for entry in self.extra}
         budgeted = with_a_budget(options) if self.extra else options
         self.quantizer = quantize.Quantizer(self.entries + self.extra, budgeted, inputs, self.stage)

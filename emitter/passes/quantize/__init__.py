@@ -1,21 +1,19 @@
 """The quantizer's graph rewrites. They run just before the guards, on the graph that `hazards` analyses."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from functools import partial
 
 from jax2tflite.emitter.ir import Program, Rules
 from jax2tflite.emitter.passes import SELECTED, Pass
-from jax2tflite.emitter.passes.quantize import fake_quantization, smoothing
-from jax2tflite.emitter.passes.quantize.statistics import Statistics
+from jax2tflite.emitter.passes.quantize import fake_quantization
+from jax2tflite.emitter.passes.quantize.smoothing import smooth
+from jax2tflite.emitter.passes.quantize.statistics import Calibrate
 
 
-def passes(calibrate: Callable[[Sequence[Program]], Statistics]) -> list[Pass]:
-    """`calibrate` runs the programs on the samples."""
+def passes(calibrate: Calibrate) -> list[Pass]:
     return [
         Pass("import fake quantization", SELECTED, Rules(fake_quantization), when=lambda x: x.quantize == "int8"),
-        Pass(
-            "smooth channels", SELECTED, lambda x: smoothing.smooth(x, calibrate(x)), lambda x: x.learns, jointly=True
-        ),
+        Pass("smooth channels", SELECTED, partial(smooth, calibrate), when=lambda x: x.uses_samples, jointly=True),
         Pass("track values", SELECTED, track_values),
     ]
 

@@ -3,10 +3,11 @@
 Each function takes all values of a model's programs before the guards, inputs first.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping
 
 from jax2tflite.emitter.ir import BOOL, Value, Values, dims, ops
-from jax2tflite.emitter.passes.quantize.patterns import Moving, activation_of, kind_of, readers_of
+from jax2tflite.emitter.passes.quantize.patterns import Moving, kind_of
 
 _DYNAMIC = "Its range depends on a symbolic size, so no sample bounds it. `dims` pins the size."
 _LOGARITHM = "A logarithm follows, which magnifies the small numbers that rounding loses."
@@ -55,13 +56,14 @@ def _summed_sizes(node: Value) -> dims.Shape:
 
 def before_a_logarithm(values: Values) -> dict[Value, str]:
     """The ops that compute a logarithm's operand, back to the last activation or norm: a spectrum and its mel bands."""
-    found, squared, readers = dict[Value, str](), set[Value](), readers_of(values)
-    for node in reversed(values):
-        users = [x for x in readers[node] if not x.is_discrete]
+    found, squared, readers = dict[Value, str](), set[Value](), defaultdict[Value, list[Value]](list)
+    for node in (x for x in reversed(values) if not x.is_discrete):
+        users = readers[node]
+        for x in node.inputs:
+            readers[x].append(node)
         if users and all(_takes_magnitude(x) or (x in squared and _is_linear_in(x, node)) for x in users):
             squared.add(node)
-        is_needed = not node.is_discrete and any(isinstance(x, ops.Log) or x in found for x in users)
-        if is_needed and _keeps_small_numbers(node, node in squared):
+        if any(isinstance(x, ops.Log) or x in found for x in users) and _keeps_small_numbers(node, node in squared):
             found[node] = _LOGARITHM
     return found
 
@@ -70,7 +72,7 @@ def _keeps_small_numbers(node: Value, is_squared: bool) -> bool:
     if isinstance(node, ops.Layer | ops.MatrixProduct):
         # Sums of both signs are not small by design, unless they are squared, as a Fourier transform's are.
         weights = (x for x in node.inputs[:2] if x.is_constant)
-        return not activation_of(node) and (is_squared or any(x.data.min() >= 0 for x in weights))
+        return not getattr(node, "activation", None) and (is_squared or any(x.data.min() >= 0 for x in weights))
     return _is_scaling(node) or isinstance(node, _Linear | _Magnitude | ops.Sum | ops.Mean | ops.Minimum | ops.Cast)
 
 

@@ -1,9 +1,11 @@
-"""What smoothing and the hazard analyses both ask of a value."""
+"""Properties of ops and weights that both the passes and the quantizer test for."""
 
-from collections import defaultdict
+import numpy as np
 
-from jax2tflite.emitter.ir import F32, Value, Values, ops
+from jax2tflite.emitter.ir import Array, Value, ops
+from jax2tflite.emitter.ir.grids import exact_scales
 
+INT4_BLOCK = 32
 _Copying = ops.Reshape | ops.Transpose | ops.Slice | ops.Broadcast | ops.Gather | ops.Concatenate | ops.Pad
 Moving = _Copying | ops.Select | ops.Maximum | ops.Pool | ops.ResizeImage
 """Ops that copy or average their operands."""
@@ -12,23 +14,6 @@ Moving = _Copying | ops.Select | ops.Maximum | ops.Pool | ops.ResizeImage
 def kind_of(node: Value) -> type[Value]:
     """Its op, without a fused activation."""
     return node.arithmetic if isinstance(node, ops.Activated) else type(node)
-
-
-def activation_of(node: Value) -> type[Value] | None:
-    return getattr(node, "activation", None)
-
-
-def float_operands(node: Value) -> list[Value]:
-    """Those that are not constants."""
-    return [x for x in node.inputs if x.dtype == F32 and not x.is_constant]
-
-
-def readers_of(values: Values) -> dict[Value, list[Value]]:
-    readers = defaultdict(list)
-    for node in values:
-        for x in node.inputs:
-            readers[x].append(node)
-    return readers
 
 
 def is_channelwise(node: Value) -> bool:
@@ -41,3 +26,14 @@ def is_channelwise(node: Value) -> bool:
         case ops.Gather(x, _, axis):
             return axis != x.rank - 1
     return isinstance(node, Moving | ops.Relu | ops.LeakyRelu)
+
+
+def exact_int4_scales(weights: Array) -> Array | None:
+    """The scales, as [rows, blocks], of weights that have been rounded to int4 before. None for other weights."""
+    if weights[0].size % INT4_BLOCK:
+        return None
+    blocks = weights.reshape(len(weights), -1, INT4_BLOCK)
+    for axes in ((1, 2), (2,)):
+        if (scales := exact_scales(blocks, axes)) is not None and (np.abs(blocks / scales + 0.5) < 8).all():
+            return np.broadcast_to(scales[..., 0], blocks.shape[:2])
+    return None

@@ -10,14 +10,16 @@ Before: dense(relu(dense(x, v, bias)), w)   After: dense(relu(dense(x, v / facto
 import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
 
 from jax2tflite.emitter.ir import F32, Array, Program, Value, b, constant, dims, ops, translate, walk, with_origin
+from jax2tflite.emitter.ir.grids import exact_scales
 from jax2tflite.emitter.ir.schedule import schedule
-from jax2tflite.emitter.passes.quantize.patterns import activation_of, float_operands, is_channelwise, kind_of
-from jax2tflite.emitter.passes.quantize.statistics import Statistics, column_energies
+from jax2tflite.emitter.passes.quantize.patterns import exact_int4_scales, is_channelwise, kind_of
+from jax2tflite.emitter.passes.quantize.statistics import Calibrate, Statistics, column_energies
 from jax2tflite.emitter.tflite.buffers import Buffers
 
 Item = TypeVar("Item")
@@ -44,19 +46,17 @@ class Partition:
             member = parent
         return member
 
-    def grouped(self, items: Iterable[Item], member: Callable[[Item], Hashable] = lambda x: x) -> list[list[Item]]:
+    def grouped(self, items: Iterable[Item], member: Callable[[Item], Hashable]) -> dict[Hashable, list[Item]]:
         groups = defaultdict(list)
         for item in items:
             groups[self[member(item)]].append(item)
-        return list(groups.values())
+        return groups
 
 
-def smooth(programs: Sequence[Program], statistics: Statistics) -> list[Program]:
-    """The rescaled weights are recipes, and `statistics` gets their moments."""
-    if not statistics.moments:
-        return list(programs)
-    smoother = _Smoother(programs, statistics)
-    return [translate(program, smoother.rescaled) for program in programs]
+def smooth(calibrate: Calibrate, programs: Sequence[Program]) -> list[Program]:
+    """The rescaled weights are recipes, which take no memory until they are read."""
+    smoother = _Smoother(programs, statistics) if (statistics := calibrate(programs)).moments else None
+    return [translate(program, smoother.rescaled) if smoother else program for program in programs]
 
 
 class _Smoother:
@@ -77,27 +77,23 @@ class _Smoother:
         """The layers that get a MUL before them."""
         self.multiplied = set(self._worth_a_multiplication(self._partition()))
         self.sets = self._partition()
-        self.factors: dict[Hashable, Array | None] = {}
-        for layers in self.sets.grouped(self.layers, lambda x: (x.weights, "columns")):
-            if (key := self.sets[layers[0].weights, "columns"]) != self.sets[_FIXED]:
-                self.factors[key] = self._solve(layers, least_gain=1)
+        groups = self.sets.grouped(self.layers, lambda x: (x.weights, "columns"))
+        self.factors = {key: self._solve(layers, 1) for key, layers in groups.items() if key != self.sets[_FIXED]}
 
     def _changeable_layers(self) -> Iterator[ops.Layer]:
         """Those whose weights can be rescaled for all their readers alike, so that the file holds no second copy."""
-        buffers, uses = Buffers(), defaultdict(list)
-        indices = {x: buffers.index(x) for x in self.values if x.is_constant and x.dtype == F32}
+        buffer_of, uses = cache(Buffers().index), defaultdict(list)
         for node in self.values:
-            for x in filter(indices.__contains__, node.inputs):
-                uses[indices[x]].append(node)
+            for x in _float_inputs(node, is_constant=True):
+                uses[buffer_of(x)].append(node)
 
         def agrees(use: Value, layer: ops.Layer) -> bool:
             if isinstance(use, ops.Gather):
                 return use.x is layer.weights and use.axis == 0 and use.x.rank == 2
-            return isinstance(use, type(layer)) and use.weights is layer.weights and float_operands(use) == [use.x]
+            return isinstance(use, type(layer)) and use.weights is layer.weights and _float_inputs(use) == [use.x]
 
-        for x in self.values:
-            is_open = isinstance(x, ops.Layer) and x.weights in indices and x.weights not in self.statistics.on_a_grid
-            if is_open and all(use in self.main and agrees(use, x) for use in uses[indices[x.weights]]):
+        for x in (x for x in self.values if isinstance(x, ops.Layer) and x.weights.is_constant):
+            if all(use in self.main and agrees(use, x) for use in uses[buffer_of(x.weights)]) and not _is_quantized(x):
                 yield x
 
     def _partition(self) -> Partition:
@@ -105,18 +101,14 @@ class _Smoother:
 
     def _constraints(self, node: Value) -> Iterator[list[Hashable]]:
         """Groups that must have the same factors. The factors of `_FIXED` are 1."""
-        is_homogeneous = activation_of(node) in (None, ops.Relu)
+        is_homogeneous = getattr(node, "activation", None) in (None, ops.Relu)
         if isinstance(node, ops.Layer) and node in self.layers:
             data = (node.x, "multiplied") if node in self.multiplied else node.x
             yield [data, (node.weights, "columns"), *([] if _is_ungrouped(node) else [_FIXED])]
-            yield [
-                node,
-                (node.weights, "rows"),
-                *([] if is_homogeneous and node.weights not in self.tables else [_FIXED]),
-            ]
+            has_free_rows = is_homogeneous and node.weights not in self.tables
+            yield [node, (node.weights, "rows"), *([] if has_free_rows else [_FIXED])]
             return
-        kind, operands = kind_of(node), float_operands(node)
-        constants = [x for x in node.inputs if x.is_constant and x.dtype == F32]
+        kind, operands, constants = kind_of(node), _float_inputs(node), _float_inputs(node, is_constant=True)
         alike = [x for x in operands if x.rank and x.shape[-1:] == node.shape[-1:] and dims.is_static(x.shape[-1:])]
         # The constant of an integer op has a single scale, so it cannot take factors.
         fits = all(x.size == 1 or x.shape[-1:] == node.shape[-1:] for x in constants)
@@ -156,7 +148,7 @@ class _Smoother:
         """Of the layers whose data cannot take factors. A MUL splits a chain of integer ops only at raw inputs."""
         layers = [x for x in self.layers if _is_ungrouped(x) and sets[x.x] == sets[_FIXED]]
         integer = self.statistics.integer
-        for family in Partition([x.x, x.weights] for x in layers).grouped(layers, lambda x: x.x):
+        for family in Partition([x.x, x.weights] for x in layers).grouped(layers, lambda x: x.x).values():
             on_floats = all(x not in integer or (x.x.inputs and x.x not in integer) for x in family)
             work = sum(x.weights.size / x.weights.shape[-1] for x in family) / len({x.x for x in family})
             least = _LEAST_GAIN if on_floats and work >= _CHEAP else _LEAST_GAIN_IF_COSTLY
@@ -170,7 +162,7 @@ class _Smoother:
     def rescaled(self, node: Value, inputs: list[Value]) -> Value:
         """The op that computes `node` divided by its factors, from operands that are divided by theirs."""
         if node in self.absorbing:
-            (data,), position = float_operands(node), node.inputs[1].is_constant
+            (data,), position = _float_inputs(node), node.inputs[1].is_constant
             undone = self._factors(data) if kind_of(node) is ops.Mul else 1
             inputs[position] = _scaled(inputs[position], undone / self._factors(node), node.rank)
         elif isinstance(node, ops.Gather):
@@ -183,7 +175,7 @@ class _Smoother:
                 with with_origin(node.weights.origin):
                     weights /= b.place_axes(constant(rows), [node.output_axis], weights.rank)
             if moments := self.statistics.moments.get(node.weights):
-                self.statistics.smoothed[weights] = [each.divided(columns) for each in moments]
+                self.statistics.moments[weights] = [each.divided(columns) for each in moments]
             data = _scaled(inputs[0], self._factors(node.x) / columns, node.x.rank)
             inputs[:3] = data, weights, _scaled(node.bias, 1 / rows, 1)
         return node.on(inputs)
@@ -200,6 +192,16 @@ def _scaled(x: Value, factors: Any, rank: int) -> Value:
 def _noise(data: Array, weights: Array) -> float:
     """An estimate from each channel's energy: either side's scale follows its outliers, and meets all of the other."""
     return float(np.linalg.norm(data) * weights.sum() + np.linalg.norm(weights) * data.sum())
+
+
+def _float_inputs(node: Value, is_constant: bool = False) -> list[Value]:
+    return [x for x in node.inputs if x.dtype == F32 and x.is_constant == is_constant]
+
+
+def _is_quantized(layer: ops.Layer) -> bool:
+    """Whether its weights are integers times scales, which rescaling would destroy."""
+    weights, axes = layer.weights.data, tuple(b.other_axes(layer.weights.rank, [layer.output_axis]))
+    return exact_scales(weights, axes) is not None or exact_int4_scales(weights) is not None
 
 
 def _is_ungrouped(layer: ops.Layer) -> bool:

@@ -2,12 +2,12 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Mapping, Set
-from typing import Self
+from collections.abc import Callable, Iterator, Sequence, Set
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from jax2tflite.emitter.ir import Array, Value
+from jax2tflite.emitter.ir import Array, Program, Value
 
 _WIDEST_BLOCK = 1536
 
@@ -64,19 +64,19 @@ class Moments:
         return itertools.starmap(slice, itertools.pairwise(itertools.accumulate(map(len, self.products), initial=0)))
 
 
-@dataclasses.dataclass
-class Statistics:
+class Statistics(NamedTuple):
     """Layers are identified by their weights, which are the same constants in any back end's model."""
 
-    moments: Mapping[Value, list[Moments]] = dataclasses.field(default_factory=dict)
-    on_a_grid: Set[Value] = frozenset()
-    """Weights that are quantized already, and must keep their values."""
-    on_raw_inputs: Set[Value] = frozenset()
+    moments: dict[Value, list[Moments]]
+    """Smoothing adds those for the weights that it makes."""
+    on_raw_inputs: Set[Value]
     """Weights of the first layers, if a float op may come before those."""
-    integer: Set[Value] = frozenset()
+    integer: Set[Value]
     """The ops that are to compute on integers."""
-    smoothed: dict[Value, list[Moments]] = dataclasses.field(default_factory=dict)
-    """Filled by smoothing: the moments for the weights that it makes."""
+
+
+Calibrate = Callable[[Sequence[Program]], Statistics]
+"""Runs a model's programs on its samples."""
 
 
 def column_energies(weights: Array) -> Array:

@@ -17,7 +17,7 @@ from tests.support import rand
 
 @functools.cache
 def subject():
-    """Its side branches count for little, and so bear the coarsest weights."""
+    """Its side branches count for little, and so tolerate the coarsest weights."""
 
     def classify(image):
         with jax.named_scope("side"):
@@ -33,7 +33,7 @@ def weights(model):
     return [bytes(x.data) for x in model.unpacked.buffers if x.data is not None and len(x.data) > 1000]
 
 
-def test_the_layers_that_bear_it_go_to_int4_and_the_recipe_replays():
+def test_the_layers_that_tolerate_it_go_to_int4_and_the_recipe_replays():
     model, report = subject().model(quantize="auto", max_kl=0.002, parity="report")
     found = report.quantization
     assert report.verdict == "pass", report.summary

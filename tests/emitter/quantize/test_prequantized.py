@@ -92,8 +92,8 @@ def test_integers_with_zero_points_are_cast_with_a_note_or_rounded_anew():
     assert subject.snr(model) > 38
 
 
-def fake(x, step, zero=0):
-    rounded = (jnp.clip(jnp.round(x / step) + zero, -128, 127) - zero) * step
+def fake(x, scale, zero=0):
+    rounded = (jnp.clip(jnp.round(x / scale) + zero, -128, 127) - zero) * scale
     return x + jax.lax.stop_gradient(rounded - x)
 
 
@@ -113,6 +113,15 @@ def test_fake_quantization_becomes_real_with_the_trained_scales():
     assert [x.scale[0] for x in between] == pytest.approx([0.02, 0.005, 0.03])
     assert [x.zeroPoint[0] for x in between] == [0, -128, 5]
     np.testing.assert_array_equal(stored(model, (48, 32)), np.rint(first.T / 0.007))
+
+
+def test_the_tf_back_end_keeps_the_trained_scales_too():
+    subject = Subject(lambda x: fake(fake(x, 0.02) @ fake(weight(32, 48), 0.007), 0.03, 5), (rand(16, 32),))
+    model, report = subject.model(quantize="int8", quantize_io="integer", backend="tf", parity="report", min_snr=35)
+    assert report.verdict == "pass", report.summary
+    assert model.ops == ["FULLY_CONNECTED"]
+    ports = (*report.signatures[0].inputs, *report.signatures[0].outputs)
+    assert [(x.scale, x.zero_point) for x in ports] == [(pytest.approx(0.02), 0), (pytest.approx(0.03), 5)]
 
 
 def test_it_still_clips_between_ops_in_float_and_coarser_rounding_is_not_taken_for_it():

@@ -1,19 +1,21 @@
-"""What a quantized model learns from its samples."""
+"""What calibration does for a quantized model: smoothing, error feedback and ranges."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jax2tflite.emitter.ir import F32, Program, constant, ops, workspace
 from jax2tflite.emitter.passes.quantize import statistics
-from jax2tflite.emitter.passes.quantize.statistics import Moments
-from jax2tflite.emitter.quantize.calibration import Spread
+from jax2tflite.emitter.passes.quantize.smoothing import smooth
+from jax2tflite.emitter.passes.quantize.statistics import Moments, Statistics
+from jax2tflite.emitter.quantize.calibration import Distribution
 from jax2tflite.emitter.quantize.rounding import _to_int4, _to_int8
 from jax2tflite.emitter.quantize.scales import _range_of
 from tests.emitter.quantize.models import Subject, conv, decibels, weight
 from tests.support import rand
 
-LOUD = np.where(np.arange(64) % 16, 1, 100).astype(np.float32)
+OUTLIERS = np.where(np.arange(64) % 16, 1, 100).astype(np.float32)
 """A few channels dwarf the rest, and the next layer's weights make up for it, as in trained models."""
 
 
@@ -21,21 +23,62 @@ def draws(*shape, count=3):
     return [(rand(*shape, seed=100 + seed),) for seed in range(count)]
 
 
-def test_loud_channels_are_evened_out_by_a_factor_that_siblings_share():
-    first, second = (weight(64, 64, seed=seed) / LOUD[:, None] for seed in (1, 2))
-    subject = Subject(lambda x: jnp.tanh(x @ first) * (x @ second), *((x * LOUD,) for (x,) in draws(32, 64)))
-    plain, learnt = (subject.model(samples=each, quantize="int8_weights", target="litert")[0] for each in ([], None))
-    assert subject.snr(plain) < 20 < 35 < subject.snr(learnt)
-    assert learnt.counts["MUL"] == plain.counts["MUL"] + 1
+def test_outlier_channels_are_smoothed_by_a_factor_that_siblings_share():
+    first, second = (weight(64, 64, seed=seed) / OUTLIERS[:, None] for seed in (1, 2))
+    subject = Subject(lambda x: jnp.tanh(x @ first) * (x @ second), *((x * OUTLIERS,) for (x,) in draws(32, 64)))
+    plain, calibrated = (
+        subject.model(samples=each, quantize="int8_weights", target="litert")[0] for each in ([], None)
+    )
+    assert subject.snr(plain) < 20 < 35 < subject.snr(calibrated)
+    assert calibrated.counts["MUL"] == plain.counts["MUL"] + 1
+
+
+def test_the_tf_back_end_converts_once_and_gets_the_same_weights_and_names(monkeypatch):
+    from jax2tflite.emitter.backends.tensorflow import converter
+
+    calls, convert = [], converter._converted
+    monkeypatch.setattr(converter, "_converted", lambda function: calls.append(function) or convert(function))
+    first, second = weight(64, 300) / OUTLIERS[:, None], weight(300, 64, seed=1)
+    subject = Subject(lambda x: jax.nn.relu(x @ first) @ second, *((x * OUTLIERS,) for (x,) in draws(2, 16, 64)))
+    (direct, wanted), (tf, report) = (subject.model(quantize="int8_weights", backend=x) for x in ("direct", "tf"))
+    assert len(calls) == 1
+    assert subject.snr(tf) == pytest.approx(subject.snr(direct), abs=0.1)
+    assert subject.snr(tf) > 35
+    assert report.quantization.recipe == wanted.quantization.recipe
+
+
+def test_smoothed_weights_are_recipes_and_the_function_stays_the_same():
+    x, first, second = rand(32, 64), weight(64, 512), weight(512, 64, seed=1)
+    with workspace():
+        given = ops.Input(x.shape, F32)
+        hidden = ops.Dense(given, constant(first.T), constant(rand(512)), ops.Relu)
+        last = ops.Dense(hidden, constant(second.T), constant(rand(64)))
+        moments = Moments.empty(512, with_products=False)
+        moments.add(rand(32, 512) * np.tile(OUTLIERS, 8))
+        found = Statistics({last.weights: [moments]}, set(), set())
+        (program,) = smooth(lambda _: found, [Program({"x": given}, {"y": last})])
+
+    def run(layer):
+        data = x if layer.x is given else np.maximum(run(layer.x), 0)
+        return data @ layer.weights.data.T + layer.bias.data
+
+    smoothed = program.outputs["y"]
+    assert [type(each.weights.source) for each in (smoothed.x, smoothed)] == [ops.Div, ops.Mul]
+    np.testing.assert_allclose(run(smoothed), run(last), atol=1e-5)
+    assert np.ptp(found.moments[smoothed.weights][0].energy) < np.ptp(moments.energy) / 10
 
 
 @pytest.mark.parametrize("mode", ["int8_weights", "int8"])
 def test_in_a_residual_network_the_factors_fold_into_the_weights(mode):
-    stem, inner, last = weight(3, 3, 2, 64) * LOUD, weight(1, 1, 64, 64) / LOUD[:, None], weight(64, 16) / LOUD[:, None]
+    stem, inner, last = (
+        weight(3, 3, 2, 64) * OUTLIERS,
+        weight(1, 1, 64, 64) / OUTLIERS[:, None],
+        weight(64, 16) / OUTLIERS[:, None],
+    )
 
     def network(image):
-        x = jax.nn.relu(conv(image, stem) + LOUD / 4)
-        return jax.nn.relu(x + conv(x, inner * LOUD))[:, ::2].mean(2) @ last
+        x = jax.nn.relu(conv(image, stem) + OUTLIERS / 4)
+        return jax.nn.relu(x + conv(x, inner * OUTLIERS))[:, ::2].mean(2) @ last
 
     subject = Subject(network, *draws(1, 8, 8, 2))
     model, report = subject.model(quantize=mode, target="litert")
@@ -44,11 +87,11 @@ def test_in_a_residual_network_the_factors_fold_into_the_weights(mode):
     assert not report.quantization.float_ops
 
 
-def test_a_tied_table_is_evened_out_and_still_stored_once():
-    table = rand(100, 64) / LOUD
+def test_a_tied_table_is_smoothed_and_still_stored_once():
+    table = rand(100, 64) / OUTLIERS
     subject = Subject(
-        lambda ids, x: (jnp.asarray(table)[ids] * LOUD, x @ table.T),
-        (np.arange(9, dtype=np.int32), rand(40, 64) * LOUD),
+        lambda ids, x: (jnp.asarray(table)[ids] * OUTLIERS, x @ table.T),
+        (np.arange(9, dtype=np.int32), rand(40, 64) * OUTLIERS),
     )
     model, report = subject.model(quantize="int8_weights")
     assert decibels(model(*subject.samples[0])[1], subject.samples[0][1] @ table.T) > 35
@@ -57,15 +100,15 @@ def test_a_tied_table_is_evened_out_and_still_stored_once():
 
 
 @pytest.mark.parametrize("shapes", [None, ("t",)])
-def test_without_samples_the_channels_that_follow_a_lookup_are_evened_out(shapes):
-    table, head = rand(100, 64), weight(64, 64) / LOUD[:, None]
+def test_without_samples_the_channels_that_follow_a_lookup_are_smoothed(shapes):
+    table, head = rand(100, 64), weight(64, 64) / OUTLIERS[:, None]
     subject = Subject(
-        lambda ids: jnp.tanh(jnp.asarray(table)[ids]) * LOUD @ head, (np.int32([7, 3, 99]),), shapes=shapes
+        lambda ids: jnp.tanh(jnp.asarray(table)[ids]) * OUTLIERS @ head, (np.int32([7, 3, 99]),), shapes=shapes
     )
     assert subject.snr(subject.model(samples=[], quantize="int8_weights")[0]) > 35
 
 
-def test_residual_sums_and_gates_spend_no_steps_on_what_they_flatten():
+def test_residual_sums_and_gates_leave_saturated_values_out_of_the_range():
     first, second, deep = weight(64, 64), weight(64, 64, seed=1), np.float32(np.arange(64) % 8 == 0) * -300
     for activation in (lambda h, x: jax.nn.relu(h + x), lambda h, _: jax.nn.silu(h), lambda h, _: jnp.tanh(h)):
         subject = Subject(lambda x, f=activation: f(x @ first + deep, x) @ second, *draws(64, 64))
@@ -86,17 +129,17 @@ def test_rounding_with_feedback_beats_rounding_to_nearest_on_new_rows(bits, monk
         stored = rounded.integers * np.repeat(rounded.scales, 96 // rounded.scales.shape[1], 1)
         return rows[500:] @ (stored - weights).T + (rounded.shift if known else 0)
 
-    learnt, nearest = errors([moments]), errors([])
-    assert np.linalg.norm(learnt) < 0.5 * np.linalg.norm(nearest)
-    assert np.abs(learnt.mean(0)).mean() < 0.1 * learnt.std()
+    calibrated, nearest = errors([moments]), errors([])
+    assert np.linalg.norm(calibrated) < 0.5 * np.linalg.norm(nearest)
+    assert np.abs(calibrated.mean(0)).mean() < 0.1 * calibrated.std()
 
 
 def test_a_range_leaves_out_a_rare_extreme_and_keeps_the_other_side():
     def high(extreme):
-        data, spread = rand(20000, 64), Spread()
+        data, seen = rand(20000, 64), Distribution()
         data[0, 0] = extreme
-        spread.add(data, 1, np.random.default_rng(0))
-        return _range_of(spread, "int8", may_clip=True)[1]
+        seen.add(data, 1, np.random.default_rng(0))
+        return _range_of(seen, "int8", may_clip=True)[1]
 
     assert high(20) < 16
     assert high(-20) > 3.5
@@ -104,10 +147,10 @@ def test_a_range_leaves_out_a_rare_extreme_and_keeps_the_other_side():
 
 def test_a_range_leaves_room_as_far_as_the_samples_peaks_scatter():
     def high(*peaks):
-        spread = Spread()
+        seen = Distribution()
         for peak in peaks:
-            spread.add(np.float32([[0.1, peak]]), len(peaks), np.random.default_rng(0))
-        return _range_of(spread, "int8", may_clip=False)[1]
+            seen.add(np.float32([[0.1, peak]]), len(peaks), np.random.default_rng(0))
+        return _range_of(seen, "int8", may_clip=False)[1]
 
     assert high(6, 6, 6) == 6
     assert 6 < high(5.7, 6, 6) < high(3, 5, 6)
@@ -154,7 +197,7 @@ def test_a_spectrum_stays_in_float_up_to_its_logarithm(mode):
 
 
 @pytest.mark.parametrize("power", [jnp.abs, lambda z: jnp.abs(z) ** 2, lambda z: z.real**2 + z.imag**2])
-def test_a_loud_tone_does_not_drown_the_rest_of_a_fourier_transform(power):
+def test_a_strong_tone_does_not_mask_the_rest_of_a_fourier_transform(power):
     bands, head, tone = np.eye(129, 32, dtype=np.float32), weight(32, 32), np.sin(np.arange(256) * 2, dtype=np.float32)
 
     def spot(frames):

@@ -4,12 +4,14 @@ import json
 import os
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
-from tests.service.artifacts import X, endless, run
+from tests.service.artifacts import X, affine, endless, run
 from tests.service.harness import COMMAND, Process, Service, cli, environment, gone, linux_only, until
 from tests.support import export
 
@@ -57,6 +59,19 @@ def test_the_command_writes_utf8_on_windows_in_a_legacy_locale(imitating, tmp_pa
     assert all(output["name"] in (tmp_path / name).read_text("utf-8") for name in ("html", "xml"))
     assert sorted(os.listdir(tmp_path)) == ["a", "html", "json", "model", "xml"]
     assert "gr\\xf6\\xdfe" in cli("inspect", "a", cwd=tmp_path, **variables).stdout
+
+
+def test_windows_gets_a_c_header_from_zipped_weights(imitating, tmp_path):
+    """The unzipped weights and the checked .tflite are still mapped when their folders are removed."""
+    artifact, _, _ = affine()
+    (tmp_path / "a").write_bytes(artifact)
+    save_file({"params/scale": X[0], "params/shift": X[1]}, tmp_path / "model.safetensors")
+    with zipfile.ZipFile(tmp_path / "w.zip", "w") as archive:
+        archive.write(tmp_path / "model.safetensors", "model.safetensors")
+    line = "convert a --weights w.zip --format c_header -o m.h"
+    result = cli(*line.split(), cwd=tmp_path, **imitating("windows"))
+    assert (result.returncode, "Parity: pass" in result.stderr) == (0, True), result.stderr
+    assert "model_tflite[" in (tmp_path / "m.h").read_text()
 
 
 def test_serve_works_on_macos(imitating, scaler, tmp_path):

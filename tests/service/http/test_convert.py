@@ -25,6 +25,8 @@ def test_a_body_comes_back_as_a_checked_model(service, scaler, backend):
     scaler.check(response.content)
     report = service.http.get(f"/v1/jobs/{response.headers['X-Job-Id']}/report").json()
     assert (report["verdict"], report["backend"]) == ("pass", backend)
+    page = service.http.get(f"/v1/jobs/{response.headers['X-Job-Id']}/report.html")
+    assert page.headers["ETag"] == f'"{hashlib.sha256(page.content).hexdigest()}"'
 
 
 def test_curl_works_as_documented_and_its_common_mistake_is_named(service, scaler, tmp_path):

@@ -51,15 +51,15 @@ _CHOOSE_KERNELS = [
     Pass("recognize pools and group norms", LEGALIZED, _ON_IMAGES),
     Pass("sink tables and merge concatenations", LEGALIZED, Rules(demand)),
     Pass("compute only demanded elements", LEGALIZED, demand.compute_only_demanded),
-    # Only now is it plain which NaNs would reach an output.
+    # The analysis can only now tell which NaNs would reach an output.
     Pass("mask by arithmetic", LEGALIZED, masks.mask_by_arithmetic, when=is_fast),
-    # This mixes tokens with heads, after which no slice would pass.
+    # Last, since no slice can be moved past the merged axis of tokens and heads.
     Pass("fold grouped-query heads", LEGALIZED, Rules(attention.shared_heads_as_rows), leaves=SELECTED),
 ]
 
 
 def _may_merge_layers(options: Options) -> bool:
-    """Merged layers share one scale, and one name. A numbered name is from the report of a model that merged them."""
+    """Merged layers share a scale and a name. A name with `#` comes from the report of a model with merged layers."""
     is_named = options.quantize_recipe or any("#" not in name for name in options.skipped_layers)
     return not (options.is_calibrated or options.quantize == "auto" or is_named)
 
@@ -75,7 +75,7 @@ _FOLD_LAYERS = [
 
 
 def legalize(program: Program, options: Options) -> Program:
-    """After this, all that remains converts."""
+    """Legalizes types. Every op of the result can be converted."""
     program = dataclasses.replace(program, is_finite=not options.keeps_nan, is_strict=not is_fast(options))
     return run(_LEGALIZE, [program], options)[0]
 
@@ -117,7 +117,7 @@ def guard(programs: Sequence[Program], options: Options) -> list[Program]:
 
 
 def fit(programs: Sequence[Program], options: Options) -> list[Program]:
-    """Each value of the results is one builtin op."""
+    """Fits the programs to the target's kernels, so that each value is one builtin op."""
     passes = [
         Pass("broadcast in carrier types", OPTIMIZED, Rules(carriers.broadcast_in_a_carrier, once=True)),
         *workarounds.BEFORE_THE_TARGET,

@@ -9,7 +9,7 @@ from pathlib import Path
 from jax2tflite.files.roles import is_macos_metadata
 from jax2tflite.schemas import PROVENANCE_ENTRY, Options
 
-# These change how a model is checked, and the same model must have the same bytes.
+# These options affect only the check. They are left out so that the same model has the same bytes.
 _NOT_IN_THE_MODEL = {"parity", "rtol", "atol", "min_snr", "min_top1", "max_kl", "metadata"}
 
 
@@ -23,7 +23,7 @@ def _sha256(path: Path) -> str:
 
 
 def _of_a_checkpoint(paths: Sequence[Path]) -> str:
-    """Several files have the hash of their hashes, in sorted order."""
+    """The digest of several files is the hash of their sorted hashes."""
     files = [x for path in paths for x in (path.rglob("*") if path.is_dir() else [path]) if x.is_file()]
     digests = sorted(_sha256(x) for x in files if x in paths or not is_macos_metadata(Path(x.name)))
     return hashlib.sha256("".join(digests).encode()).hexdigest() if digests[1:] else digests[0]

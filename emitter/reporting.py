@@ -1,4 +1,4 @@
-"""What a report says whether or not parity is checked."""
+"""The parts of a report that do not depend on the parity check."""
 
 import importlib
 import time
@@ -13,14 +13,14 @@ Progress = Callable[[str], None]
 
 
 class Stopwatch:
-    """A `Progress` that times the stages which it passes on."""
+    """A `Progress` that forwards each stage, and times it."""
 
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
         self._starts: list[tuple[str, float]] = []
 
     def __call__(self, stage: str) -> None:
-        """After a colon, a stage may say how far it is."""
+        """A stage's name may be followed by a colon and its progress."""
         self._starts.append((stage.partition(":")[0], time.perf_counter()))
         self._progress(stage)
 

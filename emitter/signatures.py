@@ -1,4 +1,4 @@
-"""What a finished model takes and gives: its own names and types, with the artifact's symbolic shapes."""
+"""A finished model's inputs and outputs: its own names and types, with the artifact's symbolic shapes."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from jax2tflite.schemas.signature import ModelTensor, Signature
 
 
 def of_tflite(entries: Sequence[Entry], stored: StoredModel, model: ModelFile) -> list[Signature]:
-    """Without a signature whose inputs and outputs are not its artifact's, which the parity check reports."""
+    """Omits a signature whose inputs and outputs differ from its artifact's. The parity check reports that."""
     signatures = []
     for entry in entries:
         try:

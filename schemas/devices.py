@@ -41,7 +41,7 @@ class Quantization(BaseModel):
     float_weights: list[FloatWeights] = []
     float_ops: list[Obstacle] = Field([], description="For `int8` and `int16x8`: the ops that still compute in float.")
     losses: list[LayerLoss] = Field([], description="The layers that lose most, the worst first.")
-    held_out: dict[str, list[str]] = Field({}, description="By signature, the samples that it did not learn from.")
+    held_out: dict[str, list[str]] = Field({}, description="By signature, the samples that calibration did not use.")
     recipe: dict[str, Precision] = Field({}, description="Each layer's weights, as `quantize_recipe` takes them.")
     tried: list[Candidate] = Field([], description="With `auto`, by size.")
 
@@ -58,8 +58,8 @@ class Microcontroller(BaseModel):
 
 
 class Gpu(BaseModel):
-    ops: int = Field(description="How many the model has.")
+    ops: int = Field(description="The number of ops in the model.")
     adapter: str | None = Field(None, description="The device on which the accelerator ran it. Null if none did.")
-    delegated_ops: int | None = Field(None, description="How many the accelerator took.")
+    delegated_ops: int | None = Field(None, description="The number of ops that the accelerator took.")
     float16_snr: float | None = Field(None, description="In dB, of the worst output when it computes in float16.")
     float16_overflows: list[Obstacle] = Field([], description="If that is poor, the ops that leave float16's range.")

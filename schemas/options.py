@@ -147,8 +147,8 @@ class Options(BaseModel):
         return self
 
     @property
-    def idle(self) -> dict[str, str]:
-        """The options that would have no effect beside these, each with what it needs. The page hides them."""
+    def inapplicable(self) -> dict[str, str]:
+        """The options that have no effect with these values, each with what it needs. The page hides them."""
         is_quantized = self.quantize != "none"
         needs = {
             "quantize_io": (self.is_calibrated, "quantize=int8 or quantize=int16x8"),
@@ -164,9 +164,9 @@ class Options(BaseModel):
 
     @model_validator(mode="after")
     def _each_option_has_an_effect(self) -> Options:
-        given = (name for name in self.idle if getattr(self, name) != Options.model_fields[name].default)
-        if idle := [f"`{name}` has no effect without {self.idle[name]}." for name in given]:
-            raise ValueError(" ".join(idle))
+        given = (name for name in self.inapplicable if getattr(self, name) != Options.model_fields[name].default)
+        if inapplicable := [f"`{name}` has no effect without {self.inapplicable[name]}." for name in given]:
+            raise ValueError(" ".join(inapplicable))
         return self
 
     @property
@@ -204,7 +204,7 @@ class Options(BaseModel):
 
     @property
     def uses_samples(self) -> bool:
-        """Whether the model depends on the samples, if there are any."""
+        """Whether quantization is calibrated on the samples, if there are any."""
         return self.quantize not in ("none", "float16")
 
     @property

@@ -82,7 +82,7 @@ class Check(BaseModel):
     sizes: dict[str, int] = Field({}, description="Of the symbolic dimensions.")
     runtime: str = Field(description="A key of the report's `runtimes`.")
     status: Status
-    decisive: bool = Field(description="Whether it counts towards the verdict. The others only advise.")
+    decisive: bool = Field(description="Whether it counts towards the verdict. The others are advisory.")
     detail: str = ""
     outputs: list[Comparison] = []
 
@@ -97,7 +97,7 @@ class Check(BaseModel):
 
     @property
     def is_measured(self) -> bool:
-        """Whether its errors stand in the report's figures. Those of a probe that passes say nothing of typical use."""
+        """Whether its errors count in the report's figures. A passing probe's errors say nothing about typical use."""
         return self.decisive and (self.origin != "probe" or self.failed)
 
 
@@ -115,13 +115,13 @@ class Culprit(BaseModel):
     cause: Cause
     remedy: str
     output: str
-    op: str | None = Field(None, description="The StableHLO op at which the model leaves JAX, where that was found.")
+    op: str | None = Field(None, description="The StableHLO op at which the model diverges from JAX, if found.")
     source: Source | None = None
-    inside: str = Field("", description="The trips of loops and the sides of branches that the op was found in.")
+    inside: str = Field("", description="The loop iterations and the branches in which the op was found.")
     exact: bool = Field(True, description="If not, the fault is in this op or in one next to it.")
     error_in: float | None = None
     error_out: float | None = None
-    sensitivity: float | None = Field(None, description="How far JAX itself moves there when it rounds otherwise.")
+    sensitivity: float | None = Field(None, description="How much JAX's own value there changes when it is perturbed.")
     trace: list[Step] = Field([], description="In the order of the program.")
     position: int | None = Field(None, description="The culprit's, in `trace`.")
 
@@ -146,13 +146,13 @@ class Finding(BaseModel):
 
 class LineCost(BaseModel):
     source: Source = Field(description="With the name stack of the line's slowest op.")
-    ms: float = Field(description="Its part of the latency.")
-    peak_bytes: int = Field(description="The most that its results hold at once.")
+    ms: float = Field(description="The line's share of the latency.")
+    peak_bytes: int = Field(description="The peak memory of its results.")
     ops: dict[str, int]
 
 
 class Costs(BaseModel):
-    peak_bytes: int = Field(description="The most that inputs and computed tensors hold at once, without weights.")
+    peak_bytes: int = Field(description="The peak memory of inputs and computed tensors, without weights.")
     lines: list[LineCost] = Field(description="The ten slowest, in order, and any others of the five largest.")
 
 

@@ -38,7 +38,7 @@ def survey(
 
 
 def _left_out(model: ModelFile, partitions: Sequence[tuple[list[int], list[int]]]) -> list[Operator]:
-    """A partition holds the operators between its inputs and its outputs."""
+    """The operators that lie in no partition, which spans all those between its inputs and its outputs."""
     main = [op for op in operators(model) if op.subgraph == 0]
     makers = {index: op for op in main for index in op.raw.outputs}
     taken: set[Operator] = set()
@@ -52,7 +52,7 @@ def _left_out(model: ModelFile, partitions: Sequence[tuple[list[int], list[int]]
 
 
 def _counted(found: Misfits) -> list[Finding]:
-    """By line, the most frequent first. Each has the name stack of its first op."""
+    """Groups the ops by source line, the most frequent first. Each group has the name stack of its first op."""
     counts: Counter[tuple[str, str | None, int | None, str]] = Counter()
     sources: dict[tuple[str, str | None, int | None, str], Source] = {}
     for op, reason in found:

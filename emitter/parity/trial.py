@@ -104,15 +104,7 @@ class Trial:
 
     def _check(self, case: Case, runtime: Runtime) -> Check:
         sample, failure, got = case.sample, None, {}
-        check = Check(
-            signature=self._cases.entry.name,
-            sample=sample.name,
-            origin=sample.origin,
-            sizes=dict(sample.sizes),
-            runtime=runtime.name,
-            status="pass",
-            decisive=runtime.is_decisive,
-        )
+        check = new_check(self._cases, case, runtime)
         try:
             failure = self._compare(check, case, runtime, got := runtime.run(self._cases.entry, sample.inputs))
             if case.steps and check.status == "pass":
@@ -193,6 +185,19 @@ class Trial:
                 check.outputs[i].elements -= count
                 check.outputs[i].excused = count
         return review
+
+
+def new_check(cases: Cases, case: Case, runtime: Runtime) -> Check:
+    """A check that passes, until a run or a comparison says otherwise."""
+    return Check(
+        signature=cases.entry.name,
+        sample=case.sample.name,
+        origin=case.sample.origin,
+        sizes=dict(case.sample.sizes),
+        runtime=runtime.name,
+        status="pass",
+        decisive=runtime.is_decisive,
+    )
 
 
 def _severity(outputs: Sequence[Comparison]) -> float:

@@ -1,4 +1,4 @@
-"""What runs a model. Interpreters live in processes of their own, so that a crash or a hang is only a finding."""
+"""What runs a model. Each interpreter has its own process, so that a crash or a hang can be reported."""
 
 from jax2tflite.emitter.runtimes.arm import ARM
 from jax2tflite.emitter.runtimes.binding import Binding, bind

@@ -14,7 +14,7 @@ ARM = "JAX2TFLITE_ARM"
 """The folder that `make arm-runtime` fills."""
 
 CORE = "cortex-a76"
-"""It has dot products and float16 arithmetic, as phones have had since 2018."""
+"""This core has dot products and float16 arithmetic, as phones have had since 2018."""
 
 
 def command(root: Path) -> list[str]:

@@ -22,7 +22,7 @@ class Mismatch(Exception):
 
 
 def bind(model: StoredModel, entry: Entry) -> Binding:
-    """By the signature's names where they are the artifact's. Other converters have their own, so else in order."""
+    """Matches by name if the signature has the artifact's names, and otherwise by position."""
     subgraph, (inputs, outputs) = model.ports(entry.name)
     wanted_inputs, wanted_outputs = ([port.name for port in side] for side in (entry.inputs, entry.outputs))
     if len(inputs[1]) < len(wanted_inputs):  # some converters drop what the function does not use

@@ -23,7 +23,7 @@ class Compiled:
     model: ModelFile
     path: Path
     mode: str = "cpu"
-    """The hardware that it may use and, for a GPU, the precision."""
+    """The hardware that the model may run on and, for a GPU, the precision."""
     keeps_infinity: bool = True
     is_decisive: bool = True
     most_samples: int | None = 1

@@ -136,7 +136,7 @@ class Worker:
         if not self._greeted:
             if not (greeting := self._read_line()):
                 self._stop()
-                reason = f"{self.package} does not start under {self._command[0]} ({self.last_words()})"
+                reason = f"{self.package} does not start under {self._command[0]} ({self.last_log_line()})"
                 raise RuntimeMissing(reason, self._setting)
             self.version, self._greeted = json.loads(greeting)["version"], True
         else:
@@ -149,13 +149,13 @@ class Worker:
         self._stop()
         if _TIMED_OUT in self.log:
             raise RunFailed.hang(self._seconds)
-        how = signal.strsignal(-status) if status < 0 else self.last_words()
+        how = signal.strsignal(-status) if status < 0 else self.last_log_line()
         raise RunFailed("crash", f"crashes the interpreter ({how})")
 
     def _read_line(self) -> str:
         return self._process.stdout.readline() if self._process and self._process.stdout else ""
 
-    def last_words(self) -> str:
+    def last_log_line(self) -> str:
         return self.log.strip().rpartition("\n")[2][:200]
 
 

@@ -8,7 +8,7 @@ from jax2tflite.emitter.ir import Array
 
 
 class RunFailed(Exception):
-    """The message is a clause about the model, such as "crashes the interpreter"."""
+    """The model failed to run. The message is a predicate about the model, such as "crashes the interpreter"."""
 
     def __init__(self, status: Literal["error", "crash", "hang", "inconclusive"], detail: str) -> None:
         super().__init__(detail)

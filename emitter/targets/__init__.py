@@ -25,9 +25,9 @@ class Target:
     fitting: Sequence[Pass]
     """Passes for optimized programs. They must leave each op within its kernel's ranks."""
     tuning: Sequence[Pass] = ()
-    """Passes for programs whose kernels are chosen."""
+    """Passes for programs whose kernels are selected."""
     looping: Sequence[Pass] = ()
-    """Passes for carried programs, whose loops count their iterations and whose scatters are not yet expanded."""
+    """Passes for legalized programs, whose loops have counters and whose scatters are not yet expanded."""
 
     kernels: Mapping[str, Container[str] | None] | None = None
     """The builtins that it has, each with the types that it takes. None stands for all builtins, or all types."""
@@ -42,12 +42,12 @@ class Target:
     patches: Container[Patch] = ()
     """The patches that a finished model needs for this target."""
     check_request: Callable[[Sequence[Entry]], None] = lambda _: None
-    """Refuses early what would otherwise fail after the whole conversion."""
+    """Refuses, before compiling, the signatures that it cannot run."""
 
     reads_any_rank: bool = True
     """Whether the operands of an elementwise op may differ in rank."""
     transposes_operands: bool = True
-    """Whether BATCH_MATMUL reads its flags."""
+    """Whether BATCH_MATMUL honours `adj_x` and `adj_y`."""
     mixes_types: bool = True
     """Whether a layer takes float data with integer weights."""
     widens_weights: bool = True

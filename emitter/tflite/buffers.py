@@ -35,7 +35,7 @@ def size_in_bytes(content: Content) -> int:
 
 
 def write(content: Content, path: Path, offset: int) -> None:
-    """A transposed weight is brought into the cache a few rows at a time, as it lies, and transposed there."""
+    """A transposed weight is copied a few rows at a time, so that it is transposed within the CPU's cache."""
     array = np.atleast_1d(as_array(content))
     rows = _CHUNK * len(array) // array.size | 1  # a power of two would put a column's elements in one set of the cache
     parts = (

@@ -17,7 +17,7 @@ class Excerpts:
         self.file.operator_codes = graphs.operator_codes
 
     def add(self, ops: Sequence[Operator], shapes: Sequence[Sequence[int]]) -> tuple[int, dict[int, int]]:
-        """A subgraph that gives the last one's results, with its inputs: for each tensor of the original, its own."""
+        """Adds a subgraph for the last op's results. Returns its index, and its inputs by their original indices."""
         made, read = [i for op in ops for i in op.raw.outputs], [i for op in ops for i in op.raw.inputs if i >= 0]
         places = {old: new for new, old in enumerate(dict.fromkeys(read + made))}
         tensors = [copy.copy(self._graphs.subgraphs[ops[0].subgraph].tensors[old]) for old in places]
@@ -30,7 +30,7 @@ class Excerpts:
         return self._adopted(schema.SubGraphT(tensors, list(inputs.values()), raws[-1].outputs, raws)), inputs
 
     def _adopted(self, graph: Any) -> int:
-        """With copies of the weights that it reads, and of the subgraphs that it calls."""
+        """Adds a subgraph, with copies of the weights that it reads and of the subgraphs that it calls."""
         index, graph = len(self.file.subgraphs), copy.copy(graph)
         self.file.subgraphs.append(graph)
         graph.tensors, graph.operators = list(map(copy.copy, graph.tensors)), list(map(copy.copy, graph.operators))

@@ -29,18 +29,18 @@ _INT4_BLOCKS = 14
 class Kernel:
     name: str
     op: type[Value] | None = None
-    """What it computes. Without one, only the quantizer or the TFLite converter makes it."""
+    """The IR op that it computes. Without one, only the quantizer or the TFLite converter makes it."""
     types: Container[str] | None = None
-    """Of the data that it gets right without quantization. None stands for all."""
+    """The unquantized data types that it computes correctly. None stands for all."""
     _: dataclasses.KW_ONLY
     when: Callable[[Any], bool] = lambda _: True
-    """Of several kernels for one op, the first for which this holds is chosen."""
+    """Of several kernels for one op, the first for which this is true is selected."""
     options: Callable[[Any], Any] = lambda _: None
     most_axes: int = 99
     broadcasts: int = 99
     """Past this rank, tflite-runtime 2.14 aborts or is wrong if the operands' shapes differ."""
     data: int = 0
-    """The position of the operand whose type decides. A layer has its weights at 1, and its bias last."""
+    """The position of the operand whose type selects the kernel. A layer has its weights at 1, and its bias last."""
     is_layer: bool = False
     output_axis: int = 0
     """The axis of a layer's weights that counts its channels."""
@@ -279,7 +279,7 @@ def kernel_named(name: str) -> Kernel:
 
 @cache
 def _kernels_of(op: Any) -> list[Kernel]:
-    """Those of the op itself, or else of the nearest kind of op that it is."""
+    """The kernels of the op's class, or else of its nearest base class that has any."""
     return next(filter(None, ([kernel for kernel in KERNELS if kernel.op is base] for base in op.__mro__)), [])
 
 

@@ -60,9 +60,9 @@ class ModelFile:
         self.signatures.append(schema.SignatureDefT(*maps, signatureKey=key, subgraphIndex=subgraph))
 
     def write(self, path: Path) -> None:
-        """The flatbuffer holds stand-ins for the buffers. The real ones follow it, aligned, and are then pointed to.
+        """Writes the flatbuffer with empty buffers, appends the real ones, aligned, and patches the offsets to them.
 
-        Up to 2 GB they are ordinary vectors. Past that, as no flatbuffer can reach, they are given by offset.
+        Up to 2 GB they are ordinary vectors. A flatbuffer cannot reach further, so larger files use `offset`.
         """
         runtime = oldest_runtime(self.operator_codes).encode().ljust(16, b"\0")
         metadata = {"min_runtime_version": runtime, **self.metadata}

@@ -68,7 +68,7 @@ class StoredModel:
         return next(iter(named or self._signatures), None)
 
     def key_for(self, key: str) -> str:
-        """That of the signature which `ports` reads. Empty if the model has none."""
+        """The key of the signature that `ports` reads. Empty if the model has none."""
         return text_of(getattr(self._signature(key), "signatureKey", None))
 
     def ports(self, key: str) -> tuple[int, list[tuple[dict[str, int], list[int]]]]:

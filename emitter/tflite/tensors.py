@@ -11,7 +11,7 @@ _TYPE_NAMES = {code: name.lower() for name, code in vars(schema.TensorType).item
 
 
 def type_of(tensor: Any) -> str:
-    """As NumPy spells it."""
+    """The NumPy name of the tensor's type."""
     return _TYPE_NAMES[tensor.type]
 
 
@@ -29,12 +29,12 @@ def is_quantized(tensor: Any) -> bool:
 
 
 def as_stored(array: Array, tensor: Any) -> Array:
-    """Real numbers as a computed tensor holds them. `as_real` is the way back."""
+    """Quantizes an array for a computed tensor, if the tensor is quantized. `as_real` is the inverse."""
     if not is_quantized(tensor):
         return array
     limits, parameters = np.iinfo(type_of(tensor)), tensor.quantization
-    steps = np.rint(array / parameters.scale[0]) + parameters.zeroPoint[0]
-    return np.asarray(np.clip(steps, limits.min, limits.max), limits.dtype)
+    levels = np.rint(array / parameters.scale[0]) + parameters.zeroPoint[0]
+    return np.asarray(np.clip(levels, limits.min, limits.max), limits.dtype)
 
 
 def as_real(array: Array, tensor: Any) -> Array:

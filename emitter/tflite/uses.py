@@ -1,5 +1,6 @@
 """The operators of a finished model, for the stages that read or edit one, whichever back end made it."""
 
+import copy
 import dataclasses
 from collections.abc import Iterable
 from typing import Any
@@ -69,12 +70,12 @@ Misfits = Iterable[tuple[Operator, str]]
 
 
 def operators(model: ModelFile) -> list[Operator]:
-    """Those of all subgraphs, in order."""
+    """The operators of all subgraphs, in order."""
     return [Operator(model, index, raw) for index, graph in enumerate(model.subgraphs) for raw in graph.operators]
 
 
 def called_fields(options: Any) -> list[str]:
-    """Those of an operator's options that name a subgraph."""
+    """The fields of an operator's options that refer to a subgraph."""
     return [name for name in getattr(options, "__dict__", ()) if name.endswith("SubgraphIndex")]
 
 
@@ -88,15 +89,25 @@ def new_operator(model: ModelFile, name: str, inputs: list[int], outputs: list[i
 
 
 def new_constant(model: ModelFile, subgraph: int, array: Array) -> int:
-    """The index of a tensor that holds it."""
+    """Adds a constant tensor, and returns its index."""
     tensors = model.subgraphs[subgraph].tensors
     name = f"constant#{len(tensors)}"
     tensors.append(schema.TensorT(list(array.shape), type_code(array.dtype), model.buffers.index(array), name))
     return len(tensors) - 1
 
 
+def new_tensor(model: ModelFile, subgraph: int, like: int, **fields: Any) -> int:
+    """Adds a copy of a tensor, and returns its index. With no `fields` changed, it holds the same value."""
+    tensors = model.subgraphs[subgraph].tensors
+    tensors.append(tensor := copy.copy(tensors[like]))
+    vars(tensor).update(fields)
+    if not fields and (value := model.values.get((subgraph, like))):
+        model.values[subgraph, len(tensors) - 1] = value
+    return len(tensors) - 1
+
+
 def elements(model: ModelFile, tensor: Any) -> Array:
-    """Those of a constant, as they lie in memory, which may be transposed."""
+    """A constant tensor's elements, possibly as a transposed view."""
     array = as_array(model.buffers.contents[tensor.buffer])
     if array.dtype != type_of(tensor):
         array = np.ascontiguousarray(array).reshape(-1).view(type_of(tensor))
@@ -104,7 +115,7 @@ def elements(model: ModelFile, tensor: Any) -> Array:
 
 
 def as_lists(subgraph: Any) -> None:
-    """Of a `SubGraphT` that was read: the schema's classes give arrays, or None for an empty one."""
+    """Turns a parsed `SubGraphT`'s indices into lists. The schema's classes give arrays, or None if empty."""
     subgraph.operators = subgraph.operators or []
     for each in (subgraph, *subgraph.operators):
         each.inputs, each.outputs = ([] if x is None else x.tolist() for x in (each.inputs, each.outputs))

@@ -120,11 +120,11 @@ def _values(name: str) -> tuple[str, ...]:
 
 
 def _needs(name: str) -> dict[str, tuple[str, ...]]:
-    """Derived from `Options.idle`, by trying each value of each other option."""
+    """Derived from `Options.inapplicable`, by trying each value of each other option."""
     needs: dict[str, tuple[str, ...]] = {"kind": ("convert",)} if name in _ONLY_CONVERTING else {}
     for other in Options.model_fields:
         values = _values(other)
-        fitting = tuple(value for value in values if name not in Options().model_copy(update={other: value}).idle)
+        fitting = tuple(x for x in values if name not in Options().model_copy(update={other: x}).inapplicable)
         if 0 < len(fitting) < len(values):
             needs[other] = fitting
     return needs

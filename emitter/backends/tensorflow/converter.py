@@ -62,7 +62,7 @@ def _converted(function: Any) -> Any:
 
 
 def _forget_earlier_loops() -> None:
-    """It leaves parts of some loops registered under fixed names, and then fails on the next such loop."""
+    """The converter leaves parts of some loops registered under fixed names, and then fails on the next such loop."""
     registry = context.context()
     for name in filter(_FIXED_NAME.fullmatch, registry.list_function_names()):
         while registry.has_function(name):
@@ -70,7 +70,7 @@ def _forget_earlier_loops() -> None:
 
 
 def _check_portable(model: Any) -> None:
-    """Its optimizer can undo what the passes did to keep a model portable. That would be a bug of ours."""
+    """The converter's optimizer can undo what the passes did to keep a model portable. That would be a bug of ours."""
     if release_of(runtime := oldest_runtime(model.operatorCodes or [])) > (2, 14, 0):
         raise AssertionError(f"The converter chose an op version that needs runtime {runtime}.")
     for subgraph in model.subgraphs:
@@ -96,7 +96,7 @@ def _adopt(converted: Any, model: ModelFile) -> None:
 
 
 def _value_of(tensor: Any, named: list[Value]) -> Value | None:
-    """A fused op has the names of all its parts. It holds the last of them, if that has its shape and type."""
+    """A fused op's tensor is named after all its parts. Its value is the last part, if shape and type agree."""
     numbers = [int(number) for number in re.findall(r"(?:^|[;/])v(\d+)/", tensor.name.decode())]
     if not numbers:
         return None

@@ -91,9 +91,9 @@ class GraphBuilder:
             return self.function(block, parameters, block.results + passed_on, inner=True)
 
         if isinstance(node, If):
-            sides = {"then_branch": function(first, []), "else_branch": function(second, [])}
+            branches = {"then_branch": function(first, []), "else_branch": function(second, [])}
             types = [x.dtype for x in first.results]
-            return tf.raw_ops.StatelessIf(cond=tensors[0], input=tensors[1:], Tout=types, **sides)
+            return tf.raw_ops.StatelessIf(cond=tensors[0], input=tensors[1:], Tout=types, **branches)
         parts = {"cond": function(first, []), "body": function(second, first.captured + constants)}
         return tf.raw_ops.StatelessWhile(
             input=tensors, output_shapes=[_inner_spec(x).shape for x in parameters], **parts

@@ -43,7 +43,7 @@ def sliding(node: Any) -> dict[str, Any]:
 
 
 def _plain(function: Callable[..., Tensor], *attributes: str) -> Callable[..., Tensor]:
-    """It takes the inputs, and then these attributes."""
+    """A builder that passes `function` the inputs, and then these attributes of the node."""
     return lambda node, *inputs: function(*inputs, *(getattr(node, name) for name in attributes))
 
 

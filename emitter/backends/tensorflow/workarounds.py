@@ -9,43 +9,43 @@ from jax2tflite.emitter.targets.gpu import copies
 from jax2tflite.schemas import Options
 
 
-def _apart(x: Value) -> Value:
+def _unfusable(x: Value) -> Value:
     """The converter does not fuse the ops on either side of this, since it does not know the factor."""
     return x * 1
 
 
 @rule
 def broadcast_before_the_edge(node: ops.Cast | ops.Bitcast) -> Value | None:
-    """It would move the broadcast past the cast, to a type that the kernel does not take."""
+    """The converter would move the broadcast past the cast, to a type that the kernel does not take."""
     is_exposed = isinstance(node.x, ops.Broadcast) and node.dtype not in CARRIERS
     return node.replace(x=b.copy(node.x)) if is_exposed else None
 
 
 @rule
 def gather_behind_the_edge(node: ops.Gather) -> Value | None:
-    """Likewise, it would gather before the cast."""
+    """The converter would gather before the cast, in a type that the kernel does not take."""
     is_exposed = isinstance(node.x, ops.Cast) and node.x.x.dtype not in CARRIERS
-    return node.replace(x=_apart(node.x)) if is_exposed else None
+    return node.replace(x=_unfusable(node.x)) if is_exposed else None
 
 
 @rule
 def gather_in_the_targets_type(node: ops.Gather, *, options: Options) -> Value | None:
-    """And so it would where the cast is from a type that the target does not gather."""
+    """The converter would gather before the cast, in a type that the target does not gather."""
     is_exposed = isinstance(node.x, ops.Cast) and not targets.named(options.target).has("GATHER", node.x.x.dtype.name)
-    return node.replace(x=_apart(node.x)) if is_exposed else None
+    return node.replace(x=_unfusable(node.x)) if is_exposed else None
 
 
 @rule
 def division_by_a_root(node: ops.Div | ops.Activated, *, facts: Analysis) -> Value | None:
-    """It would make an RSQRT, which `guards` avoids."""
+    """The converter would make an RSQRT, which `guards` avoids."""
     divides = isinstance(node, ops.Div) or node.arithmetic is ops.Div
     is_exposed = divides and isinstance(node.y, ops.Sqrt) and facts(node.y.x).may_be_zero
-    return node.replace(y=_apart(node.y)) if is_exposed else None
+    return node.replace(y=_unfusable(node.y)) if is_exposed else None
 
 
 @rule
 def negated_order(node: ops.Not, *, facts: Analysis) -> Value | None:
-    """It would turn `not x < y` into `x >= y`, which NaN fails too."""
+    """The converter would turn `not x < y` into `x >= y`, which NaN fails too."""
     match node.x:
         case ops.Less(x, y) | ops.LessEqual(x, y) if x.dtype == F32 and (facts(x).may_be_nan or facts(y).may_be_nan):
             return node.replace(x=node.x | False)
@@ -53,10 +53,10 @@ def negated_order(node: ops.Not, *, facts: Analysis) -> Value | None:
 
 @rule
 def logarithm_of_a_sum(node: ops.Log, *, options: Options) -> Value | None:
-    """It would make a LOG_SOFTMAX again."""
+    """The converter would make a LOG_SOFTMAX again."""
     match node.x:
         case ops.Sum(ops.Exp()) if not targets.named(options.target).has("LOG_SOFTMAX"):
-            return node.replace(x=_apart(node.x))
+            return node.replace(x=_unfusable(node.x))
 
 
 class _ChoiceInARow(ops.Select, infer=lambda node: (node.condition.shape, node.yes.dtype)):
@@ -65,7 +65,7 @@ class _ChoiceInARow(ops.Select, infer=lambda node: (node.condition.shape, node.y
 
 @rule
 def choice_of_equal_shapes(node: ops.Select, *, options: Options) -> Value | None:
-    """It would make a SELECT, and not a SELECT_V2."""
+    """The converter would make a SELECT, and not a SELECT_V2."""
     condition, yes, no = node.inputs
     if targets.named(options.target).has("SELECT") or node.dtype != F32 or not condition.shape == yes.shape == no.shape:
         return None
@@ -80,21 +80,21 @@ def _is_flipped(x: Value) -> bool:
 
 @rule
 def transposed_operand(node: ops.Matmul, *, options: Options) -> Value | None:
-    """It would merge the transpose into the product."""
+    """The converter would merge the transpose into the product."""
     reads_either_way = targets.named(options.target).transposes_operands
-    return None if reads_either_way else node.on(_apart(x) if _is_flipped(x) else x for x in node.inputs)
+    return None if reads_either_way else node.on(_unfusable(x) if _is_flipped(x) else x for x in node.inputs)
 
 
 @rule
 def transposed_batch(node: ops.MatrixProduct) -> Value | None:
-    """Likewise, and tflite-runtime 2.14 gets such a product wrong if it broadcasts."""
+    """The converter would merge the transpose, and tflite-runtime 2.14 gets that wrong if the product broadcasts."""
     x, y = node.inputs
-    return node.on([_apart(x), y]) if _is_flipped(x) and x.shape[:-2] != y.shape[:-2] else None
+    return node.on([_unfusable(x), y]) if _is_flipped(x) and x.shape[:-2] != y.shape[:-2] else None
 
 
 @rule
 def operand_with_added_axes(node: ops.Binary | ops.Select, *, options: Options) -> Value | None:
-    """It would leave it to broadcasting to add them."""
+    """The converter would leave it to broadcasting to add them."""
     if targets.named(options.target).reads_any_rank or sum(bool(x.rank) for x in node.inputs) < 2:
         return None
     has_array = isinstance(node, ops.Select) or any(x.is_constant for x in node.inputs)
@@ -108,13 +108,13 @@ def operand_with_added_axes(node: ops.Binary | ops.Select, *, options: Options) 
 
 @rule
 def product_of_two_matrices(node: ops.MatmulTransposed) -> Value | None:
-    """It would make a FULLY_CONNECTED with computed weights, which runs outside XNNPACK, and clamps infinity."""
+    """The converter would make a FULLY_CONNECTED on computed weights, which leaves XNNPACK and clamps infinity."""
     return b.reshape(node.on(b.expand_dims(x, 0) for x in node.inputs), node.shape) if node.rank == 2 else None
 
 
 @rule
 def operands_of_many_axes(node: ops.Binary) -> Value | None:
-    """It would move the op ahead of both reshapes, to a rank at which it takes only static shapes."""
+    """The converter would move the op ahead of both reshapes, to a rank at which it takes only static shapes."""
     match node.inputs:
         case ops.Reshape(x), ops.Reshape(y) if min(x.rank, y.rank) > 4 and not dims.is_static(x.shape):
             return node.replace(x=b.copy(node.x))
@@ -125,7 +125,7 @@ def _is_used(options: Options) -> bool:
 
 
 def _needs_layers(options: Options) -> bool:
-    """It makes a BATCH_MATMUL of a layer on more than two axes. That quantizes worse, and devices misread it."""
+    """The converter makes BATCH_MATMUL of a layer on over two axes. That quantizes worse, and devices misread it."""
     is_sensitive = options.quantize in ("int8", "int4_weights") or targets.named(options.target).kernels is not None
     return _is_used(options) and is_sensitive
 

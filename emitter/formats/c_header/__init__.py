@@ -11,7 +11,7 @@ from jax2tflite.emitter.tflite.buffers import size_in_bytes
 from jax2tflite.schemas import LimitExceeded, Microcontroller, Report
 
 LARGEST_MODEL = 64 << 20
-"""Its text is six times as long, and compilers need gigabytes for that."""
+"""The header's text is six times as long as the model, and compilers need gigabytes for that."""
 
 _PER_LINE = 16
 _ALIGNED = """\

@@ -67,7 +67,7 @@ class Chat(TfLite):
             del done.model.subgraphs[done.model.signatures.pop().subgraphIndex :]
             drop_unused_buffers(done.model)
             if not self.text.is_held_out:
-                done.notes.append("The text is too short to hold some out, so the check is on what the quantizer saw.")
+                done.notes.append("The text is too short to hold some out, so the check uses the calibration text.")
 
     def check(self, report: Report) -> None:
         examiner = Examiner(
@@ -94,7 +94,7 @@ def _facts(steps: contract.Steps, tokenizer: Tokenizer) -> Language:
 
 def _calibration_inputs(entry: Entry, text: Text) -> list[dict[str, Array]]:
     positions = np.arange(entry.inputs[0].shape[1], dtype=np.int32)
-    rows = np.array(text.to_learn_from(len(positions)), np.int32)
+    rows = np.array(text.calibration_rows(len(positions)), np.int32)
     return [{"tokens": row[None], "input_pos": positions} for row in rows]
 
 

@@ -17,7 +17,7 @@ _EPOCH = b"1970-01-01T00:00:00.000000"
 
 
 def write(model: Path, tokenizer: Tokenizer, most_tokens: int, output: Path) -> None:
-    """It leaves the other sections' files beside `model`."""
+    """Leaves the other sections' files beside `model`."""
     metadata = LlmMetadata(max_num_tokens=most_tokens, jinja_prompt_template=tokenizer.runtime_template)
     metadata.llm_model_type.generic_model.SetInParent()
     if tokenizer.start is not None:

@@ -44,7 +44,7 @@ class Examiner:
     facts: Language
 
     def check(self, model: Path, bundle: Path) -> None:
-        """Fills in the verdict and its grounds. The three take turns, so that no two hold the weights at once."""
+        """Fills in the verdict. The runtimes run in sequence, so only one has the weights in memory."""
         try:
             want = self._in_jax()
             gc.collect()  # XLA's copy of the weights
@@ -83,7 +83,7 @@ class Examiner:
         return want
 
     def _through_signatures(self, model: Path, want: Array) -> Array | None:
-        """None if it failed."""
+        """The model's logits, or None if this check failed."""
         with self._trying(_SIGNATURES, "ai_edge_litert", "ai-edge-litert {} through CompiledModel") as (worker, check):
             got = np.concatenate(
                 [self._logits(worker, model, self._calls(x), want.shape[-1]) for x in self.text.passages]
@@ -99,7 +99,7 @@ class Examiner:
         return None
 
     def _in_the_engine(self, bundle: Path, want: Array, got: Array) -> None:
-        """It tells only each token's probability. That may be off by a little more than through the signatures."""
+        """LiteRT-LM reports only each token's log-probability. Its error may be a little above the signatures'."""
         with self._trying(_ENGINE, "litert_lm", "LiteRT-LM {}") as (worker, check):
             wanted = self._scores(want)
             allowed = 2 * np.abs(self._scores(got) - wanted).mean() + 1e-3
@@ -139,7 +139,7 @@ class Examiner:
             self.report.checks.append(check)
 
     def _calls(self, passage: Passage) -> list[Call]:
-        """The opening goes in two turns, as a conversation would. Fixed prefills take turns, padded where they fit."""
+        """The opening goes in two turns, as a conversation would. Fixed prefills alternate, padded where they fit."""
         tokens, end, calls, at = passage.tokens, passage.given - 1, list[Call](), 0
         prefills = [(entry.name, entry.inputs[0].shape[1]) for entry in self.entries[1:]]
         while at < end:
@@ -168,7 +168,7 @@ class Examiner:
         return found.model_copy(update={"name": "logits"})
 
     def _culprit(self, worker: Worker, model: Path, got: Array, want: Array) -> Culprit:
-        """Tries the first passage again, a token at a time on both sides."""
+        """Tries the first passage again, a token at a time in both JAX and the model."""
         passage = self.text.passages[0]
         tokens, rest = passage.tokens[:-1], slice(passage.given - 1, None)
         wanted = Reader(self.steps, len(tokens), self.limits.run_seconds, singly=True).logits(tokens)[rest]
@@ -176,7 +176,7 @@ class Examiner:
         before = divergence(got[: len(alone)], want[: len(alone)])
         if self._judged(alone, wanted).passed and divergence(alone, wanted) < before / 4:
             remedy = (
-                "A token at a time the model follows JAX, and after prefill it does not. Make sure that the function "
+                "A token at a time the model matches JAX, and after prefill it does not. Make sure that the function "
                 "starts at the given position, that no token attends to a later one, and that all artifacts agree."
             )
             return Culprit(cause="unknown", remedy=remedy, output="logits")
@@ -190,7 +190,7 @@ class Examiner:
         return Culprit(cause="quantization", remedy=remedy, output="logits")
 
     def _scores(self, logits: Array) -> Array:
-        """The log-probability of each token that the text goes on with."""
+        """The log-probability of each next token of the text."""
         following = [token for x in self.text.passages for token in x.tokens[x.given :]]
         with np.errstate(all="ignore"):
             shifted = logits - logits.max(-1, keepdims=True)
@@ -198,7 +198,7 @@ class Examiner:
 
 
 def with_a_budget(options: Options) -> Options:
-    """Divergence stands in for the signal-to-noise ratio, which counts a row's offset, though no sampler sees that."""
+    """Limits the KL divergence by default. The SNR would count a shift of all logits, which no sampler sees."""
     return (
         options if options.max_kl is not None else options.model_copy(update={"max_kl": DEFAULT_KL[options.quantize]})
     )

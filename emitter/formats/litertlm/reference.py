@@ -1,4 +1,4 @@
-"""What JAX makes of a text: the user's own function, in one shape, so that it is compiled once."""
+"""JAX's logits for a text: the user's own function, in one shape, so that it is compiled once."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""How the runtime holds the cache: a tensor for each layer, heads first, in one buffer for input and result."""
+"""How LiteRT-LM stores the KV cache: a tensor for each layer, heads first, in one buffer for input and result."""
 
 import dataclasses
 import itertools
@@ -14,7 +14,7 @@ _RULES = Rules(caches)
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """Of one of the user's arrays."""
+    """How one of the function's cache arrays is stored."""
 
     rows: int
     """The axis of the positions."""
@@ -32,7 +32,7 @@ class Layout:
         return [*others[:-1], self.rows, *others[-1:]]
 
     def stored_shape(self, shape: Shape) -> Shape:
-        """[1, heads, rows, width], which BATCH_MATMUL reads as it lies."""
+        """[1, heads, rows, width], which BATCH_MATMUL reads without a transpose."""
         sizes = [self.part_shape(shape)[axis] for axis in self.order(len(shape))] + [1] * (len(shape) == 1)
         return 1, dims.product(sizes[:-2]), *sizes[-2:]
 
@@ -51,7 +51,7 @@ class Layout:
 
 
 def with_inputs(program: Program, given: Mapping[Value, Value], inputs: Mapping[str, Value]) -> Program:
-    """With values of the new `inputs` in the place of old ones."""
+    """The program with new `inputs`, where `given` maps each old input to a value computed from the new ones."""
     return dataclasses.replace(translate(program, lambda x, operands: given.get(x) or x.on(operands)), inputs=inputs)
 
 
@@ -73,7 +73,7 @@ def in_float32(program: Program, types: Mapping[str, DType]) -> Program:
 
 
 def layouts_for(decode: Program, names: Sequence[str], context: Dim) -> dict[str, Layout]:
-    """An axis before the rows is a stack if, cut along it, the cache is never put together again."""
+    """Splits a cache along its leading axes if the program then never has to concatenate the parts."""
     shapes = {name: decode.inputs[name].shape for name in names}
     layouts = {name: Layout(shape.index(context)) for name, shape in shapes.items()}
     alike = defaultdict(list)

@@ -28,7 +28,7 @@ class Passage:
 
 
 class Text:
-    """Cut into windows. A few, spread evenly, are for the check, and the quantizer learns from the others."""
+    """The text in windows. A few, spread evenly, are for the check, and the others are for calibration."""
 
     def __init__(self, paths: Sequence[Path], tokenizer: Tokenizer, most_tokens: int) -> None:
         self.origin: Origin = "user" if paths else "generated"
@@ -49,8 +49,8 @@ class Text:
         others = [x for i, x in enumerate(windows) if i not in checked or not self.is_held_out]
         self._windows = [others[i] for i in _spread(len(others), _MOST_WINDOWS)]
 
-    def to_learn_from(self, length: int) -> list[list[int]]:
-        """Each of this length. Some are the answer in a chat, so that the template's tokens are seen too."""
+    def calibration_rows(self, length: int) -> list[list[int]]:
+        """Rows of this many tokens. Some are the answer in a chat, so that the template's tokens are seen too."""
         tokenizer, rows = self._tokenizer, []
         stream = [token for window in self._windows for token in window]
         for number, at in enumerate(range(0, len(stream), length), 1):

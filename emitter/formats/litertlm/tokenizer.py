@@ -31,7 +31,7 @@ _TEXT_OF_PARTS = """\
 
 class Tokenizer:
     def __init__(self, files: Mapping[str, Path]) -> None:
-        """By their published names."""
+        """`files` has the tokenizer's files by their published names."""
         self._files = files
         try:
             self._tokenizer = tokenizers.Tokenizer.from_str(self._text("tokenizer.json"))
@@ -90,7 +90,7 @@ class Tokenizer:
         return f"{names}{_TEXT_OF_PARTS}{{{{- '' }}}}{self._template or _PLAIN_TEMPLATE}"
 
     def prompt(self, question: str) -> list[int]:
-        """As Hugging Face would make it."""
+        """The tokens of a chat with one question, as Hugging Face would make them."""
         tokens = self.encode(self._rendered(question))
         return tokens if tokens[:1] == [self.start] else self.begun(tokens)
 

@@ -21,7 +21,7 @@ def adapt(program: Program) -> Program:
 
 @rule
 def _rows_in_place(node: ops.UpdateSlice) -> Value | None:
-    """A scan writes one row a trip. This op reuses its operand's memory, so that the other rows cost nothing."""
+    """A scan writes one row per iteration. This op reuses its operand's memory, so that the other rows cost nothing."""
     x, update, start = node.inputs
     if update.shape[1:] != x.shape[1:] or update.shape[0] == x.shape[0]:
         return None
@@ -49,7 +49,7 @@ def _bitcast(node: ops.Bitcast) -> Value | None:
 
 @rule
 def _select(node: ops.Select) -> Value | None:
-    """tf2onnx selects by multiplying, so that a NaN which was not chosen spreads, unless it sees that NaN is about."""
+    """tf2onnx selects by multiplying, which spreads an unselected NaN, unless the condition is an IsNan."""
     condition, *choices = node.inputs
     has_special = any(x.is_constant and not np.isfinite(x.data).all() for x in choices)
     if node.dtype != F32 or has_special or condition.is_constant:

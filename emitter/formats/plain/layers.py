@@ -6,6 +6,7 @@ from jax2tflite.emitter.backends.tensorflow.ops import sliding
 from jax2tflite.emitter.formats.plain.passes import raw
 from jax2tflite.emitter.ir import Shape, Value, b, dims, rule
 from jax2tflite.emitter.ir.ops import Conv, Convolution, Dense, DepthwiseConv, Layer, Matmul, TransposedConv
+from jax2tflite.emitter.passes.legalize.decompositions import split_groups
 
 
 def _padded(node: Convolution) -> Value:
@@ -48,15 +49,7 @@ def _interleaved(node: Convolution, x: Value) -> Value:
 @rule
 def _ungrouped(node: Conv) -> Value | None:
     """TF.js has no groups, and TensorFlow fuses a grouped convolution with its bias into an op that then fails."""
-    x, filters, bias = node.inputs
-    groups = x.shape[3] // filters.shape[3]
-
-    def part(each: Value, axis: int, group: int) -> Value:
-        size = each.shape[axis] // groups
-        return b.slice_axis(each, axis, group * size, (group + 1) * size)
-
-    layers = (node.on((part(x, 3, i), part(filters, 0, i), part(bias, 0, i))) for i in range(groups))
-    return b.concatenate(list(layers), 3) if groups > 1 else None
+    return split_groups(node) if node.x.shape[3] != node.weights.shape[3] else None
 
 
 def _finished(node: Layer, x: Value) -> Value:

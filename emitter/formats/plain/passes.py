@@ -1,4 +1,4 @@
-"""What every plain-TensorFlow format needs: TF ops as values, and the passes that write out what only XLA has."""
+"""What every plain-TensorFlow format needs: TF ops as values, and the passes that decompose XLA's own ops."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -39,7 +39,7 @@ def finished(
 
 
 def corner(x: Value, update: Value, start: Value) -> list[Value]:
-    """Where an `update_slice` begins along each axis."""
+    """The clamped start of an `update_slice` along each axis."""
     return [b.clip(first, 0, whole - part) for first, whole, part in zip(b.unstack(start, 0), x.shape, update.shape)]
 
 
@@ -71,4 +71,4 @@ def _unfused(node: Activated) -> Value:
     return node.activation(node.arithmetic(node.x, node.y))
 
 
-PLAIN = {"write out fused ops": [_update_slice, _gelu, _unfused]}
+PLAIN = {"decompose fused ops": [_update_slice, _gelu, _unfused]}

@@ -1,4 +1,4 @@
-"""The same artifact gives the same bytes."""
+"""Makes TensorFlow's files reproducible, so that the same artifact gives the same bytes."""
 
 import re
 import shutil
@@ -50,7 +50,7 @@ def _replace_in_map(entries: Any, replace: Callable[[str], str]) -> None:
 
 
 def pack(folder: Path, output: Path) -> None:
-    """A zip of the folder's files, without dates or owners. Weights do not compress, so nothing is."""
+    """A zip of the folder's files, without dates or owners. It is uncompressed, since weights do not compress."""
     with zipfile.ZipFile(output, "w") as archive:
         for path in sorted(path for path in folder.rglob("*") if path.is_file()):
             member = zipfile.ZipInfo(path.relative_to(folder).as_posix())

@@ -106,7 +106,7 @@ def _refused(inputs: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _make_reproducible(folder: Path) -> None:
-    """Take out what differs from one run to the next."""
+    """Removes what differs from one run to the next."""
     (folder / "fingerprint.pb").unlink(missing_ok=True)  # optional, and holds a random number
     path = folder / "saved_model.pb"
     model = saved_model_pb2.SavedModel.FromString(path.read_bytes())

@@ -118,7 +118,7 @@ def _localize(function: Any, scope: str) -> None:
 
 
 def _taken_out(frozen: Frozen) -> dict[str, Array]:
-    """The value of every constant, by node. TF.js reads none from the graph."""
+    """Removes every constant's value from the graph, where TF.js would not read it, and returns them by node."""
     weights = {}
     for node in (node for node in _nodes(frozen.graph) if node.op == "Const"):
         is_large = node.name in frozen.weights

@@ -27,7 +27,7 @@ def adapt(program: Program) -> Program:
     return finished(_retyped(program), {**PLAIN, **LAYERS, **_STEPS})
 
 
-def held_as(dtype: DType) -> DType | None:
+def tfjs_type(dtype: DType) -> DType | None:
     """The TF.js type that holds the values of `dtype`, or for uint32 its bits."""
     if dtypes.bits(dtype) > 32:
         return None
@@ -36,16 +36,16 @@ def held_as(dtype: DType) -> DType | None:
 
 def _refuse(program: Program) -> None:
     """A type is reported where it first appears, and not at every op that then carries it."""
-    foreign = {name: x.dtype for name, x in program.inputs.items() if not held_as(x.dtype)}
+    foreign = {name: x.dtype for name, x in program.inputs.items() if not tfjs_type(x.dtype)}
     obstacles = [Obstacle(op=f"the input {name}", reason=_NO_TYPE.format(dtype)) for name, dtype in foreign.items()]
     for node in program.values:
         computed = [x for x in node.inputs if not x.is_constant]
-        if not held_as(node.dtype) and node.inputs and all(held_as(x.dtype) for x in computed):
+        if not tfjs_type(node.dtype) and node.inputs and all(tfjs_type(x.dtype) for x in computed):
             obstacles.append(_obstacle(node, _NO_TYPE.format(node.dtype)))
         if isinstance(node, _Compared) and dims.at_most(_LARGEST_TABLE + 1, node.shape[0] * node.inputs[0].size):
             obstacles.append(_obstacle(node, _NO_SCATTER))
     if not obstacles:  # constants and loop variables have no op of their own to blame
-        obstacles = [_obstacle(x, _NO_TYPE.format(x.dtype)) for x in program.values if not held_as(x.dtype)]
+        obstacles = [_obstacle(x, _NO_TYPE.format(x.dtype)) for x in program.values if not tfjs_type(x.dtype)]
     if obstacles:
         raise Unsupported(obstacles)
 
@@ -57,10 +57,10 @@ def _obstacle(node: Value, reason: str) -> Obstacle:
 
 def _retyped(program: Program) -> Program:
     """Other types are left only in inputs, outputs and stored constants, next to a cast."""
-    inputs = {x: ops.Input(x.shape, held_as(x.dtype) or x.dtype) for x in program.inputs.values()}
+    inputs = {x: ops.Input(x.shape, tfjs_type(x.dtype) or x.dtype) for x in program.inputs.values()}
 
     def visit(node: Value, operands: list[Value]) -> Value:
-        dtype = held_as(node.dtype) or node.dtype
+        dtype = tfjs_type(node.dtype) or node.dtype
         if isinstance(node, ops.Input):
             return inputs[node]
         if node.is_constant:
@@ -75,7 +75,7 @@ def _retyped(program: Program) -> Program:
 
 @rule
 def _xor(node: ops.Xor) -> Value:
-    """By looking up each hexadecimal digit. The graph executor's only bitwise op, BitwiseAnd, throws in 4.22."""
+    """Looks up each hexadecimal digit in a table. The graph executor's only bitwise op, BitwiseAnd, throws in 4.22."""
     places = b.vector(16**n for n in range(8))
     first, second = (b.expand_dims(each, -1) // places % 16 for each in node.inputs)
     table = b.vector(p ^ q for p in range(16) for q in range(16))
@@ -84,7 +84,7 @@ def _xor(node: ops.Xor) -> Value:
 
 @rule
 def _shift_right(node: ops.ShiftRight) -> Value:
-    """In two steps at most, since int32 does not hold 2 to the 31."""
+    """Divides twice, since 2**31 overflows int32."""
     powers = [constant([2 ** min(n, 30) for n in range(33)], I32), constant([1] * 31 + [2, 2], I32)]
     return node.x // b.gather(powers[0], node.y) // b.gather(powers[1], node.y)
 
@@ -126,7 +126,7 @@ def _matmul(node: ops.MatrixProduct) -> Value | None:
 
 @rule
 def _product(node: ops.Product) -> Value | None:
-    """Pair by pair, so that integers wrap before they outgrow a double."""
+    """Multiplies pairwise, so that integers wrap before they exceed a double's precision."""
     if node.dtype != I32:
         return None
     rows = b.regroup(node.x, node.axes, *([axis] for axis in b.other_axes(node.rank, node.axes)))
@@ -150,7 +150,7 @@ def _magnitude(x: Value) -> int:
 
 
 _STEPS = {
-    "write out what tfjs lacks": [_xor, _shift_right, _bitcast, _by_comparing],
-    "write out what tfjs does otherwise": [_divide, _floor_divide, _matmul, _product],
+    "decompose ops that tfjs lacks": [_xor, _shift_right, _bitcast, _by_comparing],
+    "decompose ops that differ in tfjs": [_divide, _floor_divide, _matmul, _product],
     "multiply in halves": [_multiply],
 }

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from jax2tflite.emitter.formats.plain.runtime import InTensorFlow
-from jax2tflite.emitter.formats.tfjs.rewrites import held_as
+from jax2tflite.emitter.formats.tfjs.rewrites import tfjs_type
 from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.ir import Array
 from jax2tflite.emitter.runtimes import Worker
@@ -29,10 +29,10 @@ class TfJsRuntime:
         return f"{self.engine.description}, in place of TF.js"
 
     def run(self, entry: Entry, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        given = {port.name: np.asarray(inputs[port.name], held_as(port.dtype)) for port in entry.inputs}
+        given = {port.name: np.asarray(inputs[port.name], tfjs_type(port.dtype)) for port in entry.inputs}
         got = self._in_node(self.engine, given) if isinstance(self.engine, Worker) else self.engine.run(entry, given)
         results = ((port, got[port.name]) for port in entry.outputs)
-        return {port.name: x.astype(port.dtype) if x.dtype == held_as(port.dtype) else x for port, x in results}
+        return {port.name: x.astype(port.dtype) if x.dtype == tfjs_type(port.dtype) else x for port, x in results}
 
     def _in_node(self, worker: Worker, inputs: Mapping[str, Array]) -> dict[str, Array]:
         tensors = {

@@ -100,3 +100,14 @@ def as_numbers(node: ops.Movement, dtype: DType = F32) -> Value:
     """Apply a data movement op to booleans by way of `dtype`."""
     assert node.dtype == BOOL
     return node.on([*(b.cast(x, dtype) for x in node.sources), *node.inputs[len(node.sources) :]]) > 0
+
+
+def split_groups(node: ops.Conv) -> Value:
+    """A grouped convolution as one convolution for each group."""
+    groups = node.x.shape[3] // node.weights.shape[3]
+
+    def part(whole: Value, axis: int, group: int) -> Value:
+        size = whole.shape[axis] // groups
+        return b.slice_axis(whole, axis, group * size, (group + 1) * size)
+
+    return b.concatenate([node.on(map(part, node.inputs, (3, 0, 0), [i] * 3)) for i in range(groups)], 3)

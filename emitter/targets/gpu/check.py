@@ -1,9 +1,8 @@
 """What the parity check adds on the GPU accelerator: how much of the model it took, and what float16 does to it."""
 
 import contextlib
-import dataclasses
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,12 +11,12 @@ from jax2tflite.emitter.ir import Array
 from jax2tflite.emitter.parity.cases import Case, Cases
 from jax2tflite.emitter.parity.fidelity import Fidelity, shortfall
 from jax2tflite.emitter.parity.session import Session
-from jax2tflite.emitter.parity.tracing import batches
+from jax2tflite.emitter.parity.tracing import batches, tensors_of
+from jax2tflite.emitter.parity.trial import new_check
 from jax2tflite.emitter.runtimes import Interpreter, RunFailed, Runtime, bind
 from jax2tflite.emitter.targets.gpu import limits
 from jax2tflite.emitter.targets.gpu.runtime import LAVAPIPE, Accelerator
-from jax2tflite.emitter.tflite import ModelFile, Operator, operators, shape_of, type_of
-from jax2tflite.files.scratch import scratch_folder
+from jax2tflite.emitter.tflite import ModelFile, operators, shape_of, type_of
 from jax2tflite.schemas import Check, Gpu, Obstacle, Report
 
 LARGEST_HALF = 65504
@@ -65,18 +64,9 @@ def measure_float16(report: Report, runtimes: Sequence[Runtime], cpu: Interprete
 
 
 def _checked(gpu: Accelerator, cases: Cases, case: Case, judge: Fidelity) -> Check:
-    sample = case.sample
-    check = Check(
-        signature=cases.entry.name,
-        sample=sample.name,
-        origin=sample.origin,
-        sizes=dict(sample.sizes),
-        runtime=gpu.name,
-        status="pass",
-        decisive=False,
-    )
+    check = new_check(cases, case, gpu)
     try:
-        got = gpu.run(cases.entry, sample.inputs)
+        got = gpu.run(cases.entry, case.sample.inputs)
     except RunFailed as reason:
         return check.model_copy(update={"status": reason.status, "detail": f"the model {reason}"})
     check.outputs = [judge(name, got[name], want, finite_only=True) for name, want in case.want.items()]
@@ -91,7 +81,9 @@ def _overflows(gpu: Accelerator, cpu: Interpreter, cases: Cases, case: Case) -> 
     binding = bind(cpu.model, cases.entry)
     main = [op for op in operators(gpu.model) if op.subgraph == binding.subgraph]
     peaks = {index: _peak(case.sample.inputs[name]) for name, index in binding.inputs.items()}
-    peaks |= _peaks(main, cpu, cases, case.sample.inputs)
+    floats = (op for op in main if type_of(op.outputs[0]) == "float32")
+    for batch in batches({op.raw.outputs[0]: math.prod(shape_of(op.outputs[0])) for op in floats}):
+        peaks |= zip(batch, map(_peak, tensors_of(cpu, binding, case.sample.inputs, batch)))
     found = []
     for op in main:
         if all(peaks.get(i, 0) <= LARGEST_HALF or i in binding.inputs.values() for i in op.raw.inputs):
@@ -102,20 +94,6 @@ def _overflows(gpu: Accelerator, cpu: Interpreter, cases: Cases, case: Case) -> 
                 # A mask's huge number is mostly harmless, so it is named last.
                 found.append((op.name.startswith("SELECT"), Obstacle(op=op.name, source=op.source, reason=reason)))
     return [each for _, each in sorted(found, key=lambda pair: pair[0])][:_MOST_OVERFLOWS]
-
-
-def _peaks(
-    main: Sequence[Operator], cpu: Interpreter, cases: Cases, inputs: Mapping[str, Array]
-) -> Iterator[tuple[int, float]]:
-    binding, floats = bind(cpu.model, cases.entry), (op for op in main if type_of(op.outputs[0]) == "float32")
-    sizes = {op.raw.outputs[0]: math.prod(shape_of(op.outputs[0])) for op in floats}
-    with scratch_folder() as folder:
-        for number, batch in enumerate(batches(sizes)):
-            cpu.model.copy_with_outputs(binding.subgraph, batch, path := Path(folder, str(number)))
-            traced = dataclasses.replace(binding, outputs={str(index): int(index) for index in batch})
-            yield from zip(batch, map(_peak, cpu.worker.run(path, traced, inputs, delegated=True).outputs.values()))
-            with contextlib.suppress(PermissionError):  # on Windows, while the worker has it mapped
-                path.unlink()
 
 
 def _peak(x: Array) -> float:

@@ -1,4 +1,4 @@
-"""Copies that keep the GPU accelerator from mistakes with its operands. For programs of images."""
+"""Inserts copies where the GPU accelerator would misread an operand. For programs whose tensors have four axes."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -15,14 +15,14 @@ _Unbounded = ops.Log | ops.Sqrt | ops.Rsqrt | ops.Exp | ops.Pow | ops.Softmax | 
 
 
 class _Copy(ops.Select):
-    """A choice that is always made one way. Nothing folds it: not these passes, the converter or the accelerator."""
+    """A select on a constant condition. These passes, the converter and the accelerator all leave it unfolded."""
 
 
 _Copy.is_evaluable = False
 
 
 def copied(x: Value) -> Value:
-    """Of a constant, it is a computed tensor."""
+    """A copy of `x`. The copy of a constant is a computed tensor."""
     if x.dtype.name not in _COPIED_TYPES or not can_lift([x]):
         return x
     return b.reshape(_Copy(constant(True), b.with_rank(x, AXES), constant(0, x.dtype)), x.shape)
@@ -30,7 +30,7 @@ def copied(x: Value) -> Value:
 
 def separate_operands(program: Program) -> Program:
     program = Rules(_computed_operands, once=True)(program)
-    # It merges an op into the one before, even if the tensor between them is an output.
+    # The accelerator fuses an op into the one before, even if the tensor between them is an output.
     outputs = dict(program.outputs)
     for name, x in outputs.items():
         made = x.x if isinstance(x, ops.Reshape) else x
@@ -76,7 +76,7 @@ def _misreads(node: Value, position: int) -> bool:
             x, other = node.inputs[position], node.inputs[1 - position]
             if other.is_constant:
                 return not position
-            if x.size == 1:  # it passes as a float
+            if x.size == 1:  # a scalar is passed to the shader as a float
                 return x.dtype != F32 and (x.dtype != I32 or abs(x.scalar) > EXACT_IN_FLOAT32)
             is_swapped = x.dtype != F32 and not position and not node.is_commutative
             return is_swapped or (x.rank == AXES and x.shape[0] != 1 and other.shape[:1] != x.shape[:1])
@@ -88,28 +88,28 @@ def _misreads(node: Value, position: int) -> bool:
 
 
 def _is_merged_padding(node: Value, x: Value) -> bool:
-    """It takes a concatenation with zeros for a pad too, and has a pool leave out what was padded."""
+    """The accelerator fuses a pad, or a concatenation with zeros, into a pool, which then ignores the padding."""
     is_padded = isinstance(x, ops.Pad) or (isinstance(x, ops.Concatenate) and any(y.is_constant for y in x.parts))
     return isinstance(node, ops.Pool) and is_padded
 
 
-def clear_spare_lanes(program: Program) -> Program:
-    """The lanes past the last channel are computed on too, and a sum or a layer only multiplies them by 0.
+def clear_padding_lanes(program: Program) -> Program:
+    """Ops also compute on the padding lanes past the last channel, which a sum or a layer only multiplies by 0.
 
     So log(0) or 0 / 0 there would make its result NaN.
     """
-    soiled: dict[Value, bool] = {}
+    tainted: dict[Value, bool] = {}
     for node in program.values:
         channels = node.shape[-1] if node.rank else 1
         spreads = isinstance(node, ops.Elementwise) and channels != 1
         sources = [x for x in node.inputs if not (spreads and x.shape[-1:] == (1,))]
-        inherits = any(soiled[x] for x in sources) and not isinstance(node, ops.Dense | ops.Conv)
-        has_spare_lanes = dims.is_symbolic(channels) or channels % LANES or not node.rank
-        soiled[node] = bool(has_spare_lanes) and node.dtype == F32 and (inherits or _soils(node))
-    return Rules(_with_clear_lanes, once=True)(program, soiled=soiled)
+        inherits = any(tainted[x] for x in sources) and not isinstance(node, ops.Dense | ops.Conv)
+        has_padding_lanes = dims.is_symbolic(channels) or channels % LANES or not node.rank
+        tainted[node] = bool(has_padding_lanes) and node.dtype == F32 and (inherits or _taints(node))
+    return Rules(_with_clear_lanes, once=True)(program, tainted=tainted)
 
 
-def _soils(node: Value) -> bool:
+def _taints(node: Value) -> bool:
     """Whether it may give NaN or infinity where its operands are finite."""
     match node:
         case ops.Constant():
@@ -121,17 +121,17 @@ def _soils(node: Value) -> bool:
 
 @rule
 def _with_clear_lanes(
-    node: ops.Reduction | ops.Layer | ops.Matmul | ops.Softmax, *, original: Value, soiled: Mapping[Value, bool]
+    node: ops.Reduction | ops.Layer | ops.Matmul | ops.Softmax, *, original: Value, tainted: Mapping[Value, bool]
 ) -> Value | None:
     if isinstance(node, ops.DepthwiseConv) or (isinstance(node, ops.Reduction) and node.rank - 1 not in node.axes):
         return None
     count = 2 if isinstance(node, ops.Convolution | ops.TransposedConv) else 1
-    cleared = [_cleared(x) if soiled[old] else x for x, old in zip(node.inputs[:count], original.inputs)]
+    cleared = [_cleared(x) if tainted[old] else x for x, old in zip(node.inputs[:count], original.inputs)]
     return node.on([*cleared, *node.inputs[count:]])
 
 
 def _cleared(x: Value) -> Value:
-    """A constant's spare lanes are false. One of a single channel would be broadcast to them."""
+    """Selects on a mask, whose padding lanes are false. A mask of one channel would be broadcast to those lanes."""
     if dims.is_symbolic(channels := x.shape[-1]):
         return x
     if channels == 1:

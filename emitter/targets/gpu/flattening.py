@@ -1,4 +1,4 @@
-"""Straight lines in place of loops and branches, for a device that has neither."""
+"""Unrolls loops and turns branches into selects, for a device that has no control flow."""
 
 from collections.abc import Callable
 from functools import cache
@@ -7,11 +7,11 @@ from jax2tflite.emitter.ir import Program, Rules, Value, Values, b, rule, substi
 from jax2tflite.emitter.ir.ops import If, Result, While
 
 MOST_OPS = 20_000
-"""Of one unrolled loop."""
+"""The most ops that one unrolled loop may have."""
 
 
 def flatten(program: Program) -> Program:
-    """A loop inside another may count its trips by the outer one's counter, and so waits for the next round."""
+    """Repeats, since an inner loop's iteration count may be constant only once the outer loop is unrolled."""
     while (flatter := Rules(_straight, once=True)(program, results=cache(_results))) is not program:
         program = flatter
     return program
@@ -27,12 +27,12 @@ def _results(control: Value) -> Values | None:
         return _unrolled(control)
     assert isinstance(control, If)
     if any(isinstance(x, While) for x in walk([*control.if_true, *control.if_false])):
-        return None  # on the side that is not taken, it might never end
+        return None  # a loop in the branch that is not taken might never end
     return [b.where(control.condition, *pair) for pair in zip(control.if_true, control.if_false)]
 
 
 def _unrolled(loop: While) -> Values | None:
-    """If constants alone decide when it ends."""
+    """The loop's results, if its iteration count is constant."""
     state: Values = loop.initial
     body = walk([loop.condition, *loop.following], lambda x: x.free.isdisjoint(loop.variables))
     for _ in range(1 + MOST_OPS // len(body) if body else 0):

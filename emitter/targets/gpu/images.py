@@ -11,7 +11,7 @@ from jax2tflite.emitter.ir import Value, b, dims, ops, rule
 AXES = 4
 
 _Liftable = ops.Elementwise | ops.Bitcast | ops.Movement | ops.Reduction | ops.Cumsum | ops.AlongRows
-_IDLE = {"start": 0, "stop": 1, "step": 1, "low": 0, "high": 0, "shape": 1}
+_NEUTRAL = {"start": 0, "stop": 1, "step": 1, "low": 0, "high": 0, "shape": 1}
 
 
 @rule
@@ -42,6 +42,6 @@ def _shifted(name: str, attribute: object, added: int) -> object:
             return axis + added
         case "axes" | "order", tuple(axes):
             return (*range(added * (name == "order")), *(axis + added for axis in axes))
-        case _, tuple(sizes) if name in _IDLE:
-            return (_IDLE[name],) * added + sizes
+        case _, tuple(sizes) if name in _NEUTRAL:
+            return (_NEUTRAL[name],) * added + sizes
     return attribute

@@ -1,7 +1,7 @@
-"""What LiteRT's GPU accelerator leaves to the CPU, and what it takes and gets wrong.
+"""The ops that LiteRT's GPU accelerator leaves to the CPU, and those that it accepts but computes wrongly.
 
-The first is read from ml_drift_delegate/tflite/model_builder.cc, and the second was measured. Both are asked of the
-finished file, since the TFLite converter and the quantizer have their say after the passes.
+The former are from ml_drift_delegate/tflite/model_builder.cc, and the latter were measured. Both are checked on the
+finished file, since the TFLite converter and the quantizer change the ops after the passes.
 """
 
 import math
@@ -23,7 +23,7 @@ from jax2tflite.emitter.tflite import (
 from jax2tflite.emitter.tflite.patches.outputs import has_computed_sizes
 
 _FLOAT = frozenset({"float32", "int8"})
-"""int8 stands for quantized numbers, which it widens."""
+"""int8 stands for quantized values, which the accelerator dequantizes."""
 _NUMBERS = _FLOAT | {"int32"}
 _CARRIERS = _NUMBERS | {"bool"}
 
@@ -57,7 +57,7 @@ TYPES: dict[str, frozenset[str]] = {
     **dict.fromkeys(("LOGICAL_AND", "LOGICAL_OR", "LOGICAL_NOT", "REDUCE_ANY", "REDUCE_ALL"), frozenset({"bool"})),
     **dict.fromkeys(("CAST", "RESHAPE", "DEQUANTIZE"), _CARRIERS | {"uint8", "float16"}),
 }
-"""Its ops, and the types of data that each one takes."""
+"""The target's builtins, and the data types that each one takes."""
 
 _NEWEST_VERSIONS = {"STRIDED_SLICE": 2, "TRANSPOSE_CONV": 3, "SUB": 2, "DIV": 2, "DEQUANTIZE": 3, "FULLY_CONNECTED": 9}
 _TAKE_CONSTANTS = (*_BINARY, *_SELECTS, "CONCATENATION", "PACK", "GATHER", "DYNAMIC_UPDATE_SLICE")
@@ -70,7 +70,7 @@ def misfits(model: ModelFile) -> Misfits:
 
 
 def faults(model: ModelFile) -> Misfits:
-    """Each operator that would stop it or that it would get wrong, even with the CPU at hand."""
+    """Each operator that the accelerator fails to load or computes wrongly, even with a fallback to the CPU."""
     checker = _Checker(model)
     for op in checker.computing:
         if has_computed_sizes(op):
@@ -91,7 +91,7 @@ class _Checker:
         self.computing = [op for op in every if op.outputs[0] not in self.halves]
 
     def is_constant(self, tensor: Any) -> bool:
-        """It reads float16 weights through their DEQUANTIZE."""
+        """The accelerator reads float16 weights through their DEQUANTIZE."""
         return bool(tensor.buffer) or tensor in self.halves
 
     def misfits(self, op: Operator) -> Iterator[str]:
@@ -129,7 +129,7 @@ class _Checker:
         return "a constant start" if op.name == "DYNAMIC_UPDATE_SLICE" and op.inputs[2] in constants else None
 
     def fault(self, op: Operator) -> str | None:
-        """Of an op that it takes."""
+        """What the accelerator computes wrongly in an op that it accepts, if anything."""
         computed = [x for x in op.inputs if not self.is_constant(x)]
         arrays = [x for x in op.inputs if self.is_constant(x) and math.prod(shape_of(x)) > 1]
         shapes, is_image = [shape_of(x) for x in op.inputs], all(len(shape_of(x)) == AXES for x in computed)
@@ -173,5 +173,5 @@ class _Checker:
 _EITHER_WAY = ("ADD", "MUL", "MAXIMUM", "MINIMUM", "EQUAL", "NOT_EQUAL")
 _ABSENT = {
     "WHILE": "The GPU accelerator has no loops, and only one of a fixed and moderate length is unrolled.",
-    "IF": "The GPU accelerator has no branches, and this one holds a loop.",
+    "IF": "The GPU accelerator has no branches, and this one contains a loop.",
 }

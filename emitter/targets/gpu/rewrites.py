@@ -1,4 +1,4 @@
-"""Other ways to write what LiteRT's GPU accelerator lacks, or takes and gets wrong. Each fault was measured."""
+"""Decompositions of the ops that LiteRT's GPU accelerator lacks or computes wrongly. Each fault was measured."""
 
 import numpy as np
 
@@ -9,14 +9,14 @@ from jax2tflite.emitter.passes.legalize import decompositions
 from jax2tflite.emitter.targets.gpu import images
 
 LANES = 4
-"""It computes on this many channels at a time."""
+"""The accelerator computes on this many channels at a time."""
 
 _LOWEST_POOLED = -10_000
 
 
 @rule
 def plain_product(node: ops.MatrixProduct) -> Value:
-    """It does not broadcast batch axes."""
+    """The accelerator does not broadcast batch axes."""
     x, y = node.x, b.swap_last(node.y) if isinstance(node, ops.MatmulTransposed) else node.y
     if is_weights(x):
         return b.swap_last(dense(b.swap_last(y), x))
@@ -27,7 +27,7 @@ def plain_product(node: ops.MatrixProduct) -> Value:
 
 @rule
 def signed_power(node: ops.Pow) -> Value | None:
-    """Its own is NaN for any negative base, and 0 for 0 ** 0."""
+    """The accelerator's POW is NaN for any negative base, and 0 for 0 ** 0."""
     x, y = node.inputs
     if node.dtype != F32 or (y.scalar is not None and y.scalar % 1) or (x.scalar or 0) > 0:
         return None
@@ -38,7 +38,7 @@ def signed_power(node: ops.Pow) -> Value | None:
 
 @rule
 def clamped_update(node: ops.UpdateSlice) -> Value | None:
-    """It does not clamp the start."""
+    """The accelerator does not clamp the start indices."""
     x, update, start = node.inputs
     room = [whole - part for whole, part in zip(x.shape, update.shape)]
     if not images.can_lift(node.inputs) or not dims.is_static(room):
@@ -49,7 +49,7 @@ def clamped_update(node: ops.UpdateSlice) -> Value | None:
 
 
 ONCE = (plain_product, signed_power, clamped_update)
-"""These make the op that they replace."""
+"""These rules emit the op that they match, so each is applied only once."""
 
 
 @rule
@@ -60,13 +60,13 @@ def _log_softmax(node: ops.LogSoftmax) -> Value:
 
 @rule
 def _steep_leak(node: ops.LeakyRelu) -> Value | None:
-    """It takes the greater of the two lines."""
+    """The accelerator computes max(x, alpha * x), which is wrong for alpha > 1."""
     return b.minimum(node.x, node.x * node.alpha) if node.alpha > 1 else None
 
 
 @rule
 def _unequal_floats(node: ops.NotEqual) -> Value | None:
-    """To it, NaN is neither equal nor unequal. The TFLite converter would undo a `Not`."""
+    """On the accelerator, NaN is neither equal nor unequal. The TFLite converter would undo a `Not`."""
     if node.x.dtype != F32:
         return None
     is_equal = abs(node.x) >= 0 if node.x is node.y else b.equal(node.x, node.y)
@@ -75,7 +75,7 @@ def _unequal_floats(node: ops.NotEqual) -> Value | None:
 
 @rule
 def _reverse(node: ops.Reverse) -> Value | None:
-    """It would reverse the spare channels too."""
+    """The accelerator would reverse the padding lanes too."""
     length = node.shape[node.axis]
     return None if dims.is_symbolic(length) else b.gather(node.x, b.vector(range(length)[::-1]), node.axis)
 
@@ -88,7 +88,7 @@ def _strided_booleans(node: ops.Slice) -> Value | None:
 
 @rule
 def _packed_constant(node: ops.Cast) -> Value | None:
-    """It would take small integers for quantized ones."""
+    """The accelerator would treat a constant of a narrow integer type as quantized."""
     return constant(node.evaluate(node.x.data)) if node.x.is_constant and node.x.dtype not in CARRIERS else None
 
 
@@ -105,7 +105,7 @@ def _integer_pad(node: ops.Pad) -> Value | None:
 
 @rule
 def _filled_pad(node: ops.Pad) -> Value | None:
-    """It merges a pad into the next op as if the fill were 0, and fails on an infinite one."""
+    """The accelerator fuses a pad into the next op as if the fill were 0, and fails on an infinite one."""
     sides = zip(node.low, node.high)
     lengths = [size if any(amounts) else 1 for size, amounts in zip(node.x.shape, sides)]
     is_zero = node.fill.is_constant and not any(node.fill.data.tobytes())
@@ -117,7 +117,7 @@ def _filled_pad(node: ops.Pad) -> Value | None:
 
 @rule
 def _max_pool_of_anything(node: ops.MaxPool, *, facts: Analysis) -> Value | None:
-    """Its own starts each window at a number that is not the lowest."""
+    """The accelerator's max pool starts each window at -10,000, and so is wrong for lower values."""
     x, moves = node.x, {axis: node.slide(axis) for axis in (1, 2)}
     if facts(x).low >= _LOWEST_POOLED or (node.padding == "SAME" and not dims.is_static(x.shape[1:3])):
         return None
@@ -144,23 +144,16 @@ def _depth_to_space(node: ops.DepthToSpace) -> Value:
 
 @rule
 def _groups_apart(node: ops.Conv) -> Value | None:
-    """It takes only groups that fill its lanes."""
-    (x, filters, bias), ins = node.inputs, node.weights.shape[3]
-    groups = x.shape[3] // ins
-    outs = node.channels // groups
-    if groups == 1 or (filters.is_constant and ins % LANES == outs % LANES == 0):
-        return None
-
-    def part(whole: Value, axis: int, group: int, size: int) -> Value:
-        return b.slice_axis(whole, axis, group * size, (group + 1) * size)
-
-    parts = [[part(x, 3, i, ins), part(filters, 0, i, outs), part(bias, 0, i, outs)] for i in range(groups)]
-    return b.concatenate(list(map(node.on, parts)), 3)
+    """The accelerator takes only groups that fill its lanes."""
+    inputs = node.weights.shape[3]
+    groups = node.x.shape[3] // inputs
+    fills_lanes = node.weights.is_constant and inputs % LANES == node.channels // groups % LANES == 0
+    return None if groups == 1 or fills_lanes else decompositions.split_groups(node)
 
 
 @rule
 def _repeated_channels(node: ops.DepthwiseConv) -> Value | None:
-    """It crashes on a computed filter with several results for each channel."""
+    """The accelerator crashes on a computed filter with a depth multiplier above 1."""
     times = node.channels // node.x.shape[3]
     if times == 1 or node.weights.is_constant:
         return None
@@ -169,7 +162,7 @@ def _repeated_channels(node: ops.DepthwiseConv) -> Value | None:
 
 @rule
 def _transposed_conv(node: ops.TransposedConv) -> Value | None:
-    """It has no activation, and cuts an odd margin at the wrong end. A RELU could be fused again."""
+    """The GPU kernel has no activation, and crops an odd margin at the wrong end. A RELU could be fused again."""
     if node.activation:
         plain = node.replace(activation=None)
         return b.maximum(plain, 0) if node.activation is ops.Relu else b.clip(plain, 0, 6)
@@ -191,14 +184,14 @@ MISSING = (
 
 @rule
 def whole_choices(node: ops.Select) -> Value:
-    """It broadcasts only the condition, and constant scalars."""
+    """The accelerator broadcasts only the condition, and constant scalars."""
     choices = (x if x.is_constant and not x.rank else b.broadcast_to(x, node.shape) for x in (node.yes, node.no))
     return node.on([node.condition, *choices])
 
 
 @rule
 def broadcast_by_products(node: ops.Broadcast) -> Value | None:
-    """With ones, an axis at a time, so that the constants stay small. The TFLite converter would drop a TILE."""
+    """Multiplies by ones, an axis at a time to keep the constants small. The TFLite converter would drop a TILE."""
     if node.dtype not in (F32, I32, BOOL) or not dims.is_static(node.repeats):
         return None
     if node.x.is_constant and node.is_small:

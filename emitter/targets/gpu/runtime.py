@@ -14,7 +14,7 @@ from jax2tflite.emitter.runtimes.runtime import RunFailed
 from jax2tflite.emitter.tflite import ModelFile
 
 LAVAPIPE = "JAX2TFLITE_LAVAPIPE"
-"""The prefix in which it is installed, with Vulkan's loader."""
+"""The prefix in which lavapipe is installed, with Vulkan's loader."""
 
 _SMALL_MODEL, _SAMPLES_OF_A_SMALL_MODEL = 1 << 24, 4
 
@@ -22,11 +22,11 @@ _SMALL_MODEL, _SAMPLES_OF_A_SMALL_MODEL = 1 << 24, 4
 @dataclasses.dataclass
 class Accelerator(Compiled):
     keeps_infinity: bool = False
-    """No GPU promises to."""
+    """No GPU promises to keep infinity."""
     adapter: str = ""
-    """The device that it chose, once it has loaded the model."""
+    """The name of the GPU, once the model is loaded."""
     breakdown: str = ""
-    """If it died or hung as it loaded the model, how."""
+    """How the driver crashed or hung while it loaded the model, if it did."""
 
     @classmethod
     def of(cls, model: ModelFile, path: Path, seconds: float, with_cpu: bool) -> Self:
@@ -36,7 +36,7 @@ class Accelerator(Compiled):
         return cls("gpu_float32", Worker.current(seconds, _with_lavapipe()), model, path, mode, most_samples=samples)
 
     def in_float16(self) -> Self:
-        """As it computes unless it is told otherwise."""
+        """The same accelerator in float16, its default precision."""
         return dataclasses.replace(self, name="gpu_float16", mode=self.mode.replace("32", "16"), is_decisive=False)
 
     @property
@@ -50,7 +50,7 @@ class Accelerator(Compiled):
             self.worker.request(model=str(self.path), mode=self.mode)
             self.adapter = "this machine's GPU"  # only its WebGPU back end logs a name
         except RunFailed as failure:  # if it got as far as an adapter, a run will say why
-            self.breakdown = "" if failure.status == "error" else f"{failure.status}: {self.worker.last_words()}"
+            self.breakdown = "" if failure.status == "error" else f"{failure.status}: {self.worker.last_log_line()}"
         self.adapter = next(iter(re.findall(r"Selected adapter: (.*), arch=", log := self.worker.log)), self.adapter)
         return sum(map(int, re.findall(r"(\d+) operations will run on the CPU", log)))
 
@@ -68,7 +68,7 @@ class Accelerator(Compiled):
 
 
 def _with_lavapipe() -> Mapping[str, str]:
-    """Beside the machine's own drivers, which the accelerator prefers."""
+    """The environment that adds lavapipe to the machine's own drivers, which the accelerator prefers."""
     if not (prefix := os.environ.get(LAVAPIPE)):
         return {}
     drivers = Path(prefix).absolute().glob("share/vulkan/icd.d/lvp_icd*.json")

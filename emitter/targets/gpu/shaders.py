@@ -1,6 +1,6 @@
 """Keeps each of the GPU accelerator's shaders within the textures that a driver can bind.
 
-It merges a run of elementwise ops into the shader of the op before them, and binds a texture for each further operand.
+It fuses a chain of elementwise ops into the shader of the op before them, and binds a texture for each extra operand.
 Past the driver's limit the shader does not compile, and the model gives zeros with no error.
 """
 
@@ -29,7 +29,7 @@ def end_long_runs(program: Program) -> Program:
 
 
 def _further_operands(node: Value) -> int:
-    """A single constant needs no texture."""
+    """A scalar constant needs no texture."""
     if isinstance(node, ops.Reshape):
         return 0
     textures = [x for x in node.inputs if not (x.is_constant and x.size == 1)]

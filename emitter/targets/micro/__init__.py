@@ -1,6 +1,6 @@
-"""TFLite Micro: what it runs.
+"""TFLite Micro.
 
-The facts are those of its micro_mutable_op_resolver.h and its reference kernels.
+Its ops and types are those of micro_mutable_op_resolver.h and the reference kernels.
 """
 
 from collections.abc import Iterator, Sequence
@@ -58,10 +58,10 @@ TYPES: dict[str, frozenset[str]] = {
     "CAST": _INT32 | {"bool", "uint32"},
     **dict.fromkeys(("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "BROADCAST_TO", "SHAPE", "WHILE", "IF"), _EVERY),
 }
-"""Its ops, and the types of data that each one takes."""
+"""The target's builtins, and the data types that each one takes."""
 
 MOST_AXES = 4
-"""Some kernels take five, but none that broadcasts."""
+"""Some kernels take five axes, but no kernel that broadcasts does."""
 
 _ANY_RANK = ("RESHAPE", "WHILE", "IF")
 _IRREGULAR_METHODS = {"BATCH_MATMUL": "BatchMatMul", "CUMSUM": "CumSum", "PADV2": "PadV2"}
@@ -115,10 +115,10 @@ def _runtimes(model: ModelFile, path: Path, parity: Session, report: Report) -> 
 TARGET = Target(
     "TFLite Micro",
     fitting=[
-        Pass("write out sorts and scatters", OPTIMIZED, COMPOUND),
+        Pass("decompose sorts and scatters", OPTIMIZED, COMPOUND),
         Pass("limit ranks", OPTIMIZED, partial(ranks.limit_all_ranks, most=MOST_AXES)),
-        Pass("write out integer ops", OPTIMIZED, ON_INTEGERS),
-        Pass("write out what micro lacks", OPTIMIZED, SIMPLE),
+        Pass("decompose integer ops", OPTIMIZED, ON_INTEGERS),
+        Pass("decompose ops that micro lacks", OPTIMIZED, SIMPLE),
     ],
     kernels=TYPES,
     misfits=_misfits,

@@ -1,4 +1,4 @@
-"""Other ways to write what TFLite Micro lacks. Most of its kernels take only floats, and quantized numbers."""
+"""Decompositions of the ops that TFLite Micro lacks. Most of its kernels take only floats, and quantized numbers."""
 
 import math
 
@@ -11,14 +11,14 @@ from jax2tflite.emitter.passes.legalize.decompositions import EXACT_IN_FLOAT32
 from jax2tflite.schemas import Options
 
 MOST_PARTS = 10
-"""Of one concatenation."""
+"""The most operands that one concatenation takes."""
 
 _HALF_A_WORD = 1 << 16
 _NORMAL_LOGIT = [3.6230638e-9, -2.6820982e-7, 7.9723221e-6, -1.1082766e-4, -6.4721815e-5, 0.072665786, 1.59577]
 
 
 def _is_exact_as_float(x: Value, terms: int = 1) -> bool:
-    """Whether a sum of so many of these integers is."""
+    """Whether float32 represents a sum of `terms` of these integers exactly."""
     return ranges.within(x, -(EXACT_IN_FLOAT32 // terms), EXACT_IN_FLOAT32 // terms)
 
 
@@ -39,7 +39,7 @@ def _fixed_shift(node: ops.ShiftRight) -> Value | None:
 
 @rule
 def _bits_of_a_float(node: ops.Bitcast, *, options: Options) -> Value | None:
-    """A sort orders floats by them. A binary search finds the exponent. Arithmetic cannot tell one NaN from another."""
+    """A float's bits, as a sort key. A binary search finds the exponent. All NaNs get the same bits."""
     if (node.x.dtype, node.dtype) != (F32, I32) or not is_fast(options):
         return None
     size, largest = abs(node.x), np.finfo(F32).max
@@ -70,7 +70,7 @@ def _reduction(node: ops.Sum | ops.Max | ops.Min | ops.Product, *, original: Val
 
 @rule
 def _moved_as_floats(node: ops.Transpose | ops.Gather, *, original: Value) -> Value | None:
-    """An integer that a float may not hold goes in two halves."""
+    """An integer that float32 may not represent exactly is moved as two 16-bit halves."""
 
     def moved(part: Value) -> Value:
         return b.cast(node.replace(x=b.cast(part, F32)), I32)
@@ -90,7 +90,7 @@ def _updated_booleans(node: ops.UpdateSlice) -> Value | None:
 
 @rule
 def _floor_division(node: ops.FloorDiv | ops.FloorMod, *, original: Value) -> Value | None:
-    """DIV rounds towards zero, which is one too high where what is left and the divisor differ in sign."""
+    """DIV rounds towards zero, which is one too high where the remainder and the divisor differ in sign."""
     if node.dtype != I32:
         return None
     x, y = node.inputs
@@ -132,7 +132,7 @@ def _gelu(node: ops.Gelu) -> Value:
 
 @rule
 def _power(node: ops.Pow) -> Value | None:
-    """With a whole exponent the base could be negative, and those are products by now."""
+    """exp(y * log(x)) needs a positive base. Powers with a constant integer exponent are already products."""
     x, y = node.inputs
     is_plain = node.dtype == F32 and ((y.scalar is not None and y.scalar % 1) or (x.scalar or 0) > 0)
     return b.exp(b.log(x) * y) if is_plain else None
@@ -140,7 +140,7 @@ def _power(node: ops.Pow) -> Value | None:
 
 @rule
 def _choice(node: ops.Select) -> Value | None:
-    """It chooses only between floats."""
+    """TFLite Micro's SELECT_V2 takes only floats."""
     condition, yes, no = node.inputs
     if node.dtype == BOOL:
         return (condition & yes) | (~condition & no)

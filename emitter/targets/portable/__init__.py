@@ -12,7 +12,7 @@ from jax2tflite.schemas import Options
 
 
 def _is_float(options: Options) -> bool:
-    """Whether it is a .tflite that XNNPACK runs in float32, which is what the finest tuning assumes."""
+    """Whether the model is an unquantized .tflite, which the passes that are tuned for XNNPACK assume."""
     return options.quantize == "none" and options.uses_tflite_kernels
 
 

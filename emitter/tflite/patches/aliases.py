@@ -6,17 +6,14 @@ So after `x = a * a + b`, `x.reshape(-1) * c` may destroy `x`. This edits the fi
 reshapes about.
 """
 
-import copy
 import math
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from ai_edge_litert import schema_py_generated as schema
-
 from jax2tflite.emitter.tflite.model_file import ModelFile
 from jax2tflite.emitter.tflite.tensors import is_resizable, shape_of, type_of
-from jax2tflite.emitter.tflite.uses import Operator, new_operator
+from jax2tflite.emitter.tflite.uses import Operator, new_operator, new_tensor
 
 VIEWS = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "BITCAST")
 _OVERWRITTEN = {"ADD": 2, "SUB": 2, "MUL": 2, "DIV": 2, "SOFTMAX": 1, "DYNAMIC_UPDATE_SLICE": 1}
@@ -32,14 +29,16 @@ def protect_aliases(model: ModelFile) -> None:
 
 
 def read_a_copy(op: Operator, position: int) -> None:
-    operators = op.model.subgraphs[op.subgraph].operators
-    copying = _copy_of(op.model, op.subgraph, op.raw.inputs[position])
-    operators.insert(operators.index(op.raw), copying)
-    op.raw.inputs[position] = copying.outputs[0]
+    """A float is copied by MAXIMUM, which delegates take, and any other type by CAST."""
+    graph, index = op.model.subgraphs[op.subgraph], op.raw.inputs[position]
+    name, inputs = ("MAXIMUM", [index, index]) if type_of(graph.tensors[index]) == "float32" else ("CAST", [index])
+    op.raw.inputs[position] = result = new_tensor(op.model, op.subgraph, index)
+    graph.operators.insert(graph.operators.index(op.raw), raw := new_operator(op.model, name, inputs, [result]))
+    Operator(op.model, op.subgraph, raw).require_version()
 
 
 class _Flow:
-    """Who writes and who reads each tensor of a subgraph."""
+    """The writer and the readers of each tensor of a subgraph."""
 
     def __init__(self, model: ModelFile, subgraph: int) -> None:
         self.graph = model.subgraphs[subgraph]
@@ -68,7 +67,7 @@ class _Flow:
         return is_shared and not self._users(index) <= self._ancestors(op)
 
     def _users(self, index: int) -> set[Operator]:
-        """Those that read the tensor, or a view of it."""
+        """The operators that read the tensor, or a view of it."""
         own = self.readers[index]
         return set(own).union(*(self._users(op.raw.outputs[0]) for op in own if op.name in VIEWS))
 
@@ -85,16 +84,3 @@ def _may_be_as_large(x: Any, y: Any) -> bool:
     """The planner leaves tensors of up to four bytes alone."""
     size = math.prod(shape_of(y))
     return is_resizable(y) or (size == math.prod(shape_of(x)) and (size > 1 or type_of(y) == "int64"))
-
-
-def _copy_of(model: ModelFile, subgraph: int, index: int) -> schema.OperatorT:
-    """Delegates take a MAXIMUM of floats, and no CAST."""
-    tensors = model.subgraphs[subgraph].tensors
-    source, result = tensors[index], len(tensors)
-    tensors.append(copy.copy(source))
-    if value := model.values.get((subgraph, index)):
-        model.values[subgraph, result] = value
-    name, inputs = ("MAXIMUM", [index, index]) if type_of(source) == "float32" else ("CAST", [index])
-    raw = new_operator(model, name, inputs, [result])
-    Operator(model, subgraph, raw).require_version()
-    return raw

@@ -4,7 +4,6 @@ On a core with dot products, that kernel reads a scale for each row of the weigh
 only an even number of rows, so the weights get one more, of zeros, and the result loses it again.
 """
 
-import copy
 import math
 from typing import Any
 
@@ -15,7 +14,7 @@ from jax2tflite.emitter.tflite.kernels import kernel_named
 from jax2tflite.emitter.tflite.model_file import ModelFile
 from jax2tflite.emitter.tflite.patches.slices import size_ahead
 from jax2tflite.emitter.tflite.tensors import is_resizable, shape_of, type_of
-from jax2tflite.emitter.tflite.uses import Operator, elements, new_constant, new_operator, operators
+from jax2tflite.emitter.tflite.uses import Operator, elements, new_constant, new_operator, new_tensor, operators
 
 
 def make_rows_odd(model: ModelFile) -> None:
@@ -61,12 +60,10 @@ def _drop_the_last_channel(op: Operator) -> None:
     model, graph, result = op.model, op.model.subgraphs[op.subgraph], op.outputs[0]
     if len(op.inputs) > 2:
         op.raw.inputs[2] = new_constant(model, op.subgraph, _with_a_row_of_zeros(model, op.inputs[2]))
-    wider, (*rows, channels) = copy.copy(result), shape_of(result)
-    wider.name, wider.shape = f"#{len(graph.tensors)}", [*rows, channels + 1]
     sizes = np.array(result.shapeSignature if is_resizable(result) else result.shape, np.int32)
-    wider.shapeSignature = [*sizes[:-1], channels + 1] if is_resizable(result) else None
-    graph.tensors.append(wider)
-    whole = len(graph.tensors) - 1
+    shape = [*shape_of(result)[:-1], shape_of(result)[-1] + 1]
+    signature, name = [*sizes[:-1], shape[-1]] if is_resizable(result) else None, f"#{len(graph.tensors)}"
+    whole = new_tensor(model, op.subgraph, op.raw.outputs[0], name=name, shape=shape, shapeSignature=signature)
     box = [new_constant(model, op.subgraph, each) for each in (np.zeros_like(sizes), sizes)]
     cut = new_operator(model, "SLICE", [whole, *box], list(op.raw.outputs))
     op.raw.outputs = cut.inputs[:1]

@@ -4,8 +4,6 @@ Such a buffer is filled only if its tensor is a constant, or if an operator writ
 its memory to the runtime. This edits the file, since the TFLite converter removes any copy.
 """
 
-import copy
-
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
@@ -13,7 +11,7 @@ from jax2tflite.emitter.tflite.model_file import ModelFile
 from jax2tflite.emitter.tflite.patches.aliases import VIEWS, read_a_copy
 from jax2tflite.emitter.tflite.patches.slices import is_sized_late
 from jax2tflite.emitter.tflite.tensors import is_resizable, shape_of, type_of
-from jax2tflite.emitter.tflite.uses import Operator, new_constant, new_operator, operators
+from jax2tflite.emitter.tflite.uses import Operator, new_constant, new_operator, new_tensor, operators
 
 _TAKE_SIZES = ("RESHAPE", "BROADCAST_TO", "TILE", "SLICE", "STRIDED_SLICE", "PAD", "TOPK_V2")
 _SIZE_POSITIONS = {"SCATTER_ND": slice(2, 3), "TRANSPOSE_CONV": slice(1), "RANGE": slice(3), "PADV2": slice(1, 2)}
@@ -62,19 +60,14 @@ def _keep_views_off_outputs(main: list[Operator], outputs: set[int]) -> None:
 def _without_a_shape(reshape: schema.OperatorT) -> None:
     """A scalar's shape is an empty vector, which has no buffer, and so would not count as a constant."""
     reshape.inputs = reshape.inputs[:1]
-    reshape.builtinOptions, reshape.builtinOptionsType = (
-        schema.ReshapeOptionsT([]),
-        schema.BuiltinOptions.ReshapeOptions,
-    )
+    reshape.builtinOptions = schema.ReshapeOptionsT([])
+    reshape.builtinOptionsType = schema.BuiltinOptions.ReshapeOptions
 
 
 def _copied(model: ModelFile, subgraph: int, index: int, is_from_data: bool) -> int:
-    """RESHAPE takes every type on every runtime. But it needs fixed sizes here, and works ahead if it can."""
+    """RESHAPE takes every type on every runtime. But it needs fixed sizes here, and may be constant-folded."""
     graph = model.subgraphs[subgraph]
-    source, result = graph.tensors[index], len(graph.tensors)
-    graph.tensors.append(copy.copy(source))
-    if value := model.values.get((subgraph, index)):
-        model.values[subgraph, result] = value
+    source, result = graph.tensors[index], new_tensor(model, subgraph, index)
     if source.buffer:
         return result
     if is_resizable(source) or not is_from_data:

@@ -1,13 +1,11 @@
 """Reads uint8 on a runtime whose CAST does not. DEQUANTIZE does, from a copy in which each byte stands for itself."""
 
-import copy
-
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from jax2tflite.emitter.tflite.model_file import ModelFile
 from jax2tflite.emitter.tflite.tensors import shape_of, text_of, type_of
-from jax2tflite.emitter.tflite.uses import Operator, new_operator, operators
+from jax2tflite.emitter.tflite.uses import Operator, new_operator, new_tensor, operators
 
 
 def dequantize_bytes(model: ModelFile) -> None:
@@ -21,9 +19,7 @@ def _dequantize(cast: Operator) -> None:
     model, graph, (result,) = cast.model, cast.model.subgraphs[cast.subgraph], cast.outputs
 
     def added(role: str, **fields: object) -> list[int]:
-        graph.tensors.append(tensor := copy.copy(result))
-        vars(tensor).update(name=f"{text_of(result.name)}/{role}", **fields)
-        return [len(graph.tensors) - 1]
+        return [new_tensor(model, cast.subgraph, cast.raw.outputs[0], name=f"{text_of(result.name)}/{role}", **fields)]
 
     unit = schema.QuantizationParametersT(scale=np.ones(1, np.float32), zeroPoint=np.zeros(1, np.int64))
     scaled, is_float = added("bytes", type=schema.TensorType.UINT8, quantization=unit), type_of(result) == "float32"

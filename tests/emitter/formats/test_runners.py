@@ -50,7 +50,7 @@ def test_node_runs_tfjs(tmp_path, artifact):
 
 @pytest.mark.usefixtures("with_node")
 def test_a_fault_that_only_tfjs_shows_fails_the_check(tmp_path, monkeypatch):
-    monkeypatch.delitem(rewrites._STEPS, "write out what tfjs does otherwise")
+    monkeypatch.delitem(rewrites._STEPS, "decompose ops that differ in tfjs")
     artifact = export(lambda x: jax.lax.div(-7 * abs(x) - 1, 7), np.int32([1, 2]))
     assert Converted(tmp_path, artifact, "tfjs", parity="report").report.verdict == "fail"
 

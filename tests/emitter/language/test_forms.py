@@ -1,4 +1,4 @@
-"""Each way to write a step function gives a model that follows JAX in LiteRT-LM, with its cache written in place."""
+"""Each way to write a step function gives a model that matches JAX in LiteRT-LM, with its cache written in place."""
 
 from functools import partial
 

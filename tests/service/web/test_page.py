@@ -164,7 +164,7 @@ def test_an_option_is_offered_just_while_it_has_an_effect():
         chosen = Options().model_copy(update=dict(zip(deciding, values)))
         state = {"kind": "convert", **chosen.model_dump()}
         hidden = {name for name, x in offered.items() if any(state[key] not in x.needs[key] for key in x.needs)}
-        assert hidden == set(chosen.idle), values
+        assert hidden == set(chosen.inapplicable), values
 
 
 def test_names_stay_text(page, service):

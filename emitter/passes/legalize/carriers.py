@@ -118,7 +118,7 @@ class _Carriers:
         elif isinstance(node, _NeverRounds):
             if found := [self.unrounded[x] for x in node.inputs if x in self.unrounded]:
                 self.unrounded[node] = any(found)
-        elif eager:
+        elif eager or _narrows_an_input(node):
             return round_like(result, node.dtype)
         else:
             self.unrounded[node] = isinstance(node, ops.Cast)
@@ -142,6 +142,11 @@ class _Carriers:
         if source.dtype == dtypes.U64 and _uses_top_bit(source) and real == F32:
             return b.cast(x, F32) + b.where(x < 0, 2.0**64, 0)
         return self.to_carrier(b.cast(x, real))
+
+
+def _narrows_an_input(node: Value) -> bool:
+    """An input may be far outside float16's range, where the cast gives infinity or loses digits."""
+    return isinstance(node, ops.Cast) and node.dtype == np.float16 and isinstance(node.x, ops.Input)
 
 
 def _shows_rounding(node: Value) -> bool:

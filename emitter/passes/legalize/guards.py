@@ -41,6 +41,17 @@ def _keeping_nan(x: Value, result: Value, needed: KeepsNan) -> Value:
 
 
 @rule
+def computed_filter(node: ops.Layer, *, original: Value, facts: Analysis, program: Program) -> Value | None:
+    """XNNPACK takes only stored weights, and the builtin kernel clamps infinity to the largest float.
+
+    The addend is under half an ulp unless the whole mantissa is ones, so it makes the largest float overflow again.
+    """
+    if program.is_finite or (node.weights.is_constant and node.bias.is_constant) or not facts(original).may_be_infinite:
+        return None
+    return node + node * (2.0**-25 + 2.0**-48)
+
+
+@rule
 def fused_activation(
     node: ops.Layer | ops.Activated, *, original: Value, facts: Analysis, trusts: bool
 ) -> Value | None:
@@ -206,7 +217,7 @@ def nan_as_an_integer(node: ops.Cast, *, facts: Analysis) -> Value | None:
 
 
 RULES = (
-    *(fused_activation, negated_zero, ends_of_the_range, whole_power, undefined_angles),
+    *(computed_filter, fused_activation, negated_zero, ends_of_the_range, whole_power, undefined_angles),
     *(extremes, undefined_windows, undefined_rows, first_nan, nan_as_an_integer, elementwise),
 )
 _GUARDS = Rules(*RULES, once=True)

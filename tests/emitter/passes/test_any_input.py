@@ -59,6 +59,21 @@ def test_pools(before):
     check_spoiled(function, rand(2, 6, 6, 5), (1, 2, 3, 4))
 
 
+@pytest.mark.parametrize("groups", [1, 4])
+def test_a_filter_that_is_an_input(groups):
+    def function(x, kernel):
+        axes = ("NHWC", "HWIO", "NHWC")
+        return jax.nn.relu(lax.conv_general_dilated(x, kernel, (1, 1), "VALID", None, None, axes, groups))
+
+    x, kernel = rand(1, 5, 5, 4), rand(3, 3, 4 // groups, 4)
+    check(function, x, kernel, more=[(each, kernel) for each in spoiled(x, (0, 1, 2, 3))])
+
+
+def test_an_input_beyond_the_range_of_float16():
+    check(lambda x: (x.astype(jnp.float16) * 0.25).astype(f32), f32([7e4, -1e5, 1, 2]))
+    check(lambda x: x.astype(jnp.float16) * 3, f32([1e-6, 3e-7, 1e-7, 2e-8]))
+
+
 @pytest.mark.parametrize(("method", "size"), [("linear", (14, 20)), ("cubic", (150, 300))])
 def test_a_nan_pixel_reaches_only_its_own_channel_of_a_resized_image(method, size):
     x = rand(size[0] // 2, size[1] // 2, 2)

@@ -91,7 +91,8 @@ class Graph:
         An operator whose result is none of them, such as part of a guard, belongs to the same values as its readers.
         Such a layer is identified by its weights instead, since it may have been flattened together with its readers.
         """
-        held, layers, found = defaultdict(set), defaultdict(set), dict[Place, set[Value]]()
+        held, layers = (defaultdict[Value | None, set[Value]](set) for _ in range(2))
+        found: dict[Place, set[Value]] = {}
         for old, new in (pair for program in self._programs for pair in program.tracked.items()):
             held[new].add(old)
         for layer in (x for x in self.unguarded if isinstance(x, ops.Layer)):

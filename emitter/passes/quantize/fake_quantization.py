@@ -48,5 +48,5 @@ def _as_fake_quantize(source: Value, chain: list[Value]) -> Value | None:
             levels = low + scale * np.arange(-2, count + 3)
             errors = result(levels + scale * np.array([[-0.45], [0], [0.45]])) - np.clip(levels, low, high)
             if np.abs(errors).max() < 0.01 * scale:
-                return ops.FakeQuantize(source, *np.float32([high - 255 * scale, high]).tolist())
+                return ops.FakeQuantize(source, float(np.float32(high - 255 * scale)), float(np.float32(high)))
     return None

@@ -126,7 +126,7 @@ class _Smoother:
             carried = alike
         elif alike == operands and is_channelwise(node) and all(map(_is_scale_invariant, constants)):
             carried = alike
-        yield [node, *(carried or [_FIXED])]
+        yield [node, *carried] if carried else [node, _FIXED]
         yield [_FIXED, *(x for x in operands if x not in carried)]
 
     def _solve(self, layers: Iterable[ops.Layer], least_gain: float) -> Array | None:
@@ -139,7 +139,7 @@ class _Smoother:
         ]
         if not shares:
             return None
-        data, weights = (sum(x / x.sum() for x in side) for side in zip(*shares))
+        data, weights = (np.sum([x / x.sum() for x in side], 0) for side in zip(*shares))
         ratios = np.divide(*(x + _FLOOR**2 * np.median(x[x > 0]) for x in (data, weights))) ** 0.25
         factors = np.asarray(ratios / np.exp(np.log(ratios).mean()), np.float32)
         return factors if _noise(data, weights) > least_gain * _noise(data / factors**2, weights * factors**2) else None

@@ -202,7 +202,7 @@ def test_calibration_is_refused_without_samples():
         ({"min_snr": 20, "quantize_skip": "head"}, "`quantize_skip` has no effect.*`min_snr` has no effect"),
         ({"quantize": "int8", "rtol": 0.1}, "`min_snr` takes its place"),
         ({"quantize": "int8_weights", "target": "micro"}, "Pass quantize=none, int8 or int16x8"),
-        ({"quantize": "int16x8", "target": "gpu"}, "no kernels"),
+        ({"quantize": "int16x8", "target": "gpu"}, "does not take quantize=int16x8"),
         ({"max_kl": 0.1}, "`max_kl` has no effect"),
         ({"quantize": "auto", "quantize_recipe": '{"head": "int3"}'}, "int4, int8, float16 or float32"),
         ({"cpu_fallback": True}, "without target=gpu"),

@@ -1,1 +1,1 @@
-"""What the project is developed with. None of it is installed."""
+"""Development tools. They are not installed."""

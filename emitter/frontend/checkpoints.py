@@ -55,7 +55,7 @@ def read_shards(paths: Sequence[Path]) -> tuple[Arrays, dict[str, Path]]:
 
 
 def read_checkpoint(path: Path) -> Arrays:
-    """One file, or an Orbax folder, told by its content. The arrays of a .safetensors are views of the file."""
+    """Reads one file or Orbax folder, detecting its format by content. A .safetensors' arrays are mapped."""
     try:
         return _READERS[format_of(path)](path)
     except (*_UNREADABLE, ValueError, KeyError, AttributeError, TypeError) as error:
@@ -95,7 +95,7 @@ def _safetensors(path: Path) -> Arrays:
 
 
 def _index(path: Path) -> Arrays:
-    """It holds no arrays. Each shard says for itself which it has."""
+    """An index holds no arrays, and each shard lists its own."""
     if "weight_map" not in json.loads(path.read_text("utf-8-sig")):
         raise ValueError("a JSON file that is no index of shards")
     return {}

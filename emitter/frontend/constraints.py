@@ -12,7 +12,7 @@ _FARTHEST_BOUND = 1 << 16
 
 
 class Constraints:
-    """JAX's own assertions, which hold the user's constraints, and the wish that no tensor be empty."""
+    """JAX's shape assertions, which include the user's constraints, and a preference for non-empty tensors."""
 
     def __init__(self, names: Sequence[str], assertions: Sequence[tuple[Value, str]], values: Iterable[Value]) -> None:
         self.names = list(names)
@@ -45,26 +45,24 @@ class Constraints:
                     found[names[0]] = max(found.get(names[0], 1), next(allowed, 1))
         return {name: size for name, size in found.items() if size > 1}
 
-    def near(self, wish: Mapping[str, int]) -> dict[str, int] | None:
-        """Allowed sizes, as close to the wished ones as a search finds. None if it finds none."""
+    def near(self, target: Mapping[str, int]) -> dict[str, int] | None:
+        """Allowed sizes, as close to the target ones as a search finds. None if it finds none."""
         for floor in (1, 2, 4, 8, 16, 64, 256):
-            sizes = self._improved({name: max(wish.get(name, 1), floor) for name in self.names})
+            sizes = self._improved({name: max(target.get(name, 1), floor) for name in self.names})
             if not self.violated(sizes):
                 return sizes
         return None
 
-    def _faults(self, sizes: Mapping[str, int]) -> tuple[int, int]:
+    def _violations(self, sizes: Mapping[str, int]) -> tuple[int, int]:
         return len(self.violated(sizes)), sum(dims.evaluate(size, sizes) < 1 for size in self._sizes)
 
     def _improved(self, sizes: dict[str, int]) -> dict[str, int]:
-        """Change one size at a time, for as long as that mends something."""
-        while (faults := self._faults(sizes)) != (0, 0):
+        """Changes one size at a time, for as long as that reduces the violations."""
+        while (count := self._violations(sizes)) != (0, 0):
             changes = [(name, size) for name in self.names for size in self._candidates]
             changes.sort(key=lambda change: abs(change[1] - sizes[change[0]]))
-            better = next(
-                (sizes | {name: size} for name, size in changes if self._faults(sizes | {name: size}) < faults), None
-            )
-            if better is None:
+            changed = (sizes | {name: size} for name, size in changes)
+            if (better := next((each for each in changed if self._violations(each) < count), None)) is None:
                 break
             sizes = better
         return sizes

@@ -25,7 +25,7 @@ class Port:
     """An input or output of the model."""
 
     position: int
-    """Among the artifact's flattened arguments, or results."""
+    """Its index among the artifact's flattened arguments or results."""
     leaf: Leaf
     shape: Shape
     role: Role = dataclasses.field(default="data", compare=False)
@@ -70,9 +70,9 @@ class Entry:
     inner: Mapping[Place, tuple[Site, Value]]
     """The artifact's values inside loops and branches, which the program's `stands_for` leaves out."""
     checkpoint: Mapping[str, Path] = dataclasses.field(default_factory=dict)
-    """For each of its keys, the file that holds it."""
+    """For each key of the checkpoint, the file that holds it."""
     keys: Mapping[int, str] = dataclasses.field(default_factory=dict)
-    """Those of the bound arguments in the checkpoint."""
+    """The checkpoint's key of each bound argument, by position."""
 
     @property
     def ports(self) -> list[Port]:

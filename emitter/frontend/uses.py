@@ -12,13 +12,13 @@ _KeepsRange = _KeepsScale | ops.Add | ops.Sub | ops.Mul | ops.Select | ops.Minim
 @dataclasses.dataclass
 class Use:
     limit: int | None = None
-    """For an index: the least size that it indexes."""
+    """For an index: the size of the smallest axis that it indexes."""
     fan_in: int | None = None
     """For a weight: how many products each of its results sums."""
     positive: bool = False
-    """It reaches a root or a logarithm as it is, as a variance does."""
-    steers_loop: bool = False
-    """When a loop ends depends on it."""
+    """It feeds a square root or a logarithm directly, as a variance does."""
+    controls_loop: bool = False
+    """A loop's termination depends on it."""
     is_length: bool = False
     """It says how many positions count, as in `arange(n) < length`."""
     is_offset: bool = False
@@ -38,11 +38,11 @@ def uses_of(program: Program, sizes: Mapping[str, int]) -> dict[str, Use]:
     )
     roots = ((node.x, 0) for node in graph.nodes if isinstance(node, ops.Sqrt | ops.Rsqrt | ops.Log))
     positive = graph.least(roots, _keeps_sign)
-    steering = graph.least(((x.condition, 0) for x in graph.nodes if isinstance(x, ops.While)), lambda _: True)
+    controlling = graph.least(((x.condition, 0) for x in graph.nodes if isinstance(x, ops.While)), lambda _: True)
     offsets = graph.least(((x.start, 0) for x in graph.nodes if isinstance(x, ops.UpdateSlice)), _keeps_range)
     return {
         name: Use(
-            limits.get(x, lengths.get(x)), fan_ins.get(x), x in positive, x in steering, x in lengths, x in offsets
+            limits.get(x, lengths.get(x)), fan_ins.get(x), x in positive, x in controlling, x in lengths, x in offsets
         )
         for name, x in program.inputs.items()
     }
@@ -55,7 +55,7 @@ class Graph:
         self._carried = {x: ends for loop in loops for x, *ends in zip(loop.variables, loop.initial, loop.following)}
 
     def least(self, marks: Iterable[tuple[Value, int]], through: Callable[[Value], bool]) -> dict[Value, int]:
-        """Spread each number back from its value, through the ops for which `through` holds. The least one stays."""
+        """Propagates each number back from its value, through the ops for which `through` holds. The least wins."""
         found: dict[Value, int] = {}
         for start, number in sorted(marks, key=lambda mark: mark[1]):
             pending = [start]

@@ -50,7 +50,7 @@ def nothing_matches(checkpoint: Mapping[str, Array], arguments: Sequence[Leaf]) 
 
 
 def argument_names(leaves: Sequence[Leaf]) -> list[str]:
-    """Each argument of these leaves once. An artifact has no name for one that the function does not use."""
+    """The distinct arguments of these leaves. An artifact has no name for an unused argument."""
     return list(dict.fromkeys("_".join(x.path.root) or f"argument {x.path.argument[-1]}" for x in leaves))
 
 
@@ -60,7 +60,7 @@ def _normal(key: str) -> str:
 
 
 def _keys_for(leaf: Leaf, keys: Mapping[str, list[str]]) -> list[str]:
-    """Those with the argument's name in front come first."""
+    """The keys that name this leaf. Those that start with the argument's name come first."""
     spellings = (_normal("/".join(steps)) for steps in (leaf.path.root + leaf.path.keys, leaf.path.keys) if steps)
     return [key for each in spellings for key in keys.get(each, ())]
 

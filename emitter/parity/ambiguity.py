@@ -1,4 +1,4 @@
-"""The outputs that have several right values on degenerate inputs, such as zeros and ties, or on NaN."""
+"""Finds outputs that have several valid values on degenerate inputs, such as zeros and ties, or on NaN."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -15,7 +15,7 @@ _BY_ALGORITHM = re.compile(
 
 
 def ambiguity(replay: Replay, outputs: Iterable[str], *, is_degenerate: bool, is_finite: bool) -> str | None:
-    """Why every one of these outputs has several. Eigenvalues have one, though they come with vectors."""
+    """Why all these outputs are ambiguous, or None. Eigenvalues are unique even where eigenvectors are not."""
     reasons, inner = (_reasons(each, is_degenerate, is_finite) for each in (replay.sites, replay.entry.inner))
     if not reasons and not inner:
         return None

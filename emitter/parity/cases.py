@@ -1,4 +1,4 @@
-"""Samples, each with the outputs that the model should give for it."""
+"""Test cases: samples, each with the outputs that the model should give for it."""
 
 import contextlib
 import dataclasses
@@ -12,7 +12,7 @@ from jax2tflite.emitter.frontend.importer import Index
 from jax2tflite.emitter.frontend.ports import states_of
 from jax2tflite.emitter.ir import Array
 from jax2tflite.emitter.parity import generation, probes, state
-from jax2tflite.emitter.parity.reference import LIGHT, Endless, NotRunnable, Reference
+from jax2tflite.emitter.parity.reference import LIGHT, NotRunnable, Reference, TimedOut
 from jax2tflite.emitter.parity.samples import EXPECTED, Sample
 
 _SEND_EXPECTED = f"Send samples that hold each output as `{EXPECTED}NAME`, or accept the model with parity=report."
@@ -20,43 +20,43 @@ _SEND_SAMPLES = "Send samples on which the function is defined, or accept the mo
 _PROBED_ELEMENTS, _FEWEST_PROBES, _MOST_PROBES = 1 << 29, 3, 48
 _CHEAP_ELEMENTS = 1 << 19
 _PROBED_OPS, _MOST_SIZES = 4000, 5
-"""Other values cost a run, and other sizes a compilation."""
+"""A probe of new values costs one run, and a probe of new sizes costs a compilation."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Case:
     sample: Sample
     want: Mapping[str, Array]
-    """By name. An output that JAX could not give, and the user did not, is missing."""
+    """The expected outputs by name. An output is missing if neither JAX nor the user supplied it."""
     style: int = 0
     """How a generated sample was drawn."""
     taken: Mapping[Index, int] = dataclasses.field(default_factory=dict)
-    """For each condition that is watched, a bit for each way that it went in JAX."""
+    """For each instrumented condition, a bit for each branch that JAX took."""
     steps: Sequence[Sample] = ()
-    """Of a stream that ends in this sample. A model goes through them on its own state."""
+    """The steps of the stream that ends in this sample. The model runs them on its own state."""
 
     @property
     def is_finite(self) -> bool:
         return all(np.isfinite(x).all() for x in (*self.sample.inputs.values(), *self.want.values()))
 
     def is_empty(self, entry: Entry) -> bool:
-        """Whether there is nothing to get wrong but shapes and types."""
+        """Whether all outputs are empty, so that only shapes and types can be checked."""
         return len(self.want) == len(entry.outputs) and not any(x.size for x in self.want.values())
 
     @property
-    def is_void(self) -> bool:
-        """Whether the outputs hold nothing but NaN, which any fault would leave as it is."""
+    def is_all_nan(self) -> bool:
+        """Whether the outputs are all NaN, which would hide any bug."""
         outputs = [x for x in self.want.values() if x.size]
         return bool(outputs) and all(np.isnan(x).all() for x in outputs)
 
     @property
     def is_constant(self) -> bool:
-        """Whether every output repeats one number. A lone number does so only if it is 0."""
+        """Whether every output is uniform. An output of one element counts as uniform only if it is 0."""
         return all((x == (x.flat[0] if x.size > 1 else 0)).all() for x in self.want.values())
 
 
 class Cases:
-    """Those of one signature. `gather` may run on a thread of its own."""
+    """The cases of one signature. `gather` may run on a background thread."""
 
     def __init__(self, entry: Entry, samples: Sequence[Sample], keeps_nan: bool, seconds: float) -> None:
         self.entry, self._samples, self._keeps_nan = entry, samples, keeps_nan
@@ -66,19 +66,19 @@ class Cases:
         self.probes: list[Case] = []
         self.notes: list[str] = []
         self.unverified: str | None = None
-        """Why these cases cannot prove the model right, and how to go on."""
+        """Why these cases cannot verify the model, and the remedy."""
 
     def gather(self, probing: bool) -> None:
         try:
             self.ordinary = [self._given(sample) for sample in self._samples] or list(self._generated())
-        except Endless as reason:
+        except TimedOut as reason:
             remedy = (
                 "Send samples on which it ends" if self.reference.has_loop else "Raise JAX2TFLITE_LIMIT_RUN_SECONDS"
             )
             self.unverified = f"{reason}. {remedy}, or accept the model with parity=report."
         if self.unverified:
             return
-        if all(case.is_void for case in self.ordinary):
+        if all(case.is_all_nan for case in self.ordinary):
             self.unverified = f"JAX itself gives only NaN on the inputs tried, which proves nothing. {_SEND_SAMPLES}"
         self._add_streams(probing)
         for sample in self._probes() if probing else ():
@@ -90,7 +90,7 @@ class Cases:
             self.reference.release()
 
     def _add_streams(self, is_float: bool) -> None:
-        """A quantized model is made for the states that arise, so there streams take the place of drawn state."""
+        """A quantized model is calibrated for realistic state, so its streams replace samples of random state."""
         replacing, streams = not is_float and not self._samples, []
         for number in range(1, 2 + replacing) if self.states else ():
             steps = state.inputs_of_a_stream(self.entry, self.states, self._samples, number)
@@ -114,7 +114,7 @@ class Cases:
         return Case(sample, {**self.reference.named(outcome.results), **sample.expected}, style, outcome.taken)
 
     def another(self, case: Case, number: int) -> Case | None:
-        """A new draw of the same sizes, for when a generated case turns out to prove nothing."""
+        """A new sample of the same sizes, to replace a generated case that proved inconclusive."""
         count = len(generation.STYLES)
         with contextlib.suppress(NotRunnable):
             for step in range(1, count + 1):
@@ -153,6 +153,6 @@ class Cases:
         return self._run(generation.draw(self.entry, sizes, number, style), style)
 
     def _cannot_run(self, reason: NotRunnable) -> None:
-        if isinstance(reason, Endless):
+        if isinstance(reason, TimedOut):
             raise reason
         self.unverified = f"There is no reference to compare the model with: {reason}. {_SEND_EXPECTED}"

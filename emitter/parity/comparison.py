@@ -13,11 +13,11 @@ from jax2tflite.emitter.ir.ops import Cast, Constant, Input, Movement
 from jax2tflite.schemas import Comparison, Element, Options
 
 HUGE = 1e30
-"""From here on a number is a mask's sentinel, which must not widen the tolerance of its neighbours."""
+"""A number this large is a mask's sentinel, which must not widen the tolerance of other elements."""
 
 FLOAT32_TOLERANCE = 1e-3
 _HALVES, _SMALLER = {dtypes.F16: 1e-2, dtypes.BF16: 4e-2}, 0.15
-_DENORMAL = 1e-37  # runtimes flush these to zero, or do not
+_DENORMAL = 1e-37  # some runtimes flush denormals to zero
 
 
 class Judge(Protocol):
@@ -62,7 +62,7 @@ def compare(name: str, got: Array, want: Array, rtol: float, atol: float | None,
     if not result.elements:
         return result
 
-    # Much of a large output, such as a cache, is often the same to the bit.
+    # Much of a large output, such as a cache, is often bit-identical.
     places = np.flatnonzero((got != want) & compared)
     places = places if places.size else compared.argmax(keepdims=True).ravel()
     have, wanted = got.ravel()[places], want.ravel()[places]
@@ -94,7 +94,7 @@ def allowed(want: Array, output: Comparison) -> Array:
 
 
 def outside(got: Array, want: Array, output: Comparison, finite_only: bool) -> Array:
-    """The elements that failed it."""
+    """The elements that are outside that comparison's tolerance."""
     return np.asarray((errors(got, want) > allowed(want, output)) & (np.isfinite(want) | (not finite_only)))
 
 
@@ -118,7 +118,7 @@ def _widened(x: Array) -> Array:
 
 
 def errors(got: Array, want: Array) -> Array:
-    """Infinite where one side is not finite and the other is not the same."""
+    """Absolute errors. An error is infinite where the two differ and either is NaN or infinite."""
     with np.errstate(all="ignore"):
         error = np.abs(_widened(got) - _widened(want))
     if want.dtype.kind in "biu":
@@ -146,7 +146,7 @@ def _cosine(got: Array, want: Array) -> float | None:
 
 
 def _rounded_up(number: float) -> float | None:
-    """To three digits, and upwards, so that it passes when it is given as a tolerance."""
+    """Rounds up to three digits, so that the number passes when it is given as a tolerance."""
     if not math.isfinite(number):
         return None
     nearest = float(f"{number:.2e}")

@@ -1,6 +1,6 @@
-"""Which lines of the function a model's time and memory go to.
+"""Attributes a model's latency and memory to the source lines of the function.
 
-XNNPACK does not tell the time of the operators that it took, so one of each kind and shape is timed by itself.
+XNNPACK does not profile the operators that it takes over, so one operator of each kind and shape is timed in isolation.
 """
 
 import dataclasses
@@ -26,7 +26,7 @@ _SECONDS_PER_OP, _MOST_LINES = 0.002, 10
 _FEW_ELEMENTS = 1 << 20
 """Up to this many integers or booleans keep their values when an operator is timed. Other operands are ones."""
 _WORTH_ENTERING = 0.05
-"""The share of the time from which a loop or a branch is broken down."""
+"""A loop or a branch that takes at least this fraction of the time is broken down further."""
 
 Shapes = Sequence[Sequence[int]]
 
@@ -40,9 +40,9 @@ class _Line:
 
 
 def measure(model: ModelFile, interpreter: Interpreter, call: Call, seconds: float) -> Costs:
-    """`seconds` is the time of the whole call, which is shared out."""
+    """`seconds` is the latency of the whole call, which is apportioned to the lines."""
     survey = _Survey(model, interpreter, seconds)
-    peak, lines = survey.share_out(call, seconds), list(survey.lines.values())
+    peak, lines = survey.apportion(call, seconds), list(survey.lines.values())
     slowest = sorted(lines, key=lambda x: -x.seconds)
     largest = sorted(lines, key=lambda x: -x.peak_bytes)[: _MOST_LINES // 2]
     listed = [x for i, x in enumerate(slowest) if i < _MOST_LINES or x in largest]
@@ -60,7 +60,7 @@ class _Survey:
         self._model, self._interpreter, self._seconds = model, interpreter, seconds
         self.lines: dict[Hashable, _Line] = {}
 
-    def share_out(self, call: Call, seconds: float) -> int:
+    def apportion(self, call: Call, seconds: float) -> int:
         """Returns the most bytes that the subgraph's tensors hold at once."""
         index = call.binding.subgraph
         every = [Operator(self._model, index, raw) for raw in self._model.subgraphs[index].operators]
@@ -73,7 +73,7 @@ class _Survey:
         for op, time in sorted(zip(ops, times), key=lambda pair: -pair[1]):  # a line is named after its slowest op
             self._line(op).ops[op.name] += 1
             if time * scale > _WORTH_ENTERING * self._seconds and (region := self._region(op, values)):
-                inner[op] = self.share_out(region, time * scale)
+                inner[op] = self.apportion(region, time * scale)
             else:
                 self._line(op).seconds += time * scale
         return self._peak(call, ops, shapes, inner)
@@ -87,11 +87,11 @@ class _Survey:
         model, binding = self._interpreter.model, call.binding
         tensors = self._model.subgraphs[binding.subgraph].tensors
 
-        def steers(op: Operator, i: int) -> bool:
+        def affects_work(op: Operator, i: int) -> bool:
             is_few = type_of(tensors[i]).startswith(("int", "bool")) and math.prod(shape_of(tensors[i])) < _FEW_ELEMENTS
             return is_few or bool(called_fields(op.options))
 
-        wanted = sorted({int(i) for op in ops for i in op.raw.inputs if i >= 0 and steers(op, i)})
+        wanted = sorted({int(i) for op in ops for i in op.raw.inputs if i >= 0 and affects_work(op, i)})
         if not wanted and not any(map(is_resizable, tensors)):
             return list(map(shape_of, tensors)), {}
         with scratch_folder() as folder:
@@ -123,7 +123,7 @@ class _Survey:
         return [times[key] for key in kinds]
 
     def _region(self, op: Operator, values: Mapping[int, Array]) -> Call | None:
-        """A loop's first trip, or the side of a branch that is taken."""
+        """A loop's first iteration, or the branch that is taken."""
         operands = [values[i] for i in op.raw.inputs] if called_fields(op.options) else []
         if isinstance(op.options, schema.WhileOptionsT):
             test = Call.of(self._model, op.options.condSubgraphIndex, operands)
@@ -132,7 +132,7 @@ class _Survey:
         return Call.of_branch(self._model, op.options, operands) if isinstance(op.options, schema.IfOptionsT) else None
 
     def _peak(self, call: Call, ops: Sequence[Operator], shapes: Shapes, inner: Mapping[Operator, int]) -> int:
-        """A tensor is held from the operator that writes it to the last that reads it."""
+        """A tensor is live from the operator that writes it to the last one that reads it."""
         graph = self._model.subgraphs[call.binding.subgraph]
 
         def size(i: int) -> int:

@@ -1,4 +1,4 @@
-"""Finds where a model leaves JAX, and tells a wrong op from rounding and from an ill-conditioned function."""
+"""Finds the op at which a model diverges from JAX, and whether it is wrong, rounding or ill-conditioned."""
 
 import contextlib
 import dataclasses
@@ -10,23 +10,23 @@ import numpy as np
 from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.frontend.importer import Index, Place
 from jax2tflite.emitter.ir import Array, dtypes
-from jax2tflite.emitter.parity import wording
+from jax2tflite.emitter.parity import messages
 from jax2tflite.emitter.parity.ambiguity import UP_TO_SIGN
 from jax2tflite.emitter.parity.cases import Case
 from jax2tflite.emitter.parity.comparison import FLOAT32_TOLERANCE, HUGE, Closeness, distance, typical_size
-from jax2tflite.emitter.parity.reference import SHAKES, NotRunnable, Reference
-from jax2tflite.emitter.parity.steadiness import jumps
+from jax2tflite.emitter.parity.conditioning import is_discontinuous
+from jax2tflite.emitter.parity.reference import PERTURBATIONS, NotRunnable, Reference
 from jax2tflite.emitter.parity.tracing import MOVING, Tracer
 from jax2tflite.emitter.runtimes import RunFailed
 from jax2tflite.schemas import Cause, Comparison, Culprit, Options, Step
 
 _JUMP = 30
-"""An op that multiplies the error by less than this only rounds."""
+"""An op that amplifies the error by less than this factor is only rounding."""
 _MOST_UNFUSED = 200
-_TRIPS = (0, 1, 2, 16)
-"""Those of a loop that are looked into."""
+_ITERATIONS = (0, 1, 2, 16)
+"""The iterations of a loop that are traced."""
 _FLIPPED = 0.5
-"""A vector whose sign is the other one has at least this error."""
+"""A vector with a flipped sign has at least this error."""
 
 Errors = Mapping[Place, float]
 
@@ -36,14 +36,14 @@ class Failure:
     entry: Entry
     case: Case
     comparison: Comparison
-    """Of the output to explain."""
+    """The comparison of the output to explain."""
     got: Array
-    is_unsteady: bool = False
-    """Whether JAX moves as far, in every element that differs, when it rounds otherwise."""
+    is_ill_conditioned: bool = False
+    """Whether every element that differs is ill-conditioned in JAX."""
 
 
 def diagnose(failure: Failure, reference: Reference, tracer: Tracer | None, options: Options) -> Culprit:
-    """Without a tracer the op stays unknown, though the cause may not."""
+    """Without a tracer the op stays unknown, but the cause may still be found."""
     symptom = _Symptom(failure, options)
     culprit = Culprit(cause="unknown", remedy="", output=symptom.name)
     with contextlib.suppress(NotRunnable):
@@ -53,7 +53,7 @@ def diagnose(failure: Failure, reference: Reference, tracer: Tracer | None, opti
             with contextlib.suppress(RunFailed):
                 culprit = (tracer and _Search(symptom, tracer).from_output()) or culprit
             symptom.judge_whole(culprit, reference)
-    culprit.remedy = wording.remedy(culprit, failure.comparison)
+    culprit.remedy = messages.remedy(culprit, failure.comparison)
     return culprit
 
 
@@ -62,11 +62,8 @@ class _Symptom:
 
     def __init__(self, failure: Failure, options: Options) -> None:
         self.entry, self.case, self.sample, self.got = failure.entry, failure.case, failure.case.sample, failure.got
-        self.name, self.is_fast, self.is_unsteady = (
-            failure.comparison.name,
-            options.numerics == "fast",
-            failure.is_unsteady,
-        )
+        self.name, self.is_ill_conditioned = failure.comparison.name, failure.is_ill_conditioned
+        self.is_fast = options.numerics == "fast"
         self.want, self.judge = failure.case.want[self.name], Closeness.of(self.entry, options)
         self.error = distance(self.got, self.want)
         self.tolerance = self.judge.defaults[self.name]
@@ -74,18 +71,18 @@ class _Symptom:
         """The error that one op's rounding may make."""
 
     def agrees_with(self, reference: Reference) -> bool:
-        """Whether the model gives what JAX does, so that it is the user's expected output that differs."""
+        """Whether the model matches JAX, in which case the user's expected output is what differs."""
         return self.judge(self.name, self.got, reference.named(reference.run(self.sample).results)[self.name]).passed
 
     def judge_whole(self, culprit: Culprit, reference: Reference) -> None:
-        """What the output alone says, where no op is to blame."""
+        """Refines the cause from the output alone, if no op was blamed."""
         is_blamed = culprit.cause == "wrong_op" and culprit.exact
         if not is_blamed and any(map(UP_TO_SIGN.search, self.entry.ops)) and self._differs_in_sign_only():
             culprit.cause = "ambiguous"
         if culprit.cause not in ("unknown", "rounding"):
             return
         sensitivity = max(
-            distance(reference.named(reference.shaken(self.sample, n))[self.name], self.want) for n in SHAKES
+            distance(reference.named(reference.perturbed(self.sample, n))[self.name], self.want) for n in PERTURBATIONS
         )
         if culprit.op is None:
             culprit.sensitivity, culprit.error_out = sensitivity, self.error
@@ -96,15 +93,15 @@ class _Symptom:
             culprit.cause, culprit.sensitivity = "ill_conditioned", sensitivity
 
     def is_explained(self, sensitivity: float, error: float) -> bool:
-        """Shaking moves any function by more than its rounding, so an error as small as that does not count."""
-        return self.is_unsteady and sensitivity >= error / 4 and error > self.tolerance / 10
+        """Perturbation changes any function by more than rounding does, so very small errors are not explained."""
+        return self.is_ill_conditioned and sensitivity >= error / 4 and error > self.tolerance / 10
 
     def _differs_in_sign_only(self) -> bool:
         return self.error > _FLIPPED and distance(abs(self.got), abs(self.want)) < _JUMP * self.tolerance
 
 
 class _Search:
-    """Through the function, or through a region of it that the tracer has entered."""
+    """Searches the function, or a region of it that the tracer has entered, for the culprit."""
 
     def __init__(self, symptom: _Symptom, tracer: Tracer) -> None:
         self.symptom, self.tracer, self.replay = symptom, tracer, tracer.replay
@@ -119,7 +116,7 @@ class _Search:
         return self._located(result, errors | {result: self.symptom.error})
 
     def from_results_of(self, index: Index) -> Culprit | None:
-        """None if the region, by itself, only rounds."""
+        """None if the region in isolation shows only rounding errors."""
         results = [name for place, name in self.replay.dataflow.names.items() if place[0] == index]
         errors = self.tracer.errors({x: self.operands[x] for x in self._ancestors(results, {})})
         worst = max(
@@ -131,7 +128,7 @@ class _Search:
         path, position = self._suspect(result, errors)
         fused = [place for place in self._ancestors([path[position]], errors) if self._is_worth_tracing(place)]
         closer = self.tracer.closer(fused[-_MOST_UNFUSED:])
-        # If it is gone there, the fault is not in the rules, but came with a pass or after it.
+        # If the error vanishes in the unfused model, the bug is in a pass or later, and not in a lowering.
         is_exact = closer is not None and len(fused) == 1
         if closer and closer.get(path[position], 0) > errors[path[position]] / _JUMP:
             errors, is_exact = {**closer, **errors}, True
@@ -144,14 +141,14 @@ class _Search:
         return next(self._within(path[position][0], culprit), culprit)
 
     def _within(self, index: Index, outer: Culprit) -> Iterator[Culprit]:
-        sides = sorted({key[len(index)] for key, _ in self.replay.entry.inner if key[: len(index)] == index != key})
+        branches = sorted({key[len(index)] for key, _ in self.replay.entry.inner if key[: len(index)] == index != key})
         taken = self.symptom.case.taken.get(index, -1)
-        for number in _TRIPS if outer.op == "while" else [side for side in sides if taken >> side & 1]:
+        for number in _ITERATIONS if outer.op == "while" else [branch for branch in branches if taken >> branch & 1]:
             found = None
             with contextlib.suppress(NotRunnable, RunFailed), self.tracer.inside(index, number) as tracer:
                 found = tracer and _Search(self.symptom, tracer).from_results_of(index)
             if found:
-                part = f"trip {number + 1} of the loop" if outer.op == "while" else f"branch {number} of the choice"
+                part = f"iteration {number + 1} of the loop" if outer.op == "while" else f"branch {number} of the case"
                 found.inside = ", in ".join(filter(None, [found.inside, f"{part} at {outer.source}"]))
                 found.trace += outer.trace[outer.position :]
                 yield found
@@ -160,7 +157,7 @@ class _Search:
         return place in self.sites and (self.sites[place][1].is_small or not self.sites[place][1].is_constant)
 
     def _ancestors(self, starts: Sequence[Place], stops: Errors) -> list[Place]:
-        """In order, the `starts` and what they depend on, short of the `stops`."""
+        """The `starts` and their ancestors in program order, not going past the `stops`."""
         found = set(starts)
         for place in reversed(list(self.operands)):
             if place in found:
@@ -193,8 +190,8 @@ class _Search:
         error_in = trace[position - 1].error if position else 0.0
         computed = [x for x in self.operands[place] if x in self.sites and self.sites[x][1].known is None]
         reference = self.replay.tapped([place, *computed])
-        values = [x.astype(dtypes.in_model(x.dtype)) for x in reference.shaken(symptom.sample, 0)]
-        sensitivity = max(distance(reference.shaken(symptom.sample, draw)[0], values[0]) for draw in SHAKES)
+        values = [x.astype(dtypes.in_model(x.dtype)) for x in reference.perturbed(symptom.sample, 0)]
+        sensitivity = max(distance(reference.perturbed(symptom.sample, draw)[0], values[0]) for draw in PERTURBATIONS)
 
         cause: Cause = "wrong_op" if step.error >= _JUMP * max(error_in, symptom.noise) else "rounding"
         if MOVING.fullmatch(step.op) and position and _may_be_inherited(step.error, error_in, *values):
@@ -204,10 +201,10 @@ class _Search:
         elif symptom.is_fast and _leaves_finite_numbers(*values):
             cause = "non_finite"
         elif symptom.is_explained(sensitivity, step.error):
-            is_tie = jumps(step.op, self.sites[place][1].is_discrete) and error_in < symptom.tolerance
+            is_tie = is_discontinuous(step.op, self.sites[place][1].is_discrete) and error_in < symptom.tolerance
             cause = "tie" if is_tie else "ill_conditioned"
         while cause in ("rounding", "ill_conditioned") and position and MOVING.fullmatch(trace[position].op):
-            position -= 1  # it only brought to light what was computed before it
+            position -= 1  # a movement op only exposes an earlier error
         return Culprit(
             cause=cause,
             remedy="",
@@ -224,11 +221,11 @@ class _Search:
 
 
 def _may_be_inherited(error_out: float, error_in: float, result: Array, *operands: Array) -> bool:
-    """Errors are relative, so they seem to grow where an op keeps the small elements of its operand."""
+    """Errors are relative, so they seem to grow where an op selects the small elements of its operand."""
     sizes = (np.abs(x[np.abs(x) < HUGE]).max(initial=0) for x in operands if x.dtype.kind in "fc")
     return bool(error_out * typical_size(result) < 2 * error_in * max(sizes, default=0))
 
 
 def _leaves_finite_numbers(result: Array, *operands: Array) -> bool:
-    """An operand of -inf does not count: that is a mask, which every mode follows."""
+    """An operand of -inf does not count: it is a mask, which every mode of `numerics` supports."""
     return not np.isfinite(result).all() or not all((np.isfinite(x) | (x == -np.inf)).all() for x in operands)

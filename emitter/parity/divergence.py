@@ -1,7 +1,7 @@
-"""Refuses a diverged checkpoint: weights whose NaN or infinity spoils an output on every sample.
+"""Refuses a diverged checkpoint: weights whose NaN or infinity corrupts an output on every sample.
 
-Its model would match JAX and be useless. Finite weights cost one pass over them. For others, what the program does
-with them tells masks and fill values apart, and JAX then runs with and without their NaN and infinity.
+Such a model would match JAX and be useless. Finite weights cost one scan. For the others, the ops that read them show
+which are masks and fill values, and JAX then runs with and without the remaining NaN and infinity.
 """
 
 import contextlib
@@ -40,11 +40,11 @@ class _Suspect:
 
     @property
     def is_bias(self) -> bool:
-        """Whether it could be a layer's bias or scale. Minus infinity in one only bans a class."""
+        """Whether it could be a layer's bias or scale. Minus infinity in a bias only bans a class."""
         is_vector = sum(size > 1 for size in self.data.shape) <= 1
         return self.in_network and is_vector and bool(self.has_nan or np.isposinf(self.data).any())
 
-    def is_meant(self, readers: set[str]) -> bool:
+    def is_intended(self, readers: set[str]) -> bool:
         """Whether the program holds it as a mask, a fill value, a bound, or a table with missing entries."""
         if "is_finite" in readers or readers <= _BOUNDING | (set() if self.is_bound else {"return"}):
             return True
@@ -60,7 +60,7 @@ class _Suspect:
 
 
 def check(entry: Entry, samples: Sequence[Sample], seconds: float) -> None:
-    """Without samples of the user's, it draws some. Raises `InvalidWeights`."""
+    """Raises `InvalidWeights`. Generates samples if the user gave none."""
     if not entry.obstacles and (suspects := dict(_suspects(entry))):
         with contextlib.suppress(NotRunnable):
             _check(entry, suspects, samples, seconds)
@@ -71,7 +71,7 @@ def _check(
 ) -> None:
     fills = {weight: not np.isfinite(x.data).any() for weight, x in suspects.items()}
     readers = weight_uses.readers(entry.artifact, RULES, fills)
-    suspects = {weight: x for weight, x in suspects.items() if not x.is_meant(readers[weight])}
+    suspects = {weight: x for weight, x in suspects.items() if not x.is_intended(readers[weight])}
     replay = Replay(entry, generation.draw(entry, entry.example, 1), seconds)
     if suspects and (outputs := _always_spoiled(replay, list(suspects), samples)):
         names = [f"{x}{_first_read(replay, weight)}" for weight, x in suspects.items()]
@@ -97,7 +97,7 @@ def _suspects(entry: Entry) -> Iterator[tuple[weight_uses.Weight, _Suspect]]:
 
 
 def _has_non_finite(data: Array) -> bool:
-    """In chunks that stay in the cache."""
+    """Scans in chunks that fit the CPU's cache."""
     if not dtypes.is_float(data.dtype):
         return False
     flat = data.reshape(-1, order="A")
@@ -124,7 +124,7 @@ def _always_spoiled(replay: Replay, weights: Sequence[weight_uses.Weight], sampl
         return {name for name, own in watched.items() if not places.isdisjoint(own)}
 
     def drawn(number: int) -> set[str]:
-        """Positive inputs too, in case the function is not defined on negative ones."""
+        """Also tries positive inputs, in case the function is undefined on negative ones."""
         draws = (generation.draw(entry, sizes[number], number + 1, style) for style in (0, 1))
         return next(filter(None, map(spoiled, draws)), set())
 

@@ -1,4 +1,4 @@
-"""The parity check's judge of a quantized model, which no tolerance on single elements would let pass."""
+"""Judges a quantized model by SNR, top-1 agreement and KL divergence, since elementwise tolerances would fail."""
 
 import dataclasses
 import math
@@ -15,7 +15,7 @@ from jax2tflite.schemas import Comparison, Options
 DEFAULT_SNR = {"float16": 40.0, "int8_weights": 20.0, "int16x8": 20.0, "int8": 15.0, "int4_weights": 10.0, "auto": 20.0}
 DEFAULT_TOP1 = 0.9
 EXACT = 200.0
-"""The ratio in dB that is reported where there is no noise. Its negative is for where there is no signal."""
+"""The SNR in dB that is reported when there is no noise. Its negative is reported when there is no signal."""
 _MASK = np.float32(1e8)
 
 
@@ -29,11 +29,11 @@ class Fidelity:
     logits: Sequence[str] = ()
     """The outputs that have a KL divergence, if they are floats with a last axis."""
     tie_snr: float | None = None
-    """In the place of `min_snr`, for which scores count as tied."""
+    """The SNR that decides which scores count as tied, if it is not `min_snr`."""
 
     @classmethod
     def of(cls, options: Options, outputs: Sequence[Port] = ()) -> Self:
-        """A budget for `auto` in other terms is not to be overruled by the default ratio, nor loosened by it."""
+        """With `auto`, the default SNR must neither override nor loosen a budget in `max_kl` or `min_top1`."""
         default = tie_snr = DEFAULT_SNR[options.quantize]
         if options.quantize == "auto" and (options.max_kl, options.min_top1) != (None, None):
             default = DEFAULT_SNR["int4_weights"]
@@ -53,7 +53,7 @@ class Fidelity:
         return self._scored(result, np.where(np.isfinite(want), got, want) if finite_only else got, want)
 
     def measured(self, name: str, got: Array, want: Array) -> Comparison:
-        """Without the errors of single elements, which take longer."""
+        """Like a call, but skips the elementwise errors, which are slow to compute."""
         result = Comparison(name=name, passed=True, shape=list(want.shape), dtype=want.dtype.name)
         return self._scored(result, np.where(np.isfinite(want), got, want), want) if want.size else result
 
@@ -71,9 +71,9 @@ class Fidelity:
         return result
 
     def _top1(self, got: Array, want: Array) -> float:
-        """Along the last axis. Where JAX's best two are closer than the noise that is allowed, either counts.
+        """Top-1 agreement along the last axis. If JAX's best two scores are tied, either counts.
 
-        So it does where they are closer than the noise that there is, and than one step of 8 bits.
+        Scores are tied if they are closer than the allowed noise, or than both the actual noise and an int8 step.
         """
         chosen = np.take_along_axis(want, got.argmax(-1)[..., None], -1)[..., 0]
         ordinary = np.abs(want) < _MASK
@@ -100,7 +100,7 @@ def divergence(got: Array, want: Array) -> float:
 
 
 def snr(got: Array, want: Array) -> float:
-    """In dB, rounded down. Huge numbers, such as a mask's, would drown the rest, so each is held to the ratio apart."""
+    """In dB, rounded down. Huge numbers such as a mask's would dominate, so they get a separate, relative SNR."""
     got, want = (np.asarray(x, np.result_type(x, np.float64)) for x in (got, want))
     ordinary = np.abs(want) < _MASK
     others = [np.clip(x[~ordinary].real, -HUGE, HUGE) for x in (got, want)]  # kernels clamp infinity
@@ -113,7 +113,7 @@ def snr(got: Array, want: Array) -> float:
 
 
 def shortfall(result: Comparison) -> str:
-    """A clause on what an output falls short in, or an empty string."""
+    """A clause that names the threshold which an output misses, or an empty string."""
     if result.snr is not None and result.min_snr is not None and result.snr < result.min_snr:
         return f"has a signal-to-noise ratio of {result.snr:g} dB, and `min_snr` is {result.min_snr:g}"
     if result.top1 is not None and result.min_top1 is not None and result.top1 < result.min_top1:

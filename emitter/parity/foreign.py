@@ -1,4 +1,4 @@
-"""The ways in which a model from elsewhere differs from its artifact without any op being wrong."""
+"""Finds how another converter's model differs from its artifact with no op at fault: quantization or weights."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -31,10 +31,10 @@ def quantization_of(graphs: ModelFile) -> str | None:
 def lacks_weights(
     model: StoredModel, graphs: ModelFile, program: Program, first_wrong: Value, reads: Sequence[Value]
 ) -> bool:
-    """Whether the layer of that value has numbers which the model does not hold, in any layout.
+    """Whether the layer that computes `first_wrong` has weights which the model does not hold in any layout.
 
-    `reads` are the operands of its op, which may be a loop. A scale may have been folded into the weights. Then that
-    counts only if the model lacks the last layer's too.
+    `reads` are the operands of its op, which may be a loop. If a scale may have been folded into the weights, they
+    count as missing only if the last layer's are missing too.
     """
     own = _weights([*reads, *first_wrong.inputs])
     around = list(_foldable(program, first_wrong))
@@ -67,7 +67,7 @@ def _weights(operands: Iterable[Value]) -> list[Value]:
 
 
 def _holds(model: StoredModel, graphs: ModelFile, weight: Value) -> bool:
-    """Whole, or layer by layer, as an unrolled scan has it."""
+    """Whether the model holds the weight, whole or split by layer as in an unrolled scan."""
 
     def has(numbers: Array) -> bool:
         held = (x for x in _constants(model, graphs) if numbers.size <= x.size <= _MERGED * numbers.size)
@@ -78,12 +78,12 @@ def _holds(model: StoredModel, graphs: ModelFile, weight: Value) -> bool:
 
 
 def _sizes(numbers: Array) -> Array:
-    """In order. Either sign will do, since a subtraction becomes a bias."""
+    """The sorted magnitudes. Signs are ignored, since a subtraction becomes a bias."""
     return np.sort(np.abs(numbers[np.isfinite(numbers)].astype(np.float32)))
 
 
 def _includes(held: Array, sought: Array) -> bool:
-    """Each as often, since any large matrix that was trained in bfloat16 has nearly every number once."""
+    """Multiset inclusion, since a large matrix that was trained in bfloat16 holds nearly every value somewhere."""
     places = np.searchsorted(held, sought) + np.arange(sought.size) - np.searchsorted(sought, sought)
     return bool((places < held.size).all()) and np.array_equal(held[places], sought)
 

@@ -1,4 +1,4 @@
-"""Seeded inputs that make sense for a program."""
+"""Generates seeded inputs that suit what the program does with them."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -16,7 +16,7 @@ Shape = tuple[int, ...]
 
 
 def _definite(random: Random, shape: Shape) -> Array:
-    """Square matrices are symmetric, and so heavy on the diagonal that any factorization is well conditioned."""
+    """Square matrices are symmetric and diagonally dominant, so that any factorization is well-conditioned."""
     x = random.uniform(0.1, 0.9, shape)
     return (x + x.mT) / (2 * shape[-1]) + 2 * np.eye(shape[-1]) if shape[1:] and shape[-1] == shape[-2] else x
 
@@ -30,7 +30,7 @@ STYLES: tuple[Callable[[Random, Shape], Array], ...] = (
     lambda random, shape: random.normal(0, 30, shape),
     lambda random, shape: random.integers(0, 3, shape).astype(float),
 )
-"""Ways to draw floats, in the order in which they are tried until JAX's results are worth comparing with."""
+"""Distributions of floats, in the order in which they are tried until JAX's outputs are finite and not constant."""
 
 
 def planned_sizes(entry: Entry) -> list[Mapping[str, int]]:
@@ -39,15 +39,15 @@ def planned_sizes(entry: Entry) -> list[Mapping[str, int]]:
     if not names:
         return [{}] * (2 if entry.inputs else 1)
     is_large = sum(math.prod(shape_at(port, entry.example)) for port in entry.inputs) > SMALL
-    wishes = (
+    targets = (
         {name: entry.example[name] + step + i % 4 for i, name in enumerate(names)}
         for step in ((1, 2) if is_large or len(names) > 4 else (1, 4, 16))
     )
-    return [_apart(entry.constraints, entry.constraints.near(wish) or entry.example) for wish in wishes]
+    return [_apart(entry.constraints, entry.constraints.near(target) or entry.example) for target in targets]
 
 
 def _apart(constraints: Constraints, sizes: Mapping[str, int]) -> Mapping[str, int]:
-    """The nearest sizes that meet `cache >= tokens` are equal, and at those no earlier row of the cache is read."""
+    """Makes the sizes distinct. The nearest that meet `cache >= tokens` are equal, and would read no earlier row."""
     for name in constraints.names:
         others = {size for other, size in sizes.items() if other != name}
         larger = ({**sizes, name: size} for size in (sizes[name] + 2, sizes[name] + 3, 2 * sizes[name]))
@@ -67,7 +67,7 @@ def draw(entry: Entry, sizes: Mapping[str, int], number: int, style: int = 0) ->
         x = STYLES[style](random, shape)
         if port.dtype.kind == "c":
             return x + 1j * STYLES[style](random, shape) / (1 if style == 0 else 10)
-        is_positive = use.positive or (use.steers_loop and not use.fan_in)  # as a rate or a step size must be
+        is_positive = use.positive or (use.controls_loop and not use.fan_in)  # as a rate or a step size must be
         return abs(x) + 0.1 if is_positive and np.any(x <= 0) else x / math.sqrt(use.fan_in or 1)
 
     inputs = {port.name: as_port(array(port), port) for port in entry.inputs}
@@ -84,12 +84,12 @@ def _integers(random: Random, shape: Shape, port: Port, use: Use, signed: bool) 
         low, high = int(use.is_length and use.limit > 2), max(use.limit - 1, 0)
     elif port.leaf.jax_dtype.startswith("key") or dtypes.bits(port.leaf.dtype) <= 8:
         low, high = least, greatest
-    elif use.steers_loop:
+    elif use.controls_loop:
         low, high = 1, 9
     elif dtypes.is_unsigned(port.dtype) and signed:
         low, high = least, greatest
     else:
         low, high = (-20, 20) if signed else (1, 9)
-    if use.steers_loop and use.limit is not None:
+    if use.controls_loop and use.limit is not None:
         high = min(high, 64)
     return random.integers(max(low, least), min(high, greatest), shape, port.dtype, endpoint=True)

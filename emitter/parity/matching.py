@@ -1,4 +1,4 @@
-"""Looks inside another converter's model, whose tensors can be told only by the numbers that they hold."""
+"""Traces errors in another converter's model, whose tensors can be identified only by their values."""
 
 import contextlib
 import dataclasses
@@ -25,16 +25,16 @@ _SAME = FLOAT32_TOLERANCE / 10
 
 @dataclasses.dataclass(frozen=True)
 class Matcher:
-    """A value that no tensor holds is wrong, or fused away, so this finds only the neighbourhood of a fault."""
+    """A value that no tensor holds is either wrong or fused away, so this locates a bug only approximately."""
 
     replay: Replay
     interpreter: Interpreter
     graphs: ModelFile
     within: Sequence[Call] = ()
-    """The runs of the model's own loops and branches that may stand for those which were entered."""
+    """The calls of the model's loops and branches that may correspond to those which the replay entered."""
 
     def errors(self, operands: Mapping[Place, Sequence[Place]]) -> dict[Place, float]:
-        """Of the values that the model holds, and of the first and the last beyond them that it does not."""
+        """The errors of the values that the model holds, and of the first and last missing values after them."""
         sites, computed = self.replay.sites, self._computed()
         places = [place for place in operands if place in sites and sites[place][1] in computed]
         held = _by_size(self._tensors())
@@ -54,7 +54,7 @@ class Matcher:
         return found | {x: errors[x] for x in ([first, *ends] if first else [])}
 
     def closer(self, places: Sequence[Place]) -> None:
-        """There is no closer look."""
+        """Another converter's model cannot be rebuilt without fusion."""
 
     def lacks_weights(self, place: Place) -> bool:
         program, sites = self.replay.entry.program, self.replay.sites
@@ -62,7 +62,7 @@ class Matcher:
         return foreign.lacks_weights(self.interpreter.model, self.graphs, program, sites[place][1], reads)
 
     def inside(self, index: Index, number: int) -> contextlib.nullcontext["Matcher | None"]:
-        """Any of the model's loops may be that one, if it has come to JAX's state by that trip."""
+        """Any of the model's loops is a candidate if its state at that iteration matches JAX's."""
         replay, variables = self.replay.inside(index, number)
         is_loop = self.replay.sites[index, 0][0].op == "while"
         state = replay.in_jax(list(variables.values())) if variables else []
@@ -70,7 +70,7 @@ class Matcher:
             each
             for call in self._calls
             for op in self.graphs.subgraphs[call.binding.subgraph].operators
-            for each in (self._trip(call, op, number) if is_loop else self._sides(call, op))
+            for each in (self._iteration(call, op, number) if is_loop else self._branches(call, op))
             if _has_state(each, state)
         ]
         matcher = dataclasses.replace(self, replay=replay, within=[*self._calls, *inner])
@@ -80,7 +80,7 @@ class Matcher:
     def _calls(self) -> Sequence[Call]:
         return self.within or [Call(bind(self.interpreter.model, self.replay.entry), self.replay.sample.inputs)]
 
-    def _trip(self, call: Call, op: Any, number: int) -> Iterator[Call]:
+    def _iteration(self, call: Call, op: Any, number: int) -> Iterator[Call]:
         if isinstance(loop := op.builtinOptions, schema.WhileOptionsT):
             state = tensors_of(self.interpreter, *call, op.inputs)
             for _ in range(number):
@@ -88,15 +88,15 @@ class Matcher:
                     state = Call.of(self.graphs, loop.bodySubgraphIndex, state).results(self.interpreter)
             yield Call.of(self.graphs, loop.bodySubgraphIndex, state)
 
-    def _sides(self, call: Call, op: Any) -> Iterator[Call]:
-        """The one that is taken, and in that likewise, as a `switch` is one IF inside another."""
+    def _branches(self, call: Call, op: Any) -> Iterator[Call]:
+        """The branch that is taken, and recursively those inside it, since a `switch` becomes nested IFs."""
         if isinstance(branch := op.builtinOptions, schema.IfOptionsT):
-            yield (side := Call.of_branch(self.graphs, branch, tensors_of(self.interpreter, *call, op.inputs)))
-            for inner in self.graphs.subgraphs[side.binding.subgraph].operators:
-                yield from self._sides(side, inner)
+            yield (taken := Call.of_branch(self.graphs, branch, tensors_of(self.interpreter, *call, op.inputs)))
+            for inner in self.graphs.subgraphs[taken.binding.subgraph].operators:
+                yield from self._branches(taken, inner)
 
     def _computed(self) -> set[Value]:
-        """What depends on the inputs. A converter may have folded all else."""
+        """The values that depend on the inputs. A converter may have folded all others."""
         program = self.replay.entry.program
         computed = set(program.inputs.values())
         for node in program.values:
@@ -117,7 +117,7 @@ def _computes(op: str) -> bool:
 
 
 def _has_state(call: Call, state: Iterable[Array]) -> bool:
-    """A converter may count the trips in another way, or carry less."""
+    """Compares only floats, since a converter may count iterations differently or carry less state."""
     held = _by_size(x for x in call.inputs.values() if x.dtype.kind == "f")
     sought = (x for x in state if x.dtype.kind not in "biu" and x.size in held)
     return all(any(distance(got, _profile(x)) < _SAME for got in held[x.size]) for x in sought)
@@ -131,6 +131,6 @@ def _by_size(tensors: Iterable[Array]) -> dict[int, list[Array]]:
 
 
 def _profile(x: Array) -> Array:
-    """The same whatever the layout."""
+    """Quantiles of the values, which do not depend on the layout."""
     ordered = np.sort(x.real.astype(np.float64), axis=None)
     return ordered[np.linspace(0, x.size - 1, min(x.size, _QUANTILES)).astype(int)]

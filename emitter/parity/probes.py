@@ -1,4 +1,4 @@
-"""Variations on an ordinary sample that try a program's edges."""
+"""Probes: variations of an ordinary sample that test a program's edge cases."""
 
 import dataclasses
 import itertools
@@ -23,7 +23,7 @@ _OCTAVES, _GOLDEN_RATIO = range(-20, 14), (1 + math.sqrt(5)) / 2
 @dataclasses.dataclass(frozen=True)
 class _Input:
     x: Array
-    """In the ordinary sample."""
+    """The input's value in the ordinary sample."""
     port: Port
     use: Use
     thresholds: Sequence[float]
@@ -46,12 +46,12 @@ Variation = tuple[str, Vary, float]
 
 
 def of_values(entry: Entry, ordinary: Sample, keeps_nan: bool) -> Iterator[Sample]:
-    """The most telling first, since a large model gets only some. No two are the same."""
+    """Distinct probes, the most informative first, since a large model gets only the first few."""
     return _varied(entry, ordinary, partial(_variations, keeps_nan=keeps_nan))
 
 
 def of_finer_values(entry: Entry, ordinary: Sample, keeps_nan: bool) -> Iterator[Sample]:
-    """More, for a program that is cheap to run."""
+    """Additional probes, for a program that is cheap to run."""
     return _varied(entry, ordinary, partial(_finer_variations, keeps_nan=keeps_nan))
 
 
@@ -127,14 +127,14 @@ def _zeros(each: _Input) -> Array:
 
 
 def _zero_row(each: _Input) -> Array:
-    """The last one, as padding has it."""
+    """Zeroes the last row, as padding does."""
     result = each.x.copy()
     result[(-1,) * max(result.ndim - 1, min(result.ndim, 1))] = 0
     return result if result.ndim or each.is_float else each.x
 
 
 def _masked_row(each: _Input) -> Array | None:
-    """A length masks too."""
+    """A length of 0 masks a row too."""
     if each.use.is_length or (each.is_mask and not each.is_float):
         return _zero_row(each) if each.x.ndim else _zeros(each)
     return None
@@ -148,7 +148,7 @@ def _scaled(scale: float, each: _Input) -> Array | None:
 
 
 def _in_octave(least: float, each: _Input) -> Array | None:
-    """The signs stay. Sizes spread evenly over the octave, and are within a tenth of each other at one position."""
+    """Keeps the signs. Magnitudes spread evenly over the octave, and differ by at most 10% between inputs."""
     if not each.is_float or each.is_weight or each.is_mask:
         return None
     spread = (0.7 + np.arange(each.x.size).reshape(each.x.shape) * _GOLDEN_RATIO) % 1
@@ -161,7 +161,7 @@ def _negative(each: _Input) -> Array | None:
 
 
 def _large_integers(each: _Input) -> Array | None:
-    if each.is_float or each.is_mask or each.use.limit is not None or each.use.steers_loop:
+    if each.is_float or each.is_mask or each.use.limit is not None or each.use.controls_loop:
         return None
     least, greatest = dtypes.limits(each.port.leaf.dtype)
     drawn = np.asarray(each.random.integers(least, greatest, each.x.shape, each.x.dtype, endpoint=True))
@@ -169,7 +169,7 @@ def _large_integers(each: _Input) -> Array | None:
 
 
 def _other_integers(number: int, each: _Input) -> Array | None:
-    """Of either sign. A few integers meet few of a program's cases in one draw."""
+    """Redraws small integer inputs with both signs, since one draw of a few integers covers few cases."""
     if each.is_float or each.is_mask or each.x.size > _FEW_INTEGERS:
         return None
     least, greatest = dtypes.limits(each.port.leaf.dtype)
@@ -179,7 +179,7 @@ def _other_integers(number: int, each: _Input) -> Array | None:
 
 
 def _ties(each: _Input) -> Array | None:
-    """Few values, among them halves for rounding to break."""
+    """Few distinct values, including halves, which are ties for rounding."""
     if each.is_mask or each.is_weight:
         return None
     return np.asarray(each.random.choice([-1.5, -0.5, 0.5, 1, 2.5], each.x.shape) if each.is_float else each.x % 2)
@@ -220,13 +220,13 @@ def _from_the_end(each: _Input) -> Array | None:
 
 
 def _far_out_of_range(each: _Input) -> Array | None:
-    if each.use.limit is None or each.x.dtype.kind not in "iu" or each.use.steers_loop:
+    if each.use.limit is None or each.x.dtype.kind not in "iu" or each.use.controls_loop:
         return None
     return _sprinkled(each.x, np.array(dtypes.limits(each.port.leaf.dtype)[::-1], each.x.dtype))
 
 
 def _non_finite(values: Sequence[float], each: _Input) -> Array | None:
-    is_free = each.x.dtype.kind == "f" and not each.is_weight and not each.use.steers_loop
+    is_free = each.x.dtype.kind == "f" and not each.is_weight and not each.use.controls_loop
     return _sprinkled(each.x, np.array(values)) if is_free else None
 
 
@@ -244,7 +244,7 @@ def _sprinkled(x: Array, values: Array) -> Array:
 
 
 def of_sizes(entry: Entry, ordinary: Sequence[Sample]) -> Iterator[Sample]:
-    """The sizes at which something is only just empty, the smallest that JAX allows, and the least with none empty."""
+    """Boundary sizes: the largest at which each value is empty, the smallest allowed, and the smallest non-empty."""
     constraints, seen = entry.constraints, [sample.sizes for sample in ordinary]
     lengths = {size for x in entry.program.values for size in x.shape if dims.is_symbolic(size)}
     lengths = {size for size in lengths if set(dims.variables(size)) <= set(constraints.names)}

@@ -1,4 +1,4 @@
-"""The trial of a quantized model, and what to tell its user when it fails."""
+"""The parity check of a quantized model, and the remedy to suggest when it fails."""
 
 import math
 from collections import defaultdict
@@ -70,7 +70,7 @@ def has_int4(options: Options, report: Report) -> bool:
 
 
 def _pool(checks: Sequence[Check], held_out: Sequence[str]) -> None:
-    """Each mean is taken over all samples and over those held out, and the worse holds."""
+    """Averages each measure over all samples and over the held-out ones, and keeps the worse mean."""
     for measure, worse in (("top1", min), ("kl", max)):
         every, unseen = defaultdict(list), defaultdict[str, list[float]](list)
         scored = [(check, x) for check in checks for x in check.outputs if getattr(x, measure) is not None]
@@ -88,7 +88,7 @@ def _pool(checks: Sequence[Check], held_out: Sequence[str]) -> None:
 
 
 def passed(checks: Sequence[Check], summary: str) -> str:
-    """In the place of the float model's `summary`, if there is anything to say of noise."""
+    """The summary of a passing quantized model, or the float model's `summary` if no noise was measured."""
     outputs = [output for check in checks if check.decisive for output in check.outputs]
     snr, least = min(((x.snr, x.min_snr) for x in outputs if x.snr is not None), default=(math.nan, None))
     top1 = min((x.top1 for x in outputs if x.top1 is not None), default=None)

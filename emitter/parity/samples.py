@@ -1,4 +1,4 @@
-"""Inputs for one signature, and how the user's own are read."""
+"""Samples, which are the inputs of one signature, and the reading of the user's sample files."""
 
 import dataclasses
 import zipfile
@@ -28,14 +28,14 @@ class Sample:
     inputs: Mapping[str, Array]
     """By name, in the model's types."""
     sizes: Mapping[str, int]
-    """Of the symbolic dimensions."""
+    """The sizes of the symbolic dimensions."""
     expected: Mapping[str, Array] = dataclasses.field(default_factory=dict)
     """The outputs that the user gave, which replace the reference's."""
     scale: float = 1
-    """Of a probe's floats, beside ordinary ones."""
+    """The magnitude of a probe's floats, relative to an ordinary sample's."""
 
 
-class _Misfit(Exception):
+class _Mismatch(Exception):
     """The arrays are not inputs of a signature."""
 
 
@@ -47,14 +47,14 @@ def read_samples(paths: Sequence[Path], entries: Sequence[Entry], limits: Limits
         name = f"sample {number}"
         arrays = _read(path, name, room, limits)
         room -= sum(array.nbytes for array in arrays.values())
-        misfits = []
+        mismatches = []
         for entry in entries:
             try:
                 samples[entry.name] += [_fitted(*each, entry) for each in _unstacked(name, arrays, entry)]
-            except _Misfit as misfit:
-                misfits.append(f"For {entry.name}: {misfit}" if len(entries) > 1 else str(misfit))
-        if len(misfits) == len(entries):
-            raise InvalidSamples(f"{name.capitalize()} does not fit the artifact. {' '.join(misfits)}")
+            except _Mismatch as mismatch:
+                mismatches.append(f"For {entry.name}: {mismatch}" if len(entries) > 1 else str(mismatch))
+        if len(mismatches) == len(entries):
+            raise InvalidSamples(f"{name.capitalize()} does not fit the artifact. {' '.join(mismatches)}")
     return samples
 
 
@@ -78,7 +78,7 @@ def is_zero(port: Port, samples: Sequence[Mapping[str, Array]]) -> bool:
 
 
 def as_port(array: Array, port: Port) -> Array:
-    """Rounded to the artifact's type, so that the model and JAX get the same numbers, and held in the model's."""
+    """Rounds to the artifact's type, so that the model and JAX get equal numbers, then casts to the model's."""
     with np.errstate(all="ignore"):
         return np.asarray(np.asarray(array).astype(port.leaf.dtype, copy=False), port.dtype, order="C")
 
@@ -161,30 +161,30 @@ def _is_pinned_batch(port: Port) -> bool:
 
 def _fitted(name: str, arrays: Mapping[str, Array], entry: Entry) -> Sample:
     keys = _keys(arrays, entry)
-    others = arrays.keys() - keys.values()  # an input's own name may begin like an answer's
-    answers = {port.name: EXPECTED + port.name for port in entry.outputs if EXPECTED + port.name in others}
+    others = arrays.keys() - keys.values()  # an input's own name may start with `expected_`
+    expected_keys = {port.name: EXPECTED + port.name for port in entry.outputs if EXPECTED + port.name in others}
     missing = [port for port, key in keys.items() if key not in arrays]
-    spare = [key for key in arrays if key not in (*keys.values(), *answers.values())]
+    spare = [key for key in arrays if key not in (*keys.values(), *expected_keys.values())]
     if missing or spare:
-        raise _Misfit(_wrong_keys(missing, spare, entry))
+        raise _Mismatch(_wrong_keys(missing, spare, entry))
     given = [(port, arrays[keys[port.name]]) for port in entry.inputs]
-    wanted = [(port, arrays[answers[port.name]]) for port in entry.outputs if port.name in answers]
+    wanted = [(port, arrays[expected_keys[port.name]]) for port in entry.outputs if port.name in expected_keys]
     sizes = _sizes(given, entry)
     for port, array in given + wanted:
         if array.shape != shape_at(port, sizes):
-            raise _Misfit(_wrong_shape(port, array, sizes))
+            raise _Mismatch(_wrong_shape(port, array, sizes))
     if violated := entry.constraints.violated(sizes):
-        raise _Misfit(f"Its sizes, {spelled_sizes(sizes)}, break a constraint. {violated[0]}")
+        raise _Mismatch(f"Its sizes, {spelled_sizes(sizes)}, break a constraint. {violated[0]}")
     inputs, expected = ({port.name: _converted(array, port) for port, array in side} for side in (given, wanted))
     return Sample(name, "user", inputs, sizes, expected)
 
 
 def _wrong_keys(missing: Sequence[str], spare: Sequence[str], entry: Entry) -> str:
-    faults = [f"It lacks {listed(missing)}."] if missing else []
-    faults += [f"There is no input or output for {listed(spare)}."] if spare else []
+    problems = [f"It lacks {listed(missing)}."] if missing else []
+    problems += [f"There is no input or output for {listed(spare)}."] if spare else []
     inputs, outputs = (listed([port.name for port in side]) for side in (entry.inputs, entry.outputs))
     return (
-        f"{' '.join(faults)} Give each input by name ({inputs}) or by position (arr_0, ...), "
+        f"{' '.join(problems)} Give each input by name ({inputs}) or by position (arr_0, ...), "
         f"and any output ({outputs}) as {EXPECTED}NAME."
     )
 
@@ -198,22 +198,22 @@ def _wrong_shape(port: Port, array: Array, sizes: Mapping[str, int]) -> str:
 def _sizes(given: Sequence[tuple[Port, Array]], entry: Entry) -> dict[str, int]:
     for port, array in given:
         if array.ndim != len(port.shape):
-            raise _Misfit(_wrong_shape(port, array, {}))
+            raise _Mismatch(_wrong_shape(port, array, {}))
     return entry.sizes_of([array for _, array in given])
 
 
 def _converted(array: Array, port: Port) -> Array:
-    """Any type will do that means the same numbers, as NumPy's default float64 and int64 do."""
+    """Accepts any type that represents the same numbers, such as NumPy's default float64 and int64."""
     own = port.leaf.dtype
     if array.dtype == dtypes.BF16:
         array = array.astype(np.float32)
     elif array.dtype == "V1" and own.kind in "Vf" and own.itemsize == 1:
         array = array.view(own)  # NumPy saves every type of 8 bits or fewer as one anonymous byte
     elif array.dtype.kind not in ("biufc" if dtypes.is_complex(own) else "biuf"):
-        raise _Misfit(f"{port.name} is {array.dtype}, and the artifact wants {own}.")
+        raise _Mismatch(f"{port.name} is {array.dtype}, and the artifact wants {own}.")
     converted = as_port(array, port)
     if converted.dtype.kind in "biu" and not np.array_equal(converted, array):
-        raise _Misfit(f"{port.name} is {array.dtype}, with values that the artifact's {own} cannot hold.")
+        raise _Mismatch(f"{port.name} is {array.dtype}, with values that the artifact's {own} cannot hold.")
     return converted
 
 

@@ -9,11 +9,11 @@ from typing import Self
 
 from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.frontend.ports import with_roles
-from jax2tflite.emitter.parity import conditions, culprit, divergence, quantized, wording
+from jax2tflite.emitter.parity import conditions, culprit, divergence, messages, quantized
 from jax2tflite.emitter.parity.cases import Cases
 from jax2tflite.emitter.parity.comparison import Closeness
+from jax2tflite.emitter.parity.conditioning import Conditioning
 from jax2tflite.emitter.parity.samples import Sample, is_zero, read_samples, write_sample
-from jax2tflite.emitter.parity.steadiness import Steadiness
 from jax2tflite.emitter.parity.tracing import Replay, Tracer
 from jax2tflite.emitter.parity.trial import Trial
 from jax2tflite.emitter.runtimes import Interpreter, Runtime, RuntimeMissing
@@ -38,7 +38,7 @@ class Session:
         self._cases: list[Cases] = []
         self._gathering: list[Future[None]] = []
         self.samples: dict[str, list[Sample]] = {}
-        """The user's, by signature."""
+        """The user's samples, by signature."""
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -58,16 +58,14 @@ class Session:
         for entry in entries:
             divergence.check(entry, self.samples.get(entry.name, []), self.limits.run_seconds)
         if self.is_on:
-            given, keeps_nan = self.samples, self.options.keeps_nan
+            given, keeps_nan, is_float = self.samples, self.options.keeps_nan, self.options.quantize == "none"
             self._cases = [Cases(entry, given[entry.name], keeps_nan, self.limits.run_seconds) for entry in entries]
             background = self.stack.enter_context(ThreadPoolExecutor(1))
-            self._gathering = [
-                background.submit(cases.gather, self.options.quantize == "none") for cases in self._cases
-            ]
+            self._gathering = [background.submit(cases.gather, is_float) for cases in self._cases]
         return entries
 
     def cases(self) -> list[Cases]:
-        """Those of each signature, once JAX has given their results."""
+        """The cases of each signature. Waits until JAX has computed their outputs."""
         for each in self._gathering:
             each.result()
         return self._cases
@@ -91,41 +89,40 @@ class Session:
         ]
         working, missing = _run(trials, runtimes)
         report.runtimes = {runtime.name: runtime.description for runtime in working}
-        doubts = [cases.unverified for cases in self._cases if cases.unverified] + missing
+        gaps = [cases.unverified for cases in self._cases if cases.unverified] + missing
         failure = next((found for trial in trials if (found := trial.worst_failure(working))), None)
         report.checks = [check for trial in trials for check in trial.checks]
         report.notes += [note for cases, trial in zip(self._cases, trials) for note in cases.notes + trial.notes]
         report.untried = [
             x for cases, trial in zip(self._cases, trials) for x in conditions.untried(cases, trial.compared)
         ]
-        report.notes += (
-            [] if failure else wording.advice(report.checks, report.runtimes) + wording.untried(report.untried)
-        )
+        if not failure:
+            report.notes += messages.advice(report.checks, report.runtimes) + messages.untried(report.untried)
 
         if failure:
             check, case, report.culprit = failure
             report.verdict = "fail"
-            report.summary = wording.failed(check, report, any(cases.reference.has_loop for cases in self._cases))
+            report.summary = messages.failed(check, report, any(cases.reference.has_loop for cases in self._cases))
             if self.failing_inputs:
                 write_sample(case.sample, self.failing_inputs)
-        elif doubts or not all(any(x.decisive and x.status == "pass" for x in trial.checks) for trial in trials):
-            report.verdict, report.summary = "unverified", next(iter(doubts), wording.NOTHING_COMPARED)
+        elif gaps or not all(any(x.decisive and x.status == "pass" for x in trial.checks) for trial in trials):
+            report.verdict, report.summary = "unverified", next(iter(gaps), messages.NOTHING_COMPARED)
         else:
-            report.verdict, report.summary = "pass", quantized.passed(report.checks, wording.passed(report.checks))
+            report.verdict, report.summary = "pass", quantized.passed(report.checks, messages.passed(report.checks))
 
     def _float_trial(self, cases: Cases, tracers: Tracers | None, quantized_as: str | None) -> Trial:
         seconds = self.limits.run_seconds
 
         def diagnose(failure: culprit.Failure, runtime: Runtime) -> Culprit:
             if quantized_as:
-                remedy = wording.quantized(quantized_as)
+                remedy = messages.quantized(quantized_as)
                 return Culprit(cause="quantization", remedy=remedy, output=failure.comparison.name)
             replay = Replay(failure.entry, failure.case.sample, seconds)
             tracer = tracers(replay, runtime) if tracers and isinstance(runtime, Interpreter) else None
             return culprit.diagnose(failure, cases.reference, tracer, self.options)
 
         judge = Closeness.of(cases.entry, self.options)
-        return Trial(cases, judge, diagnose, self.options.keeps_nan, Steadiness(cases, seconds))
+        return Trial(cases, judge, diagnose, self.options.keeps_nan, Conditioning(cases, seconds))
 
 
 def _run(trials: Sequence[Trial], runtimes: Sequence[Runtime]) -> tuple[list[Runtime], list[str]]:
@@ -137,7 +134,7 @@ def _run(trials: Sequence[Trial], runtimes: Sequence[Runtime]) -> tuple[list[Run
                 trial.run(runtime, probing=runtime is runtimes[0])
             working.append(runtime)
         except RuntimeMissing as reason:
-            missing.append(wording.could_not_run(reason, reason.remedy))
+            missing.append(messages.could_not_run(reason, reason.remedy))
         if any(check.status == "hang" and check.decisive for trial in trials for check in trial.checks):
             break  # the verdict is settled, and each further runtime would take as long
     return working, missing

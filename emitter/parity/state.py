@@ -17,15 +17,15 @@ STEPS = 8
 
 
 def inputs_of_a_stream(entry: Entry, states: Sequence[State], samples: Sequence[Sample], number: int) -> list[Sample]:
-    """The steps, from the user's samples in turn or else drawn, with positions that count up. The state is empty."""
+    """A stream's steps: the user's samples in turn, or generated ones with increasing positions. State is zero."""
     if samples:
         alike = [x for x in samples if x.sizes == samples[0].sizes]
         steps = list(itertools.islice(itertools.cycle(alike), STEPS))
     else:
         grown = dims.variables(*(size for x in states for size in x.given.shape))
         data = dims.variables(*(n for x in entry.inputs if x not in dict(states) for n in x.shape))
-        wish = {name: STEPS * 2 if name in grown and name not in data else 2 for name in entry.constraints.names}
-        sizes = entry.constraints.near(wish) or entry.example
+        target = {name: STEPS * 2 if name in grown and name not in data else 2 for name in entry.constraints.names}
+        sizes = entry.constraints.near(target) or entry.example
         steps = [_in_order(generation.draw(entry, sizes, 100 * number + i), i, entry) for i in range(STEPS)]
     empty = {x.given.name: np.zeros_like(steps[0].inputs[x.given.name]) for x in states}
     name = f"step {STEPS} of stream {number}"
@@ -43,7 +43,7 @@ def _in_order(sample: Sample, step: int, entry: Entry) -> Sample:
 
 
 def fed_back(states: Sequence[State], steps: Sequence[Sample], run: Callable[[Sample], Mapping[str, Array]]) -> Sample:
-    """The last step, with the state that the others lead to."""
+    """The last step, with the state that running the earlier steps produces."""
     sample = steps[0]
     for following in steps[1:]:
         results = run(sample)

@@ -1,4 +1,4 @@
-"""The numbers at which an input makes a program change its course, or meet a pole."""
+"""Finds the input values at which a program changes branch or hits a pole."""
 
 import math
 from collections import defaultdict
@@ -22,7 +22,7 @@ Mark = tuple[Value, float]
 
 
 def thresholds_of(program: Program) -> dict[str, list[float]]:
-    """By input. Each constant is followed back from the op that meets it, through the ops that can be undone."""
+    """By input. Each constant is propagated back from the op that reads it, through invertible ops."""
     graph, found = Graph(program), defaultdict[Value, list[float]](list)
     pending = [mark for node in reversed(graph.nodes) for mark in _marks(node)]
     while pending:
@@ -57,7 +57,7 @@ def _numbers(x: Value) -> list[float]:
 
 
 def _undone(node: Value, number: float, graph: Graph) -> list[Mark]:
-    """What its operands may be, for the value to be that number."""
+    """The operand values for which the node equals `number`."""
     if node.dtype.kind == "b":
         return []
     match node:

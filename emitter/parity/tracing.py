@@ -1,4 +1,4 @@
-"""Looks inside a model: how far each of its values is from the same value in JAX."""
+"""Traces errors inside a model: how far each intermediate value is from the same value in JAX."""
 
 import contextlib
 import dataclasses
@@ -39,7 +39,7 @@ class Build:
 
     file: ModelFile
     programs: Mapping[str, Program]
-    """By signature, as they were emitted."""
+    """The programs that were emitted, by signature."""
     rebuild: Callable[[Entry], "Build"]
     """Compiles another imported program in the same way."""
 
@@ -51,7 +51,7 @@ def sites_of(program: Program) -> dict[Place, tuple[Site, Value]]:
 
 @dataclasses.dataclass(frozen=True)
 class Replay:
-    """Runs a sample in JAX again, for values other than the outputs."""
+    """Reruns a sample in JAX to get intermediate values."""
 
     entry: Entry
     sample: Sample
@@ -70,15 +70,15 @@ class Replay:
         return Reference(self.entry, self.seconds, places, self.entered)
 
     def in_jax(self, places: Sequence[Place]) -> list[Array]:
-        """Op by op, as the model computes them, so that a tie which `jit` breaks otherwise misleads nobody."""
-        return self.tapped(places).shaken(self.sample, 0)
+        """Runs op by op, as the model does, so that a tie which `jit` breaks differently does not mislead."""
+        return self.tapped(places).perturbed(self.sample, 0)
 
     def batches(self, places: Sequence[Place]) -> Iterator[list[Place]]:
         sizes = {"unknown": 1, **self.sample.sizes}
         return batches({x: dims.evaluate(self.sites[x][1].size, sizes) for x in places})
 
     def inside(self, index: Index, number: int) -> tuple["Replay", dict[str, Place]]:
-        """With that trip of a loop, or side of a branch, as its program; and the inputs that a loop's state adds."""
+        """A replay of one loop iteration or one branch, and the inputs that the loop's state adds."""
         entry, entered = self.entry, {**self.entered, index: number}
         region = (*index, 1 if self.sites[index, 0][0].op == "while" else number)
         variables = {
@@ -106,16 +106,16 @@ class Tracer(Protocol):
     def replay(self) -> Replay: ...
 
     def errors(self, operands: Mapping[Place, Sequence[Place]]) -> dict[Place, float]:
-        """Of those values that can be seen in the model. They come in order, each with those that its op reads."""
+        """The errors of the values that the model exposes. `operands` is in program order."""
 
     def closer(self, places: Sequence[Place]) -> dict[Place, float] | None:
         """The errors of values that the model has fused away, if they can be had."""
 
     def lacks_weights(self, place: Place) -> bool:
-        """Whether the model was made with other weights than that value is."""
+        """Whether the model lacks the weights that this value is computed from."""
 
     def inside(self, index: Index, number: int) -> contextlib.AbstractContextManager["Tracer | None"]:
-        """For that trip of a loop, or that side of a branch, if it can be looked into."""
+        """A tracer for one loop iteration or one branch, or None if it cannot be traced."""
 
 
 class Call(NamedTuple):
@@ -132,7 +132,7 @@ class Call(NamedTuple):
 
     @classmethod
     def of_branch(cls, model: ModelFile, options: Any, operands: Sequence[Array]) -> "Call":
-        """The side that an IF takes."""
+        """The branch that an IF takes."""
         test, *given = operands
         return cls.of(model, options.thenSubgraphIndex if test.all() else options.elseSubgraphIndex, given)
 
@@ -154,20 +154,20 @@ def tensors_of(
 
 
 def batches(sizes: Mapping[Key, int]) -> Iterator[list[Key]]:
-    """All of a large model's values, twice over, would not fit in memory."""
+    """Splits the values into batches, since two copies of all of a large model's would not fit in memory."""
     totals = dict(zip(sizes, itertools.accumulate(sizes.values())))
     return (list(batch) for _, batch in itertools.groupby(sizes, lambda key: totals[key] // _ELEMENTS_AT_ONCE))
 
 
 @dataclasses.dataclass(frozen=True)
 class BuildTracer:
-    """For a model of our own, whose tensors know the values that they hold."""
+    """Traces a model that was converted here, for which it is known which tensor holds which value."""
 
     replay: Replay
     interpreter: Interpreter
     build: Build
     state: Mapping[str, Array] = dataclasses.field(default_factory=dict)
-    """That of the loops that were entered, as JAX has it. The model takes it as further inputs."""
+    """JAX's state of the loops that were entered. The model takes it as additional inputs."""
 
     def errors(self, operands: Mapping[Place, Sequence[Place]]) -> dict[Place, float]:
         entry, model = _with_ports(self.replay.entry), self.build.file
@@ -213,7 +213,7 @@ class BuildTracer:
     def _built(self, entry: Entry) -> Iterator[tuple[Interpreter, Build] | None]:
         try:
             build = self.build.rebuild(entry)
-        except (Unsupported, BrokenGraph):  # not every value may be an output, and the fault may be a pass's
+        except (Unsupported, BrokenGraph):  # not every value can be an output, and the bug may be in a pass
             yield None
             return
         with scratch_folder() as folder:
@@ -230,7 +230,7 @@ def _as_outputs(values: Sequence[Value]) -> dict[str, Value]:
 
 
 def _with_ports(entry: Entry) -> Entry:
-    """The entry as the model of its program has it, where that is a part of the function."""
+    """The entry with ports that match its program, which may be only a part of the function."""
 
     def ports(values: Mapping[str, Value], own: Sequence[Port]) -> list[Port]:
         known, path = {port.name: port for port in own}, entry.outputs[0].leaf.path

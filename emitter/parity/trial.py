@@ -1,4 +1,4 @@
-"""Holds a model to the cases of one signature, on each runtime."""
+"""Runs a model on the cases of one signature, on each runtime, and compares the outputs."""
 
 import dataclasses
 import itertools
@@ -8,11 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from jax2tflite.emitter.ir import Array
-from jax2tflite.emitter.parity import state, wording
+from jax2tflite.emitter.parity import messages, state
 from jax2tflite.emitter.parity.cases import Case, Cases
 from jax2tflite.emitter.parity.comparison import Judge
+from jax2tflite.emitter.parity.conditioning import Conditioning, Review
 from jax2tflite.emitter.parity.culprit import Failure
-from jax2tflite.emitter.parity.steadiness import Review, Steadiness
 from jax2tflite.emitter.runtimes import RunFailed, Runtime
 from jax2tflite.schemas import Check, Comparison, Culprit
 
@@ -23,11 +23,11 @@ _REDRAWS = 3
 
 class Trial:
     def __init__(
-        self, cases: Cases, judge: Judge, diagnose: Diagnose, keeps_nan: bool, steadiness: Steadiness | None = None
+        self, cases: Cases, judge: Judge, diagnose: Diagnose, keeps_nan: bool, conditioning: Conditioning | None = None
     ) -> None:
-        """With `keeps_nan`, NaN and infinity must match too. Without `steadiness`, the judge has the last word."""
+        """With `keeps_nan`, NaN and infinity must match too. Without `conditioning`, no difference is excused."""
         self._cases, self._judge, self._diagnose, self._keeps_nan = cases, judge, diagnose, keeps_nan
-        self._steadiness = steadiness
+        self._conditioning = conditioning
         self.checks: list[Check] = []
         self.notes: list[str] = []
         self._failures: list[tuple[Check, Case, Runtime, Failure | None]] = []
@@ -37,7 +37,7 @@ class Trial:
 
     @property
     def compared(self) -> list[Case]:
-        """Those that count towards the verdict."""
+        """The cases that count towards the verdict."""
         return [case for check, case in self._ran if check.decisive and check.status != "inconclusive"]
 
     def run(self, runtime: Runtime, *, probing: bool) -> None:
@@ -46,9 +46,9 @@ class Trial:
                 return
 
     def worst_failure(self, runtimes: Sequence[Runtime]) -> tuple[Check, Case, Culprit | None] | None:
-        """The worst of a sample, or else of a probe.
+        """The worst failure on a sample, or else on a probe.
 
-        A generated sample that fails through no fault of the model's gives way to another draw.
+        A generated sample whose failure is not the model's fault is replaced by a new draw.
         """
         redraws = _REDRAWS * len(self._cases.ordinary)
         while self._failures:
@@ -56,30 +56,30 @@ class Trial:
                 self._failures, key=lambda x: (x[0].origin != "probe", _severity(x[0].outputs))
             )
             may_redraw = check.origin == "generated" and redraws
-            excuse = "JAX itself is unstable on it" if failure and failure.is_unsteady else None
+            excuse = "it is ill-conditioned in JAX itself" if failure and failure.is_ill_conditioned else None
             if not (may_redraw and excuse and self._redrawn(case, excuse, runtimes)):
-                culprit = self._diagnose(self._with_room_for_all(failure), runtime) if failure else None
+                culprit = self._diagnose(self._with_widest_rtol(failure), runtime) if failure else None
                 cause = culprit and culprit.cause
                 if culprit and cause == "tie":
-                    self._call_a_tie(case, f"{culprit.op}, {culprit.source}")
+                    self._accept_tie(case, f"{culprit.op}, {culprit.source}")
                     continue
-                excuse = self._beyond_the_promise(case, runtime) if may_redraw and cause == "non_finite" else None
+                excuse = self._out_of_range(case, runtime) if may_redraw and cause == "non_finite" else None
                 if not (excuse and self._redrawn(case, excuse, runtimes)):
                     return check, case, culprit
             redraws -= 1
         return None
 
-    def _with_room_for_all(self, failure: Failure) -> Failure:
-        """So that the tolerance which the remedy offers passes every check."""
+    def _with_widest_rtol(self, failure: Failure) -> Failure:
+        """Widens the failure's `passing_rtol`, so that the suggested tolerance passes every check."""
         widest = max(_severity(check.outputs) for check, *_ in self._failures)
         if failure.comparison.passing_rtol is None or widest == math.inf:
             return failure
         return dataclasses.replace(failure, comparison=failure.comparison.model_copy(update={"passing_rtol": widest}))
 
-    def _beyond_the_promise(self, case: Case, runtime: Runtime) -> str | None:
+    def _out_of_range(self, case: Case, runtime: Runtime) -> str | None:
         if not runtime.keeps_infinity:
             return "NaN or infinity arises in JAX"
-        return self._steadiness.excess(case, self._keeps_nan) if self._steadiness else None
+        return self._conditioning.out_of_range(case, self._keeps_nan) if self._conditioning else None
 
     def _redrawn(self, case: Case, excuse: str, runtimes: Sequence[Runtime]) -> bool:
         if other := self._cases.another(case, next(self._numbers)):
@@ -91,13 +91,13 @@ class Trial:
                 self._check(other, runtime)
         return other is not None
 
-    def _call_a_tie(self, case: Case, place: str | None) -> None:
+    def _accept_tie(self, case: Case, place: str | None) -> None:
         """Passes those failures of the case that the tie explains."""
         if not self._has_tie:
-            self.notes.append(wording.tie(case.sample.name, place))
+            self.notes.append(messages.tie(case.sample.name, place))
         self._has_tie = True
-        for check in (x for x, own, _, failure in self._failures if own is case and failure and failure.is_unsteady):
-            check.status, check.detail = "pass", wording.AT_A_TIE
+        for check in (x for x, own, _, why in self._failures if own is case and why and why.is_ill_conditioned):
+            check.status, check.detail = "pass", messages.AT_A_TIE
             for output in check.outputs:
                 output.passed, output.excused, output.outside = True, output.excused + output.outside, 0
         self._failures = [each for each in self._failures if each[0].failed]
@@ -111,13 +111,9 @@ class Trial:
                 failure = self._on_its_own_state(check, case, runtime)
         except RunFailed as reason:
             check.status, check.detail = reason.status, f"the model {reason}"
-        if (
-            check.failed
-            and check.decisive
-            and sample.origin == "probe"
-            and (doubt := self._doubt(check, case, runtime, got))
-        ):
-            check.decisive, check.detail = False, f"{check.detail}, but {doubt}"
+        is_failed_probe = check.failed and check.decisive and sample.origin == "probe"
+        if is_failed_probe and (excuse := self._excuse(check, case, runtime, got)):
+            check.decisive, check.detail = False, f"{check.detail}, but {excuse}"
         self.checks.append(check)
         self._ran.append((check, case))
         if check.failed and check.decisive:
@@ -125,35 +121,35 @@ class Trial:
         return check
 
     def _on_its_own_state(self, check: Check, case: Case, runtime: Runtime) -> Failure | None:
-        """For a step that is right on JAX's state. In a float model it is rounding that builds up: a note."""
+        """Reruns a passing stream on the model's own state. For a float model, drift only adds a note."""
         entry = self._cases.entry
         last = state.fed_back(self._cases.states, case.steps, lambda sample: runtime.run(entry, sample.inputs))
         got = runtime.run(entry, last.inputs)
-        if not self._steadiness:
+        if not self._conditioning:
             return self._compare(check, case, runtime, got)
         outputs = [self._judge(x.name, got[x.name], case.want[x.name], finite_only=True) for x in check.outputs]
         if wrong := [output for output in outputs if not output.passed]:
-            note = f"Rounding builds up in the state: at {case.sample.name}, {wording.difference(wrong)}."
+            note = f"Rounding builds up in the state: at {case.sample.name}, {messages.difference(wrong)}."
             self.notes += [note] if runtime.name == self.checks[0].runtime else []
         else:
             check.outputs = outputs
         return None
 
-    def _doubt(self, check: Check, case: Case, runtime: Runtime, got: Mapping[str, Array]) -> str | None:
+    def _excuse(self, check: Check, case: Case, runtime: Runtime, got: Mapping[str, Array]) -> str | None:
         """Why a probe that failed does not show the model to be wrong."""
-        if check.status == "hang" and self._steadiness and self._steadiness.ends_by_luck(case):
-            return "when the loop ends is a matter of rounding in JAX too"
+        if check.status == "hang" and self._conditioning and self._conditioning.may_not_terminate(case):
+            return "the loop's termination depends on rounding in JAX too"
         if check.status != "fail" or any(output.mismatch for output in check.outputs):
             return None
         wrong = [output for output in check.outputs if not output.passed]
-        if self._steadiness and (reason := self._steadiness.ambiguity(case, got, wrong)):
+        if self._conditioning and (reason := self._conditioning.ambiguity(case, got, wrong)):
             return reason
-        return self._beyond_the_promise(case, runtime) if runtime.keeps_infinity else None
+        return self._out_of_range(case, runtime) if runtime.keeps_infinity else None
 
     def _compare(self, check: Check, case: Case, runtime: Runtime, got: Mapping[str, Array]) -> Failure | None:
         """Fills in the check. Returns the worst of any outputs whose numbers differ."""
         entry = self._cases.entry
-        # The user's own NaN and infinity are meant. Ours say nothing of a model that was not asked to follow them.
+        # NaN and infinity in the user's samples always count. Generated ones count only with `keeps_nan`.
         finite_only = not runtime.keeps_infinity or not (self._keeps_nan or check.origin == "user")
         check.decisive &= runtime.keeps_infinity or case.is_finite
         wanted = [port.name for port in entry.outputs if port.name in case.want]
@@ -161,23 +157,24 @@ class Trial:
         review = self._reviewed(check, case, got, finite_only)
         if wrong := [output for output in check.outputs if not output.passed]:
             wrong.sort(key=lambda output: (not output.mismatch, -_severity([output])))
-            check.status, check.detail = "fail", wording.difference(wrong)
-            return None if wrong[0].mismatch else Failure(entry, case, wrong[0], got[wrong[0].name], review.is_unsteady)
-        if review.is_tie and self._steadiness:
-            check.detail = wording.AT_A_TIE
-            self._call_a_tie(case, None if self._has_tie else self._steadiness.tie_in(case.sample))
+            check.status, check.detail = "fail", messages.difference(wrong)
+            failure = Failure(entry, case, wrong[0], got[wrong[0].name], review.is_ill_conditioned)
+            return None if wrong[0].mismatch else failure
+        if review.is_tie and self._conditioning:
+            check.detail = messages.AT_A_TIE
+            self._accept_tie(case, None if self._has_tie else self._conditioning.tie_in(case.sample))
         elif review.proves_little and check.origin == "probe":
-            check.status, check.detail = "inconclusive", "the model runs, and JAX itself is unstable on this probe"
+            check.status, check.detail = "inconclusive", "the model runs, but this probe is ill-conditioned in JAX"
         elif not any(output.elements + output.excused for output in check.outputs) and not case.is_empty(entry):
             check.status, check.detail = "inconclusive", "the model runs, and JAX gives no finite result to compare"
         return None
 
     def _reviewed(self, check: Check, case: Case, got: Mapping[str, Array], finite_only: bool) -> Review:
-        """Judges again, without the elements that JAX's own rounding decides."""
+        """Compares again, without the elements that are ill-conditioned in JAX."""
         wrong = [output for output in check.outputs if not output.passed]
-        if not self._steadiness or not check.decisive or not wrong or any(output.mismatch for output in wrong):
+        if not self._conditioning or not check.decisive or not wrong or any(output.mismatch for output in wrong):
             return Review({})
-        review = self._steadiness.review(case, got, wrong, finite_only)
+        review = self._conditioning.review(case, got, wrong, finite_only)
         for i, name in enumerate(output.name for output in check.outputs):
             if name in review.excused and (count := int(review.excused[name].sum())):
                 rest = np.where(review.excused[name], case.want[name], got[name])

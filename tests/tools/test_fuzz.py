@@ -27,7 +27,7 @@ def of_x(*lines, x=X):
     return Program("\n".join(lines), {"x0": x.shape}, [{"x0": x}, {"x0": -x}])
 
 
-def plant(monkeypatch, op, lowering):
+def mutate(monkeypatch, op, lowering):
     monkeypatch.setitem(registry.RULES, op, registry.Rule(lowering, keywords=()))
 
 
@@ -44,8 +44,8 @@ def test_the_run_op_by_op_agrees_with_jitted_jax(seed):
         np.testing.assert_allclose(ours, np.asarray(theirs), rtol=1e-3, atol=1e-4, strict=True)
 
 
-def test_a_planted_fault_is_found_among_right_programs_and_shrunk(runner, monkeypatch):
-    plant(monkeypatch, "floor", lambda x: builder.where(x < -2, x, ops.Floor(x)))
+def test_a_mutant_is_found_among_right_programs_and_shrunk(runner, monkeypatch):
+    mutate(monkeypatch, "floor", lambda x: builder.where(x < -2, x, ops.Floor(x)))
     guilty = of_x("v1 = jnp.tanh(x0) * 3 + x0", "v2 = abs(jnp.floor(v1) - x0)", "v3 = v2.sum(0)", "return (v1, v3)")
     programs = {1: of_x("v1 = x0 * x0", "return (v1,)"), 2: guilty}
     innocent, found = campaign.outcomes(programs, DIRECT, runner)
@@ -57,14 +57,14 @@ def test_a_planted_fault_is_found_among_right_programs_and_shrunk(runner, monkey
     exec(PRELUDE + str(smallest), {})
 
 
-def test_a_lost_nan_is_a_fault_under_the_default_numerics(runner, monkeypatch):
-    plant(monkeypatch, "floor", lambda x: builder.where(builder.equal(x, x), ops.Floor(x), 0))
+def test_a_lost_nan_is_a_bug_under_the_default_numerics(runner, monkeypatch):
+    mutate(monkeypatch, "floor", lambda x: builder.where(builder.equal(x, x), ops.Floor(x), 0))
     program = of_x("v1 = jnp.floor(x0)", "return (v1,)", x=np.float32([1.5, np.nan]))
     assert judge([program], DIRECT, runner)[0].kind == "wrong"
 
 
 def test_an_error_of_the_compiler_is_pinned_on_its_program(runner, monkeypatch):
-    plant(monkeypatch, "floor", lambda x: 1 / 0)
+    mutate(monkeypatch, "floor", lambda x: 1 / 0)
     programs = {i: of_x(f"v1 = jnp.{name}(x0)", "return (v1,)") for i, name in enumerate(["abs", "floor", "ceil"])}
     verdicts = [each.verdict for each in campaign.outcomes(programs, DIRECT, runner)]
     assert [each.kind for each in verdicts] == ["right", "compiler error", "right"]
@@ -78,7 +78,7 @@ def test_a_model_that_never_returns_is_a_verdict(runner):
     assert judge([of_x("v1 = -x0", "return (v1,)")], DIRECT, runner)[0].kind == "right"
 
 
-def test_a_rounding_tie_is_no_fault(runner, monkeypatch):
-    plant(monkeypatch, "divide", lambda x, y: x / y * np.float32(1 - 2**-23))
+def test_a_rounding_tie_is_no_bug(runner, monkeypatch):
+    mutate(monkeypatch, "divide", lambda x, y: x / y * np.float32(1 - 2**-23))
     tie = of_x("v1 = jnp.floor(x0 / abs(x0))", "return (v1,)")
-    assert judge([tie], DIRECT, runner)[0].kind == "right where steady"
+    assert judge([tie], DIRECT, runner)[0].kind == "ill-conditioned"

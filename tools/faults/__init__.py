@@ -1,1 +1,1 @@
-"""Measures the parity check: plants one fault at a time in the compiler, and counts the wrong models that it fails."""
+"""Mutation testing of the parity check: mutates the compiler, and counts the wrong models that the check fails."""

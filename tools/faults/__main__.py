@@ -1,4 +1,4 @@
-"""Plants faults in the compiler's rules and lowerings, and prints those that the parity check misses."""
+"""Mutates the compiler's rules and lowerings, and prints the mutants that the parity check misses."""
 
 import argparse
 import contextlib
@@ -19,8 +19,8 @@ _NEEDED = 0.98
 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m tools.faults", description=__doc__)
-    parser.add_argument("--seed", type=int, default=0, help="for the choice of faults")
-    parser.add_argument("--each", type=int, default=1, help="how many faults that change a result, in each function")
+    parser.add_argument("--seed", type=int, default=0, help="for the choice of mutants")
+    parser.add_argument("--each", type=int, default=1, help="how many mutants that change a result, in each function")
     parser.add_argument("--match", default="", help="a pattern for the functions, such as fuse.norms")
     parser.add_argument("--helpers", action="store_true", help="the other functions, and not the rules and lowerings")
     given = parser.parse_args()
@@ -34,13 +34,13 @@ def main() -> int:
         for outcome in campaign.run(targets, PROGRAMS, Path(folder), given.seed, given.each):
             outcomes.append(outcome)
             if outcome.kind == "missed":
-                print(f"Missed {outcome.fault}\n    in {outcome.program}", flush=True)
+                print(f"Missed {outcome.mutant}\n    in {outcome.program}", flush=True)
 
     counts, changing = Counter(each.kind for each in outcomes), [each for each in outcomes if each.program]
     caught = [each for each in outcomes if each.kind == "caught"]
-    functions = len({each.fault.target for each in changing})
+    functions = len({each.mutant.target for each in changing})
     share = len(caught) / max(len(changing), 1)
-    print(f"{len(outcomes)} faults: {counts['no model']} gave no model, and {counts['no change']} changed no result.")
+    print(f"{len(outcomes)} mutants: {counts['no model']} gave no model, and {counts['no change']} changed no result.")
     print(f"{len(changing)} did, in {functions} {'helpers' if given.helpers else 'rules and lowerings'}.")
     print(f"Parity caught {len(caught)} ({share:.1%}), {sum(x.by_a_probe for x in caught)} of them only by a probe.")
     print(f"{sum(x.is_gross for x in caught)} of those models do not run, or give other shapes.")

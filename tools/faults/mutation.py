@@ -1,4 +1,4 @@
-"""Faults, as small changes to the syntax tree of one function of the compiler."""
+"""Mutants: small changes to the syntax tree of one function of the compiler."""
 
 import ast
 import contextlib
@@ -51,13 +51,13 @@ class Target:
         """Whether it is declared as a rule or a lowering. The others are their helpers, and whole passes."""
         return any(ast.unparse(each).partition("(")[0] in _DECLARING for each in self.tree.decorator_list)
 
-    def faults(self) -> list["Fault"]:
+    def mutants(self) -> list["Mutant"]:
         nodes = enumerate(_nodes(self.tree))
-        return [Fault(self, i, node, new) for i, node in nodes if isinstance(node, ast.expr) for new in _changes(node)]
+        return [Mutant(self, i, node, new) for i, node in nodes if isinstance(node, ast.expr) for new in _changes(node)]
 
 
 @dataclasses.dataclass(frozen=True)
-class Fault:
+class Mutant:
     target: Target
     position: int
     old: ast.expr
@@ -71,8 +71,8 @@ class Fault:
         return f"{self.target.name}:{self.old.lineno}: {ast.unparse(self.old):.70} -> {ast.unparse(self.new):.70}"
 
     @contextlib.contextmanager
-    def planted(self) -> Iterator[None]:
-        """The function itself changes, so every table that holds it has the fault."""
+    def applied(self) -> Iterator[None]:
+        """Replaces the function's code in place, so that every table that holds the function runs the mutant."""
         tree = copy.deepcopy(self.target.tree)
         old, new = _nodes(tree)[self.position], self.new
 
@@ -83,12 +83,12 @@ class Fault:
         Replace().visit(tree)
         module = ast.fix_missing_locations(ast.Module([tree], []))
         codes = compile(module, self.line[0], "exec").co_consts
-        function, sound = self.target.function, self.target.function.__code__
+        function, original = self.target.function, self.target.function.__code__
         function.__code__ = next(x for x in codes if isinstance(x, CodeType) and x.co_name == tree.name)
         try:
             yield
         finally:
-            function.__code__ = sound
+            function.__code__ = original
             for each in vars(sys.modules[function.__module__]).values():
                 getattr(each, "cache_clear", lambda: None)()
 
@@ -111,7 +111,7 @@ def lines_run_by(work: Callable[[], object]) -> set[Line]:
         lines.add((code.co_filename, line))
         return watch.DISABLE
 
-    watch.use_tool_id(tool, "faults")
+    watch.use_tool_id(tool, "mutants")
     watch.register_callback(tool, watch.events.LINE, note)
     watch.set_events(tool, watch.events.LINE)
     watch.restart_events()
@@ -131,7 +131,7 @@ def _modules() -> Iterator[ModuleType]:
 
 
 def _nodes(function: ast.FunctionDef) -> list[ast.AST]:
-    """Those of its body, without patterns, in which only some expressions may stand."""
+    """The nodes of the function's body, without `match` patterns, which allow only some expressions."""
     nodes = [node for statement in function.body for node in ast.walk(statement)]
     in_patterns = {inner for node in nodes if isinstance(node, ast.pattern) for inner in ast.walk(node)}
     return [node for node in nodes if node not in in_patterns]

@@ -1,4 +1,4 @@
-"""Decides whether a fault changes a result. Its inputs, reference and comparison are not the parity check's."""
+"""Decides whether a mutant changes a result. Its inputs, reference and comparison are not the parity check's."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,18 +18,18 @@ _AWKWARD = (0, 1, -1, 0.5, -0.5, 1.5, 2, -2.5, 3, -3, 6, 20, 255, 1e-5, -1e-3)
 
 
 class Oracle:
-    """It keeps the inputs on which jitted JAX is finite, or any under `strict`, and the sound model is close to it."""
+    """Keeps the inputs on which the original model matches jitted JAX. Unless `strict`, JAX must be finite too."""
 
-    def __init__(self, program: Program, sound: Path, worker: Worker) -> None:
+    def __init__(self, program: Program, original: Path, worker: Worker) -> None:
         self._worker, random, function = worker, np.random.default_rng(1), jax.jit(program.function)
         self._cases: list[tuple[list[Array], list[Array]]] = []
-        binding = _binding(sound)
+        binding = _binding(original)
         for number in range(_DRAWS):
             size = _SIZES[number % len(_SIZES)]
             inputs = [_drawn(random, x.shape, x.dtype, program.is_strict) for x in program.arguments(size)]
             wanted = [np.asarray(x) for x in jax.tree.leaves(function(*inputs))]
             is_promised = program.is_strict or all(np.isfinite(x).all() for x in wanted)
-            if is_promised and self._agrees(sound, binding, inputs, wanted, share=1 / 4):
+            if is_promised and self._agrees(original, binding, inputs, wanted, share=1 / 4):
                 self._cases.append((inputs, wanted))
 
     def sees_a_change(self, model: Path) -> bool:

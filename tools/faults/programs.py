@@ -1,4 +1,4 @@
-"""Tiny functions that between them reach most of the compiler, each with little else to hide a fault or show it."""
+"""Tiny functions that together cover most of the compiler, each simple enough not to mask a mutant."""
 
 import dataclasses
 import re

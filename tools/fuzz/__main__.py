@@ -1,4 +1,4 @@
-"""Converts random programs, holds the models to JAX, and prints each program that fails, shrunk."""
+"""Converts random programs, compares the models with JAX, and prints each failing program after shrinking it."""
 
 import argparse
 import contextlib
@@ -47,17 +47,17 @@ def main() -> int:
     warnings.simplefilter("ignore", FutureWarning)  # of what JAX takes today and means to reject
 
     print(PRELUDE)
-    tally, has_faults = Counter[tuple[str, str]](), False
+    tally, has_bugs = Counter[tuple[str, str]](), False
     with contextlib.closing(Runner()) as runner, contextlib.suppress(KeyboardInterrupt):
         for outcome in campaign.run(seeds, given, runner, bundle):
             tally[_setting(outcome), outcome.verdict.kind] += len(outcome.programs)
-            has_faults |= outcome.verdict.is_fault
+            has_bugs |= outcome.verdict.is_bug
             if outcome.verdict.detail:
-                is_shrunk = outcome.verdict.is_fault and not no_shrink
+                is_shrunk = outcome.verdict.is_bug and not no_shrink
                 _show(campaign.shrunk(outcome, runner) if is_shrunk else outcome, with_inputs=is_shrunk)
     for (setting, kind), number in sorted(tally.items()):
         print(f"# {setting}: {number} {kind}")
-    return int(has_faults)
+    return int(has_bugs)
 
 
 def _setting(outcome: campaign.Outcome) -> str:
@@ -67,7 +67,7 @@ def _setting(outcome: campaign.Outcome) -> str:
 def _show(outcome: campaign.Outcome, with_inputs: bool) -> None:
     seeds, verdict = ", ".join(map(str, outcome.programs)), outcome.verdict
     print(f"# Seed {seeds}, {_setting(outcome)}: {verdict.kind}. {' '.join(verdict.detail.split()):.300}")
-    for program in outcome.programs.values() if verdict.is_fault else ():
+    for program in outcome.programs.values() if verdict.is_bug else ():
         print(program if with_inputs else program.source, end="\n\n")
     sys.stdout.flush()
 

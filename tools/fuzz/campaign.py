@@ -1,4 +1,4 @@
-"""Runs a range of seeds in bundles, and finds the programs at fault in a bundle that fails."""
+"""Runs a range of seeds in bundles, and bisects a failing bundle to find the failing programs."""
 
 import dataclasses
 import itertools
@@ -13,7 +13,7 @@ from tools.fuzz.running import Runner
 from tools.fuzz.shrinking import shrink
 
 BLOCK = 20
-"""So many seeds in a row share their options and their symbolic sizes, and so can share a model."""
+"""This many consecutive seeds share their options and symbolic sizes, and so can share a model."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,6 @@
-"""Runs a program op by op, with JAX's rounding or with another. What changes under another is ill-conditioned.
+"""Runs a program op by op, with or without perturbed rounding. An element that then changes is ill-conditioned.
 
-Only the results of ops that round are disturbed. Inputs stay exact, and so do their zeros and ties.
+Only the results of ops that round are perturbed. Inputs stay exact, and so do their zeros and ties.
 """
 
 from collections.abc import Mapping, Sequence
@@ -24,11 +24,11 @@ class Evaluation:
     def __init__(self, program: Program, call: Sequence[Array], ulps: float = 0, seed: int = 0) -> None:
         self._ulps, self._rng = ulps, np.random.default_rng(seed)
         self.is_finite = True
-        """Whether every value on the way was."""
+        """Whether every intermediate value was finite."""
         self.overflows = False
         """Whether a sum or a product of finite numbers was not finite."""
         self.is_defined = True
-        """Where a Fourier transform puts NaN and infinity depends on its algorithm."""
+        """False if NaN or infinity entered a Fourier transform, whose algorithm decides where they spread."""
         with np.errstate(all="ignore"):
             self.results = self._run(program.jaxpr(call), call)
 
@@ -67,7 +67,7 @@ class Evaluation:
         if self._ulps and name in _ROUNDING and result.dtype.kind in "fc":
             result = self._rerounded(result, _error_scale(primitive, operands, parameters, result), name)
         elif self._ulps and name in ("eq", "ne") and operands[0].dtype.kind == "f":
-            # Noise parts equal numbers, but hardly ever makes two equal.
+            # Noise separates equal numbers, but hardly ever makes two numbers equal.
             is_near = (operands[0] != operands[1]) & np.isclose(operands[0], operands[1], rtol=64 * _EPSILON, atol=0)
             result = result ^ (is_near & self._coins(result))
         if self._ulps and result.dtype.kind == "f":  # `copysign` and `top_k` see the sign of a NaN

@@ -49,7 +49,7 @@ class _Block:
     """The body of a function."""
 
     visible: list[str]
-    """The last is the newest."""
+    """The names in scope, newest last."""
     depth: int = 0
     lines: list[str] = dataclasses.field(default_factory=list)
 

@@ -1,4 +1,4 @@
-"""Arrays that are ordinary, and arrays that are awkward."""
+"""Generates ordinary inputs and edge-case inputs."""
 
 import numpy as np
 

@@ -1,7 +1,7 @@
-"""Holds the model of a bundle of programs to JAX. One artifact for many is what makes a program cheap.
+"""Compares the model of a bundle of programs with JAX. Sharing one artifact makes each program cheap to test.
 
-An element is wrong if it is far from the op-by-op result, further than other rounding moves that, and far from jitted
-JAX as well. The last is asked last, so XLA compiles only what is about to be reported.
+An element is wrong if it is further from the op-by-op result than perturbed rounding explains, and far from jitted JAX
+as well. Jitted JAX runs last, so XLA compiles only what is about to be reported.
 """
 
 import dataclasses
@@ -26,11 +26,11 @@ _MARGIN = 4
 
 @dataclasses.dataclass(frozen=True)
 class Verdict:
-    kind: Literal["right", "right where steady", "not exportable", "refused", "wrong", "compiler error", "crash"]
+    kind: Literal["right", "ill-conditioned", "not exportable", "refused", "wrong", "compiler error", "crash"]
     detail: str = ""
 
     @property
-    def is_fault(self) -> bool:
+    def is_bug(self) -> bool:
         return self.kind in ("wrong", "compiler error", "crash")
 
     @property
@@ -88,7 +88,7 @@ def _verdict(program: Program, runs: Sequence[Run], keeps_nan: bool) -> Verdict:
             wrong = error > _tolerance(want)
             if not wrong.any():
                 continue
-            verdict = Verdict("right where steady")
+            verdict = Verdict("ill-conditioned")
             for seed, ulps in enumerate(_ULPS):
                 if wrong.any():
                     wrong &= error > _MARGIN * _distance(evaluated(run.call, ulps, seed).results[position], want)

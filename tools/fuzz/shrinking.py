@@ -61,7 +61,7 @@ def _computed_ahead(program: Program) -> Iterator[Program]:
 
 
 def _simpler(program: Program) -> Iterator[Program]:
-    """An expression gives way to one of its parts."""
+    """Replaces an expression with one of its subexpressions."""
     lines = program.body.splitlines()
     for node in ast.walk(ast.parse(program.body)):
         if isinstance(node, ast.Call | ast.BinOp | ast.UnaryOp | ast.Subscript):
@@ -72,7 +72,7 @@ def _simpler(program: Program) -> Iterator[Program]:
 
 
 def _parts(node: ast.expr) -> list[ast.expr]:
-    """Those that read one of the program's values."""
+    """The subexpressions that read one of the program's values."""
     children = [x.value if isinstance(x, ast.Attribute) else x for x in ast.iter_child_nodes(node)]
     reading = (x for x in children if any(isinstance(y, ast.Name) and y.id[-1].isdigit() for y in ast.walk(x)))
     return [x for x in reading if isinstance(x, ast.expr)]

@@ -16,7 +16,7 @@ from jax2tflite.emitter.formats.litertlm.text import Passage, Text
 from jax2tflite.emitter.formats.litertlm.tokenizer import Tokenizer
 from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.ir import Array, dims
-from jax2tflite.emitter.parity import wording
+from jax2tflite.emitter.parity import messages
 from jax2tflite.emitter.parity.comparison import Closeness
 from jax2tflite.emitter.parity.fidelity import EXACT, Fidelity, divergence, shortfall
 from jax2tflite.emitter.parity.reference import NotRunnable
@@ -53,7 +53,7 @@ class Examiner:
                 self._in_the_engine(bundle, want, got)
         except (NotRunnable, RuntimeMissing) as reason:
             remedy = reason.remedy if isinstance(reason, RuntimeMissing) else "Export the function for the CPU"
-            self.report.verdict, self.report.summary = "unverified", wording.could_not_run(reason, remedy)
+            self.report.verdict, self.report.summary = "unverified", messages.could_not_run(reason, remedy)
             return
         if failed := next((check for check in self.report.checks if check.failed), None):
             remedy = f" {self.report.culprit.remedy}" if self.report.culprit else ""
@@ -94,7 +94,7 @@ class Examiner:
             if output.passed:
                 return got
             check.status = "fail"
-            check.detail = f"logits {shortfall(output)}" if output.is_quantized else wording.difference([output])
+            check.detail = f"logits {shortfall(output)}" if output.is_quantized else messages.difference([output])
             self.report.culprit = self._culprit(worker, model, got, want)
         return None
 

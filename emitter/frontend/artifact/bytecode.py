@@ -23,11 +23,11 @@ _WIDTHS = (2, 4)  # one byte has too few markers
 class Split(NamedTuple):
     code: bytes
     weights: dict[bytes, Array]
-    """The bytes of each, as a view of the file, by its marker."""
+    """Each weight's bytes, as a view of the file, by its marker."""
 
 
 def split(code: Array) -> Split:
-    """Bytecode in a form that is not known here stays whole, and MLIR judges it."""
+    """Bytecode in an unknown form is returned whole, for MLIR to parse or reject."""
     try:
         return _split(code)
     except (ValueError, IndexError, KeyError):
@@ -111,7 +111,7 @@ def _marked(attributes: list[_Entry], types: list[_Entry]) -> tuple[dict[int, by
 
 
 def _tensors(attributes: list[_Entry]) -> Iterator[tuple[int, int, Array]]:
-    """Each one's place, its type's place, and its bytes. Other dialects use the code for other layouts."""
+    """Each tensor's index, its type's index, and its bytes. Other dialects use the same code for other layouts."""
     for place, (data, is_binary) in enumerate(attributes):
         if is_binary and data.size > 3 and (reader := _Reader(data)).number() == _TENSOR_ATTRIBUTE:
             kind, size = reader.number(), reader.number() if reader.has_more else 0

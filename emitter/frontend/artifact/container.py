@@ -18,7 +18,7 @@ import numpy as np
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
-from jax2tflite.emitter.frontend.artifact import bytecode, mistakes, names
+from jax2tflite.emitter.frontend.artifact import bytecode, file_types, names
 from jax2tflite.emitter.frontend.artifact.without_jax import JAX_VERSION, new_context, schema
 from jax2tflite.emitter.ir import Array, DType, dims
 from jax2tflite.schemas import InvalidArtifact
@@ -64,7 +64,7 @@ class Artifact:
 
     @property
     def platform(self) -> str:
-        """The one whose code is converted."""
+        """The platform whose code is converted."""
         return "cpu" if "cpu" in self.platforms else self.platforms[0]
 
     @property
@@ -87,11 +87,11 @@ class Artifact:
 
 
 def read(path: Path) -> Artifact:
-    mistakes.check_start(path)
+    file_types.check_start(path)
     try:
         table = schema.Exported.GetRootAs(memoryview(np.memmap(path, mode="r")))
     except _CORRUPTION:
-        raise mistakes.not_an_artifact(path) from None
+        raise file_types.not_an_artifact(path) from None
     return _checked(table, path)
 
 
@@ -99,7 +99,7 @@ def _checked(table: Any, path: Path) -> Artifact:
     try:
         return _artifact(table, path)
     except _CORRUPTION:
-        raise mistakes.not_an_artifact(path) from None
+        raise file_types.not_an_artifact(path) from None
 
 
 def _artifact(table: Any, path: Path) -> Artifact:

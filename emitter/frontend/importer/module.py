@@ -31,9 +31,9 @@ class Imported:
     stands_for: dict[Hashable, Value] = dataclasses.field(default_factory=dict)
     """By (site, result number), for the ops outside regions."""
     inner: dict[tuple[tuple[int, ...], int], tuple[Site, Value]] = dataclasses.field(default_factory=dict)
-    """For those in loops and branches, by (index, result number). A loop's state goes by the index of its region."""
+    """For the ops in loops and branches, by (index, result number). A loop's state has the index of its region."""
     constraints: list[tuple[Value, str]] = dataclasses.field(default_factory=list)
-    """What the symbolic dimensions must meet, and JAX's message for when they do not."""
+    """The conditions on the symbolic dimensions, each with JAX's message for a violation."""
     ops: Counter[str] = dataclasses.field(default_factory=Counter)
     obstacles: list[Obstacle] = dataclasses.field(default_factory=list)
 
@@ -143,7 +143,7 @@ class _Importer:
             return [_unknown(each) for each in types]
         except Exception as error:
             if self.found.obstacles and isinstance(error, ValueError | TypeError | IndexError):
-                return [_unknown(each) for each in types]  # it stumbled over what stands in for an earlier obstacle
+                return [_unknown(each) for each in types]  # caused by the placeholder for an earlier obstacle
             if not isinstance(error, Refusal) and not hasattr(error, "__notes__"):
                 # The note ends the traceback, and its last line is what the user is told.
                 error.add_note(f"{error!r}, on {site.op} at {site.source}")

@@ -1,4 +1,4 @@
-"""Restates the collectives of a `shard_map` as plain ops, between the copies of its body that stand for the devices."""
+"""Rewrites the collectives of a `shard_map` as plain ops, between the copies of its body that stand for the devices."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -21,7 +21,7 @@ def are_within(op: Any) -> bool:
 
 
 def in_step(blocks: Sequence[Any], before: Any, places: Places) -> list[list[Any]]:
-    """Moves the ops out of like blocks, each one's first, then each one's second. Gives each one's results."""
+    """Interleaves the ops of identical blocks in lockstep, and returns each block's results."""
     for ops in zip(*([x.operation for x in block.operations][:-1] for block in blocks)):
         if not are_within(ops[0]):
             for op in ops:

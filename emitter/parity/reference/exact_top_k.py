@@ -1,4 +1,4 @@
-"""Restates `approx_max_k` and `approx_min_k` as a stable sort and a slice. XLA's own breaks ties in no fixed order."""
+"""Rewrites `approx_max_k` and `approx_min_k` as a stable sort and a slice. XLA's own breaks ties in no fixed order."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from jax2tflite.emitter.parity.reference import mlir
 CALLS = ("ApproxTopK", "stablehlo.dynamic_approx_top_k")
 
 
-def restate(main: Any) -> None:
+def rewrite(main: Any) -> None:
     """The function's shapes must be static."""
     for op in [op for op in mlir.within(main) if mlir.target(op) in CALLS]:
         arrays = list(op.operands)[: len(op.results)]

@@ -10,10 +10,10 @@ from jaxlib.mlir.dialects import func, stablehlo
 from jax2tflite.emitter.frontend.artifact.container import Artifact
 from jax2tflite.emitter.frontend.artifact.names import symbols
 from jax2tflite.emitter.frontend.importer import Index, Place
-from jax2tflite.emitter.parity.reference import mlir, one_device, watching
+from jax2tflite.emitter.parity.reference import instrumentation, mlir, single_device
 
 Entered = Mapping[Index, int]
-"""Loops, each with a trip, and branches, each with a side, whose ops stand in the function in their place."""
+"""The loops (with an iteration) and conditionals (with a branch) whose ops are inlined into the function."""
 
 
 class Flattened:
@@ -28,8 +28,8 @@ class Flattened:
         self._meshes = {name: op.attributes["mesh"] for name, op in symbols(module, "sdy.mesh").items()}
         self._functions = {name: op.operation.clone(self._end) for name, op in symbols(module, "func.func").items()}
         self.values: dict[Place, Any] = {}
-        """Those outside all regions."""
-        self.choices: list[watching.Choice] = []
+        """The values outside all regions."""
+        self.choices: list[instrumentation.Choice] = []
         original = self._functions["main"]
         types = [x.type for x in mlir.body(original).arguments]
         implicit = types[: len(types) - len(artifact.kept)]
@@ -52,7 +52,7 @@ class Flattened:
         return mlir.splice(copy, region, arguments, before)
 
     def _flatten(self, block: Any, index: Index, calls: tuple[Any, ...], is_seen: bool) -> None:
-        """`calls` holds the lines of those that reached the block, which `is_seen` if it is outside all regions."""
+        """`calls` has the source lines of the calls that reached the block. `is_seen`: it is outside all regions."""
         for position, op in enumerate([view.operation for view in block.operations]):
             own = (*index, position)
             results = self._replacements(op, own, calls, is_seen)
@@ -63,23 +63,24 @@ class Flattened:
                 for old, new in zip(op.results, results, strict=True):
                     old.replace_all_uses_with(new)
                 op.erase()
-            elif op.name in watching.CHOOSING:
-                self.choices.append(watching.Choice(own, (*calls, _line(op)), op))
+            elif op.name in instrumentation.CHOOSING:
+                self.choices.append(instrumentation.Choice(own, (*calls, _line(op)), op))
 
     def _replacements(self, op: Any, index: Index, calls: tuple[Any, ...], is_seen: bool) -> list[Any] | None:
         if callee := self._callee(op):
             return self._inline(self._functions[callee], 0, list(op.operands), op, index, (*calls, _line(op)), is_seen)
-        if one_device.is_idle(op):
+        if single_device.is_redundant(op):
             return list(op.operands)
-        one_device.adapt(op)
+        single_device.adapt(op)
         if is_seen and index in self._entered:
             return self._enter(op, index, calls)
         chosen = len(self.choices)
         for number, region in enumerate(op.regions):
             self._flatten(region.blocks[0], (*index, number), calls, False)
-        if op.name not in watching.CONTROL:
-            del self.choices[chosen:]  # those of a reducer or a comparator
-        return one_device.shard_by_shard(op, self._meshes, self._devices) if op.name == one_device.MANUAL else None
+        if op.name not in instrumentation.CONTROL:
+            del self.choices[chosen:]  # ignore the choices in a reducer or a comparator
+        is_manual = op.name == single_device.MANUAL
+        return single_device.shard_by_shard(op, self._meshes, self._devices) if is_manual else None
 
     def _callee(self, op: Any) -> str | None:
         if op.name == "stablehlo.composite" and op.attributes["name"].value not in self._known:
@@ -87,15 +88,15 @@ class Flattened:
         return str(op.attributes["callee"].value) if op.name == "func.call" else None
 
     def _enter(self, op: Any, index: Index, calls: tuple[Any, ...]) -> list[Any]:
-        """One side of a branch; or a loop's first trips, and then its body once more."""
+        """Inlines one branch; or runs a loop's earlier iterations, and then inlines its body once."""
         region, state = self._entered[index], []
         if op.name == "stablehlo.while":
             earlier = op.clone(ir.InsertionPoint(op))
             for number in range(2):
                 self._flatten(mlir.body(earlier, number), (*index, number), calls, False)
             with ir.InsertionPoint(earlier):
-                trips = mlir.integer(self._entered[index])
-            region, state = 1, list(watching.limited(earlier, trips).results)[:-1]
+                iterations = mlir.integer(self._entered[index])
+            region, state = 1, list(instrumentation.limited(earlier, iterations).results)[:-1]
             self.values |= {((*index, region), number): x for number, x in enumerate(state)}
         return self._inline(op, region, state, op, (*index, region), calls, True)
 
@@ -113,13 +114,13 @@ class Dataflow(NamedTuple):
     operands: dict[Place, list[Place]]
     """Each value in order, with those that its op reads."""
     names: dict[Place, Place]
-    """The place that each value goes by, since a function's result has one inside it and one at each call."""
+    """The canonical place of each value. A function's result has one place inside it and one at each call."""
     results: list[Place | None]
-    """None for one that is an argument."""
+    """None for a result that is an argument."""
 
 
 def dataflow(artifact: Artifact, known: Container[str], preferred: Container[Place], entered: Entered) -> Dataflow:
-    """A value goes by the innermost of its places that is `preferred`."""
+    """A value's canonical place is the innermost of its places that is `preferred`."""
     with artifact.module.context, ir.Location.unknown():
         flat = Flattened(artifact, artifact.module, known, entered)
         places: dict[Any, Place] = {}

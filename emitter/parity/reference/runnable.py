@@ -1,7 +1,7 @@
 """Runs an artifact's own StableHLO on XLA's CPU back end.
 
 `Exported.call` refuses other platforms and meshes, copies the weights several times and shows only the results. So
-the module is restated as one function for one device, which takes its weights as arguments and returns any value.
+the module is rewritten as one function for one device, which takes its weights as arguments and returns any value.
 """
 
 import contextlib
@@ -18,31 +18,31 @@ from jax2tflite.emitter.frontend.importer import Index, Place
 from jax2tflite.emitter.ir import Array
 from jax2tflite.emitter.parity.reference import (
     exact_top_k,
+    instrumentation,
+    legacy_lapack,
     mlir,
-    old_lapack,
+    nan_spreading,
     original,
-    shaking,
-    spreading,
+    perturbation,
     unrolled,
-    watching,
     weight_uses,
     xla,
 )
 from jax2tflite.emitter.parity.reference.flattened import Entered, Flattened
 from jax2tflite.emitter.parity.reference.mlir import NotRunnable
 
-Variant = Literal["plain", "shaken", "overflow", "spread"]
+Variant = Literal["plain", "perturbed", "overflow", "spread"]
 
 
 class Outcome(NamedTuple):
     results: list[Array]
     taken: dict[Index, int]
-    """For each choice that is watched, a bit for each side that was taken."""
-    is_cut_short: bool
+    """For each instrumented condition, a bit for each branch that was taken."""
+    hit_limit: bool
 
 
 Compiled = Callable[[Sequence[Any], int, int], Outcome]
-"""Takes the arguments that the artifact keeps, the most trips of a loop that they steer, and the draw to shake by."""
+"""Takes the arguments that the artifact uses, the iteration limit for loops, and the perturbation seed."""
 
 
 class Runnable:
@@ -62,17 +62,17 @@ class Runnable:
         """
         module = original.original_module(artifact)
         calls = _checked_calls(module, known)
-        self._needs_lapack = any(map(old_lapack.is_lapack, calls))
+        self._needs_lapack = any(map(legacy_lapack.is_lapack, calls))
         self._is_symbolic = bool(artifact.variables)
-        self._has_calls_to_restate = self._needs_lapack or not calls.isdisjoint(exact_top_k.CALLS)
-        self.sides: Mapping[Index, int] = {}
-        """How many each choice has that is watched."""
+        self._has_calls_to_rewrite = self._needs_lapack or not calls.isdisjoint(exact_top_k.CALLS)
+        self.branches: Mapping[Index, int] = {}
+        """The number of branches of each instrumented condition."""
         with module.context, ir.Location.unknown():
             flat = Flattened(artifact, module, known, entered)
             mlir.return_instead(flat.block, flat.results if taps is None else [flat.values[place] for place in taps])
             for weight in repaired:
                 weight_uses.repair(flat, artifact, weight)
-            words, self.sides = watching.watch_choices(flat.main, flat.choices if taps is None else [])
+            words, self.branches = instrumentation.record_branches(flat.main, flat.choices if taps is None else [])
             mlir.return_instead(flat.block, [*mlir.terminator(flat.block).operands, *words.values()])
             self._keys: list[Any] = list(words)
             self._is_worth_fusing = not unrolled.share_kernels(flat.main)
@@ -80,28 +80,28 @@ class Runnable:
             self._code = flat.bytecode()
 
     def compile(self, shapes: Sequence[tuple[int, ...]], quickly: bool, variant: Variant = "plain") -> Compiled:
-        """For these shapes of the arguments. The one result of `overflow` has the bits of `shaking.watch_overflow`.
+        """For these argument shapes. The variant `overflow` returns the flags of `perturbation.record_overflow`.
 
         `quickly` leaves the machine code unoptimized, which for a small program saves most of the time.
         """
         with _failing("does not compile it"):
-            code, tables = self._restated(shapes, variant)
+            code, tables = self._rewritten(shapes, variant)
             executable = xla.compiled(code, quickly, self._needs_lapack, self._is_worth_fusing)
         keys = [] if variant == "overflow" else self._keys
 
-        def run(arguments: Sequence[Any], most_trips: int, draw: int) -> Outcome:
+        def run(arguments: Sequence[Any], limit: int, draw: int) -> Outcome:
             with _failing("fails to run it"):
-                more = [np.asarray(most_trips, np.int32), *self._weights, *(table.factors(draw) for table in tables)]
+                more = [np.asarray(limit, np.int32), *self._weights, *(table.factors(draw) for table in tables)]
                 results = xla.run(executable, xla.on_device([*arguments, *more]))
             count = len(results) - len(keys)
             words = {key: int(word) for key, word in zip(keys, results[count:])}
-            is_cut_short = bool(words.pop(watching.CUT_SHORT, 0))
-            return Outcome(results[:count], words, is_cut_short)
+            hit_limit = bool(words.pop(instrumentation.HIT_LIMIT, 0))
+            return Outcome(results[:count], words, hit_limit)
 
         return run
 
-    def _restated(self, shapes: Sequence[tuple[int, ...]], variant: Variant) -> tuple[bytes, list[shaking.Table]]:
-        if variant == "plain" and not (self._is_symbolic or self._has_calls_to_restate):
+    def _rewritten(self, shapes: Sequence[tuple[int, ...]], variant: Variant) -> tuple[bytes, list[perturbation.Table]]:
+        if variant == "plain" and not (self._is_symbolic or self._has_calls_to_rewrite):
             return self._code, []
         module = ir.Module.parse(self._code, new_context())
         if self._is_symbolic:
@@ -109,13 +109,13 @@ class Runnable:
                 module = _refined(module, shapes)
         with module.context, ir.Location.unknown():
             main = ir.SymbolTable(module.operation)["main"]
-            old_lapack.modernize(main)
-            exact_top_k.restate(main)
-            tables = shaking.shake(main) if variant == "shaken" else []
+            legacy_lapack.modernize(main)
+            exact_top_k.rewrite(main)
+            tables = perturbation.perturb(main) if variant == "perturbed" else []
             if variant == "overflow":
-                shaking.watch_overflow(main)
+                perturbation.record_overflow(main)
             if variant == "spread":
-                spreading.spread_nan(main)
+                nan_spreading.spread_nan(main)
             mlir.update_type(main)
             return mlir.to_bytecode(module), tables
 
@@ -135,7 +135,7 @@ def _constant(code: bytes) -> Array:
 
 
 def _checked_calls(module: ir.Module, known: Container[str]) -> set[str]:
-    """A custom call is native code of the artifact's choosing, so one in a branch that looks dead counts too."""
+    """A custom call runs native code that the artifact chooses, so even one in a dead branch is refused."""
     targets = {mlir.target(op) for op in mlir.within(module.operation) if op.name == "stablehlo.custom_call"}
     if unknown := sorted(name for name in targets if name not in known and name != "shape_assertion"):
         raise NotRunnable(f"it holds custom calls that are not known to be safe to run ({', '.join(unknown)})")

@@ -1,4 +1,4 @@
-"""What JAX gives: the artifact itself, run by XLA on the CPU."""
+"""Computes JAX's outputs for a sample, by running the artifact itself with XLA on the CPU."""
 
 import threading
 from collections import Counter
@@ -14,7 +14,7 @@ from jax2tflite.emitter.frontend.importer import Index, Place
 from jax2tflite.emitter.ir import Array, dims
 from jax2tflite.emitter.ir.ops import While
 from jax2tflite.emitter.lowering.registry import RULES
-from jax2tflite.emitter.parity.reference import shaking, weights
+from jax2tflite.emitter.parity.reference import perturbation, weights
 from jax2tflite.emitter.parity.reference.flattened import Entered
 from jax2tflite.emitter.parity.reference.mlir import NotRunnable
 from jax2tflite.emitter.parity.reference.weight_uses import Weight
@@ -23,19 +23,19 @@ from jax2tflite.emitter.parity.samples import Sample, as_port
 if TYPE_CHECKING:
     from jax2tflite.emitter.parity.reference.runnable import Compiled, Outcome, Runnable, Variant
 
-LIGHT, _TRIPS = 1 << 22, 32
-"""Up to this many elements, counting so many trips of a loop, compiling takes longer than running."""
-SHAKES = range(1, 5)
-"""The draws by which JAX is shaken. Draw 0 only keeps its ops apart."""
-_PROBE_TRIPS, _ANY_TRIPS = 2000, 2**31 - 1
+LIGHT, _ITERATIONS = 1 << 22, 32
+"""Up to this many elements, assuming this many loop iterations, compiling takes longer than running."""
+PERTURBATIONS = range(1, 5)
+"""The seeds of the perturbed runs. Seed 0 perturbs nothing, and only prevents fusion."""
+_PROBE_ITERATIONS, _ANY_ITERATIONS = 2000, 2**31 - 1
 
 
-class Endless(NotRunnable):
+class TimedOut(NotRunnable):
     """JAX did not finish, so the model cannot be expected to."""
 
 
-class CutShort(NotRunnable):
-    """A probe steered a loop into more trips than a probe is worth."""
+class IterationLimit(NotRunnable):
+    """A probe made a loop exceed the iteration limit for probes."""
 
 
 class Reference:
@@ -51,10 +51,10 @@ class Reference:
     ) -> None:
         self._entry, self._seconds, self._taps, self._entered = entry, seconds, taps, entered or {}
         self._repaired = repaired
-        self._sizes = Counter((x.size, _TRIPS if x.free else 1) for x in entry.program.values)
+        self._sizes = Counter((x.size, _ITERATIONS if x.free else 1) for x in entry.program.values)
         self.has_loop = "while" in entry.ops or any(isinstance(x, While) for x in entry.program.values)
-        self.sides: Mapping[Index, int] = {}
-        """How many each choice has that is watched."""
+        self.branches: Mapping[Index, int] = {}
+        """The number of branches of each instrumented condition."""
         self._obstacle: NotRunnable | None = None
         self.release()
 
@@ -66,22 +66,22 @@ class Reference:
     def work(self, sizes: Mapping[str, int]) -> int:
         """Roughly how many elements one run reads and makes."""
         known = {"unknown": 1, **sizes}
-        return sum(n * trips * max(0, int(dims.evaluate(size, known))) for (size, trips), n in self._sizes.items())
+        return sum(n * runs * max(0, int(dims.evaluate(size, known))) for (size, runs), n in self._sizes.items())
 
     def named(self, results: Sequence[Array]) -> dict[str, Array]:
         """The outputs by name, and in the model's types."""
         return {port.name: as_port(results[port.position], port) for port in self._entry.outputs}
 
-    def shaken(self, sample: Sample, draw: int) -> list[Array]:
-        """The results if each op is rounded by itself, and otherwise for each of the `SHAKES`."""
-        return self.run(sample, "shaken", draw).results
+    def perturbed(self, sample: Sample, draw: int) -> list[Array]:
+        """The results of an unfused run, perturbed unless `draw` is 0."""
+        return self.run(sample, "perturbed", draw).results
 
-    def excess(self, sample: Sample, keeps_nan: bool) -> str | None:
-        """What takes the function, on this sample, outside the range that the model is promised to be right in."""
+    def out_of_range(self, sample: Sample, keeps_nan: bool) -> str | None:
+        """Why this sample takes the function outside the range in which the model is guaranteed to match."""
         found = int(self.run(sample, "overflow").results[0])
-        if found & shaking.OVERFLOW and not keeps_nan:
+        if found & perturbation.OVERFLOW and not keeps_nan:
             return "a sum or a product overflows in JAX"
-        is_too_large = found & (shaking.HUGE_ANGLE if keeps_nan else shaking.LARGE_ANGLE)
+        is_too_large = found & (perturbation.HUGE_ANGLE if keeps_nan else perturbation.LARGE_ANGLE)
         return "an angle is larger than the kernels of `sin` and `cos` allow" if is_too_large else None
 
     def run(self, sample: Sample, variant: "Variant" = "plain", draw: int = 0) -> "Outcome":
@@ -95,15 +95,15 @@ class Reference:
         shapes = tuple(x.shape for x in arguments)
         if (variant, shapes) not in self._compiled:
             self._compiled[variant, shapes] = runnable.compile(shapes, self.work(sample.sizes) < LIGHT, variant)
-        trips = _PROBE_TRIPS if sample.origin == "probe" else _ANY_TRIPS
+        iterations = _PROBE_ITERATIONS if sample.origin == "probe" else _ANY_ITERATIONS
         try:
-            outcome = _in_time(partial(self._compiled[variant, shapes], arguments, trips, draw), self._seconds)
+            outcome = _in_time(partial(self._compiled[variant, shapes], arguments, iterations, draw), self._seconds)
         except TimeoutError:
             how = ", as if in an endless loop" if self.has_loop else ""
-            self._obstacle = Endless(f"JAX itself had not finished after {self._seconds:g} s{how}")
+            self._obstacle = TimedOut(f"JAX itself had not finished after {self._seconds:g} s{how}")
             raise self._obstacle from None
-        if outcome.is_cut_short:
-            raise CutShort(f"a loop makes over {trips} trips")
+        if outcome.hit_limit:
+            raise IterationLimit(f"a loop runs for over {iterations} iterations")
         return outcome
 
     def _load(self) -> tuple["Runnable", dict[int, Any]]:
@@ -124,12 +124,12 @@ class Reference:
             files = dict.fromkeys(entry.checkpoint[key] for key in places)
             arrays = ((places[key], x) for key, x in weights.read(files, places))
             bound = {i: xla.on_device([np.asarray(x, entry.artifact.arguments[i].dtype)])[0] for i, x in arrays}
-            self._loaded, self.sides = (runnable, bound), runnable.sides
+            self._loaded, self.branches = (runnable, bound), runnable.branches
         return self._loaded
 
 
 def _in_time(work: Callable[[], "Outcome"], seconds: float) -> "Outcome":
-    """XLA cannot be interrupted, so a run that overstays is left to a thread that will not keep the process alive."""
+    """XLA cannot be interrupted, so a run that times out is abandoned on a daemon thread."""
     result: Future[Outcome] = Future()
 
     def deliver() -> None:

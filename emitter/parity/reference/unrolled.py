@@ -17,7 +17,7 @@ _INDEXING = {
     "stablehlo.gather": slice(1, 2),
     "stablehlo.scatter": slice(1, 2),
 }
-"""With the operands that are offsets."""
+"""Each with its operands that are offsets."""
 _STEPS = 24
 """Up to this many are left alone. The time to fuse updates of one array grows with the square of their number."""
 
@@ -40,7 +40,7 @@ def share_kernels(main: Any) -> bool:
 
 
 def _stepping_slices(main: Any) -> list[Any]:
-    """Those that cut one shape from another at many offsets."""
+    """The slices that take one shape from another at many offsets."""
     alike = defaultdict[tuple[Any, Any], list[Any]](list)
     for op in (view.operation for view in mlir.body(main).operations):
         if op.name == "stablehlo.slice" and op.result.type.has_static_shape and set(op.attributes["strides"]) == {1}:
@@ -49,7 +49,7 @@ def _stepping_slices(main: Any) -> list[Any]:
 
 
 def _longest_chain(main: Any) -> int:
-    """Of ops that each update, or extend, what the one before gave."""
+    """The length of the longest chain of ops that each update or extend the previous result."""
     lengths: dict[Any, int] = {}
     for op in (op for op in mlir.within(main) if op.name in _UPDATES):
         lengths[op.results[0]] = 1 + max(lengths.get(x, 0) for x in op.operands)

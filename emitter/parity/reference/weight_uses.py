@@ -1,4 +1,4 @@
-"""Finds what a module does with a weight, and restates the module as if the weight were finite."""
+"""Finds what a module does with a weight, and rewrites the module as if the weight were finite."""
 
 from collections.abc import Container, Mapping
 from typing import Any
@@ -35,7 +35,7 @@ def readers(artifact: Artifact, known: Container[str], fills: Mapping[Weight, bo
 
 
 def repair(flat: Flattened, artifact: Artifact, weight: Weight) -> None:
-    """Puts a small positive number, which suits a variance as well as a filter, for each NaN and infinity."""
+    """Replaces each NaN and infinity with a small positive number, which suits a variance as well as a filter."""
     x = _value(flat, artifact, weight)
     uses = [(use.owner, use.operand_number) for use in x.uses]
     with ir.InsertionPoint.at_block_begin(flat.block) if isinstance(weight, int) else ir.InsertionPoint.after(x.owner):

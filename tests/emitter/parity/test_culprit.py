@@ -49,14 +49,14 @@ def line_of(marker):
     return number
 
 
-def plant(monkeypatch, op, fault):
-    """`fault` gets the rule's first result, and its operands."""
+def mutate(monkeypatch, op, bug):
+    """`bug` gets the rule's first result, and its operands."""
     rule = RULES[op]
 
     def faulty(*operands, **options):
         results = rule.function(*operands, **options)
         first, *others = [results] if isinstance(results, Value) else results
-        return [fault(first, *operands) if first.dtype.kind == "f" and first.rank else first, *others]
+        return [bug(first, *operands) if first.dtype.kind == "f" and first.rank else first, *others]
 
     monkeypatch.setitem(RULES, op, dataclasses.replace(rule, function=faulty))
 
@@ -65,7 +65,7 @@ def slightly_off(result, *_):
     return result * 1.02
 
 
-FAULTS = {
+BUGS = {
     "convolution": slightly_off,
     "subtract": lambda _, x, y: x + y,
     "maximum": lambda _, x, y: apply(ops.Maximum, x, y - 0.1),
@@ -83,9 +83,9 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize(("op", "backend"), [*((op, "direct") for op in FAULTS), ("dot_general", "tf"), ("tanh", "tf")])
-def test_a_planted_fault_is_traced_to_its_line(bench, monkeypatch, op, backend):
-    plant(monkeypatch, op, FAULTS[op])
+@pytest.mark.parametrize(("op", "backend"), [*((op, "direct") for op in BUGS), ("dot_general", "tf"), ("tanh", "tf")])
+def test_a_mutant_is_traced_to_its_line(bench, monkeypatch, op, backend):
+    mutate(monkeypatch, op, BUGS[op])
     report = bench.export(network, IMAGE, IDS).convert(options={"backend": backend})
     culprit = report.culprit
     assert (report.verdict, culprit.cause, culprit.op, culprit.exact) == ("fail", "wrong_op", op, True)
@@ -94,7 +94,7 @@ def test_a_planted_fault_is_traced_to_its_line(bench, monkeypatch, op, backend):
     assert f"{__file__}:{line_of(op)}" in report.summary
 
 
-def test_the_network_passes_without_a_fault(bench):
+def test_the_network_passes_without_a_bug(bench):
     report = bench.export(network, IMAGE, IDS).convert()
     assert (report.verdict, report.culprit, bench.failing.exists()) == ("pass", None, False)
 
@@ -104,7 +104,7 @@ def test_the_name_stack_and_symbolic_sizes(bench, monkeypatch):
         with jax.named_scope("encoder"):
             return jax.jit(jnp.tanh)(x @ HIDDEN).mean(0)
 
-    plant(monkeypatch, "tanh", slightly_off)
+    mutate(monkeypatch, "tanh", slightly_off)
     report = bench.export(layer, rand(3, 16), shapes=["b, 16"]).convert()
     assert report.culprit.op == "tanh"
     assert "encoder" in report.culprit.source.name
@@ -123,21 +123,21 @@ def squashed(x):
     return jnp.cos(jnp.tanh(x))  # squashed
 
 
-def test_a_fault_is_traced_into_a_loop_and_a_branch(bench, monkeypatch):
-    plant(monkeypatch, "tanh", slightly_off)
+def test_a_bug_is_traced_into_a_loop_and_a_branch(bench, monkeypatch):
+    mutate(monkeypatch, "tanh", slightly_off)
     report = bench.export(recurrent, rand(2, 16), 1).convert()
     assert (report.culprit.cause, report.culprit.op, report.culprit.source.line) == (
         "wrong_op",
         "tanh",
         line_of("squashed"),
     )
-    assert "in branch 1 of the choice" in report.summary
-    assert "in trip 3 of the loop" in report.summary
+    assert "in branch 1 of the case" in report.summary
+    assert "in iteration 3 of the loop" in report.summary
 
 
 @pytest.mark.parametrize(("shape", "backend"), [("t, 16", "direct"), ("4, 16", "tf")], ids=["symbolic", "unrolled"])
-def test_a_fault_is_traced_into_a_scan(bench, monkeypatch, shape, backend):
-    plant(monkeypatch, "tanh", slightly_off)
+def test_a_bug_is_traced_into_a_scan(bench, monkeypatch, shape, backend):
+    mutate(monkeypatch, "tanh", slightly_off)
     bench.export(lambda xs: lax.scan(lambda h, x: (squashed(h @ HIDDEN + x), h), BIAS, xs), rand(4, 16), shapes=[shape])
     culprit = bench.convert(options={"backend": backend}).culprit
     assert (culprit.op, culprit.source.line, culprit.exact) == ("tanh", line_of("squashed"), True)
@@ -145,7 +145,7 @@ def test_a_fault_is_traced_into_a_scan(bench, monkeypatch, shape, backend):
 
 def test_an_op_that_only_moves_data_is_not_blamed_for_rounding(bench, monkeypatch):
     """The slice keeps the small elements, beside which the error of the sum is large."""
-    plant(monkeypatch, "add", lambda result, *_: result + 1e-4)
+    mutate(monkeypatch, "add", lambda result, *_: result + 1e-4)
     bench.export(lambda x: (x + x[::-1] ** 2)[2:4], rand(6))
     culprit = bench.convert(samples=[bench.npz(x=[500, 600, 1e-3, 2e-3, 400, 300])]).culprit
     assert (culprit.cause, culprit.op) == ("rounding", "add")
@@ -162,42 +162,42 @@ def test_a_tie_that_jit_breaks_the_other_way_passes(bench, before, after):
         assert f"rounding tie at floor, {__file__}" in report.notes[0]
 
 
-def test_a_tie_hides_no_fault(bench, monkeypatch):
-    plant(monkeypatch, "tanh", slightly_off)
+def test_a_tie_hides_no_bug(bench, monkeypatch):
+    mutate(monkeypatch, "tanh", slightly_off)
     report = bench.export(lambda x: jnp.tanh(jax.image.resize(x, (41,), "nearest")), rand(16)).convert()
     assert (report.verdict, report.culprit.op) == ("fail", "tanh")
 
 
 def test_a_tie_in_the_data_passes(bench, monkeypatch):
-    plant(monkeypatch, "divide", lambda result, *_: result * (1 - 2e-7))
+    mutate(monkeypatch, "divide", lambda result, *_: result * (1 - 2e-7))
     bench.export(lambda x: jnp.floor(x / 0.1).astype(int), rand(3))
     report = bench.convert(samples=[bench.npz(x=[0.5, 0.73, 2])])
     assert (report.verdict, report.checks[0].outputs[0].excused) == ("pass", 2)
     assert "rounding tie" in report.summary
 
 
-def test_a_fault_in_a_model_from_elsewhere_is_found_by_its_numbers(bench, monkeypatch):
+def test_a_bug_in_a_model_of_another_converter_is_found_by_its_numbers(bench, monkeypatch):
     bench.export(network, IMAGE, IDS)
     with monkeypatch.context() as patch:
-        plant(patch, "tanh", FAULTS["tanh"])
+        mutate(patch, "tanh", BUGS["tanh"])
         bench.convert(options={"parity": "off"})
     culprit = bench.verify().culprit
     assert (culprit.op, culprit.source.line, culprit.exact) == ("tanh", line_of("tanh"), False)
 
 
-def test_a_fault_in_a_model_from_elsewhere_is_traced_into_its_loop(bench, monkeypatch):
+def test_a_bug_in_a_model_of_another_converter_is_traced_into_its_loop(bench, monkeypatch):
     def stepped(x, count):
         return lax.fori_loop(0, count + 3, lambda _, h: squashed(h @ HIDDEN) + x, jnp.zeros_like(x))
 
-    plant(monkeypatch, "tanh", lambda _, x: apply(ops.Sin, x))  # which does not show on the first trip, at 0
+    mutate(monkeypatch, "tanh", lambda _, x: apply(ops.Sin, x))  # which does not show on the first iteration, at 0
     bench.export(stepped, rand(2, 16), np.int32(2)).convert(options={"parity": "off"})
     culprit = bench.verify().culprit
     assert (culprit.op, culprit.source.line) == ("tanh", line_of("squashed"))
-    assert culprit.inside.startswith("trip 2 of the loop")
+    assert culprit.inside.startswith("iteration 2 of the loop")
 
 
 def test_the_failing_inputs_fail_again_as_a_sample(bench, monkeypatch):
-    plant(monkeypatch, "tanh", slightly_off)
+    mutate(monkeypatch, "tanh", slightly_off)
     first = bench.export(lambda file: jnp.tanh(file), rand(5)).convert()
     [(worst, _)] = first.worst_outputs()
     again = bench.convert(samples=[bench.file(bench.failing.read_bytes())])
@@ -213,7 +213,7 @@ def chaos(x):
 def test_an_ill_conditioned_function_is_not_called_wrong(bench):
     report = bench.export(chaos, rand(64)).convert(samples=[bench.npz(x=rand(64))])
     assert (report.verdict, report.culprit.cause) == ("fail", "ill_conditioned")
-    assert "JAX itself moves" in report.summary
+    assert "JAX's own result changes" in report.summary
 
 
 def test_rounding_that_builds_up_comes_with_a_tolerance_that_passes(bench, monkeypatch):
@@ -222,7 +222,7 @@ def test_rounding_that_builds_up_comes_with_a_tolerance_that_passes(bench, monke
             x = jnp.sqrt(x * x + 1e-3)
         return x
 
-    plant(monkeypatch, "sqrt", lambda result, _: result * (1 + 1e-5))
+    mutate(monkeypatch, "sqrt", lambda result, _: result * (1 + 1e-5))
     bench.export(deep, rand(8))
     report = bench.convert(options={"rtol": 1e-4})
     assert (report.verdict, report.culprit.cause) == ("fail", "rounding")
@@ -230,7 +230,7 @@ def test_rounding_that_builds_up_comes_with_a_tolerance_that_passes(bench, monke
     assert bench.convert(options={"rtol": passing}).verdict == "pass"
 
 
-def test_a_gross_error_where_jax_is_steady_is_not_called_rounding(bench):
+def test_a_gross_error_where_jax_is_well_conditioned_is_not_called_rounding(bench):
     bench.export(lambda x: jnp.nan_to_num(jax.nn.softmax(x)), rand(2, 3)).convert(options={"parity": "off"})
     bench.export(lambda x: jnp.nan_to_num(jnp.exp(x) / jnp.exp(x).sum(-1, keepdims=True)), rand(2, 3))
     report = bench.verify()

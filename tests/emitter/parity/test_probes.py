@@ -131,7 +131,7 @@ def test_the_size_at_which_something_is_empty(bench):
     assert [x.sample for x in report.checks if x.failed] == ["an empty value at n=3", "an empty value at n=1"]
 
 
-def test_a_probe_on_which_jax_is_unsteady_decides_nothing(bench):
+def test_a_probe_on_which_jax_is_ill_conditioned_decides_nothing(bench):
     """Both are right, and with large inputs each is mostly rounding."""
     bench.export(lambda x: (x * x + 1) - x * x, X).convert(options={"parity": "off"})
     report = bench.export(lambda x: (x + 1) * (x - 1) - x * x + 2, X).verify()

@@ -68,7 +68,7 @@ def test_bound_weights_reach_the_reference(bench):
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-def test_a_fault_in_the_compilers_reading_of_the_artifacts_weights_fails(bench, monkeypatch, dtype):
+def test_a_bug_in_the_compilers_reading_of_the_artifacts_weights_fails(bench, monkeypatch, dtype):
     split, weights = bytecode.split, jnp.asarray(LARGE, dtype)
 
     def shifted(code):
@@ -82,7 +82,7 @@ def test_a_fault_in_the_compilers_reading_of_the_artifacts_weights_fails(bench, 
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float8_e4m3fn])
-def test_a_fault_in_the_compilers_reading_of_a_checkpoint_fails(bench, monkeypatch, dtype):
+def test_a_bug_in_the_compilers_reading_of_a_checkpoint_fails(bench, monkeypatch, dtype):
     read, weights = checkpoints.read_checkpoint, bench.file(safetensors.numpy.save({"w": rand(3, 2).astype(dtype)}))
     bench.export(lambda params, x: x @ params["w"], {"w": rand(3, 2)}, rand(1, 3))
     assert bench.convert(weights=weights).verdict == "pass"

@@ -64,7 +64,7 @@ def test_samples_are_measured_before_they_are_unpacked(bench):
         bench.convert(samples=[bomb], limits=Limits(samples_bytes=100_000))
 
 
-def test_bfloat16_is_taken_as_saved_or_rounded_for_both_sides(bench):
+def test_bfloat16_is_taken_as_saved_or_rounded_for_the_model_and_jax(bench):
     x = rand(64)
     bench.export(lambda x: x.astype(jnp.float32), x.astype(ml_dtypes.bfloat16))
     report = bench.convert(samples=[bench.npz(x=x), bench.npz(x=x.astype(ml_dtypes.bfloat16))])

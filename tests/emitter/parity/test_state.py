@@ -14,7 +14,7 @@ from tests.support import rand
 X = rand(4, 48)
 
 
-def test_a_fault_that_only_a_grown_state_shows(bench):
+def test_a_bug_that_only_a_grown_state_shows(bench):
     def step(x, count, limit):
         return {"y": jnp.where(count > limit, -x, x), "count": count + 100}
 

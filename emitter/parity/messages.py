@@ -1,4 +1,4 @@
-"""The sentences of a report."""
+"""The messages of a parity report."""
 
 from collections.abc import Mapping, Sequence
 
@@ -81,11 +81,11 @@ def remedy(culprit: Culprit, output: Comparison) -> str:
                 "coming out, so report that to the converter's maintainers, and meanwhile write the line another way."
             )
         case "rounding":
-            return f"Rounding builds up, and passes the tolerance{place}; {tolerance}."
+            return f"Rounding builds up, and exceeds the tolerance{place}; {tolerance}."
         case "ill_conditioned":
             return (
-                f"The function is ill-conditioned{place}: JAX itself moves about as far when it rounds "
-                f"otherwise, so send samples that are typical of its use, or {tolerance}."
+                f"The function is ill-conditioned{place}: JAX's own result changes about as much when its "
+                f"rounding is perturbed, so send samples that are typical of its use, or {tolerance}."
             )
         case "non_finite":
             return (
@@ -145,7 +145,7 @@ def untried(conditions: Sequence[Condition]) -> list[str]:
         for each in conditions
         if each.source.file
     ]
-    return [f"No input took these conditions every way, so send samples that do: {listed(places)}."] if places else []
+    return [f"These conditions have untested branches, so send samples for them: {listed(places)}."] if places else []
 
 
 def _count(number: int, noun: str) -> str:

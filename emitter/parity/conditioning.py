@@ -1,4 +1,4 @@
-"""Tells the differences that rounding explains, in JAX itself, from those that it does not."""
+"""Separates the differences that ill-conditioning in JAX itself explains from real errors."""
 
 import contextlib
 import dataclasses
@@ -10,39 +10,39 @@ from jax2tflite.emitter.ir import Array
 from jax2tflite.emitter.parity import comparison
 from jax2tflite.emitter.parity.ambiguity import ambiguity
 from jax2tflite.emitter.parity.cases import Case, Cases
-from jax2tflite.emitter.parity.reference import SHAKES, CutShort, NotRunnable
+from jax2tflite.emitter.parity.reference import PERTURBATIONS, IterationLimit, NotRunnable
 from jax2tflite.emitter.parity.samples import Sample
 from jax2tflite.emitter.parity.tracing import Replay
 from jax2tflite.schemas import Comparison
 
 _MARGIN = 8
-"""An error of up to this many times what shaking does to JAX is rounding."""
-_SAME_SIDE = 30
-"""At a tie, the model is this many times nearer to JAX's other result."""
+"""An error of up to this many times the effect of perturbing JAX counts as rounding."""
+_TIE_RATIO = 30
+"""At a rounding tie, the model is at least this many times closer to a perturbed result than to the reference."""
 _FEW = 0.01
 _VANISHED = 1e-3
-"""Times `rtol`, that is some units in the last place."""
-_JUMPING = ("floor", "ceil", "round_nearest_even", "round_nearest_afz", "sign", "remainder", "reduce_precision")
+"""Multiplied by `rtol`, this is a few ulps."""
+_DISCONTINUOUS = ("floor", "ceil", "round_nearest_even", "round_nearest_afz", "sign", "remainder", "reduce_precision")
 
 Masks = dict[str, Array]
 
 
 @dataclasses.dataclass(frozen=True)
 class Review:
-    """Of the elements that are outside the tolerance, in one run of the model."""
+    """The findings on the elements that are outside the tolerance, in one run of the model."""
 
     excused: Masks
-    """By output, those that do not count."""
+    """By output, the elements that do not count towards the verdict."""
     is_tie: bool = False
-    """JAX gives the same as the model does, if it rounds a little otherwise."""
-    is_unsteady: bool = False
-    """Rounding moves JAX as far in every one of them."""
+    """JAX gives the model's result if it rounds slightly differently."""
+    is_ill_conditioned: bool = False
+    """In every such element, perturbing JAX changes the result about as much as the model's error."""
     proves_little: bool = False
-    """JAX is unsteady in most of an output."""
+    """Most of an output is ill-conditioned in JAX."""
 
 
-class Steadiness:
-    """JAX is run again with the result of each op shaken in its last digits. That takes a compilation of its own."""
+class Conditioning:
+    """Tests for ill-conditioning by rerunning JAX with intermediates perturbed by up to 16 ulps."""
 
     def __init__(self, cases: Cases, seconds: float) -> None:
         self._cases, self._reference, self._seconds = cases, cases.reference, seconds
@@ -60,25 +60,24 @@ class Steadiness:
             return Review(excused)
         try:
             others = self._others(case)
-        except CutShort:  # when its loop ends is a matter of rounding
+        except IterationLimit:  # the loop's termination depends on rounding
             return Review({name: mask | excused[name] for name, mask in outside.items()}, False, True, True)
         except NotRunnable:
             return Review(excused)
 
-        unsteady = {x.name: self._unsteady(x, errors[x.name], case, others) for x in wrong}
-        is_unsteady = all(unsteady[name][mask].all() for name, mask in outside.items())
-        moved = {x.name: float(np.mean(self._unsteady(x, np.inf, case, others))) for x in wrong}
+        ill_conditioned = {x.name: self._ill_conditioned(x, errors[x.name], case, others) for x in wrong}
+        is_ill_conditioned = all(ill_conditioned[name][mask].all() for name, mask in outside.items())
+        moved = {x.name: float(np.mean(self._ill_conditioned(x, np.inf, case, others))) for x in wrong}
         if origin != "probe" and all(self._is_tie(x, got[x.name], outside[x.name], case, others) for x in wrong):
             return Review(outside, is_tie=True)
-        if origin == "probe" or (
-            origin == "generated" and all(unsteady[x][outside[x]].sum() <= _FEW * outside[x].size for x in outside)
-        ):
-            excused = {name: excused[name] | (mask & unsteady[name]) for name, mask in outside.items()}
-        return Review(excused, False, is_unsteady, max(moved.values()) > 1 / 2)
+        are_few = all(ill_conditioned[name][mask].sum() <= _FEW * mask.size for name, mask in outside.items())
+        if origin == "probe" or (origin == "generated" and are_few):
+            excused = {name: excused[name] | (mask & ill_conditioned[name]) for name, mask in outside.items()}
+        return Review(excused, False, is_ill_conditioned, max(moved.values()) > 1 / 2)
 
-    def excess(self, case: Case, keeps_nan: bool) -> str | None:
+    def out_of_range(self, case: Case, keeps_nan: bool) -> str | None:
         with contextlib.suppress(NotRunnable):
-            return self._reference.excess(case.sample, keeps_nan)
+            return self._reference.out_of_range(case.sample, keeps_nan)
         return None
 
     def ambiguity(self, case: Case, got: Mapping[str, Array], wrong: Sequence[Comparison]) -> str | None:
@@ -91,22 +90,22 @@ class Steadiness:
         replay = Replay(self._cases.entry, case.sample, self._seconds)
         return ambiguity(replay, [x.name for x in wrong], is_degenerate=case.sample.scale == 1, is_finite=is_finite)
 
-    def ends_by_luck(self, case: Case) -> bool:
-        """Whether a loop that ends in JAX goes on when it rounds otherwise."""
+    def may_not_terminate(self, case: Case) -> bool:
+        """Whether a loop that terminates in JAX keeps running when JAX is perturbed."""
         try:
             self._others(case)
         except NotRunnable as reason:
-            return isinstance(reason, CutShort)
+            return isinstance(reason, IterationLimit)
         return False
 
     def tie_in(self, sample: Sample) -> str | None:
-        """The first op whose result jumps when JAX is shaken, and its line."""
+        """The first discontinuous op whose result changes when JAX is perturbed, and its source line."""
         replay = Replay(self._cases.entry, sample, self._seconds)
-        sites = replay.sites
-        places = [x for x in replay.dataflow.operands if x in sites and jumps(sites[x][0].op, sites[x][1].is_discrete)]
+        sites = {x: replay.sites[x] for x in replay.dataflow.operands if x in replay.sites}
+        places = [place for place, (site, x) in sites.items() if is_discontinuous(site.op, x.is_discrete)]
         with contextlib.suppress(NotRunnable):
             tapped = replay.tapped(places := next(replay.batches(places), []))
-            first, *others = (tapped.shaken(sample, draw) for draw in (0, *SHAKES[:2]))
+            first, *others = (tapped.perturbed(sample, draw) for draw in (0, *PERTURBATIONS[:2]))
             for i, place in enumerate(places):
                 if any(comparison.distance(each[i], first[i]) > comparison.FLOAT32_TOLERANCE for each in others):
                     return f"{sites[place][0].op}, {sites[place][0].source}"
@@ -115,8 +114,8 @@ class Steadiness:
     def _others(self, case: Case) -> list[dict[str, Array]]:
         if not self._latest or self._latest[0] is not case:
             self._latest = None
-            shaken = (self._reference.shaken(case.sample, draw) for draw in (0, *SHAKES))
-            self._latest = case, [self._reference.named(results) for results in shaken]
+            perturbed = (self._reference.perturbed(case.sample, draw) for draw in (0, *PERTURBATIONS))
+            self._latest = case, [self._reference.named(results) for results in perturbed]
         return self._latest[1]
 
     def _spread(self, case: Case, got: Mapping[str, Array], wrong: Sequence[Comparison]) -> Masks:
@@ -131,27 +130,27 @@ class Steadiness:
         return {name: mask & (np.isnan(got[name]) | ~np.isnan(spread[name])) for name, mask in reached.items()}
 
     def _vanished(self, case: Case, output: Comparison) -> float:
-        """A probe may drive a whole output into a tail, where kernels are exact only beside its ordinary size."""
+        """An error floor for probes that drive an output near 0, where kernels have only absolute accuracy."""
         if case.sample.origin != "probe":
             return -1
         floor = _VANISHED * output.rtol * comparison.typical_size(self._cases.ordinary[0].want[output.name])
         has_vanished = comparison.typical_size(case.want[output.name]) < floor
         return floor * (case.sample.scale if has_vanished else min(1, case.sample.scale))
 
-    def _unsteady(self, output: Comparison, error: Array | float, case: Case, others: Sequence[Masks]) -> Array:
+    def _ill_conditioned(self, output: Comparison, error: Array | float, case: Case, others: Sequence[Masks]) -> Array:
         want = case.want[output.name]
         spread = np.max([comparison.errors(each[output.name], want) for each in others], axis=0)
         return np.asarray((spread > comparison.allowed(want, output)) | (error <= _MARGIN * spread))
 
     def _is_tie(self, output: Comparison, got: Array, outside: Array, case: Case, others: Sequence[Masks]) -> bool:
-        """Either all of the output is that of JAX without `jit`, or each of these elements is that of a shaken JAX."""
+        """Whether the differing elements all match JAX without `jit`, or each matches some perturbed run."""
         want = case.want[output.name]
         distances = [comparison.errors(got, each[output.name]) for each in others]
         errors = np.minimum(comparison.errors(got, want), comparison.HUGE)
-        is_near = [(x <= comparison.allowed(want, output)) & (_SAME_SIDE * x <= errors) for x in distances]
+        is_near = [(x <= comparison.allowed(want, output)) & (_TIE_RATIO * x <= errors) for x in distances]
         is_op_by_op = (distances[0] <= comparison.allowed(want, output))[outside].all() and output.rtol > 0
         return bool(is_op_by_op or np.any(is_near, axis=0)[outside].all()) and output.max_abs_error is not None
 
 
-def jumps(op: str, is_discrete: bool) -> bool:
-    return is_discrete or op in _JUMPING
+def is_discontinuous(op: str, is_discrete: bool) -> bool:
+    return is_discrete or op in _DISCONTINUOUS

@@ -1,4 +1,4 @@
-"""Says what a file is, when it is not an artifact."""
+"""Identifies a file that was sent as an artifact and is not one, for the error message."""
 
 import re
 from pathlib import Path
@@ -22,7 +22,7 @@ _LOOKALIKES = {
 
 
 def check_start(path: Path) -> None:
-    """Refuse what its first bytes show to be something else."""
+    """Refuses a file whose first bytes show it to be of another type."""
     start = _start(path)
     for pattern, message in _LOOKALIKES.items():
         if re.match(pattern, start, re.DOTALL):

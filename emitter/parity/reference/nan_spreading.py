@@ -1,4 +1,4 @@
-"""Restates a function of static shapes, so that its convolutions spread NaN as a filter with added zeros does."""
+"""Rewrites a function of static shapes, so that its convolutions spread NaN as a filter with added zeros does."""
 
 import math
 from typing import Any

@@ -1,4 +1,4 @@
-"""Restates, for one CPU, the ops of an export for accelerators or for a mesh."""
+"""Rewrites, for one CPU, the ops of an export for accelerators or for a mesh."""
 
 import itertools
 import math
@@ -20,13 +20,13 @@ Cuts = Sequence[Sequence[str]]
 """For each axis of an array, the mesh axes that divide it, the major one first."""
 
 
-def is_idle(op: Any) -> bool:
-    """Whether it only says where its operands should be."""
+def is_redundant(op: Any) -> bool:
+    """Whether the op is only a sharding or placement annotation."""
     return mlir.target(op) in (*_SHARDINGS, *_PLACEMENTS)
 
 
 def adapt(op: Any) -> None:
-    """Drops its sharding. Where several orders of a sort are right, asks for the stable one."""
+    """Drops the op's sharding, and makes a sort stable."""
     for name in ("mhlo.sharding", "sdy.sharding"):
         if name in op.attributes:
             del op.attributes[name]

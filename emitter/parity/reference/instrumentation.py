@@ -1,6 +1,6 @@
-"""Makes a function tell what happened in it, inside its loops and branches too.
+"""Instruments a function to record events, inside its loops and branches too.
 
-Each finding is a word of 32 bits. Those of a loop's trips are joined by `or`.
+Each record is a 32-bit word of flags. The flags of a loop's iterations are combined by `or`.
 """
 
 import dataclasses
@@ -15,9 +15,9 @@ from jax2tflite.emitter.parity.reference import mlir
 
 CHOOSING = ("stablehlo.select", "stablehlo.case")
 CONTROL = ("stablehlo.while", "stablehlo.case")
-CUT_SHORT = "cut short"
+HIT_LIMIT = "hit limit"
 
-_MOST_PER_LINE, _MOST_WATCHED, _MOST_SIDES = 2, 48, 31
+_MOST_PER_LINE, _MOST_RECORDED, _MAX_BRANCHES = 2, 48, 31
 _RESHAPING = ("stablehlo.broadcast_in_dim", "stablehlo.dynamic_broadcast_in_dim", "stablehlo.reshape")
 
 Words = dict[Hashable, Any]
@@ -30,30 +30,30 @@ class Choice:
     op: Any
 
     @property
-    def sides(self) -> int:
+    def branches(self) -> int:
         return len(self.op.regions) or 2
 
 
-def watch_choices(main: Any, choices: Sequence[Choice]) -> tuple[Words, dict[tuple[int, ...], int]]:
-    """By each choice's index, a word with a bit for each side that was taken; and how many sides it has.
+def record_branches(main: Any, choices: Sequence[Choice]) -> tuple[Words, dict[tuple[int, ...], int]]:
+    """Returns, by each choice's index, a word with a bit for each branch taken, and its number of branches.
 
-    `main` gains a last argument: the most trips of a loop that its inputs steer. `CUT_SHORT` says that one wanted more.
+    `main` gains a last argument, the iteration limit of data-dependent loops. `HIT_LIMIT` flags that one reached it.
     """
     block = mlir.body(main)
     varying = set(block.arguments)
     _spread(block, varying)
-    watched = {choice.op: choice for choice in _worth_watching(choices, varying)}
+    recorded = {choice.op: choice for choice in _worth_recording(choices, varying)}
     loops = [op for op in mlir.within(main) if op.name == "stablehlo.while" and _test(op) in varying]
-    most_trips = block.add_argument(_word(), ir.Location.unknown())
-    counters = {limited(loop, most_trips) for loop in loops}
+    limit = block.add_argument(_word(), ir.Location.unknown())
+    counters = {limited(loop, limit) for loop in loops}
 
     def observe(op: Any) -> Words:
         if op in counters:
-            return {CUT_SHORT: _as_word(mlir.compare(op.results[len(op.results) - 1], "GE", most_trips))}
-        return {watched[op].index: _sides_taken(watched[op])} if op in watched else {}
+            return {HIT_LIMIT: _as_word(mlir.compare(op.results[len(op.results) - 1], "GE", limit))}
+        return {recorded[op].index: _branches_taken(recorded[op])} if op in recorded else {}
 
-    sides = {choice.index: choice.sides for choice in watched.values()}
-    return gathered(block, observe), sides
+    branches = {choice.index: choice.branches for choice in recorded.values()}
+    return gathered(block, observe), branches
 
 
 def _test(loop: Any) -> Any:
@@ -84,23 +84,23 @@ def _spread_around(loop: Any, varying: set[Any]) -> None:
     varying.update(loop.results if _test(loop) in varying else ())
 
 
-def _worth_watching(choices: Iterable[Choice], varying: set[Any]) -> list[Choice]:
-    """Each one costs XLA a kernel, so those that repeat a line come last, if at all."""
+def _worth_recording(choices: Iterable[Choice], varying: set[Any]) -> list[Choice]:
+    """Each instrumented choice costs XLA a kernel, so repeats of a source line come last, if at all."""
     seen, lines, ranked = set(), Counter[Hashable](), []
     for choice in choices:
         test = _unstretched(choice.op.operands[0])
         reads = [] if isinstance(test.owner, ir.Block) else list(test.owner.operands)
-        finds_nan = len(reads) == 2 and reads[0] == reads[1]  # libraries do, on their own account
-        # Watching keeps alive what XLA would drop, and it crashes as it compiles a factorization of empty matrices.
-        is_idle = finds_nan or all(
+        finds_nan = len(reads) == 2 and reads[0] == reads[1]  # a library's own test for NaN
+        # Instrumenting keeps dead ops alive, and XLA crashes compiling a factorization of empty matrices.
+        is_redundant = finds_nan or all(
             isinstance(x.type, ir.RankedTensorType) and 0 in x.type.shape for x in choice.op.results
         )
-        if test in varying and test not in seen and not is_idle and choice.sides <= _MOST_SIDES:
+        if test in varying and test not in seen and not is_redundant and choice.branches <= _MAX_BRANCHES:
             seen.add(test)
             ranked.append((lines[choice.line], choice))
             lines[choice.line] += 1
     ranked.sort(key=lambda pair: pair[0])
-    return [choice for repeats, choice in ranked if repeats < _MOST_PER_LINE][:_MOST_WATCHED]
+    return [choice for repeats, choice in ranked if repeats < _MOST_PER_LINE][:_MOST_RECORDED]
 
 
 def _unstretched(x: Any) -> Any:
@@ -109,14 +109,14 @@ def _unstretched(x: Any) -> Any:
     return x
 
 
-def _sides_taken(choice: Choice) -> Any:
+def _branches_taken(choice: Choice) -> Any:
     test = _unstretched(choice.op.operands[0])
     if choice.op.name == "stablehlo.select":
         yes = _as_word(test)
         return joined(stablehlo.add(stablehlo.add(yes, yes), _as_word(stablehlo.not_(test))))
-    test, last = choice.op.operands[0], mlir.integer(choice.sides - 1)
-    side = stablehlo.select(mlir.compare(test, "LT", mlir.integer(0)), last, stablehlo.minimum(test, last))
-    return stablehlo.shift_left(mlir.integer(1), side)
+    test, last = choice.op.operands[0], mlir.integer(choice.branches - 1)
+    branch = stablehlo.select(mlir.compare(test, "LT", mlir.integer(0)), last, stablehlo.minimum(test, last))
+    return stablehlo.shift_left(mlir.integer(1), branch)
 
 
 def _word() -> Any:
@@ -128,7 +128,7 @@ def _as_word(test: Any) -> Any:
 
 
 def joined(x: Any) -> Any:
-    """One word of all the elements, which are words or booleans."""
+    """The bitwise `or` of all the elements, which are words or booleans."""
     reduction = stablehlo.ReduceOp([_word()], [_as_word(x)], [mlir.integer(0)], list(range(x.type.rank)))
     block = reduction.regions[0].blocks.append(_word(), _word())
     with ir.InsertionPoint(block):
@@ -158,22 +158,22 @@ def _out_of_loop(loop: Any, observe: Callable[[Any], Words]) -> Words:
 
 
 def _out_of_branch(branch: Any, observe: Callable[[Any], Words]) -> Words:
-    sides: Mapping[Any, Words] = {region.blocks[0]: gathered(region.blocks[0], observe) for region in branch.regions}
-    if not (keys := list({key: None for words in sides.values() for key in words})):
+    branches: Mapping[Any, Words] = {region.blocks[0]: gathered(region.blocks[0], observe) for region in branch.regions}
+    if not (keys := list({key: None for words in branches.values() for key in words})):
         return {}
-    for block, words in sides.items():
+    for block, words in branches.items():
         with ir.InsertionPoint(end := mlir.terminator(block)):
             more = [words[key] if key in words else mlir.integer(0) for key in keys]
         mlir.return_instead(block, [*end.operands, *more])
     return dict(zip(keys, list(_widened(branch, [], len(keys)).results)[-len(keys) :]))
 
 
-def limited(loop: Any, most_trips: Any) -> Any:
-    """Replaces a loop by one that stops after so many trips, and whose last result counts them."""
-    loop = _carrying(loop, [lambda trips: stablehlo.add(trips, mlir.integer(1))])
+def limited(loop: Any, limit: Any) -> Any:
+    """Replaces a loop by one that stops at the iteration limit, and whose last result counts its iterations."""
+    loop = _carrying(loop, [lambda iterations: stablehlo.add(iterations, mlir.integer(1))])
     condition = mlir.body(loop)
     with ir.InsertionPoint(mlir.terminator(condition)):
-        going = stablehlo.and_(_test(loop), mlir.compare(list(condition.arguments)[-1], "LT", most_trips))
+        going = stablehlo.and_(_test(loop), mlir.compare(list(condition.arguments)[-1], "LT", limit))
     mlir.return_instead(condition, [going])
     return loop
 

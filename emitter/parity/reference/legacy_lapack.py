@@ -1,4 +1,4 @@
-"""Restates the LAPACK calls of JAX 0.4 and 0.5, which XLA no longer has, as today's.
+"""Rewrites the LAPACK calls of JAX 0.4 and 0.5, which XLA no longer has, as today's.
 
 The old ones take flags and sizes as leading operands, and return their scratch space.
 """
@@ -28,7 +28,7 @@ _ROUTINES: dict[str, tuple[int, Callable[[Flags], Mapping[str, str | int]]]] = {
     **dict.fromkeys(("syevd", "heevd"), (3, lambda flag: {"mode": "V", "uplo": "UL"[flag(0)]})),
     **dict.fromkeys(("sytrd", "hetrd"), (5, lambda flag: {"uplo": "UL"[flag(1)]})),
 }
-"""How many of its results each still has, and its attributes."""
+"""For each routine, how many of its results the current call still has, and its attributes."""
 
 
 def is_lapack(name: str) -> bool:
@@ -80,7 +80,7 @@ def _attribute(value: str | int) -> Any:
 
 
 def _layouts(types: Sequence[Any], batch: int) -> Any:
-    """Matrices lie column by column."""
+    """Matrices are column-major."""
     orders = ([*range(batch, x.rank), *reversed(range(batch))] for x in types)
     return ir.ArrayAttr.get(
         [ir.DenseIntElementsAttr.get(np.array(x, np.int64), type=ir.IndexType.get()) for x in orders]

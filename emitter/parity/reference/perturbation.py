@@ -1,4 +1,4 @@
-"""Restates a function of static shapes, to show what its results owe to rounding or to overflow."""
+"""Rewrites a function of static shapes to reveal its sensitivity to rounding, or to detect overflow."""
 
 import math
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from jax2tflite.emitter.ir import Array
-from jax2tflite.emitter.parity.reference import mlir, watching
+from jax2tflite.emitter.parity.reference import instrumentation, mlir
 
 _ROUNDING = {
     *("add", "subtract", "multiply", "divide", "power", "atan2", "sqrt", "rsqrt", "cbrt", "logistic", "tanh"),
@@ -18,7 +18,7 @@ _ROUNDING = {
 _EXACT = {f"stablehlo.{name}": getattr(stablehlo, name) for name in ("add", "subtract", "multiply")}
 _SUMMING = {"dot_general", "convolution", "fft", "cholesky", "triangular_solve"}
 _COMBINING = {"reduce": 0, "reduce_window": 0, "scatter": -1, "select_and_scatter": 1}
-"""With the operand whose elements they combine."""
+"""Each with the position of the operand whose elements it combines."""
 _OVERFLOWING = {"add", "subtract", "multiply", "dot_general", "convolution", "fft", *_COMBINING}
 
 # In float32, 16 units in the last place: as much as a kernel's approximation, or a long sum, may be off.
@@ -33,7 +33,7 @@ _STEPS: dict[str, tuple[Any, float]] = {
 _OFFSETS = 4093
 
 OVERFLOW, LARGE_ANGLE, HUGE_ANGLE = 1, 2, 4
-"""A sum or product of finite numbers was infinite; an angle was beyond what `fast`, or `strict`, is right for."""
+"""Flags: a sum or product of finite numbers overflowed; an angle is too large for `fast`, or for `strict`."""
 _ANGLES = {LARGE_ANGLE: 1e6, HUGE_ANGLE: 1e9}
 
 
@@ -51,11 +51,11 @@ class Table(NamedTuple):
         return (1 + noise + (1j * noise[::-1] if np.dtype(dtype).kind == "c" else 0)).astype(dtype)
 
 
-def shake(main: Any) -> list[Table]:
+def perturb(main: Any) -> list[Table]:
     """Multiplies whatever is rounded by factors, which `main` takes as further arguments.
 
     Zeros and inputs stay exact, as they do under any rounding, and so does arithmetic with a constant where it needs
-    no rounding: `2 * x == 75` has no tie. The operands of a sum are shaken too, so that cancellation shows. With
+    no rounding: `2 * x == 75` has no tie. The operands of a sum are perturbed too, so that cancellation shows. With
     factors of 1, XLA can no longer merge ops, and gives what JAX gives without `jit`.
     """
     block = mlir.body(main)
@@ -73,16 +73,16 @@ def shake(main: Any) -> list[Table]:
         uses = [(use.owner, use.operand_number) for use in x.uses] if operand is None else [(op, operand)]
         with ir.InsertionPoint.after(op) if operand is None else ir.InsertionPoint(op):
             factors = stablehlo.slice(tables[x.type.element_type], [start], [start + _size(x)], [1])
-            shaken = stablehlo.multiply(x, stablehlo.reshape(x.type, factors))
+            perturbed = stablehlo.multiply(x, stablehlo.reshape(x.type, factors))
             if operand is None and _may_be_exact(op):
-                shaken = stablehlo.select(_is_exact(op), x, shaken)
+                perturbed = stablehlo.select(_is_exact(op), x, perturbed)
         for reader, position in uses:
-            reader.operands[position] = shaken
+            reader.operands[position] = perturbed
     return [Table(str(kind), size) for kind, size in sizes.items()]
 
 
 def _may_be_exact(op: Any) -> bool:
-    """Not a division, which XLA itself makes a product with the reciprocal."""
+    """Excludes division, which XLA itself turns into a product with the reciprocal."""
     is_simple = op.name in _EXACT and str(op.result.type.element_type) == "f32"
     return is_simple and any(map(_is_constant, op.operands))
 
@@ -100,29 +100,29 @@ def _is_exact(op: Any) -> Any:
 def _arithmetic(block: Any) -> list[Any]:
     """The ops of the block, and of its loops and branches."""
     ops = [view.operation for view in block.operations]
-    inner = (region.blocks[0] for op in ops if op.name in watching.CONTROL for region in op.regions)
+    inner = (region.blocks[0] for op in ops if op.name in instrumentation.CONTROL for region in op.regions)
     return ops + [op for each in inner for op in _arithmetic(each)]
 
 
 def _size(x: Any) -> int:
-    """0 for what is not shaken."""
+    """The number of elements, or 0 for a value that is not perturbed."""
     is_float = isinstance(x.type, ir.RankedTensorType) and str(x.type.element_type) in _STEPS
     return math.prod(x.type.shape) if is_float and x.type.has_static_shape else 0
 
 
 def _spots(op: Any) -> list[tuple[Any, Any, int | None]]:
-    """The values to shake, each with its place among the op's operands if it is one."""
+    """The values to perturb, each with its operand position, or None for a result."""
     name, operands = op.name.removeprefix("stablehlo."), list(op.operands)
     if name in _SUMMING or "lapack_" in mlir.target(op):
-        shaken = [min(range(len(operands)), key=lambda i: _size(operands[i]) or math.inf)]
+        perturbed = [min(range(len(operands)), key=lambda i: _size(operands[i]) or math.inf)]
     elif name in _COMBINING and any(x.name in ("stablehlo.add", "stablehlo.multiply") for x in mlir.within(op)):
-        shaken = [_COMBINING[name] % len(operands)]
+        perturbed = [_COMBINING[name] % len(operands)]
     elif name in _ROUNDING or _is_rounding_function(op):
-        shaken = [1] if name == "divide" else []  # or XLA would multiply by a constant's reciprocal
+        perturbed = [1] if name == "divide" else []  # or XLA would multiply by a constant's reciprocal
     else:
         return []
-    results = [(op, x, None) for x in op.results if name in _ROUNDING or not shaken or name in _SUMMING]
-    return [*((op, operands[i], i) for i in shaken), *results]
+    results = [(op, x, None) for x in op.results if name in _ROUNDING or not perturbed or name in _SUMMING]
+    return [*((op, operands[i], i) for i in perturbed), *results]
 
 
 def _is_rounding_function(op: Any) -> bool:
@@ -131,24 +131,24 @@ def _is_rounding_function(op: Any) -> bool:
     return is_modulus or (name.startswith(("chlo.", "mhlo.")) and "top" not in name)
 
 
-def watch_overflow(main: Any) -> None:
-    """The function's one result becomes a word of `OVERFLOW` and the bits of `_ANGLES`, for what happened in it."""
+def record_overflow(main: Any) -> None:
+    """Replaces the function's results with one word of flags: `OVERFLOW` and those of `_ANGLES`."""
 
-    def observe(op: Any) -> watching.Words:
+    def observe(op: Any) -> instrumentation.Words:
         if op.name in ("stablehlo.sine", "stablehlo.cosine", "stablehlo.tan") and _size(op.result):
             angle = mlir.converted(stablehlo.abs(op.operands[0]), ir.F32Type.get())
-            beyond = (watching.joined(_exceeds(angle, limit)) for limit in _ANGLES.values())
+            beyond = (instrumentation.joined(_exceeds(angle, limit)) for limit in _ANGLES.values())
             return {"overflow": stablehlo.add(*map(stablehlo.multiply, beyond, map(mlir.integer, _ANGLES)))}
         if op.name.removeprefix("stablehlo.") not in _OVERFLOWING or not all(map(_size, op.results)):
             return {}
         floats = [x for x in op.operands if _size(x)]
         if op.name.removeprefix("stablehlo.") in _ROUNDING:
-            return {"overflow": watching.joined(_only(_not_finite(op.result), *map(_not_finite, floats)))}
-        given, *taken = (watching.joined(_not_finite(x)) for x in (op.results[0], *floats))
+            return {"overflow": instrumentation.joined(_only(_not_finite(op.result), *map(_not_finite, floats)))}
+        given, *taken = (instrumentation.joined(_not_finite(x)) for x in (op.results[0], *floats))
         return {"overflow": _only(given, *taken)}
 
     block = mlir.body(main)
-    words = watching.gathered(block, observe)
+    words = instrumentation.gathered(block, observe)
     with ir.InsertionPoint(mlir.terminator(block)):
         word = words["overflow"] if words else mlir.integer(0)
     mlir.return_instead(block, [word])

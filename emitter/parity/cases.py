@@ -81,7 +81,7 @@ class Cases:
         if all(case.is_all_nan for case in self.ordinary):
             self.unverified = f"JAX itself gives only NaN on the inputs tried, which proves nothing. {_SEND_SAMPLES}"
         self._add_streams(probing)
-        for sample in self._probes() if probing else ():
+        for sample in self._probes() if probing else probes.of_missing_data(self.entry, self.ordinary[0].sample):
             with contextlib.suppress(NotRunnable):
                 self.probes.append(self._run(sample))
         if not self.unverified and self.entry.inputs and all(case.is_constant for case in self.ordinary + self.probes):

@@ -119,8 +119,8 @@ class Conditioning:
         return self._latest[1]
 
     def _spread(self, case: Case, got: Mapping[str, Array], wrong: Sequence[Comparison]) -> Masks:
-        """The elements that NaN may reach through the zeros that a kernel adds to a convolution's filter."""
-        if case.is_finite or {"convolution", "dynamic_conv"}.isdisjoint(self._cases.entry.ops):
+        """The elements that NaN may reach through the zero taps of a convolution or a resize."""
+        if case.is_finite or {"convolution", "dynamic_conv", "dot_general"}.isdisjoint(self._cases.entry.ops):
             return {}
         try:
             spread = self._reference.named(self._reference.run(case.sample, "spread").results)
@@ -135,7 +135,9 @@ class Conditioning:
             return -1
         floor = _VANISHED * output.rtol * comparison.typical_size(self._cases.ordinary[0].want[output.name])
         has_vanished = comparison.typical_size(case.want[output.name]) < floor
-        return floor * (case.sample.scale if has_vanished else min(1, case.sample.scale))
+        # JAX rounds float16 to its denormals after each op, where the model keeps float32.
+        underflow = np.finfo(np.float16).tiny if output.dtype == "float16" else 0
+        return max(floor * (case.sample.scale if has_vanished else min(1, case.sample.scale)), float(underflow))
 
     def _ill_conditioned(self, output: Comparison, error: Array | float, case: Case, others: Sequence[Masks]) -> Array:
         want = case.want[output.name]

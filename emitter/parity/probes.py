@@ -13,9 +13,10 @@ from jax2tflite.emitter.frontend.uses import Use, uses_of
 from jax2tflite.emitter.ir import Array, dims, dtypes
 from jax2tflite.emitter.parity import generation
 from jax2tflite.emitter.parity.samples import Sample, as_port, spelled_sizes
-from jax2tflite.emitter.parity.thresholds import thresholds_of
+from jax2tflite.emitter.parity.thresholds import tests_for_nan, thresholds_of
 
 _MOST_APART, _LARGEST_TRIED = 4, 64
+_MISSING = "a missing value"
 _FEW_INTEGERS, _REDRAWS = 64, 6
 _OCTAVES, _GOLDEN_RATIO = range(-20, 14), (1 + math.sqrt(5)) / 2
 
@@ -55,6 +56,15 @@ def of_finer_values(entry: Entry, ordinary: Sample, keeps_nan: bool) -> Iterator
     return _varied(entry, ordinary, partial(_finer_variations, keeps_nan=keeps_nan))
 
 
+def of_missing_data(entry: Entry, ordinary: Sample) -> Iterator[Sample]:
+    """Scattered NaNs, if the program tests for them. It is the one probe that a quantized model gets."""
+
+    def vary(each: _Input) -> Array | None:
+        return _non_finite([np.nan] * (1 + each.x.size // 16), each)
+
+    return _varied(entry, ordinary, lambda _: [(_MISSING, vary, 1)]) if tests_for_nan(entry.program) else iter(())
+
+
 def _varied(
     entry: Entry, ordinary: Sample, variations: Callable[[Mapping[str, _Input]], Iterable[Variation]]
 ) -> Iterator[Sample]:
@@ -71,7 +81,7 @@ def _varied(
     for name, vary, scale in variations(inputs):
         changed = {key: as_port(x, each.port) for key, each in inputs.items() if (x := vary(each)) is not None}
         whole = {**ordinary.inputs, **changed}
-        is_fit = name.startswith(tuple(_NON_FINITE)) or all(np.isfinite(x).all() for x in changed.values())
+        is_fit = name.startswith((*_NON_FINITE, _MISSING)) or all(np.isfinite(x).all() for x in changed.values())
         if is_fit and not any(all(np.array_equal(whole[key], other[key]) for key in inputs) for other in made):
             made.append(whole)
             yield Sample(name, "probe", whole, ordinary.sizes, scale=scale)

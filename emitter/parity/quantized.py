@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 
+import numpy as np
+
 from jax2tflite.emitter.parity.cases import Cases
 from jax2tflite.emitter.parity.culprit import Failure
 from jax2tflite.emitter.parity.fidelity import Fidelity, shortfall
@@ -13,6 +15,10 @@ from jax2tflite.emitter.runtimes import Runtime
 from jax2tflite.schemas import Check, Culprit, Options, Report
 
 _FINER = {"int4_weights": "int8_weights", "int8": "int16x8", "int16x8": "int8_weights", "int8_weights": "float16"}
+_LOSES_NAN = (
+    "The program tests for NaN, and integers have none, so a quantized op turns a missing value into a number. Replace "
+    "NaN before the first layer, or keep the layers before the test in float with `quantize_skip`."
+)
 
 
 class QuantizedTrial(Trial):
@@ -26,18 +32,22 @@ class QuantizedTrial(Trial):
         self._held_out = report.quantization.held_out.get(cases.entry.name, []) if report.quantization else []
 
     def run(self, runtime: Runtime, *, probing: bool) -> None:
-        """Probes are left out, as they lie outside the ranges that the model was made for."""
+        """The only probe is for missing values. The others lie outside the ranges that the model was made for."""
         first = len(self.checks)
         super().run(runtime, probing=False)
         checks = [check for check in self.checks[first:] if check.outputs]
-        if len(self.checks) - first < len(self._cases.ordinary):  # too few to count top choices in
-            for output in (output for check in checks for output in check.outputs if not output.mismatch):
-                output.top1 = output.min_top1 = output.kl = output.max_kl = None
-                output.passed = not shortfall(output)
+        if len(self.checks) - first < len(self._cases.ordinary):
+            _by_noise_alone(checks)
         _pool(checks, self._held_out)
+        for case in self._cases.probes if probing else ():
+            if all(np.isfinite(x).all() for x in case.want.values()):  # the program has removed every NaN
+                _by_noise_alone([check := self._check(case, runtime)])
+                _pool([check], ())
         self._failures = [each for each in self._failures if each[0].failed]
 
     def _explain(self, failure: Failure, _: Runtime) -> Culprit:
+        if failure.case.sample.origin == "probe":
+            return Culprit(cause="non_finite", remedy=_LOSES_NAN, output=failure.comparison.name)
         layer = next((each for each in self._losses if each.layer), None)
         which = "it" if layer and layer is self._losses[0] else f"the {layer and layer.op} that loses most"
         ways = [f"leave {which} in float with quantize_skip={layer.layer}"] if layer else []
@@ -67,6 +77,13 @@ def has_int4(options: Options, report: Report) -> bool:
     return options.quantize == "int4_weights" or bool(
         report.quantization and "int4" in report.quantization.weight_bytes
     )
+
+
+def _by_noise_alone(checks: Sequence[Check]) -> None:
+    """For checks that are too few to count top choices in."""
+    for output in (output for check in checks for output in check.outputs if not output.mismatch):
+        output.top1 = output.min_top1 = output.kl = output.max_kl = None
+        output.passed = not shortfall(output)
 
 
 def _pool(checks: Sequence[Check], held_out: Sequence[str]) -> None:

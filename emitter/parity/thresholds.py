@@ -1,4 +1,4 @@
-"""Finds the input values at which a program changes branch or hits a pole."""
+"""Finds the input values at which a program changes branch or hits a pole, NaN included."""
 
 import math
 from collections import defaultdict
@@ -7,7 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from jax2tflite.emitter.frontend.uses import Graph
-from jax2tflite.emitter.ir import Program, Value, dtypes, ops
+from jax2tflite.emitter.ir import Program, Value, dtypes, ops, walk
+from jax2tflite.emitter.ir.facts import LARGEST
 
 _MOST_PER_VALUE, _MOST_PER_TABLE = 16, 4
 _LEAST, _GREATEST = 1e-30, 1e12
@@ -91,3 +92,22 @@ def _undone(node: Value, number: float, graph: Graph) -> list[Mark]:
         case ops.Movement():
             return [(x, number) for x in node.sources]
     return [(x, number) for x in graph.sources(node)] if isinstance(node, _KeepsNumbers) else []
+
+
+def tests_for_nan(program: Program) -> bool:
+    """Whether it uses `isnan` or `isfinite`, other than as JAX's own `sort`, `logaddexp` and `logsumexp` do."""
+
+    def is_test(x: Value) -> bool:
+        if isinstance(x, ops.NotEqual):
+            return x.x is x.y and not x.x.is_discrete
+        is_finite = isinstance(x, ops.LessEqual) and isinstance(x.x, ops.Abs) and (x.y.scalar or 0) >= LARGEST
+        return is_finite and not any(isinstance(each, ops.Max) for each in walk([x], lambda y: y.height < x.height - 5))
+
+    def keeps_nan(user: Value) -> bool:
+        match user:
+            case ops.Select(ops.NotEqual(x), yes):
+                return yes is x or isinstance(yes, ops.Add) or yes.scalar != yes.scalar
+        return False
+
+    tested = (x for user in program.values if not keeps_nan(user) for x in user.inputs)
+    return any(map(is_test, [*tested, *program.outputs.values()]))

@@ -13,17 +13,35 @@ from jax2tflite.emitter.parity.reference import mlir
 def spread_nan(main: Any) -> None:
     """Each neighbour of a result that is not finite becomes NaN. A dilated input makes the neighbourhood as wide."""
     for op in mlir.within(main):
-        if op.name == "stablehlo.convolution" and isinstance(op.result.type.element_type, ir.FloatType):
-            x, axes = op.result, stablehlo.ConvDimensionNumbers(op.attributes["dimension_numbers"])
-            spatial = axes.output_spatial_dimensions
-            dilations = dict(zip(spatial, op.attributes.get("lhs_dilation") or [1] * len(spatial)))
+        if (reaches := _reaches(op)) is not None and isinstance(op.result.type.element_type, ir.FloatType):
+            x = op.result
             uses = [(use.owner, use.operand_number) for use in x.uses]
             with ir.InsertionPoint.after(op):
-                is_clear = _all_within(stablehlo.is_finite(x), [dilations.get(i, 0) for i in range(x.type.rank)])
+                is_clear = _all_within(stablehlo.is_finite(x), [reaches.get(i, 0) for i in range(x.type.rank)])
                 nan = ir.DenseElementsAttr.get_splat(x.type, ir.FloatAttr.get(x.type.element_type, math.nan))
                 spread = stablehlo.select(is_clear, x, stablehlo.constant(nan))
             for reader, position in uses:
                 reader.operands[position] = spread
+
+
+def _reaches(op: Any) -> dict[int, int] | None:
+    """How far NaN may spread along each axis of a filter's result. In a resize, only infinity itself becomes NaN."""
+    if op.name == "stablehlo.convolution":
+        spatial = stablehlo.ConvDimensionNumbers(op.attributes["dimension_numbers"]).output_spatial_dimensions
+        return dict(zip(spatial, op.attributes.get("lhs_dilation") or [1] * len(spatial)))
+    return {} if op.name == "stablehlo.dot_general" and any(map(_is_from_positions, op.operands)) else None
+
+
+def _is_from_positions(x: Any) -> bool:
+    """Whether it is computed from an iota and no argument, as the matrix of a resize is."""
+    seen, pending = set(), [x]
+    while pending:
+        if isinstance(owner := pending.pop().owner, ir.Block):
+            return False
+        if owner.operation not in seen:
+            seen.add(owner.operation)
+            pending += owner.operands
+    return any(op.name == "stablehlo.iota" for op in seen)
 
 
 def _all_within(flags: Any, reaches: list[int]) -> Any:

@@ -32,9 +32,8 @@ _STEPS: dict[str, tuple[Any, float]] = {
 }
 _OFFSETS = 4093
 
-OVERFLOW, LARGE_ANGLE, HUGE_ANGLE = 1, 2, 4
-"""Flags: a sum or product of finite numbers overflowed; an angle is too large for `fast`, or for `strict`."""
-_ANGLES = {LARGE_ANGLE: 1e6, HUGE_ANGLE: 1e9}
+OVERFLOW, LARGE_ANGLE, FLOAT16_OVERFLOW = 1, 2, 4
+"""A sum or product of finite numbers was infinite; an angle was over 1e6; a float16 result of finite numbers was."""
 
 
 class Table(NamedTuple):
@@ -132,20 +131,23 @@ def _is_rounding_function(op: Any) -> bool:
 
 
 def record_overflow(main: Any) -> None:
-    """Replaces the function's results with one word of flags: `OVERFLOW` and those of `_ANGLES`."""
+    """Replaces the function's results with one word of the flags `OVERFLOW`, `LARGE_ANGLE` and `FLOAT16_OVERFLOW`."""
+
+    def flagged(flag: int, is_set: Any) -> instrumentation.Words:
+        return {"overflow": stablehlo.multiply(is_set, mlir.integer(flag))}
 
     def observe(op: Any) -> instrumentation.Words:
         if op.name in ("stablehlo.sine", "stablehlo.cosine", "stablehlo.tan") and _size(op.result):
             angle = mlir.converted(stablehlo.abs(op.operands[0]), ir.F32Type.get())
-            beyond = (instrumentation.joined(_exceeds(angle, limit)) for limit in _ANGLES.values())
-            return {"overflow": stablehlo.add(*map(stablehlo.multiply, beyond, map(mlir.integer, _ANGLES)))}
-        if op.name.removeprefix("stablehlo.") not in _OVERFLOWING or not all(map(_size, op.results)):
+            return flagged(LARGE_ANGLE, instrumentation.joined(_exceeds(angle, 1e6)))
+        name = op.name.removeprefix("stablehlo.")
+        if name not in {*_OVERFLOWING, "convert"} or not all(map(_size, op.results)):
             return {}
+        flag = FLOAT16_OVERFLOW if str(op.results[0].type.element_type) == "f16" else OVERFLOW
         floats = [x for x in op.operands if _size(x)]
-        if op.name.removeprefix("stablehlo.") in _ROUNDING:
-            return {"overflow": instrumentation.joined(_only(_not_finite(op.result), *map(_not_finite, floats)))}
-        given, *taken = (instrumentation.joined(_not_finite(x)) for x in (op.results[0], *floats))
-        return {"overflow": _only(given, *taken)}
+        if name in _ROUNDING:
+            return flagged(flag, instrumentation.joined(_only(_not_finite(op.result), *map(_not_finite, floats))))
+        return flagged(flag, _only(*(instrumentation.joined(_not_finite(x)) for x in (op.results[0], *floats))))
 
     block = mlir.body(main)
     words = instrumentation.gathered(block, observe)

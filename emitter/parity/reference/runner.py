@@ -79,10 +79,11 @@ class Reference:
     def out_of_range(self, sample: Sample, keeps_nan: bool) -> str | None:
         """Why this sample takes the function outside the range in which the model is guaranteed to match."""
         found = int(self.run(sample, "overflow").results[0])
-        if found & perturbation.OVERFLOW and not keeps_nan:
-            return "a sum or a product overflows in JAX"
-        is_too_large = found & (perturbation.HUGE_ANGLE if keeps_nan else perturbation.LARGE_ANGLE)
-        return "an angle is larger than the kernels of `sin` and `cos` allow" if is_too_large else None
+        reasons = {perturbation.FLOAT16_OVERFLOW: "float16 overflows in JAX, where the model computes in float32"}
+        if not keeps_nan:
+            reasons[perturbation.OVERFLOW] = "a sum or a product overflows in JAX"
+            reasons[perturbation.LARGE_ANGLE] = "an angle is larger than the kernels of `sin` and `cos` allow"
+        return next((reason for flag, reason in reasons.items() if found & flag), None)
 
     def run(self, sample: Sample, variant: "Variant" = "plain", draw: int = 0) -> "Outcome":
         """The results, or the tapped values, are in the artifact's types."""

@@ -118,8 +118,8 @@ def test_time_and_memory_by_line(bench, shapes):
 
     def function(x, count):
         def step(_, h):
-            wide = jnp.sin(h[:, :, None] * h[:, None, :])
-            return wide.max(1)
+            wide = jnp.tanh(h[:, :, None] * h[:, None, :])
+            return wide.mean(1)
 
         return lax.fori_loop(0, count % 2 + 2, step, jnp.tanh(x @ square))
 
@@ -127,7 +127,7 @@ def test_time_and_memory_by_line(bench, shapes):
     deployment = bench.convert(samples=[bench.npz(x=rand(8, 256), count=1)]).deployment
     costs = deployment.costs["serving_default"]
     lines = {each.source.line - function.__code__.co_firstlineno: each for each in costs.lines}
-    assert (lines[2].ops["SIN"], lines[5].ops["FULLY_CONNECTED"], lines[5].ops["WHILE"]) == (1, 1, 1)
+    assert (lines[2].ops["TANH"], lines[5].ops["FULLY_CONNECTED"], lines[5].ops["WHILE"]) == (1, 1, 1)
     product = 8 * 256 * 256 * 4
     assert 2 * product <= lines[2].peak_bytes <= costs.peak_bytes < 2.1 * product and lines[3].peak_bytes < product / 10
     assert sum(each.ms for each in costs.lines) == pytest.approx(deployment.latency_ms["serving_default"], rel=0.02)

@@ -9,8 +9,9 @@ OLD_RUNTIME := .venv-old/bin/python
 WITH_OLD_RUNTIME = $(if $(wildcard .venv-old/installed),JAX2TFLITE_OLD_RUNTIME=$(abspath $(OLD_RUNTIME)))
 WITH_LAVAPIPE = $(if $(wildcard .tools/lavapipe/ready),JAX2TFLITE_LAVAPIPE=$(abspath .tools/lavapipe))
 WITH_ARM = $(if $(wildcard .tools/arm/ready),JAX2TFLITE_ARM=$(abspath .tools/arm))
+PYTEST = $(WITH_OLD_RUNTIME) $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: install serve test lint fuzz faults old-runtime lavapipe arm-runtime docs pins
+.PHONY: install serve test test-slow lint fuzz faults old-runtime lavapipe arm-runtime docs pins
 
 # The sandbox may not write bytecode, and without it each command compiles the package again.
 install: $(INSTALLED)
@@ -20,7 +21,10 @@ serve: install
 	$(WITH_OLD_RUNTIME) $(WITH_LAVAPIPE) $(WITH_ARM) $(BIN)/jax2tflite serve
 
 test: install
-	$(WITH_OLD_RUNTIME) $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(PYTEST) --tier fast $(ARGS)
+
+test-slow: install
+	$(PYTEST) --tier slow $(if $(ARGS),$(ARGS),--each-rule-applies)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

@@ -3,9 +3,10 @@ import os
 
 import pytest
 
-pytest_plugins = ["tests.service.fixtures"]
+pytest_plugins = ["tests.service.fixtures", "tests.tiers", "tests.rule_coverage"]
 
 os.environ.setdefault("JAX2TFLITE_DEBUG_PASSES", "1")
+os.environ["KERAS_BACKEND"] = "jax"  # before TensorFlow imports Keras
 gc.set_threshold(100_000, 20, 50)  # each full collection walks all of JAX and TensorFlow
 
 

@@ -14,6 +14,8 @@ from jax2tflite import emitter
 from jax2tflite.schemas.options import Options
 
 BACKENDS = ("direct", "tf")
+CHECKED_BACKENDS = list(BACKENDS)
+"""Those that `check` tries unless it is given one. The fast tier leaves out `tf`."""
 MOST_OPS_FOR_TF = float("inf") if os.environ.get("ALL_MODELS_ON_TF") else 300
 TOLERANCES = {"float16": 1e-2, "bfloat16": 4e-2}
 BUILTINS = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
@@ -112,7 +114,7 @@ def check(function, *args, more=(), shapes=None, constraints=(), platforms=None,
     artifact = export(function, *args, shapes=shapes, constraints=constraints, platforms=platforms)
     samples = [jax.tree.map(jax.numpy.asarray, sample) for sample in (args, *more)]
     wanted = [jax.jit(function)(*sample) for sample in samples]
-    backends = [options.pop("backend")] if "backend" in options else BACKENDS
+    backends = [options.pop("backend")] if "backend" in options else CHECKED_BACKENDS
     models = [convert(artifact, backend=backends[0], **options)]
     models += [convert(artifact, backend=x, **options) for x in backends[1:] if len(models[0].ops) <= MOST_OPS_FOR_TF]
     for backend, model in zip(backends, models):

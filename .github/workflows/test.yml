@@ -32,4 +32,4 @@ jobs:
       # As `make test`, which Windows lacks. CI is unset because it turns a skip into a failure, and these machines
       # have neither the optional runtimes nor, off Linux, the sandbox.
       - name: Run the fast tests
-        run: env -u CI uv run --no-project pytest -m "not slow" --numprocesses 2 --dist loadfile
+        run: env -u CI uv run --no-project pytest --tier fast --numprocesses 2 --dist loadfile

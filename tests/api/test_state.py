@@ -1,7 +1,6 @@
 """A call that changes state is refused, and what was converted is left as it was."""
 
 import collections
-import os
 import types
 from functools import partial
 
@@ -35,7 +34,6 @@ def assert_refused_and_intact(make, words):
 
 @pytest.fixture(scope="module")
 def keras():
-    os.environ["KERAS_BACKEND"] = "jax"
     import keras
 
     assert keras.backend.backend() == "jax"

@@ -132,7 +132,8 @@ def test_plain_tensorflow_has_its_own_names_and_types(format_name, tmp_path, mon
     (tmp_path / "a").write_bytes(export(lambda state: {"state": state + 7}, spec))
     options = Options(format=format_name, parity="off")
     model = tmp_path / f"model{FORMATS[format_name].extension}"
-    [signature] = emitter.convert(tmp_path / "a", model, options).signatures
+    snippets.name_files(report := emitter.convert(tmp_path / "a", model, options), ["a"], model.name)
+    [signature] = report.signatures
     if format_name == "tfjs":
         shutil.unpack_archive(model, tmp_path / "model")
         [result] = logged_by(signature.code["javascript"], tmp_path, page, "tfjs")

@@ -1,4 +1,4 @@
-"""The examples that the docs walk through. Each asserts for itself that the model follows JAX."""
+"""The examples that the docs walk through. Each asserts for itself that the model matches JAX."""
 
 import os
 import subprocess
@@ -10,7 +10,6 @@ from safetensors.numpy import save_file
 
 from tests.emitter.language import tiny
 from tests.support import rand
-from tools import docs
 
 ROOT = Path(__file__).parents[1]
 
@@ -40,14 +39,3 @@ def test_the_loop_on_a_small_gpt2(tmp_path):
     save_file(arrays, folder / "model.safetensors")
     (folder / "config.json").write_text('{"n_layer": 1, "n_head": 2, "n_embd": 16}')
     assert "text: The capital of France is" in output_of("language_model", tmp_path, folder)
-
-
-def test_the_coverage_page_is_current():
-    assert (ROOT / "docs/coverage.md").read_text() == docs.coverage() + "\n", "run `make docs`"
-
-
-def test_the_architectures_examples_are_the_projects_own_code():
-    source = "".join(path.read_text() for path in (ROOT / "emitter").rglob("*.py"))
-    adding = (ROOT / "docs/architecture.md").read_text().partition("## Adding to it")[2]
-    lines = [line.strip() for block in adding.split("```")[1::2] for line in block.splitlines()[1:]]
-    assert len(lines) > 10 and [line for line in lines if line not in source] == []

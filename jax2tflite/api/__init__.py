@@ -1,6 +1,7 @@
 """The Python API. It turns objects into the files of a task, and the task's results back into objects.
 
 operations    `convert`, `verify` and `inspect`
+keywords      the options, typed as keyword arguments
 sources       functions, modules and artifacts, as artifacts
 tracing       the export of a function or a module
 trees         pytrees, as a model's flat inputs and outputs

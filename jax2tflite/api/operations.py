@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 import numpy as np
 
 from jax2tflite.api import data, tracing
+from jax2tflite.api.keywords import OptionKeywords
 from jax2tflite.api.model import Model
 from jax2tflite.api.report import ParityError, Report
 from jax2tflite.api.sources import Artifact, Examples, File, Source, artifact_of, is_file
@@ -33,7 +34,7 @@ def convert(
     tokenizer: str | os.PathLike[str] | None = None,
     server: str | None = None,
     token: str | None = None,
-    **options: Any,
+    **options: Unpack[OptionKeywords],
 ) -> Model:
     """Convert to a .tflite, and check it against JAX.
 
@@ -46,7 +47,7 @@ def convert(
         weights: A pytree or a checkpoint's path. The arguments that it names become constants.
         tokenizer: With `format="litertlm"`, the model's Hugging Face folder.
         server, token: Have that service do the work.
-        options: Those of the service, such as `quantize="int8"` or `dims={"b": 1}`.
+        options: Such as `quantize="int8"` or `dims={"b": 1}`. docs/options.md lists them.
 
     Raises:
         ParityError: The model is not shown to match JAX, and `parity` is "enforce", the default.
@@ -75,7 +76,7 @@ def verify(
     weights: Any = None,
     server: str | None = None,
     token: str | None = None,
-    **options: Any,
+    **options: Unpack[OptionKeywords],
 ) -> Report:
     """Check a .tflite from any converter against JAX. It takes and raises what `convert` does."""
     request = Request(options, server, token)
@@ -96,7 +97,7 @@ def inspect(
     constraints: Sequence[str] = (),
     server: str | None = None,
     token: str | None = None,
-    **options: Any,
+    **options: Unpack[OptionKeywords],
 ) -> Inspection:
     """The inputs and outputs that `convert` would give the model, and all that would not convert."""
     request = Request(options, server, token)

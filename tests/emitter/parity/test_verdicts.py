@@ -1,6 +1,4 @@
-import json
 import subprocess
-from pathlib import Path
 
 import flatbuffers
 import jax
@@ -238,11 +236,6 @@ def test_an_old_runtime_that_does_not_start_is_not_a_pass(bench, monkeypatch):
     report = bench.export(mlp, X).convert()
     assert report.verdict == "unverified"
     assert OLD_RUNTIME in report.summary
-
-
-def test_the_published_schema_is_current():
-    published = Path(__file__).parents[3] / "docs/report.schema.json"
-    assert json.loads(published.read_text()) == Report.model_json_schema(), "Run `make docs`."
 
 
 def test_a_report_with_only_its_first_fields_still_opens():

@@ -1,0 +1,37 @@
+"""The options as keyword arguments, for editors and type checkers, which cannot read them from `Options`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Literal, TypedDict
+
+from jax2tflite.schemas.declarations import FormatName, TargetName
+from jax2tflite.schemas.options import Precision
+
+
+class OptionKeywords(TypedDict, total=False):
+    """Each field of `Options`, which a test holds this to. docs/options.md describes them.
+
+    None means the default. Where an option's text is a list or a mapping, Python's own is accepted too.
+    """
+
+    backend: Literal["tf", "direct"] | None
+    parity: Literal["enforce", "report", "off"] | None
+    numerics: Literal["fast", "strict"] | None
+    dims: str | Mapping[str, int] | None
+    roles: str | Mapping[str, str] | None
+    float64: Literal["refuse", "narrow"] | None
+    target: TargetName | None
+    cpu_fallback: bool | None
+    quantize: Literal["none", "float16", "int8_weights", "int4_weights", "int8", "int16x8", "auto"] | None
+    quantize_io: Literal["float", "integer"] | None
+    quantize_skip: str | list[str] | tuple[str, ...] | None
+    quantize_recipe: str | Mapping[str, Precision] | Path | None
+    min_snr: float | None
+    min_top1: float | None
+    max_kl: float | None
+    format: FormatName | None
+    c_name: str | None
+    gradient: bool | None
+    metadata: str | Mapping[str, str] | None
+    rtol: float | None
+    atol: float | None

@@ -1,6 +1,6 @@
 """Measures how each general lowering scales, at two sizes ten times apart: the exponents of time, memory and file size.
 
-It fails if an exponent is more than 0.2 above the algorithm's. A pattern picks the programs. See docs/real-sizes.md.
+It fails if an exponent is more than 0.2 above the algorithm's. A pattern picks the programs. See docs/benchmarks.md.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Measures each kernel substitution against the plain form, and prints the table of docs/performance.md.
+"""Measures each kernel substitution against the plain form, and prints the table of docs/benchmarks.md.
 
     python benchmarks/kernels.py [--match PATTERN]
 

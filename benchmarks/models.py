@@ -1,4 +1,4 @@
-"""Benchmarks our models against those of other converters, and times the conversions. See docs/performance.md.
+"""Benchmarks our models against those of other converters, and times the conversions. See docs/benchmarks.md.
 
     python benchmarks/models.py [--backend direct] [--match PATTERN] [--artifacts FOLDER] [--chart FILE.svg]
 

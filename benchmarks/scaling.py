@@ -1,4 +1,4 @@
-"""How conversion scales with depth, and past 2 GB. It needs 6 GB of disk. See docs/performance.md."""
+"""How conversion scales with depth, and past 2 GB. It needs 6 GB of disk. See docs/benchmarks.md."""
 
 from __future__ import annotations
 

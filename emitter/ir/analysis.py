@@ -1,6 +1,6 @@
 """Float range analysis: what a value can be, and whether NaN, infinity or a signed zero in it is observable.
 
-The results hold for every call that meets the program's preconditions, which docs/numerics.md states.
+The results hold for every call that meets the program's preconditions, which docs/internals/guards.md states.
 """
 
 from collections.abc import Callable, Iterable, Sequence

@@ -1,4 +1,4 @@
-"""Guards around kernels that mishandle NaN, infinity, zero or the largest floats. See docs/numerics.md.
+"""Guards around kernels that mishandle NaN, infinity, zero or the largest floats. See docs/internals/guards.md.
 
 A guard is added only where the analysis finds that such a number can arise, and that the error is observable.
 

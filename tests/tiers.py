@@ -11,16 +11,8 @@ import pytest
 from tests import support
 
 _SLOW_PATHS = (
-    *(
-        "cli/",
-        "execution/test_other_systems.py",
-        "reports/",
-        "service/",
-        "test_guides.py",
-        "test_packaging.py",
-        "tools/",
-    ),
-    *("emitter/backends/", "emitter/formats/", "emitter/language/", "emitter/targets/"),
+    *("cli/", "execution/test_other_systems.py", "reports/", "service/", "tools/", "test_guides.py"),
+    *("test_packaging.py", "emitter/backends/", "emitter/formats/", "emitter/language/", "emitter/targets/"),
     *("emitter/test_harnesses.py", "emitter/lowering/test_random_configurations.py", "emitter/lowering/linalg/"),
     *("emitter/passes/test_random_networks.py", "emitter/passes/loops/test_random_loops.py"),
 )

@@ -4,13 +4,18 @@ Before: x + ((clip(round(x / scale), -128, 127) * scale) - x)   After: fake_quan
 """
 
 from collections import Counter
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from jax2tflite.emitter.ir import F32, Array, Uses, Value, ops, rule
+from jax2tflite.emitter.ir.facts import LARGEST
 
 _Pointwise = ops.Arithmetic | ops.Activated | ops.Maximum | ops.Minimum | ops.Relu | ops.Round | ops.Floor
 _LONGEST_CHAIN = 16
+_Sum = dict[Value | None, float]
+"""A linear combination of values, with the constant term under None."""
 
 
 @rule
@@ -34,19 +39,57 @@ def fake_quantization(node: _Pointwise, *, uses: Uses) -> Value | None:
 
 @np.errstate(all="ignore")
 def _as_fake_quantize(source: Value, chain: list[Value]) -> Value | None:
-    def result(x: Array) -> Array:
-        """In float64, since a straight-through estimator cancels digits far outside the range."""
-        arrays = {source: x}
-        for node in chain:
-            arrays[node] = node.evaluate(*(y.data if y.is_constant else arrays[y] for y in node.inputs))
-        return arrays[chain[-1]]
-
-    low, high = result(np.array([-1e6, 1e6]))
+    """The chain never decreases, so its values at both ends of each level prove what it is in between."""
+    if not (result := _non_decreasing(source, chain)):
+        return None
+    low, high = result(np.array([-LARGEST, LARGEST]))
     for count in (255, 254):  # from -128 or from -127
         scale = (high - low) / count
         if low <= 0 <= high and 0 < scale < np.inf and abs(low / scale - round(low / scale)) < 0.01:
             levels = low + scale * np.arange(-2, count + 3)
-            errors = result(levels + scale * np.array([[-0.45], [0], [0.45]])) - np.clip(levels, low, high)
+            errors = result(levels + scale * np.array([[-0.49], [0.49]])) - np.clip(levels, low, high)
             if np.abs(errors).max() < 0.01 * scale:
                 return ops.FakeQuantize(source, float(np.float32(high - 255 * scale)), float(np.float32(high)))
     return None
+
+
+def _non_decreasing(source: Value, chain: list[Value]) -> Callable[[Array], Array] | None:
+    """The chain as a function, if it provably never decreases. Sums are kept symbolic, so that `x - x` cancels."""
+    sums: dict[Value, _Sum] = {source: {source: 1}}
+    steps: dict[Value, list[_Sum]] = {}
+    rising: dict[Value | None, int] = {source: 1, None: 0}
+
+    def directions(operands: list[_Sum]) -> set[int]:
+        return {int(np.sign(factor)) * rising[x] for each in operands for x, factor in each.items()} - {0}
+
+    for node in chain:
+        operands: list[_Sum] = [{None: x.scalar} if x.is_constant else sums[x] for x in node.inputs]
+        if isinstance(node, ops.Arithmetic | ops.Activated):
+            if not (total := _combined(getattr(node, "arithmetic", type(node)), *operands)):
+                return None
+            sums[node], operands = total, [total]
+        if not isinstance(node, ops.Arithmetic):  # every other op of a chain rises with its operands
+            if len(found := directions(operands)) != 1:
+                return None
+            sums[node], steps[node], rising[node] = {node: 1}, operands, found.pop()
+
+    def result(x: Array) -> Array:
+        arrays: dict[Value | None, Any] = {source: x, None: 1}
+
+        def total(each: _Sum) -> Any:
+            return sum(factor * arrays[y] for y, factor in each.items())
+
+        for node, operands in steps.items():
+            function = node.activation.numpy if isinstance(node, ops.Activated) else node.evaluate
+            arrays[node] = function(*(np.asarray(total(each), float) for each in operands))
+        return np.asarray(total(sums[chain[-1]]))
+
+    return result if directions([sums[chain[-1]]]) == {1} else None
+
+
+def _combined(op: type[Value], first: _Sum, second: _Sum) -> _Sum | None:
+    if op in (ops.Add, ops.Sub):
+        return {x: op.numpy(first.get(x, 0), second.get(x, 0)) for x in first | second}
+    if list(second) != [None]:
+        return None
+    return {x: op.numpy(np.float64(factor), second[None]) for x, factor in first.items()}

@@ -224,6 +224,7 @@ def test_the_old_runtime(old_runtime, bench, monkeypatch):
     assert "tflite_runtime" not in bench.convert(options={"target": "litert"}).runtimes
 
 
+@pytest.mark.slow
 def test_a_transposed_batch_times_one_matrix_on_the_old_runtime(old_runtime, bench, monkeypatch):
     monkeypatch.setenv(OLD_RUNTIME, old_runtime)
     bench.export(lambda x, y, z: (x.mT @ y, (x + 1).mT @ z.T), rand(4, 3, 8), rand(3, 2), rand(2, 3))

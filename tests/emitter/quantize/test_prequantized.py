@@ -129,3 +129,15 @@ def test_it_still_clips_between_ops_in_float_and_coarser_rounding_is_not_taken_f
     model, _ = subject.model(quantize="int8")
     assert subject.snr(model) > 35
     assert model.counts["ROUND"] == 1
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [lambda x: 900 * jnp.maximum(0.001 - jnp.maximum(x - 0.104, 0.104 - x), 0), lambda x: jnp.maximum(x - 2e6, 0)],
+    ids=["a spike between two levels", "a ramp far outside the range"],
+)
+def test_what_only_resembles_fake_quantization_keeps_its_ops(extra):
+    def function(x):
+        return jnp.sin(jnp.clip(jnp.round(x / 0.02), -128, 127) * 0.02 + extra(x))
+
+    assert Subject(function, (rand(64),)).model(quantize="int8")[0].counts["ROUND"] == 1

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
-from jax2tflite.emitter.ir import Dim, Program, Value, dims, dtypes, ops
+from jax2tflite.emitter.ir import Dim, Program, Value, dims, dtypes, ops, reachable
 
 _KeepsScale = ops.Movement | ops.Cast | ops.Variable | ops.Result
 _KeepsRange = _KeepsScale | ops.Add | ops.Sub | ops.Mul | ops.Select | ops.Minimum | ops.Maximum
@@ -58,11 +58,8 @@ class Graph:
         """Propagates each number back from its value, through the ops for which `through` holds. The least wins."""
         found: dict[Value, int] = {}
         for start, number in sorted(marks, key=lambda mark: mark[1]):
-            pending = [start]
-            while pending:
-                if (node := pending.pop()) not in found:
-                    found[node] = number
-                    pending += self.sources(node) if through(node) else ()
+            reached = reachable([start], lambda x: self.sources(x) if x not in found and through(x) else ())
+            found |= dict.fromkeys(reached.difference(found), number)
         return found
 
     def sources(self, node: Value) -> Iterable[Value]:

@@ -10,4 +10,4 @@ from jax2tflite.emitter.ir.facts import Facts
 from jax2tflite.emitter.ir.program import Program, substitute, translate
 from jax2tflite.emitter.ir.rewrite import Rules, Uses, fusion, rule
 from jax2tflite.emitter.ir.simplify import workspace
-from jax2tflite.emitter.ir.value import SMALL, Array, KeepsNan, Operand, Value, Values, walk, with_origin
+from jax2tflite.emitter.ir.value import SMALL, Array, KeepsNan, Operand, Value, Values, reachable, walk, with_origin

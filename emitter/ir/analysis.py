@@ -13,7 +13,7 @@ from jax2tflite.emitter.ir.dims import Dim
 from jax2tflite.emitter.ir.dtypes import F32
 from jax2tflite.emitter.ir.facts import ANYTHING, INF, LARGEST, Facts, derived, hull, of_array
 from jax2tflite.emitter.ir.program import Program
-from jax2tflite.emitter.ir.value import Value, walk
+from jax2tflite.emitter.ir.value import Value, reachable, walk
 
 _Product = ops.Layer | ops.MatrixProduct
 _Scaling = ops.Movement | ops.Mul | ops.Div | ops.Neg | ops.Abs | ops.Square | ops.Sqrt | ops.Select
@@ -113,12 +113,7 @@ class Analysis:
         return () if node in self._fatal else self._sources(node)
 
     def _upstream(self, starts: Iterable[Value], step: Callable[[Value], Iterable[Value]]) -> set[Value]:
-        found, pending = set[Value](), list(starts)
-        while pending:
-            if (x := pending.pop()) not in found and x.dtype == F32:
-                found.add(x)
-                pending += step(x)
-        return found
+        return {x for x in reachable(starts, lambda x: step(x) if x.dtype == F32 else ()) if x.dtype == F32}
 
     def _operands(self, is_reader: Callable[[Value], object]) -> Iterable[Value]:
         return (x for node in self._program.values if is_reader(node) for x in node.inputs)

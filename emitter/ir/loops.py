@@ -26,7 +26,7 @@ def while_loop(condition: Callable[..., Value], body: Callable[..., Values], ini
     live = [i for i, x in enumerate(variables) if x is not initial[i]]
     first, state, after = (tuple(each[i] for i in live) for each in (initial, variables, following))
     loop = While(first, state, b.reshape(condition(*variables), ()), after)
-    final = dict(zip(live, _unrolled(loop) or loop.results()))
+    final = dict(zip(live, _unrolled_if_cheap(loop) or loop.results()))
     return [final.get(i, x) for i, x in enumerate(initial)]
 
 
@@ -36,11 +36,16 @@ def fori_loop(count: Dim | Value, body: Callable[..., Values], initial: Values) 
     return while_loop(lambda i, *_: i < count, lambda i, *state: [i + 1, *body(i, *state)], start)[1:]
 
 
-def _unrolled(loop: While) -> Values | None:
-    state: Values = loop.initial
+def _unrolled_if_cheap(loop: While) -> Values | None:
     body = _body(loop)
     limit, most = (_UNROLLED_LAYERS, _UNROLLED_LAYER_OPS) if _scans_layers(body) else (_UNROLLED_STEPS, _UNROLLED_OPS)
-    for _ in range(1 + min(limit, most // (1 + len(body)))):
+    return unrolled(loop, min(limit, most // (1 + len(body))))
+
+
+def unrolled(loop: While, most_iterations: int) -> Values | None:
+    """The loop's results, if its iteration count is constant and within the limit."""
+    state: Values = loop.initial
+    for _ in range(1 + most_iterations):
         now = dict(zip(loop.variables, state))
         continues = substitute([loop.condition], now)[0].scalar
         if not continues:

@@ -1,7 +1,7 @@
 """Programs, and the traversals that rebuild a program or substitute values in it."""
 
 import dataclasses
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from functools import cached_property
 from typing import Self
@@ -36,6 +36,15 @@ class Program:
     @cached_property
     def uses(self) -> Counter[Value]:
         return Counter([*self.outputs.values(), *(x for node in self.values for x in node.inputs)])
+
+    @cached_property
+    def users(self) -> Mapping[Value, list[Value]]:
+        """The ops that read each value, once for each operand."""
+        users = defaultdict(list)
+        for node in self.values:
+            for x in node.inputs:
+                users[x].append(node)
+        return users
 
     def with_values(self, new: Mapping[Value, Value]) -> Self:
         if all(new.get(x) is x for x in self.values):

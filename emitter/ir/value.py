@@ -14,7 +14,7 @@ import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeAlias, dataclass_transform, get_origin
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeAlias, TypeVar, dataclass_transform, get_origin
 
 import numpy as np
 
@@ -28,6 +28,8 @@ Array: TypeAlias = np.ndarray[Any, Any]
 Operand: TypeAlias = Any  # a Value, a number, an array or a dimension
 Values: TypeAlias = Sequence["Value"]
 Type: TypeAlias = tuple[Shape, DType]
+
+Node = TypeVar("Node")
 
 SMALL = 16384
 """Constants of up to this many elements are folded eagerly, even if the file grows by it."""
@@ -291,3 +293,13 @@ def walk(results: Iterable[Value], stop: Callable[[Value], bool] | None = None) 
             if node:
                 order.append(node)
     return order
+
+
+def reachable(starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
+    """The `starts`, and all that `neighbours` leads to from them, in a graph of any kind."""
+    found, pending = set[Node](), list(starts)
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += neighbours(node)
+    return found

@@ -9,7 +9,7 @@ import numpy as np
 
 from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.frontend.importer import Index, Place
-from jax2tflite.emitter.ir import Array, dtypes
+from jax2tflite.emitter.ir import Array, dtypes, reachable
 from jax2tflite.emitter.parity import messages
 from jax2tflite.emitter.parity.ambiguity import UP_TO_SIGN
 from jax2tflite.emitter.parity.cases import Case
@@ -158,10 +158,7 @@ class _Search:
 
     def _ancestors(self, starts: Sequence[Place], stops: Errors) -> list[Place]:
         """The `starts` and their ancestors in program order, not going past the `stops`."""
-        found = set(starts)
-        for place in reversed(list(self.operands)):
-            if place in found:
-                found.update(x for x in self.operands[place] if x not in stops)
+        found = reachable(starts, lambda place: (x for x in self.operands.get(place, ()) if x not in stops))
         return [place for place in self.operands if place in found]
 
     def _suspect(self, result: Place, errors: Errors) -> tuple[list[Place], int]:

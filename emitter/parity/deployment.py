@@ -4,6 +4,7 @@ import contextlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from jax2tflite.emitter.ir import reachable
 from jax2tflite.emitter.parity import costs
 from jax2tflite.emitter.parity.cases import Cases
 from jax2tflite.emitter.parity.tracing import Call
@@ -41,13 +42,12 @@ def _left_out(model: ModelFile, partitions: Sequence[tuple[list[int], list[int]]
     """The operators that lie in no partition, which spans all those between its inputs and its outputs."""
     main = [op for op in operators(model) if op.subgraph == 0]
     makers = {index: op for op in main for index in op.raw.outputs}
-    taken: set[Operator] = set()
-    for inputs, outputs in partitions:
-        pending, border = list(outputs), set(inputs)
-        while pending:
-            if (op := makers.get(pending.pop())) and op not in taken:
-                taken.add(op)
-                pending += (index for index in op.raw.inputs if index not in border)
+
+    def partition(inputs: list[int], outputs: list[int]) -> set[int]:
+        border = set(inputs)
+        return reachable(outputs, lambda i: set(makers[i].raw.inputs) - border if i in makers else ())
+
+    taken = {makers.get(i) for each in partitions for i in partition(*each)}
     return [op for op in main if op not in taken]
 
 

@@ -1,6 +1,5 @@
 """Finds how another converter's model differs from its artifact with no op at fault: quantization or weights."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -47,15 +46,11 @@ def lacks_weights(
 
 def _foldable(program: Program, layer: Value) -> Iterator[Value]:
     """The arithmetic with constants before and after the layer, as far as nothing else reads what lies between."""
-    readers = defaultdict[Value, list[Value]](list)
-    for node in program.values:
-        for x in node.inputs:
-            readers[x].append(node)
 
     def sources(node: Value) -> list[Value]:
         return [x for x in node.inputs if not x.is_fixed]
 
-    for beside in (sources, readers.__getitem__):
+    for beside in (sources, program.users.__getitem__):
         node = layer
         while len(found := beside(node)) == 1 and isinstance(node := found[0], _Linear) and len(sources(node)) == 1:
             yield node

@@ -11,7 +11,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from jax2tflite.emitter.frontend.importer import Index, Place
-from jax2tflite.emitter.ir import Array, Value
+from jax2tflite.emitter.ir import Array, Value, reachable
 from jax2tflite.emitter.parity import foreign
 from jax2tflite.emitter.parity.comparison import FLOAT32_TOLERANCE, distance
 from jax2tflite.emitter.parity.tracing import MOVING, Call, Replay, batches, tensors_of
@@ -47,9 +47,8 @@ class Matcher:
         found = {place: error for place, error in errors.items() if error < _SAME}
         read = {x for each in operands.values() for x in each}
         ends = [x for x in places if x not in read and x not in found and not sites[x][1].is_discrete]
-        lost = set(ends if self.within else list(operands)[-1:])
-        for place in reversed(list(operands)):
-            lost.update(x for x in operands[place] if place in lost and x not in found)
+        last = ends if self.within else list(operands)[-1:]
+        lost = reachable(last, lambda place: (x for x in operands.get(place, ()) if x not in found))
         first = next((x for x in places if x in lost and _computes(sites[x][0].op)), None)
         return found | {x: errors[x] for x in ([first, *ends] if first else [])}
 
@@ -98,11 +97,7 @@ class Matcher:
     def _computed(self) -> set[Value]:
         """The values that depend on the inputs. A converter may have folded all others."""
         program = self.replay.entry.program
-        computed = set(program.inputs.values())
-        for node in program.values:
-            if not computed.isdisjoint(node.inputs):
-                computed.add(node)
-        return computed - set(program.inputs.values())
+        return reachable(program.inputs.values(), program.users.__getitem__) - set(program.inputs.values())
 
     def _tensors(self) -> Iterator[Array]:
         for call in self._calls:

@@ -113,14 +113,10 @@ def safe_in_place(program: Program) -> Program:
     """A result overwrites its input, so all that reads the input must come first. Where that is not certain, all read
     a copy. It takes an optimized program, and returns the same one if it is safe.
     """
-    readers = defaultdict(list)
-    for node in program.values:
-        for x in node.inputs:
-            readers[x].append(node)
     given = {}
     with workspace(simplifying=False):
         for name, x in program.inputs.items():
-            if (result := program.outputs.get(name, x)) is not x and not _is_safe(x, result, readers[x]):
+            if (result := program.outputs.get(name, x)) is not x and not _is_safe(x, result, program.users[x]):
                 given[x] = b.copy(x)
         return with_inputs(program, given, program.inputs) if given else program
 

@@ -30,8 +30,7 @@ def in_step(blocks: Sequence[Any], before: Any, places: Places) -> list[list[Any
         with ir.InsertionPoint(before):
             is_loop = ops[0].name == "stablehlo.while"
             results = _one_loop(ops, places) if is_loop else [_received(ops, i, places) for i in range(len(ops))]
-        for old, new in zip((x for op in ops for x in op.results), (x for own in results for x in own), strict=True):
-            old.replace_all_uses_with(new)
+        mlir.substitute((x for op in ops for x in op.results), (x for own in results for x in own))
     return [list(mlir.terminator(block).operands) for block in blocks]
 
 
@@ -43,8 +42,7 @@ def _one_loop(loops: Sequence[Any], places: Places) -> list[list[Any]]:
 
     def inlined(copies: Sequence[Any], region: int, block: Any) -> list[list[Any]]:
         bodies = [mlir.body(loop, region) for loop in copies]
-        for parameter, argument in zip((x for body in bodies for x in body.arguments), block.arguments):
-            parameter.replace_all_uses_with(argument)
+        mlir.substitute((x for body in bodies for x in body.arguments), block.arguments)
         return in_step(bodies, mlir.terminator(block), places)
 
     test, body = (region.blocks.append(*types) for region in joint.regions)
@@ -68,9 +66,8 @@ def _received(ops: Sequence[Any], device: int, places: Places) -> list[Any]:
         return [mlir.converted(mlir.integer(device), op.result.type.element_type)]
     if name == "collective_permute":
         pairs = np.array(op.attributes["source_target_pairs"]).reshape(-1, 2)
-        zero = mlir.converted(mlir.integer(0), op.result.type.element_type)
         sent = [ops[source].operands[0] for source, target in pairs if target == device]
-        return sent or [stablehlo.broadcast_in_dim(op.result.type, zero, [])]
+        return sent or [mlir.zeros(op.result.type)]
     if name not in ("all_reduce", "reduce_scatter", "all_gather", "all_to_all"):
         raise mlir.NotRunnable(f"it holds a `shard_map` whose devices meet in a {name}")
     group = _group(op.attributes["replica_groups"], device, places)

@@ -3,7 +3,6 @@
 from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 from jaxlib.mlir import ir, passmanager
 from jaxlib.mlir.dialects import func, stablehlo
 
@@ -46,10 +45,15 @@ class Flattened:
         self, op: Any, region: int, arguments: Sequence[Any], before: Any, index: Index, calls: Any, is_seen: bool
     ) -> list[Any]:
         copy = op.operation.clone(self._end)
-        for parameter, argument in zip(mlir.body(copy, region).arguments, arguments, strict=True):
-            parameter.replace_all_uses_with(argument)
-        self._flatten(mlir.body(copy, region), index, calls, is_seen)
-        return mlir.splice(copy, region, arguments, before)
+        block = mlir.body(copy, region)
+        mlir.substitute(block.arguments, arguments)
+        self._flatten(block, index, calls, is_seen)
+        *ops, last = block.operations
+        for each in ops:
+            each.move_before(before)
+        results = list(last.operands)
+        copy.erase()
+        return results
 
     def _flatten(self, block: Any, index: Index, calls: tuple[Any, ...], is_seen: bool) -> None:
         """`calls` has the source lines of the calls that reached the block. `is_seen`: it is outside all regions."""
@@ -60,9 +64,7 @@ class Flattened:
                 if isinstance(x.type, ir.RankedTensorType):
                     self.values[own, number] = x
             if results is not None:
-                for old, new in zip(op.results, results, strict=True):
-                    old.replace_all_uses_with(new)
-                op.erase()
+                mlir.replace(op, results)
             elif op.name in instrumentation.CHOOSING:
                 self.choices.append(instrumentation.Choice(own, (*calls, _line(op)), op))
 
@@ -144,4 +146,4 @@ def _implicit_argument(kind: Any, platform: int) -> Any:
     """`main` may first take the platform's index, and a token for each ordered effect."""
     if not isinstance(kind, ir.RankedTensorType):
         return stablehlo.create_token()
-    return stablehlo.convert(kind, stablehlo.constant(ir.DenseElementsAttr.get(np.asarray(platform, np.int32))))
+    return stablehlo.convert(kind, mlir.integer(platform))

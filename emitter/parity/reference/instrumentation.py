@@ -198,7 +198,5 @@ def _widened(op: Any, operands: Sequence[Any], words: int) -> Any:
     ir.InsertionPoint(op).insert(wider)
     for old, new in zip(op.regions, wider.regions):
         old.blocks[0].append_to(new)
-    for before, after in zip(op.results, wider.results):
-        before.replace_all_uses_with(after)
-    op.erase()
+    mlir.replace(op, list(wider.results)[: len(op.results)])
     return wider.operation

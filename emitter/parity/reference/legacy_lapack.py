@@ -42,9 +42,7 @@ def modernize(main: Any) -> None:
         if call and call[2] in _ROUTINES and (not call[3] or (call[2] == "trsm" and len(op.operands) > 2)):
             with ir.InsertionPoint(op):
                 results = _modern(op, call[1], call[2], is_ffi=bool(call[3]))
-            for old, new in zip(op.results, results, strict=True):
-                old.replace_all_uses_with(new)
-            op.erase()
+            mlir.replace(op, results)
 
 
 def _modern(op: Any, letter: str, routine: str, is_ffi: bool) -> list[Any]:
@@ -63,8 +61,7 @@ def _modern(op: Any, letter: str, routine: str, is_ffi: bool) -> list[Any]:
         "result_layouts": _layouts(types[:count], batch),
     }
     new = ir.Operation.create("stablehlo.custom_call", types[:count], operands, named)
-    zeros = (stablehlo.broadcast_in_dim(x, mlir.converted(mlir.integer(0), x.element_type), []) for x in types[count:])
-    return [*new.results, *zeros]
+    return [*new.results, *map(mlir.zeros, types[count:])]
 
 
 def _number(x: Any) -> int:

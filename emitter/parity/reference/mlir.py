@@ -1,7 +1,7 @@
 """Reading and building MLIR ops."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -50,21 +50,23 @@ def update_type(function: Any) -> None:
     function.attributes["function_type"] = ir.TypeAttr.get(signature)
 
 
-def splice(copy: Any, region: int, arguments: Sequence[Any], before: Any) -> list[Any]:
-    """Moves the ops of a region out of a copy of its op, which is used up. Returns the region's results."""
-    block = body(copy, region)
-    for parameter, argument in zip(block.arguments, arguments, strict=True):
-        parameter.replace_all_uses_with(argument)
-    *ops, last = block.operations
-    for op in ops:
-        op.move_before(before)
-    results = list(last.operands)
-    copy.erase()
-    return results
+def substitute(old: Iterable[Any], new: Iterable[Any]) -> None:
+    """Makes the users of each old value read the new one."""
+    for before, after in zip(old, new, strict=True):
+        before.replace_all_uses_with(after)
+
+
+def replace(op: Any, results: Iterable[Any]) -> None:
+    substitute(op.results, results)
+    op.erase()
 
 
 def integer(number: int) -> Any:
     return stablehlo.constant(ir.DenseElementsAttr.get(np.asarray(number, np.int32)))
+
+
+def zeros(kind: Any) -> Any:
+    return stablehlo.broadcast_in_dim(kind, converted(integer(0), kind.element_type), [])
 
 
 def compare(x: Any, direction: str, y: Any) -> Any:

@@ -7,6 +7,7 @@ import numpy as np
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
+from jax2tflite.emitter.ir import reachable
 from jax2tflite.emitter.parity.reference import mlir
 
 
@@ -34,14 +35,8 @@ def _reaches(op: Any) -> dict[int, int] | None:
 
 def _is_from_positions(x: Any) -> bool:
     """Whether it is computed from an iota and no argument, as the matrix of a resize is."""
-    seen, pending = set(), [x]
-    while pending:
-        if isinstance(owner := pending.pop().owner, ir.Block):
-            return False
-        if owner.operation not in seen:
-            seen.add(owner.operation)
-            pending += owner.operands
-    return any(op.name == "stablehlo.iota" for op in seen)
+    owners = [y.owner for y in reachable([x], lambda y: () if isinstance(y.owner, ir.Block) else y.owner.operands)]
+    return not any(isinstance(each, ir.Block) for each in owners) and any(op.name == "stablehlo.iota" for op in owners)
 
 
 def _all_within(flags: Any, reaches: list[int]) -> Any:

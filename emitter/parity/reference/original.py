@@ -39,8 +39,7 @@ def hoist_weights(main: Any, run: Callable[[bytes], Array]) -> list[Array]:
             parameters[content] = mlir.body(main).add_argument(op.result.type, ir.Location.unknown())
             has_buffer = _WITH_A_BUFFER.fullmatch(str(op.result.type.element_type))
             weights.append(np.asarray(memoryview(content)) if has_buffer else run(_returning(content)))
-        op.result.replace_all_uses_with(parameters[content])
-        op.erase()
+        mlir.replace(op, [parameters[content]])
     return weights
 
 

@@ -94,6 +94,5 @@ def _shard(whole: Any, shape: Sequence[int], corner: Sequence[int]) -> Any:
 def _placed(part: Any, whole: Any, kind: Any, corner: Sequence[int]) -> Any:
     if part.type == kind:
         return part
-    if whole is None:
-        whole = stablehlo.broadcast_in_dim(kind, mlir.converted(mlir.integer(0), kind.element_type), [])
+    whole = mlir.zeros(kind) if whole is None else whole
     return stablehlo.dynamic_update_slice(whole, part, [mlir.integer(start) for start in corner])

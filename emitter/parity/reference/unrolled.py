@@ -30,8 +30,8 @@ def share_kernels(main: Any) -> bool:
     for op in slices:
         with ir.InsertionPoint(op):
             offsets = [mlir.integer(n) for n in op.attributes["start_indices"]]
-            op.result.replace_all_uses_with(stablehlo.dynamic_slice(op.operands[0], offsets, op.result.type.shape))
-        op.erase()
+            sliced = stablehlo.dynamic_slice(op.operands[0], offsets, op.result.type.shape)
+        mlir.replace(op, [sliced])
     for op in (op for op in mlir.within(main) if op.name in _INDEXING):
         with ir.InsertionPoint(op):
             for i in range(len(op.operands))[_INDEXING[op.name]]:

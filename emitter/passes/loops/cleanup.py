@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
-from jax2tflite.emitter.ir import I32, Analysis, Program, Rules, Value, b, dims, ops, rule, walk
+from jax2tflite.emitter.ir import I32, Analysis, Program, Rules, Value, b, dims, ops, reachable, rule, walk
 from jax2tflite.emitter.ir.ops import Activated, Add, Dense, Gather, Reshape, Result, Slice, While
 
 _Kept = Mapping[Value, list[int]]
@@ -41,12 +41,10 @@ def _without_dead_results(node: Result, *, original: Result, facts: Analysis, ke
 
 
 def _live_variables(loop: While, used: set[int]) -> list[int]:
-    while True:
-        read = loop.condition.free.union(*(loop.following[i].free for i in used))
-        more = {i for i, variable in enumerate(loop.variables) if variable in read} - used
-        if not more:
-            return sorted(used)
-        used = used | more
+    def read_by(x: Value) -> list[int]:
+        return [i for i, variable in enumerate(loop.variables) if variable in x.free]
+
+    return sorted(reachable([*used, *read_by(loop.condition)], lambda i: read_by(loop.following[i])))
 
 
 @rule

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from functools import cache
 
-from jax2tflite.emitter.ir import Program, Rules, Value, Values, b, rule, substitute, walk
+from jax2tflite.emitter.ir import Program, Rules, Value, Values, b, rule, walk
+from jax2tflite.emitter.ir.loops import unrolled
 from jax2tflite.emitter.ir.ops import If, Result, While
 
 MOST_OPS = 20_000
@@ -24,20 +25,9 @@ def _straight(node: Result, *, results: Callable[[Value], Values | None]) -> Val
 
 def _results(control: Value) -> Values | None:
     if isinstance(control, While):
-        return _unrolled(control)
+        body = walk([control.condition, *control.following], lambda x: x.free.isdisjoint(control.variables))
+        return unrolled(control, MOST_OPS // len(body)) if body else None
     assert isinstance(control, If)
     if any(isinstance(x, While) for x in walk([*control.if_true, *control.if_false])):
         return None  # a loop in the branch that is not taken might never end
     return [b.where(control.condition, *pair) for pair in zip(control.if_true, control.if_false)]
-
-
-def _unrolled(loop: While) -> Values | None:
-    """The loop's results, if its iteration count is constant."""
-    state: Values = loop.initial
-    body = walk([loop.condition, *loop.following], lambda x: x.free.isdisjoint(loop.variables))
-    for _ in range(1 + MOST_OPS // len(body) if body else 0):
-        now = dict(zip(loop.variables, state))
-        if not (going := substitute([loop.condition], now)[0].scalar):
-            return None if going is None else state
-        state = substitute(loop.following, now)
-    return None

@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from jax2tflite.emitter.ir import reachable
 from jax2tflite.emitter.tflite.model_file import ModelFile
 from jax2tflite.emitter.tflite.tensors import is_resizable, shape_of, type_of
 from jax2tflite.emitter.tflite.uses import Operator, new_operator, new_tensor
@@ -72,12 +73,7 @@ class _Flow:
         return set(own).union(*(self._users(op.raw.outputs[0]) for op in own if op.name in VIEWS))
 
     def _ancestors(self, op: Operator) -> set[Operator]:
-        found, pending = {op}, [op]
-        while pending:
-            new = {self.writers[index] for index in pending.pop().raw.inputs if index in self.writers} - found
-            found |= new
-            pending += new
-        return found
+        return reachable([op], lambda each: (self.writers[i] for i in each.raw.inputs if i in self.writers))
 
 
 def _may_be_as_large(x: Any, y: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 from jax2tflite.emitter.frontend.entry import Entry, Port
 from jax2tflite.emitter.ir import Program, dims
 from jax2tflite.emitter.runtimes.binding import Mismatch, bind
-from jax2tflite.emitter.tflite import ModelFile, StoredModel, shape_of, text_of, type_of
+from jax2tflite.emitter.tflite import ModelFile, StoredModel, shape_of, sizes_of, text_of, type_of
 from jax2tflite.schemas.signature import ModelTensor, Signature
 
 
@@ -54,8 +54,7 @@ def _described(port: Port, entry: Entry, **in_model: Any) -> ModelTensor:
 
 def _stored(port: Port, entry: Entry, name: str, tensor: Any) -> ModelTensor:
     described, sizes = _described(port, entry, name=name, dtype=type_of(tensor)), shape_of(tensor)
-    declared = sizes if tensor.shapeSignature is None else tuple(map(int, tensor.shapeSignature))
-    if declared != tuple(-1 if dims.is_symbolic(size) else size for size in port.shape):  # as from another converter
+    if (declared := sizes_of(tensor)) != dims.declared(port.shape):  # as from another converter
         described.shape, described.example_shape = ["?" if size < 0 else size for size in declared], list(sizes)
     if (found := tensor.quantization) and found.scale is not None and len(found.scale) == 1:
         described.scale = float(found.scale[0])

@@ -25,7 +25,7 @@ class Format(ABC):
 
     def __init__(self, parity: Session, stage: Progress) -> None:
         self.parity, self.options, self.limits, self.stage = parity, parity.options, parity.limits, stage
-        self.scratch = parity.stack.enter_context(scratch_folder())
+        self.scratch = parity.enter_context(scratch_folder())
         self.entries: list[Entry] = []
         """The model's signatures, once it is prepared."""
         self.passes: Sequence[Pass] = ()

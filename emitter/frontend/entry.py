@@ -42,8 +42,7 @@ class Port:
 
     def fits(self, other: "Port") -> bool:
         """Whether one array can be both. A symbolic size may be any."""
-        sizes = (x == y or dims.is_symbolic(x) or dims.is_symbolic(y) for x, y in zip(self.shape, other.shape))
-        return (self.dtype, len(self.shape)) == (other.dtype, len(other.shape)) and all(sizes)
+        return self.dtype == other.dtype and dims.may_equal(self.shape, other.shape)
 
     def described(self) -> Tensor:
         shape = [str(size) if dims.is_symbolic(size) else size for size in self.shape]

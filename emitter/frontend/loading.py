@@ -8,7 +8,7 @@ from jax2tflite.emitter.frontend.artifact import read
 from jax2tflite.emitter.frontend.checkpoints import read_shards
 from jax2tflite.emitter.frontend.entry import DEFAULT_SIGNATURE, Entry, load, load_gradient
 from jax2tflite.emitter.frontend.ports import with_roles
-from jax2tflite.emitter.frontend.weights import argument_names, nothing_matches
+from jax2tflite.emitter.frontend.weights import nothing_matches
 from jax2tflite.schemas import InvalidOption, InvalidWeights, Limits, Options, listed
 
 Paths = Path | Mapping[str, Path]
@@ -49,7 +49,9 @@ def load_entries(
 
 
 def bound_arguments(entry: Entry) -> list[str]:
-    return argument_names([entry.artifact.arguments[i] for i in sorted(entry.bound)])
+    """The distinct arguments that weights were bound to. An artifact has no name for an unused argument."""
+    paths = (entry.artifact.arguments[i].path for i in sorted(entry.bound))
+    return list(dict.fromkeys("_".join(x.root) or f"argument {x.argument[-1]}" for x in paths))
 
 
 def by_signature(paths: Paths) -> Mapping[str, Path]:

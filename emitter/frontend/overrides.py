@@ -15,10 +15,8 @@ Link = tuple[End, End]
 
 
 def resolve(entries: Sequence[Entry], options: Options) -> tuple[dict[End, Role], list[Link]]:
-    inputs, outputs = (
-        [(x.name, p) for x in entries for p in x.inputs],
-        [(x.name, p) for x in entries for p in x.outputs],
-    )
+    inputs = [(entry.name, port) for entry in entries for port in entry.inputs]
+    outputs = [(entry.name, port) for entry in entries for port in entry.outputs]
 
     def refuse(problem: str) -> NoReturn:
         raise InvalidOption(f"`roles` {problem}. {list_ports(entries)}")

@@ -57,9 +57,12 @@ class Graph:
     def least(self, marks: Iterable[tuple[Value, int]], through: Callable[[Value], bool]) -> dict[Value, int]:
         """Propagates each number back from its value, through the ops for which `through` holds. The least wins."""
         found: dict[Value, int] = {}
+
+        def step(x: Value) -> Iterable[Value]:
+            return self.sources(x) if x not in found and through(x) else ()
+
         for start, number in sorted(marks, key=lambda mark: mark[1]):
-            reached = reachable([start], lambda x: self.sources(x) if x not in found and through(x) else ())
-            found |= dict.fromkeys(reached.difference(found), number)
+            found |= dict.fromkeys(reachable([start], step).difference(found), number)
         return found
 
     def sources(self, node: Value) -> Iterable[Value]:

@@ -49,11 +49,6 @@ def nothing_matches(checkpoint: Mapping[str, Array], arguments: Sequence[Leaf]) 
     )
 
 
-def argument_names(leaves: Sequence[Leaf]) -> list[str]:
-    """The distinct arguments of these leaves. An artifact has no name for an unused argument."""
-    return list(dict.fromkeys("_".join(x.path.root) or f"argument {x.path.argument[-1]}" for x in leaves))
-
-
 def _normal(key: str) -> str:
     """NNX keeps each array in a variable's `value`, which checkpoints may or may not spell out."""
     return re.sub(r"/value$", "", key.replace(".", "/").strip("/"))

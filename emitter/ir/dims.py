@@ -69,6 +69,11 @@ def is_static(sizes: Iterable[Dim]) -> bool:
     return "jax" not in sys.modules or not any(is_symbolic(size) for size in sizes if type(size) is not int)
 
 
+def declared(shape: Shape) -> tuple[int, ...]:
+    """The shape as a model declares it, with -1 for each symbolic size."""
+    return tuple(-1 if is_symbolic(size) else size for size in shape)
+
+
 def product(sizes: Iterable[Dim]) -> Dim:
     return math.prod(sizes)
 

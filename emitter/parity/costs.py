@@ -16,7 +16,7 @@ from ai_edge_litert import schema_py_generated as schema
 from jax2tflite.emitter.ir import Array
 from jax2tflite.emitter.parity.tracing import Call
 from jax2tflite.emitter.runtimes import Binding, Interpreter
-from jax2tflite.emitter.tflite import ModelFile, Operator, is_resizable, shape_of, type_of
+from jax2tflite.emitter.tflite import ModelFile, Operator, is_resizable, shape_of, size_of, type_of
 from jax2tflite.emitter.tflite.excerpts import Excerpts
 from jax2tflite.emitter.tflite.uses import called_fields
 from jax2tflite.files.scratch import scratch_folder
@@ -88,7 +88,7 @@ class _Survey:
         tensors = self._model.subgraphs[binding.subgraph].tensors
 
         def affects_work(op: Operator, i: int) -> bool:
-            is_few = type_of(tensors[i]).startswith(("int", "bool")) and math.prod(shape_of(tensors[i])) < _FEW_ELEMENTS
+            is_few = type_of(tensors[i]).startswith(("int", "bool")) and size_of(tensors[i]) < _FEW_ELEMENTS
             return is_few or bool(called_fields(op.options))
 
         wanted = sorted({int(i) for op in ops for i in op.raw.inputs if i >= 0 and affects_work(op, i)})

@@ -84,14 +84,19 @@ class Fidelity:
         return float(np.mean(~(chosen < want.max(-1) - tie)))
 
 
+@np.errstate(all="ignore")
+def log_softmax(x: Array) -> Array:
+    x = x - x.max(-1, keepdims=True)
+    return x - np.log(np.exp(x).sum(-1, keepdims=True))
+
+
 def divergence(got: Array, want: Array) -> float:
     """KL(want, got) in nats, along the last axis, averaged. Rows that are probabilities already are taken as such."""
     is_shares = bool((want >= 0).all()) and np.allclose(want.sum(-1), 1, atol=1e-3)
 
     def logarithms(x: Array) -> Array:
         x = np.log(np.maximum(x, 1e-6), dtype=np.float64) if is_shares else np.clip(x.astype(np.float64), -HUGE, HUGE)
-        x -= x.max(-1, keepdims=True)
-        return x - np.log(np.exp(x).sum(-1, keepdims=True))
+        return log_softmax(x)
 
     with np.errstate(all="ignore"):
         first, second = logarithms(want), logarithms(got)

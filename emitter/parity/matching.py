@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -16,7 +15,7 @@ from jax2tflite.emitter.parity import foreign
 from jax2tflite.emitter.parity.comparison import FLOAT32_TOLERANCE, distance
 from jax2tflite.emitter.parity.tracing import MOVING, Call, Replay, batches, tensors_of
 from jax2tflite.emitter.runtimes import Interpreter, bind
-from jax2tflite.emitter.tflite import ModelFile, shape_of, type_of
+from jax2tflite.emitter.tflite import ModelFile, size_of, type_of
 
 _READABLE = ("float32", "int32", "int64", "bool")
 _QUANTILES = 1024
@@ -103,7 +102,7 @@ class Matcher:
         for call in self._calls:
             graph = self.graphs.subgraphs[call.binding.subgraph]
             made = (i for op in graph.operators for i in op.outputs if type_of(graph.tensors[i]) in _READABLE)
-            for batch in batches({i: math.prod(shape_of(graph.tensors[i])) for i in made}):
+            for batch in batches({i: size_of(graph.tensors[i]) for i in made}):
                 yield from tensors_of(self.interpreter, *call, batch)
 
 

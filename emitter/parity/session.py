@@ -1,11 +1,9 @@
 """One parity check, from the start of a conversion to its verdict."""
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Self
 
 from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.frontend.ports import with_roles
@@ -22,27 +20,19 @@ from jax2tflite.schemas import Culprit, Limits, Options, Report
 Tracers = Callable[[Replay, Interpreter], Tracer]
 
 
-@dataclasses.dataclass
-class Session:
+class Session(contextlib.ExitStack):
     """Enter it first, `begin` once the artifacts are imported, and `check` when there is a model.
 
     JAX runs while the model is being made. With parity=off the session only refuses diverged weights.
     """
 
-    options: Options
-    limits: Limits
-    failing_inputs: Path | None = None
-
-    def __enter__(self) -> Self:
-        self.stack = contextlib.ExitStack()
+    def __init__(self, options: Options, limits: Limits, failing_inputs: Path | None = None) -> None:
+        super().__init__()
+        self.options, self.limits, self.failing_inputs = options, limits, failing_inputs
         self._cases: list[Cases] = []
         self._gathering: list[Future[None]] = []
         self.samples: dict[str, list[Sample]] = {}
         """The user's samples, by signature."""
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.stack.close()
 
     @property
     def is_on(self) -> bool:
@@ -60,7 +50,7 @@ class Session:
         if self.is_on:
             given, keeps_nan, is_float = self.samples, self.options.keeps_nan, self.options.quantize == "none"
             self._cases = [Cases(entry, given[entry.name], keeps_nan, self.limits.run_seconds) for entry in entries]
-            background = self.stack.enter_context(ThreadPoolExecutor(1))
+            background = self.enter_context(ThreadPoolExecutor(1))
             self._gathering = [background.submit(cases.gather, is_float) for cases in self._cases]
         return entries
 
@@ -96,16 +86,15 @@ class Session:
         report.untried = [
             x for cases, trial in zip(self._cases, trials) for x in conditions.untried(cases, trial.compared)
         ]
-        if not failure:
-            report.notes += messages.advice(report.checks, report.runtimes) + messages.untried(report.untried)
-
         if failure:
             check, case, report.culprit = failure
             report.verdict = "fail"
             report.summary = messages.failed(check, report, any(cases.reference.has_loop for cases in self._cases))
             if self.failing_inputs:
                 write_sample(case.sample, self.failing_inputs)
-        elif gaps or not all(any(x.decisive and x.status == "pass" for x in trial.checks) for trial in trials):
+            return
+        report.notes += messages.advice(report.checks, report.runtimes) + messages.untried(report.untried)
+        if gaps or not all(any(x.decisive and x.status == "pass" for x in trial.checks) for trial in trials):
             report.verdict, report.summary = "unverified", next(iter(gaps), messages.NOTHING_COMPARED)
         else:
             report.verdict, report.summary = "pass", quantized.passed(report.checks, messages.passed(report.checks))

@@ -6,7 +6,8 @@ that the back end then emits, `plan` chooses a method for each operator, with `s
 """
 
 import dataclasses  # noqa: I001
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 from jax2tflite.emitter import compiler
 from jax2tflite.emitter.frontend.entry import Entry
@@ -34,13 +35,8 @@ class Quantized:
     notes: list[str]
     held_out: Samples
     """The samples that calibration did not use."""
-    _float: ModelFile
-    """The float model, whose tensor indices `model` keeps."""
-    _labels: Mapping[Place, str]
-
-    def rank_layers(self, samples: Mapping[str, Inputs]) -> list[LayerLoss]:
-        """`samples` has one for each signature."""
-        return losses.rank_layers(self._float, self.model, samples, self._labels)
+    rank_layers: Callable[[Mapping[str, Inputs]], list[LayerLoss]]
+    """Measures what each layer loses, given one sample for each signature."""
 
 
 class Quantizer:
@@ -113,4 +109,4 @@ class Quantizer:
             tried=tried,
         )
         notes = streams.notes + summary.nothing_quantized(graph, plan)
-        return Quantized(result, facts, notes, self._held_out, model, labels)
+        return Quantized(result, facts, notes, self._held_out, partial(losses.rank_layers, model, result, labels))

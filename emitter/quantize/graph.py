@@ -1,6 +1,5 @@
 """A finished model, read as a graph."""
 
-import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -118,15 +117,6 @@ def place_of(op: Operator) -> Place:
 
 def data_of(op: Operator) -> Place:
     return op.subgraph, op.raw.inputs[op.kernel.data]
-
-
-def sizes_of(tensor: Any) -> tuple[int, ...]:
-    """Its shape, with -1 for a symbolic size."""
-    return shape_of(tensor) if tensor.shapeSignature is None else tuple(map(int, tensor.shapeSignature))
-
-
-def size_of(tensor: Any) -> int:
-    return math.prod(shape_of(tensor))
 
 
 def weights_of(op: Operator) -> Any:

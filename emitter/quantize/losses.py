@@ -20,10 +20,10 @@ _LISTED = 10
 
 
 def rank_layers(
-    original: ModelFile, quantized: ModelFile, samples: Mapping[str, Inputs], labels: Mapping[Place, str]
+    original: ModelFile, quantized: ModelFile, labels: Mapping[Place, str], samples: Mapping[str, Inputs]
 ) -> list[LayerLoss]:
-    layers = _changed_layers(original, quantized)
-    cuts = _Cuts(quantized, original)
+    """The `quantized` model keeps the tensor indices of the float `original`."""
+    layers = _changed_layers(original, quantized, cuts := _Cuts(quantized, original))
     needed = {op: _computed_operands(op) + cuts.operands(place_of(op)) for op in layers}
     seen = _held(original, {place for places in needed.values() for place in places}, samples)
     layers = [op for op in layers if all(place in seen for place in needed[op])]
@@ -63,9 +63,7 @@ class _Cuts:
         return [(place[0], i) for op in self.piece(*place) for i in op.raw.inputs if self.is_cut(place[0], i)]
 
 
-def _changed_layers(original: ModelFile, quantized: ModelFile) -> list[Operator]:
-    cuts = _Cuts(quantized, original)
-
+def _changed_layers(original: ModelFile, quantized: ModelFile, cuts: _Cuts) -> list[Operator]:
     def is_changed(op: Operator) -> bool:
         tensors = (x for each in cuts.piece(op.subgraph, op.raw.outputs[0]) for x in each.inputs if x.buffer)
         result = quantized.subgraphs[op.subgraph].tensors[op.raw.outputs[0]]

@@ -9,8 +9,8 @@ from jax2tflite.emitter.ir.grids import is_from_integers
 from jax2tflite.emitter.passes.quantize import hazards
 from jax2tflite.emitter.passes.quantize.patterns import INT4_BLOCK
 from jax2tflite.emitter.quantize import sensitivity
-from jax2tflite.emitter.quantize.graph import Graph, Place, is_plain_layer, keeps_channels, size_of, weights_of
-from jax2tflite.emitter.tflite import Operator, shape_of, type_of
+from jax2tflite.emitter.quantize.graph import Graph, Place, is_plain_layer, keeps_channels, weights_of
+from jax2tflite.emitter.tflite import Operator, shape_of, size_of, type_of
 from jax2tflite.schemas import Options, Precision
 
 FEWEST_WEIGHTS = 1024

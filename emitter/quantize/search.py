@@ -14,12 +14,12 @@ from jax2tflite.emitter.ir import Array
 from jax2tflite.emitter.parity.fidelity import Fidelity
 from jax2tflite.emitter.quantize.building import build
 from jax2tflite.emitter.quantize.calibration import Inputs, Observer, Progress, Samples
-from jax2tflite.emitter.quantize.graph import Place, size_of, weights_of
+from jax2tflite.emitter.quantize.graph import Place, weights_of
 from jax2tflite.emitter.quantize.holding_out import in_fixed_order
 from jax2tflite.emitter.quantize.plan import Override, Plan, Planner
 from jax2tflite.emitter.quantize.rounding import Rounder
 from jax2tflite.emitter.quantize.sensitivity import on_few_rows
-from jax2tflite.emitter.tflite import shape_of
+from jax2tflite.emitter.tflite import shape_of, size_of
 from jax2tflite.schemas import Candidate, Comparison, InvalidSamples, Precision
 
 _PRECISION_PAIRS: list[tuple[Precision, Precision]] = [("int8", "int4"), ("float16", "int8"), ("float32", "float16")]

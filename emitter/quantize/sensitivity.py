@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from jax2tflite.emitter.quantize.graph import Graph, Place, data_of, place_of, size_of, sizes_of, weights_of
-from jax2tflite.emitter.tflite import Operator
+from jax2tflite.emitter.quantize.graph import Graph, Place, data_of, place_of, weights_of
+from jax2tflite.emitter.tflite import Operator, size_of, sizes_of
 
 _FIRST_SHARE, _FEW_ROWS_SHARE = 1 / 100, 1 / 10
 """The largest share of the model's weights that each kind of layer may have."""

@@ -12,8 +12,8 @@ from jax2tflite.emitter.parity import generation
 from jax2tflite.emitter.passes.quantize.statistics import Moments
 from jax2tflite.emitter.quantize import calibration
 from jax2tflite.emitter.quantize.calibration import Inputs, Progress
-from jax2tflite.emitter.quantize.graph import Graph, Place, data_of, keeps_channels, size_of, sizes_of, weights_of
-from jax2tflite.emitter.tflite import Operator
+from jax2tflite.emitter.quantize.graph import Graph, Place, data_of, keeps_channels, weights_of
+from jax2tflite.emitter.tflite import Operator, size_of, sizes_of
 
 _ROWS, _SYMBOLIC_SIZE = 64, 16
 _MOST_WEIGHTS = 1 << 28

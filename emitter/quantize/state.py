@@ -11,7 +11,7 @@ from jax2tflite.emitter.frontend.ports import State, states_of
 from jax2tflite.emitter.parity.samples import is_zero
 from jax2tflite.emitter.quantize.calibration import Inputs, Observer, Samples
 from jax2tflite.emitter.quantize.graph import Graph, Place
-from jax2tflite.emitter.tflite import text_of, type_of
+from jax2tflite.emitter.tflite import type_of
 from jax2tflite.schemas import InvalidSamples, Options, listed
 
 _FEWEST_STEPS = 64
@@ -31,16 +31,9 @@ class Streams:
 def streams_of(graph: Graph, entries: Sequence[Entry], samples: Samples, options: Options) -> Streams:
     """What to calibrate on. State that is zero in every sample gets its numbers from the model's own results."""
     found = Streams(dict(samples))
-    inputs, outputs = (
-        {
-            (text_of(signature.signatureKey), text_of(each.name)): (signature.subgraphIndex, each.tensorIndex)
-            for signature in graph.model.signatures
-            for each in getattr(signature, side)
-        }
-        for side in ("inputs", "outputs")
-    )
     for entry in entries if options.is_calibrated else ():
-        name, places = entry.name, {port: inputs[entry.name, port.name] for port in entry.inputs}
+        name, (inputs, _) = entry.name, graph.model.ports(entry.name)
+        places = {port: inputs[port.name] for port in entry.inputs}
         floats = [port for port, place in places.items() if type_of(graph.tensor(place)) == "float32"]
         zeros = [port for port in floats if graph.readers[places[port]] and is_zero(port, samples[name])]
         unknown = dict.fromkeys(zeros, "is zero in every sample")
@@ -51,7 +44,9 @@ def streams_of(graph: Graph, entries: Sequence[Entry], samples: Samples, options
             pairs = [f"{each.returned.name} into {each.given.name}" for each in fed]
             found.notes.append(f"State was zero in every sample, so calibration fed back {listed(pairs)}.")
         partners = ((port, *partner.rpartition("/")) for port in floats for partner in port.partners)
-        found.pairs += [(places[port], outputs[other or name, output]) for port, other, _, output in partners]
+        found.pairs += [
+            (places[port], graph.model.ports(other or name)[1][output]) for port, other, _, output in partners
+        ]
         for port, why in unknown.items():
             found.unknown_ranges[places[port]] = reason = f"The input {port.name} {why}, so its range is not known."
             if options.quantize_io == "integer":

@@ -3,9 +3,9 @@
 import math
 from collections import Counter
 
-from jax2tflite.emitter.quantize.graph import Graph, size_of
+from jax2tflite.emitter.quantize.graph import Graph
 from jax2tflite.emitter.quantize.plan import AFTER_A_FLOAT, FEWEST_WEIGHTS, Method, Plan
-from jax2tflite.emitter.tflite import ModelFile, Operator, shape_of, type_of
+from jax2tflite.emitter.tflite import ModelFile, Operator, shape_of, size_of, type_of
 from jax2tflite.emitter.tflite.buffers import size_in_bytes
 from jax2tflite.schemas import FloatWeights, Obstacle
 

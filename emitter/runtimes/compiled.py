@@ -11,7 +11,7 @@ from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.ir import Array, dims
 from jax2tflite.emitter.runtimes.interpreter import Worker
 from jax2tflite.emitter.runtimes.runtime import RunFailed
-from jax2tflite.emitter.tflite import ModelFile, as_real, as_stored, text_of, type_of
+from jax2tflite.emitter.tflite import ModelFile, as_real, as_stored, type_of
 
 
 @dataclasses.dataclass
@@ -43,12 +43,8 @@ class Compiled:
         return f"ai-edge-litert {self.worker.version} through CompiledModel"
 
     def run(self, entry: Entry, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        signature = next(each for each in self.model.signatures if text_of(each.signatureKey) == entry.name)
-        tensors = self.model.subgraphs[signature.subgraphIndex].tensors
-        taken, given = (
-            {text_of(each.name): tensors[each.tensorIndex] for each in side}
-            for side in (signature.inputs, signature.outputs)
-        )
+        graphs, ports = self.model.subgraphs, self.model.ports(entry.name)
+        taken, given = ({name: graphs[at].tensors[i] for name, (at, i) in each.items()} for each in ports)
         sizes = entry.sizes_of([inputs[port.name] for port in entry.inputs])
         shapes = {port.name: [dims.evaluate(size, sizes) for size in port.shape] for port in entry.outputs}
         if not all(x.size for x in inputs.values()) or not all(map(all, shapes.values())):

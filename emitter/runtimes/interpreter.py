@@ -110,10 +110,28 @@ class Worker:
 
     def request(self, **request: Any) -> Any:
         """The script's answer. Raises `RunFailed` or `RuntimeMissing`."""
-        answer = self._ask(seconds=self._seconds, **request)
-        if "error" in answer:
-            raise RunFailed.error(answer["error"])
-        return answer
+        if not self._process:
+            self._start()
+        if not self._greeted:
+            if not (greeting := self._read_line()):
+                self._stop()
+                reason = f"{self.package} does not start under {self._command[0]} ({self.last_log_line()})"
+                raise RuntimeMissing(reason, self._setting)
+            self.version, self._greeted = json.loads(greeting)["version"], True
+        else:
+            self._log_start = self._log.stat().st_size
+        assert self._process and self._process.stdin
+        print(json.dumps({"seconds": self._seconds, **request}), file=self._process.stdin, flush=True)
+        if line := self._read_line():
+            if "error" in (answer := json.loads(line)):
+                raise RunFailed.error(answer["error"])
+            return answer
+        status = self._process.wait()
+        self._stop()
+        if _TIMED_OUT in self.log:
+            raise RunFailed.hang(self._seconds)
+        how = signal.strsignal(-status) if status < 0 else self.last_log_line()
+        raise RunFailed("crash", f"crashes the interpreter ({how})")
 
     def _start(self) -> None:
         self._greeted, self._log_start = False, 0
@@ -129,28 +147,6 @@ class Worker:
             self._process = None
             process.kill()
             process.communicate()
-
-    def _ask(self, **request: Any) -> Any:
-        if not self._process:
-            self._start()
-        if not self._greeted:
-            if not (greeting := self._read_line()):
-                self._stop()
-                reason = f"{self.package} does not start under {self._command[0]} ({self.last_log_line()})"
-                raise RuntimeMissing(reason, self._setting)
-            self.version, self._greeted = json.loads(greeting)["version"], True
-        else:
-            self._log_start = self._log.stat().st_size
-        assert self._process and self._process.stdin
-        print(json.dumps(request), file=self._process.stdin, flush=True)
-        if answer := self._read_line():
-            return json.loads(answer)
-        status = self._process.wait()
-        self._stop()
-        if _TIMED_OUT in self.log:
-            raise RunFailed.hang(self._seconds)
-        how = signal.strsignal(-status) if status < 0 else self.last_log_line()
-        raise RunFailed("crash", f"crashes the interpreter ({how})")
 
     def _read_line(self) -> str:
         return self._process.stdout.readline() if self._process and self._process.stdout else ""

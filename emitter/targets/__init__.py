@@ -60,7 +60,7 @@ class Target:
     describe: Callable[[ModelFile, Path, Session, Report], None] = lambda *_: None
     """Adds its section to the report of a written model, even if parity is off."""
     runtimes: Callable[[ModelFile, Path, Session, Report], Sequence[Runtime]] = lambda *_: ()
-    """The runtimes that it adds to the parity check. The session's stack closes them."""
+    """The runtimes that it adds to the parity check. The session closes them."""
     after_verdict: Callable[[Report, Sequence[Runtime], Interpreter, Session], None] = lambda *_: None
     """Takes further measurements for the report, given those runtimes and the CPU's interpreter."""
     obstacles_field: str = ""

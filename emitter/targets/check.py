@@ -24,7 +24,7 @@ class TargetCheck:
             if target.has_old_runtime and parity.options.quantize != "int4_weights":
                 workers["tflite_runtime"] = Worker.old(seconds)
                 workers["arm_tflite_runtime"] = arm.worker("tflite_runtime", seconds)
-        self._workers = {name: parity.stack.enter_context(contextlib.closing(x)) for name, x in workers.items() if x}
+        self._workers = {name: parity.enter_context(contextlib.closing(x)) for name, x in workers.items() if x}
 
     def run(self, report: Report, model: StoredModel, graphs: ModelFile, build: Build | None) -> None:
         """Fills in the verdict and the deployment section. A model from another converter has no `build`."""

@@ -9,6 +9,8 @@ from jax2tflite.emitter.tflite.tensors import (
     is_quantized,
     is_resizable,
     shape_of,
+    size_of,
+    sizes_of,
     text_of,
     type_code,
     type_of,

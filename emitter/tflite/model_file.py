@@ -47,7 +47,7 @@ class ModelFile:
         self.values[subgraph, index] = value
         tensor.name = f"{(value.origin and value.origin.source.name) or value.name}#{index}"
         tensor.shape = [max(0, dims.evaluate(size, example)) for size in value.shape]
-        signature = [-1 if dims.is_symbolic(size) else size for size in value.shape]
+        signature = list(dims.declared(value.shape))
         tensor.shapeSignature = signature if -1 in signature else None
 
     def add_signature(self, key: str, subgraph: int, inputs: Sequence[str], outputs: Sequence[str]) -> None:
@@ -58,6 +58,11 @@ class ModelFile:
             graph.tensors[index].name = name
         maps = [[schema.TensorMapT(name=name, tensorIndex=index) for name, index in side] for side in sides]
         self.signatures.append(schema.SignatureDefT(*maps, signatureKey=key, subgraphIndex=subgraph))
+
+    def ports(self, key: str) -> list[dict[str, tuple[int, int]]]:
+        """The subgraph and the tensor of each of a signature's inputs, and of each of its outputs, by name."""
+        each = next(each for each in self.signatures if each.signatureKey == key)
+        return [{x.name: (each.subgraphIndex, x.tensorIndex) for x in maps} for maps in (each.inputs, each.outputs)]
 
     def write(self, path: Path) -> None:
         """Writes the flatbuffer with empty buffers, appends the real ones, aligned, and patches the offsets to them.

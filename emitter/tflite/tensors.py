@@ -1,5 +1,6 @@
 """What a `TensorT` holds."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,15 @@ def type_of(tensor: Any) -> str:
 
 def shape_of(tensor: Any) -> tuple[int, ...]:
     return () if tensor.shape is None else tuple(map(int, tensor.shape))
+
+
+def sizes_of(tensor: Any) -> tuple[int, ...]:
+    """Its shape, with -1 for a symbolic size."""
+    return shape_of(tensor) if tensor.shapeSignature is None else tuple(map(int, tensor.shapeSignature))
+
+
+def size_of(tensor: Any) -> int:
+    return math.prod(shape_of(tensor))
 
 
 def is_resizable(tensor: Any) -> bool:

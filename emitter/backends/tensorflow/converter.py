@@ -19,7 +19,7 @@ from jax2tflite.emitter.ir import Program, Value, dims
 from jax2tflite.emitter.ir.schedule import schedule
 from jax2tflite.emitter.tflite import ModelFile, type_code
 from jax2tflite.emitter.tflite.kernels import BUILTIN_NAMES, kernel_named, oldest_runtime, release_of
-from jax2tflite.emitter.tflite.tensors import shape_of
+from jax2tflite.emitter.tflite.tensors import shape_of, sizes_of
 from jax2tflite.emitter.tflite.uses import as_lists, called_fields
 
 tf.get_logger().setLevel("ERROR")
@@ -101,8 +101,7 @@ def _value_of(tensor: Any, named: list[Value]) -> Value | None:
     if not numbers:
         return None
     value = named[max(numbers)]
-    own = tensor.shape if tensor.shapeSignature is None else tensor.shapeSignature
-    same_shape = [-1 if dims.is_symbolic(size) else size for size in value.shape] == ([] if own is None else list(own))
+    same_shape = dims.declared(value.shape) == sizes_of(tensor)
     return value if same_shape and tensor.type == type_code(value.dtype) else None
 
 

@@ -18,7 +18,7 @@ from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.ir import Array, dims
 from jax2tflite.emitter.parity import messages
 from jax2tflite.emitter.parity.comparison import Closeness
-from jax2tflite.emitter.parity.fidelity import EXACT, Fidelity, divergence, shortfall
+from jax2tflite.emitter.parity.fidelity import EXACT, Fidelity, divergence, log_softmax, shortfall
 from jax2tflite.emitter.parity.reference import NotRunnable
 from jax2tflite.emitter.runtimes import RunFailed, RuntimeMissing, Worker
 from jax2tflite.schemas import Check, Comparison, Culprit, Language, Limits, Options, Report
@@ -192,9 +192,7 @@ class Examiner:
     def _scores(self, logits: Array) -> Array:
         """The log-probability of each next token of the text."""
         following = [token for x in self.text.passages for token in x.tokens[x.given :]]
-        with np.errstate(all="ignore"):
-            shifted = logits - logits.max(-1, keepdims=True)
-            return np.asarray(shifted[np.arange(len(following)), following] - np.log(np.exp(shifted).sum(-1)))
+        return log_softmax(logits)[np.arange(len(following)), following]
 
 
 def with_a_budget(options: Options) -> Options:

@@ -148,7 +148,7 @@ def _without_ones(shape: Shape) -> Shape:
 
 def _check_prefill(step: Step, decode: Step, count: int) -> None:
     def form(each: Step) -> list[object]:
-        return [([-1 if dims.is_symbolic(n) else n for n in x.given.shape], x.given.dtype) for x in each.caches]
+        return [(dims.declared(x.given.shape), x.given.dtype) for x in each.caches]
 
     if form(step) != form(decode):
         own, other = (_spelled([x.given for x in each.caches]) for each in (step, decode))

@@ -22,7 +22,7 @@ class InTensorFlow:
         """Takes a GraphDef and its SignatureDefs by name, or starts with an empty graph."""
         self.session, self.signatures = tf.compat.v1.Session(graph=tf.Graph()), signatures
         self._seconds = parity.limits.run_seconds
-        parity.stack.callback(self.session.close)
+        parity.callback(self.session.close)
         if graph is not None:
             with self.session.graph.as_default():
                 tf.import_graph_def(graph, name="")

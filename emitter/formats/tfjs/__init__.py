@@ -63,7 +63,7 @@ class TfJs(PlainFormat):
         if (node := shutil.which("node")) and (packages := os.environ.get(TFJS)):
             package, script = Path(packages, "node_modules/@tensorflow/tfjs"), Path(__file__).with_name("worker.js")
             worker = Worker([node, str(script)], str(package.absolute()), self.limits.run_seconds, setting=TFJS)
-            self.parity.stack.callback(worker.close)
+            self.parity.callback(worker.close)
             self.parity.check(report, [TfJsRuntime("tfjs", worker, str(folder))])
         else:
             graph, signature = _read(folder)

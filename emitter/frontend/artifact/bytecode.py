@@ -20,18 +20,15 @@ _MARKERS = range(0x0400, 0x7B00)
 _WIDTHS = (2, 4)  # one byte has too few markers
 
 
-class Split(NamedTuple):
-    code: bytes
-    weights: dict[bytes, Array]
-    """Each weight's bytes, as a view of the file, by its marker."""
+def split(code: Array) -> tuple[bytes, dict[bytes, Array]]:
+    """The code with markers, and each weight's bytes, as a view of the file, by its marker.
 
-
-def split(code: Array) -> Split:
-    """Bytecode in an unknown form is returned whole, for MLIR to parse or reject."""
+    Bytecode in an unknown form is returned whole, for MLIR to parse or reject.
+    """
     try:
         return _split(code)
     except (ValueError, IndexError, KeyError):
-        return Split(code.tobytes(), {})
+        return code.tobytes(), {}
 
 
 class _Reader:
@@ -65,7 +62,7 @@ class _Entry(NamedTuple):
     is_binary: int
 
 
-def _split(code: Array) -> Split:
+def _split(code: Array) -> tuple[bytes, dict[bytes, Array]]:
     file = _Reader(code, len(MAGIC))
     if file.number() > _NEWEST_VERSION:
         raise ValueError("a newer layout")
@@ -93,7 +90,7 @@ def _split(code: Array) -> Split:
     )
     new = {_ENTRIES: b"".join(parts), _ENTRY_SIZES: _encoded(*counts) + b"".join(table)}
     contents = {kind: new[kind] if kind in new else section.tobytes() for kind, section in sections.items()}
-    return Split(head + b"".join(bytes([kind]) + _encoded(len(x)) + x for kind, x in contents.items()), weights)
+    return head + b"".join(bytes([kind]) + _encoded(len(x)) + x for kind, x in contents.items()), weights
 
 
 def _marked(attributes: list[_Entry], types: list[_Entry]) -> tuple[dict[int, bytes], dict[bytes, Array]]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -79,7 +79,7 @@ class Artifact:
     @cached_property
     def gradient(self) -> Artifact:
         """The VJP: from the arguments and the results' cotangents to the arguments' cotangents."""
-        return _checked(self._table.Vjp(), self.path)
+        return _checked(self._table.Vjp, self.path)
 
     @cached_property
     def variables(self) -> list[str]:
@@ -88,16 +88,12 @@ class Artifact:
 
 def read(path: Path) -> Artifact:
     file_types.check_start(path)
-    try:
-        table = schema.Exported.GetRootAs(memoryview(np.memmap(path, mode="r")))
-    except _CORRUPTION:
-        raise file_types.not_an_artifact(path) from None
-    return _checked(table, path)
+    return _checked(lambda: schema.Exported.GetRootAs(memoryview(np.memmap(path, mode="r"))), path)
 
 
-def _checked(table: Any, path: Path) -> Artifact:
+def _checked(table: Callable[[], Any], path: Path) -> Artifact:
     try:
-        return _artifact(table, path)
+        return _artifact(table(), path)
     except _CORRUPTION:
         raise file_types.not_an_artifact(path) from None
 

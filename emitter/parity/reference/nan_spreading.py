@@ -16,13 +16,13 @@ def spread_nan(main: Any) -> None:
     for op in mlir.within(main):
         if (reaches := _reaches(op)) is not None and isinstance(op.result.type.element_type, ir.FloatType):
             x = op.result
-            uses = [(use.owner, use.operand_number) for use in x.uses]
             with ir.InsertionPoint.after(op):
-                is_clear = _all_within(stablehlo.is_finite(x), [reaches.get(i, 0) for i in range(x.type.rank)])
+                is_clear = _all_within(
+                    finite := stablehlo.is_finite(x), [reaches.get(i, 0) for i in range(x.type.rank)]
+                )
                 nan = ir.DenseElementsAttr.get_splat(x.type, ir.FloatAttr.get(x.type.element_type, math.nan))
                 spread = stablehlo.select(is_clear, x, stablehlo.constant(nan))
-            for reader, position in uses:
-                reader.operands[position] = spread
+            x.replace_all_uses_except(spread, [finite.owner.operation, spread.owner.operation])
 
 
 def _reaches(op: Any) -> dict[int, int] | None:

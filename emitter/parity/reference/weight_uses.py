@@ -37,13 +37,11 @@ def readers(artifact: Artifact, known: Container[str], fills: Mapping[Weight, bo
 def repair(flat: Flattened, artifact: Artifact, weight: Weight) -> None:
     """Replaces each NaN and infinity with a small positive number, which suits a variance as well as a filter."""
     x = _value(flat, artifact, weight)
-    uses = [(use.owner, use.operand_number) for use in x.uses]
     with ir.InsertionPoint.at_block_begin(flat.block) if isinstance(weight, int) else ir.InsertionPoint.after(x.owner):
         number = ir.FloatAttr.get(x.type.element_type, 1 / max(2, *x.type.shape, 0))
         finite = stablehlo.constant(ir.DenseElementsAttr.get_splat(x.type, number))
-        repaired = stablehlo.select(stablehlo.is_finite(x), x, finite)
-    for op, position in uses:
-        op.operands[position] = repaired
+        repaired = stablehlo.select(is_finite := stablehlo.is_finite(x), x, finite)
+    x.replace_all_uses_except(repaired, [is_finite.owner.operation, repaired.owner.operation])
 
 
 def _value(flat: Flattened, artifact: Artifact, weight: Weight) -> Any:

@@ -63,7 +63,7 @@ class _Sizes:
 
     def shape_operand(self, shape: dims.Shape) -> Value:
         if sum(map(dims.is_symbolic, shape)) == 1 and 0 not in shape:
-            return b.vector(-1 if dims.is_symbolic(size) else size for size in shape)
+            return b.vector(dims.declared(shape))
         return self.vector(shape)
 
     def vector(self, sizes: Iterable[Dim]) -> Value:

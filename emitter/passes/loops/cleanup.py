@@ -41,10 +41,10 @@ def _without_dead_results(node: Result, *, original: Result, facts: Analysis, ke
 
 
 def _live_variables(loop: While, used: set[int]) -> list[int]:
-    def read_by(x: Value) -> list[int]:
-        return [i for i, variable in enumerate(loop.variables) if variable in x.free]
-
-    return sorted(reachable([*used, *read_by(loop.condition)], lambda i: read_by(loop.following[i])))
+    following = dict(zip(loop.variables, loop.following))
+    starts = [*loop.condition.free, *(loop.variables[i] for i in used)]
+    live = reachable(starts, lambda x: following[x].free if x in following else ())
+    return [i for i, variable in enumerate(loop.variables) if variable in live]
 
 
 @rule

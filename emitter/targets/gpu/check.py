@@ -16,7 +16,7 @@ from jax2tflite.emitter.parity.trial import new_check
 from jax2tflite.emitter.runtimes import Interpreter, RunFailed, Runtime, bind
 from jax2tflite.emitter.targets.gpu import limits
 from jax2tflite.emitter.targets.gpu.runtime import LAVAPIPE, Accelerator
-from jax2tflite.emitter.tflite import ModelFile, operators, shape_of, type_of
+from jax2tflite.emitter.tflite import ModelFile, operators, size_of, type_of
 from jax2tflite.schemas import Check, Gpu, Obstacle, Report
 
 LARGEST_HALF = 65504
@@ -31,7 +31,7 @@ _NO_GPU = (
 def runtimes(model: ModelFile, path: Path, parity: Session, report: Report) -> list[Runtime]:
     """The accelerator in float32, if it finds a driver. Starts the report's `gpu` section."""
     gpu = Accelerator.of(model, path, parity.limits.run_seconds, with_cpu=any(limits.misfits(model)))
-    parity.stack.callback(gpu.worker.close)
+    parity.callback(gpu.worker.close)
     left, count = gpu.load(), len(operators(model))
     report.gpu = Gpu(ops=count, adapter=gpu.adapter or None, delegated_ops=count - left if gpu.adapter else None)
     why_not = f"No GPU ran the model, since its driver failed ({gpu.breakdown})." if gpu.breakdown else _NO_GPU
@@ -82,12 +82,12 @@ def _overflows(gpu: Accelerator, cpu: Interpreter, cases: Cases, case: Case) -> 
     main = [op for op in operators(gpu.model) if op.subgraph == binding.subgraph]
     peaks = {index: _peak(case.sample.inputs[name]) for name, index in binding.inputs.items()}
     floats = (op for op in main if type_of(op.outputs[0]) == "float32")
-    for batch in batches({op.raw.outputs[0]: math.prod(shape_of(op.outputs[0])) for op in floats}):
+    for batch in batches({op.raw.outputs[0]: size_of(op.outputs[0]) for op in floats}):
         peaks |= zip(batch, map(_peak, tensors_of(cpu, binding, case.sample.inputs, batch)))
     found = []
     for op in main:
         if all(peaks.get(i, 0) <= LARGEST_HALF or i in binding.inputs.values() for i in op.raw.inputs):
-            count = math.prod(shape_of(op.inputs[0])) / math.prod(shape_of(op.outputs[0])) if op.name == "MEAN" else 1
+            count = size_of(op.inputs[0]) / size_of(op.outputs[0]) if op.name == "MEAN" else 1
             if (peak := peaks.get(op.raw.outputs[0], 0) * count) > LARGEST_HALF:
                 what = "Its sum" if count > 1 else "It"
                 reason = f"{what} reaches {peak:.3g}, and float16 ends at {LARGEST_HALF}."

@@ -18,6 +18,7 @@ from jax2tflite.emitter.tflite import (
     is_resizable,
     operators,
     shape_of,
+    size_of,
     type_of,
 )
 from jax2tflite.emitter.tflite.patches.outputs import has_computed_sizes
@@ -117,7 +118,7 @@ class _Checker:
         if op.name in _BINARY:
             if len(constants) == 2 or (op.inputs[0] is op.inputs[1] and op.name not in ("ADD", "MUL")):
                 return "two constants, or one tensor twice"
-            if any(type_of(x) == "bool" and math.prod(shape_of(x)) == 1 for x in constants):
+            if any(type_of(x) == "bool" and size_of(x) == 1 for x in constants):
                 return "a single boolean constant"
             return "a computed scalar" if not constants and () in shapes else None
         if op.name in _SELECTS:
@@ -131,7 +132,7 @@ class _Checker:
     def fault(self, op: Operator) -> str | None:
         """What the accelerator computes wrongly in an op that it accepts, if anything."""
         computed = [x for x in op.inputs if not self.is_constant(x)]
-        arrays = [x for x in op.inputs if self.is_constant(x) and math.prod(shape_of(x)) > 1]
+        arrays = [x for x in op.inputs if self.is_constant(x) and size_of(x) > 1]
         shapes, is_image = [shape_of(x) for x in op.inputs], all(len(shape_of(x)) == AXES for x in computed)
         maker = self.makers.get(op.inputs[0])
         if len(set(computed)) < len(computed) and op.name not in ("ADD", "MUL", "CONCATENATION"):

@@ -109,7 +109,7 @@ def _describe(model: ModelFile, path: Path, parity: Session, report: Report) -> 
 def _runtimes(model: ModelFile, path: Path, parity: Session, report: Report) -> list[Runtime]:
     arena_bytes = report.micro.arena_bytes if report.micro else None
     interpreter = MicroInterpreter(model, path, parity.limits.run_seconds, arena_bytes)
-    parity.stack.callback(interpreter.worker.close)
+    parity.callback(interpreter.worker.close)
     return [interpreter]
 
 

@@ -6,14 +6,13 @@ So after `x = a * a + b`, `x.reshape(-1) * c` may destroy `x`. This edits the fi
 reshapes about.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 from jax2tflite.emitter.ir import reachable
 from jax2tflite.emitter.tflite.model_file import ModelFile
-from jax2tflite.emitter.tflite.tensors import is_resizable, shape_of, type_of
+from jax2tflite.emitter.tflite.tensors import is_resizable, size_of, type_of
 from jax2tflite.emitter.tflite.uses import Operator, new_operator, new_tensor
 
 VIEWS = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "BITCAST")
@@ -78,5 +77,5 @@ class _Flow:
 
 def _may_be_as_large(x: Any, y: Any) -> bool:
     """The planner leaves tensors of up to four bytes alone."""
-    size = math.prod(shape_of(y))
-    return is_resizable(y) or (size == math.prod(shape_of(x)) and (size > 1 or type_of(y) == "int64"))
+    size = size_of(y)
+    return is_resizable(y) or (size == size_of(x) and (size > 1 or type_of(y) == "int64"))

@@ -4,7 +4,6 @@ On a core with dot products, that kernel reads a scale for each row of the weigh
 only an even number of rows, so the weights get one more, of zeros, and the result loses it again.
 """
 
-import math
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from jax2tflite.emitter.ir import Array
 from jax2tflite.emitter.tflite.kernels import kernel_named
 from jax2tflite.emitter.tflite.model_file import ModelFile
 from jax2tflite.emitter.tflite.patches.slices import size_ahead
-from jax2tflite.emitter.tflite.tensors import is_resizable, shape_of, type_of
+from jax2tflite.emitter.tflite.tensors import is_resizable, shape_of, size_of, sizes_of, type_of
 from jax2tflite.emitter.tflite.uses import Operator, elements, new_constant, new_operator, new_tensor, operators
 
 
@@ -46,7 +45,7 @@ def _is_hybrid(op: Operator) -> bool:
 def _may_crash(op: Operator) -> bool:
     """By the conditions in neon_tensor_utils.cc. Many rows of data go to another library."""
     (outputs, depth), x = shape_of(op.inputs[1]), op.inputs[0]
-    rows = math.prod(shape_of(x)) // depth
+    rows = size_of(x) // depth
     is_many = rows >= 16 and rows.bit_length() - (max(outputs, depth) // min(outputs, depth)).bit_length() > 2
     return depth % 16 == 0 and outputs % 2 == 0 and (is_resizable(x) or (rows > 1 and not is_many))
 
@@ -60,7 +59,7 @@ def _drop_the_last_channel(op: Operator) -> None:
     model, graph, result = op.model, op.model.subgraphs[op.subgraph], op.outputs[0]
     if len(op.inputs) > 2:
         op.raw.inputs[2] = new_constant(model, op.subgraph, _with_a_row_of_zeros(model, op.inputs[2]))
-    sizes = np.array(result.shapeSignature if is_resizable(result) else result.shape, np.int32)
+    sizes = np.array(sizes_of(result), np.int32)
     shape = [*shape_of(result)[:-1], shape_of(result)[-1] + 1]
     signature, name = [*sizes[:-1], shape[-1]] if is_resizable(result) else None, f"#{len(graph.tensors)}"
     whole = new_tensor(model, op.subgraph, op.raw.outputs[0], name=name, shape=shape, shapeSignature=signature)

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from jax2tflite.emitter.frontend.artifact import read
-from jax2tflite.emitter.frontend.checkpoints import read_shards
 from jax2tflite.emitter.frontend.entry import DEFAULT_SIGNATURE, Entry, load, load_gradient
 from jax2tflite.emitter.frontend.ports import with_roles
 from jax2tflite.emitter.frontend.weights import nothing_matches
+from jax2tflite.files.checkpoints import read_shards
 from jax2tflite.schemas import InvalidOption, InvalidWeights, Limits, Options, listed
 
 Paths = Path | Mapping[str, Path]

@@ -1,23 +1,19 @@
 """Samples, which are the inputs of one signature, and the reading of the user's sample files."""
 
 import dataclasses
-import zipfile
-import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 
 from jax2tflite.emitter.frontend.entry import Entry, Port
 from jax2tflite.emitter.ir import Array, dims, dtypes
-from jax2tflite.files.roles import is_macos_metadata
+from jax2tflite.files.arrays import read_sample_file, write_npz
 from jax2tflite.schemas import InvalidSamples, LimitExceeded, Limits, Origin, listed
 from jax2tflite.schemas.signature import RENAMED_INPUTS
 
 EXPECTED = "expected_"
 
-_UNREADABLE = (zipfile.BadZipFile, zlib.error, ValueError, EOFError, RuntimeError, NotImplementedError)
 _MOST_STACKED = 1000
 
 
@@ -45,7 +41,7 @@ def read_samples(paths: Sequence[Path], entries: Sequence[Entry], limits: Limits
     room = limits.samples_bytes
     for number, path in enumerate(paths, 1):
         name = f"sample {number}"
-        arrays = _read(path, name, room, limits)
+        arrays = read_sample_file(path, name, room, limits)
         room -= sum(array.nbytes for array in arrays.values())
         mismatches = []
         for entry in entries:
@@ -59,12 +55,7 @@ def read_samples(paths: Sequence[Path], entries: Sequence[Entry], limits: Limits
 
 
 def write_sample(sample: Sample, path: Path) -> None:
-    """Not `np.savez`, whose own parameters would clash with an input that is named `file`."""
-    arrays = {**sample.inputs, **{EXPECTED + name: array for name, array in sample.expected.items()}}
-    with zipfile.ZipFile(path, "w") as archive:
-        for name, array in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, array, allow_pickle=False)
+    write_npz({**sample.inputs, **{EXPECTED + name: array for name, array in sample.expected.items()}}, path)
 
 
 def shape_at(port: Port, sizes: Mapping[str, int]) -> tuple[int, ...]:
@@ -81,41 +72,6 @@ def as_port(array: Array, port: Port) -> Array:
     """Rounds to the artifact's type, so that the model and JAX get equal numbers, then casts to the model's."""
     with np.errstate(all="ignore"):
         return np.asarray(np.asarray(array).astype(port.leaf.dtype, copy=False), port.dtype, order="C")
-
-
-def _read(path: Path, name: str, room: int, limits: Limits) -> dict[str, Array]:
-    """An .npy is read as an .npz of one array, given by position."""
-
-    def check_size(size: int) -> None:
-        if size > room:
-            raise LimitExceeded(
-                f"The samples unpack to more than the limit of {limits.samples_bytes} bytes. Send fewer or smaller."
-            )
-
-    try:
-        with path.open("rb") as file:
-            if file.peek().startswith(np.lib.format.MAGIC_PREFIX):
-                check_size(path.stat().st_size)
-                return {"arr_0": _array(file)}
-            with zipfile.ZipFile(file) as archive:
-                check_size(sum(member.file_size for member in archive.infolist()))
-                keys = [key for key in archive.namelist() if not is_macos_metadata(Path(key))]
-                return {key.removesuffix(".npy"): _array(archive.open(key)) for key in keys}
-    except _UNREADABLE as error:
-        raise InvalidSamples(
-            f"{name.capitalize()} is not a readable .npz or .npy of plain arrays ({error}). Save it with "
-            "`np.savez(file, name=array, ...)`, one array for each pytree leaf. Pickled objects are never loaded."
-        ) from None
-
-
-def _array(file: IO[bytes]) -> Array:
-    try:
-        with file:
-            array = np.lib.format.read_array(file, allow_pickle=False)
-    except MemoryError:
-        raise ValueError("one claims a shape that does not fit in memory") from None
-    # NumPy saves bfloat16 as two anonymous bytes, which no other type of JAX's is.
-    return array.view(dtypes.BF16) if array.dtype == "V2" else array
 
 
 def _keys(arrays: Mapping[str, Array], entry: Entry) -> dict[str, str]:

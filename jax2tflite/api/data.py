@@ -1,7 +1,6 @@
 """Samples and weights, from arrays and pytrees to the files that a task takes."""
 
 import io
-import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from safetensors.numpy import save_file
 
 from jax2tflite.api.sources import File, is_file
 from jax2tflite.api.trees import Trees, as_array, flattened
+from jax2tflite.files.arrays import write_npz
 from jax2tflite.schemas.problem import InvalidSamples
 
 _USER_DEFINED = 2  # NumPy's `isbuiltin` for a type that a package has added
@@ -46,10 +46,8 @@ def _interpretations(sample: Any) -> Iterable[tuple[Sequence[Any], Mapping[str, 
 
 def _npz(arrays: Mapping[str, Any]) -> bytes:
     """An .npz cannot name bfloat16 or the other ml_dtypes, and float32 holds all their values."""
-    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
-        for name, x in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, x.astype(np.float32) if x.dtype.isbuiltin == _USER_DEFINED else x, allow_pickle=False)
+    plain = {name: x.astype(np.float32) if x.dtype.isbuiltin == _USER_DEFINED else x for name, x in arrays.items()}
+    write_npz(plain, file := io.BytesIO())
     return file.getvalue()
 
 

@@ -1,8 +1,15 @@
 """The user's files.
 
-roles    classifies a file as an artifact, samples or weights
-folders  expands a path to the files that it stands for
-tasks    builds a task from those files
-scratch  temporary folders
-outputs  writes results atomically to the user's paths
+roles        classifies a file as an artifact, samples or weights
+folders      expands a path to the files that it stands for
+tasks        builds a task from those files
+file_types   says what a file is that was sent as an artifact and is not one
+arrays       reads and writes samples
+checkpoints  reads weights
+tokenizer    reads a Hugging Face tokenizer
+digests      hashes files
+scratch      temporary folders
+outputs      writes results atomically to the user's paths
+
+`arrays`, `checkpoints` and `tokenizer` load large libraries, so the server does not import them.
 """

@@ -12,8 +12,8 @@ from flax import serialization
 from safetensors.numpy import save_file
 
 from jax2tflite import emitter
-from jax2tflite.emitter.frontend import checkpoints
 from jax2tflite.emitter.parity.reference import weights as reference_weights
+from jax2tflite.files import checkpoints
 from jax2tflite.schemas import InvalidWeights, Options
 from tests.support import Model, assert_matches, export, rand
 

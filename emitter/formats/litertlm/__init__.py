@@ -1,7 +1,7 @@
 """A chat model that LiteRT-LM runs, made from one step function.
 
 `contract` finds the function's parts, `entries` derives the runtime's signatures, and `storage` lays out their cache.
-`bundle` packs the model with its `tokenizer`. The quantizer is calibrated on `text`, and `check` compares the model
+`bundle` packs the model with its tokenizer. The quantizer is calibrated on `text`, and `check` compares the model
 with the `reference` on that text.
 """
 
@@ -15,13 +15,13 @@ from jax2tflite.emitter.formats import Format
 from jax2tflite.emitter.formats.litertlm import bundle, contract, entries as derived, storage
 from jax2tflite.emitter.formats.litertlm.check import Examiner, with_a_budget
 from jax2tflite.emitter.formats.litertlm.text import Text
-from jax2tflite.emitter.formats.litertlm.tokenizer import Tokenizer
 from jax2tflite.emitter.formats.tflite import TfLite
 from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.ir import Array, Program, dims
 from jax2tflite.emitter.parity import divergence
 from jax2tflite.emitter.provenance import Provenance
 from jax2tflite.emitter.quantize.editing import drop_unused_buffers
+from jax2tflite.files.tokenizer import Tokenizer
 from jax2tflite.schemas import InvalidTokenizer, Language, Report
 
 _USUAL_TOKENS = 2048

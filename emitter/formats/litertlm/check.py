@@ -13,7 +13,6 @@ from jax2tflite.emitter.formats.litertlm.contract import Steps
 from jax2tflite.emitter.formats.litertlm.entries import DECODE
 from jax2tflite.emitter.formats.litertlm.reference import Reader
 from jax2tflite.emitter.formats.litertlm.text import Passage, Text
-from jax2tflite.emitter.formats.litertlm.tokenizer import Tokenizer
 from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.ir import Array, dims
 from jax2tflite.emitter.parity import messages
@@ -21,6 +20,7 @@ from jax2tflite.emitter.parity.comparison import Closeness
 from jax2tflite.emitter.parity.fidelity import EXACT, Fidelity, divergence, log_softmax, shortfall
 from jax2tflite.emitter.parity.reference import NotRunnable
 from jax2tflite.emitter.runtimes import RunFailed, RuntimeMissing, Worker
+from jax2tflite.files.tokenizer import Tokenizer
 from jax2tflite.schemas import Check, Comparison, Culprit, Language, Limits, Options, Report
 
 DEFAULT_KL = {"float16": 0.01, "int8_weights": 0.05, "int4_weights": 0.3, "auto": 0.05}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jax2tflite.emitter.formats.litertlm.tokenizer import Tokenizer
+from jax2tflite.files.tokenizer import Tokenizer
 from jax2tflite.schemas import InvalidSamples, LimitExceeded, Origin
 
 WINDOW = 128

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jax2tflite.emitter.ir import SMALL, Array
+from jax2tflite.files.file_types import MAGIC
 
-MAGIC = b"ML\xefR"
 _NEWEST_VERSION = 6
 _ENTRIES, _ENTRY_SIZES, _IS_ALIGNED = 2, 3, 0x80
 _TENSOR_ATTRIBUTE, _TENSOR_TYPE = 15, 20

@@ -18,9 +18,10 @@ import numpy as np
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
-from jax2tflite.emitter.frontend.artifact import bytecode, file_types, names
+from jax2tflite.emitter.frontend.artifact import bytecode, names
 from jax2tflite.emitter.frontend.artifact.without_jax import JAX_VERSION, new_context, schema
 from jax2tflite.emitter.ir import Array, DType, dims
+from jax2tflite.files import file_types
 from jax2tflite.schemas import InvalidArtifact
 
 # In the order of the schema's DType enum.
@@ -100,7 +101,7 @@ def _checked(table: Callable[[], Any], path: Path) -> Artifact:
 
 def _artifact(table: Any, path: Path) -> Artifact:
     serialized = table.MlirModuleSerializedAsNumpy()
-    if serialized[:4].tobytes() != bytecode.MAGIC:
+    if serialized[:4].tobytes() != file_types.MAGIC:
         raise ValueError("no module")
     version = table.JaxVersion().decode() if hasattr(table, "JaxVersion") and table.JaxVersion() else None
     code, weights = bytecode.split(serialized)

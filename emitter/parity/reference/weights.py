@@ -13,8 +13,8 @@ import msgpack
 import numpy as np
 import safetensors
 
-from jax2tflite.emitter.frontend.checkpoints import format_of, unzipped
 from jax2tflite.emitter.ir import Array
+from jax2tflite.files.checkpoints import format_of, unzipped
 
 Arrays = Iterator[tuple[str, Array]]
 

@@ -7,6 +7,7 @@ import pytest
 from jax2tflite import emitter
 from jax2tflite.emitter.frontend import artifact
 from jax2tflite.emitter.frontend.artifact import bytecode
+from jax2tflite.files import file_types
 from jax2tflite.schemas.options import Options
 from tests.support import check, export, rand
 
@@ -47,5 +48,5 @@ def test_a_splat_is_never_taken_for_a_marker(tmp_path):
 
 @pytest.mark.parametrize("tail", [b"\x0f\0", b"\x0dname\0\x82\x03\x11\0", b"\x0dname\0\x02\x21short", b""])
 def test_a_newer_or_broken_layout_is_left_whole(tail):
-    code = bytecode.MAGIC + tail
+    code = file_types.MAGIC + tail
     assert bytecode.split(np.frombuffer(code, np.uint8)) == (code, {})

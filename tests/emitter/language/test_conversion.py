@@ -9,9 +9,9 @@ import pytest
 
 from jax2tflite.emitter import compiler
 from jax2tflite.emitter.formats.litertlm.text import Text
-from jax2tflite.emitter.formats.litertlm.tokenizer import Tokenizer
 from jax2tflite.emitter.targets import litert
 from jax2tflite.emitter.tflite import operators
+from jax2tflite.files.tokenizer import Tokenizer
 from jax2tflite.schemas import InvalidArtifact, InvalidOption, InvalidSamples, InvalidTokenizer, Options, Unsupported
 from tests.emitter.language import tiny
 from tests.emitter.language.tiny import TEXT, caches, exported, inputs, sizes, spec

@@ -10,11 +10,12 @@ import pytest
 import safetensors.numpy
 from jax import lax
 
-from jax2tflite.emitter.frontend import artifact, checkpoints
+from jax2tflite.emitter.frontend import artifact
 from jax2tflite.emitter.frontend.artifact import bytecode
 from jax2tflite.emitter.lowering.registry import RULES
 from jax2tflite.emitter.parity.reference import xla
 from jax2tflite.emitter.parity.reference.runnable import NotRunnable, Runnable
+from jax2tflite.files import checkpoints
 from tests.support import export, rand
 
 LARGE = rand(200, 200)

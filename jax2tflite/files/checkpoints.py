@@ -13,7 +13,7 @@ import msgpack
 import numpy as np
 import safetensors
 
-from jax2tflite.emitter.ir import Array, dtypes
+from jax2tflite.files.arrays import Array, with_bfloat16
 from jax2tflite.files.folders import checkpoint_among
 from jax2tflite.files.roles import ORBAX_METADATA, holds_only_arrays, members_of
 from jax2tflite.files.scratch import scratch_folder
@@ -103,9 +103,8 @@ def _index(path: Path) -> Arrays:
 
 def _npz(path: Path) -> Arrays:
     with np.load(path, allow_pickle=False) as archive:
-        arrays = {key: x for key, x in archive.items() if isinstance(x, np.ndarray)}  # not what macOS adds to a zip
-    # NumPy saves bfloat16 as two anonymous bytes.
-    return {key: x.view(dtypes.BF16) if x.dtype == "V2" else x for key, x in arrays.items()}
+        # Not what macOS adds to a zip.
+        return {key: with_bfloat16(x) for key, x in archive.items() if isinstance(x, np.ndarray)}
 
 
 def _msgpack(path: Path) -> Arrays:

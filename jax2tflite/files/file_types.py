@@ -3,8 +3,10 @@
 import re
 from pathlib import Path
 
-from jax2tflite.emitter.frontend.artifact.bytecode import MAGIC
 from jax2tflite.schemas import InvalidArtifact
+
+MAGIC = b"ML\xefR"
+"""The start of MLIR bytecode."""
 
 _REMEDY = "Send the bytes of `jax.export.export(jax.jit(f))(*args).serialize()`."
 _LOOKALIKES = {

@@ -14,19 +14,6 @@ from jax2tflite.schemas import InvalidTokenizer
 _LENGTHS = ("max_position_embeddings", "n_positions", "model_max_length")
 _UNLIMITED = 1 << 24
 _PLAIN_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
-_TEXT_OF_PARTS = """\
-{%- set plain = namespace(messages=[]) -%}
-{%- for message in messages -%}
-{%- if message.content is string or not message.content -%}
-{%- set plain.messages = plain.messages + [message] -%}
-{%- else -%}
-{%- set text = message.content | selectattr("text") | map(attribute="text") | join -%}
-{%- set plain.messages = plain.messages + [dict(message, content=text)] -%}
-{%- endif -%}
-{%- endfor -%}
-{%- set messages = plain.messages -%}
-"""
-"""LiteRT-LM gives a message's content as a list of parts, and Hugging Face's templates expect text."""
 
 
 class Tokenizer:
@@ -41,8 +28,9 @@ class Tokenizer:
         self._tokenizer.no_padding()
         self._settings = self._json("special_tokens_map.json") | self._json("tokenizer_config.json")
         self._configs = [self._json("generation_config.json"), self._json("config.json")]
-        self._special = {name: text for name in ("bos_token", "eos_token") if (text := self._special_token(name))}
+        self.special = {name: text for name in ("bos_token", "eos_token") if (text := self._special_token(name))}
         self._template = self._chat_template()
+        self.template = self._template or _PLAIN_TEMPLATE
         self.size = 1 + max(self._tokenizer.get_vocab().values(), default=0)
         self.start = self._start()
         """The token that begins every sequence, if there is one."""
@@ -67,7 +55,7 @@ class Tokenizer:
 
     @property
     def stops(self) -> list[int]:
-        found = [self._tokenizer.token_to_id(self._special.get("eos_token", ""))]
+        found = [self._tokenizer.token_to_id(self.special.get("eos_token", ""))]
         for given in (config.get("eos_token_id") for config in self._configs):
             found += given if isinstance(given, list) else [given]
         if not (stops := [x for x in dict.fromkeys(found) if type(x) is int and 0 <= x < self.size]):
@@ -81,13 +69,6 @@ class Tokenizer:
     def most_tokens(self) -> int | None:
         given = (config.get(key) for config in (*self._configs, self._settings) for key in _LENGTHS)
         return min((x for x in given if type(x) is int and 0 < x < _UNLIMITED), default=None)
-
-    @property
-    def runtime_template(self) -> str:
-        """The runtime puts the start token first by itself, so the template must not."""
-        special = self._special | ({} if self.start is None else {"bos_token": ""})
-        names = "".join(f"{{%- set {name} = {json.dumps(x, ensure_ascii=False)} -%}}" for name, x in special.items())
-        return f"{names}{_TEXT_OF_PARTS}{{{{- '' }}}}{self._template or _PLAIN_TEMPLATE}"
 
     def prompt(self, question: str) -> list[int]:
         """The tokens of a chat with one question, as Hugging Face would make them."""
@@ -103,8 +84,8 @@ class Tokenizer:
         )
         given = {"messages": [{"role": "user", "content": question}], "raise_exception": raise_exception}
         try:
-            template = jinja.from_string(self._template or _PLAIN_TEMPLATE)
-            return template.render(**given, **self._special, add_generation_prompt=True)
+            template = jinja.from_string(self.template)
+            return template.render(**given, **self.special, add_generation_prompt=True)
         except Exception as error:  # a template is a program
             raise InvalidTokenizer(
                 f"The chat template fails on one message of a user: {error}. Put one that works in chat_template.jinja."
@@ -112,7 +93,7 @@ class Tokenizer:
 
     def _start(self) -> int | None:
         """A chat model has one if its template writes `bos_token`, and any other if its tokenizer adds it."""
-        text = self._special.get("bos_token", "")
+        text = self.special.get("bos_token", "")
         if self._template is not None:
             is_written = text and "bos_token" in self._template and self._rendered("a").startswith(text)
             return self._tokenizer.token_to_id(text) if is_written else None

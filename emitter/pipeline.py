@@ -1,6 +1,5 @@
 """The stages of a conversion, from files to files. Every format and every target takes this one route."""
 
-import os
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,10 +10,8 @@ from jax2tflite.emitter.ir import workspace
 from jax2tflite.emitter.parity.session import Session
 from jax2tflite.emitter.provenance import Provenance
 from jax2tflite.emitter.reporting import Progress, Stopwatch, unchecked
-from jax2tflite.files.folders import check_tokenizer, files_of
+from jax2tflite.files.folders import StrPath, all_files_of, tokenizer_files
 from jax2tflite.schemas import Inspection, Limits, Obstacle, Options, Report, Unsupported
-
-StrPath = str | os.PathLike[str]
 
 
 def convert(
@@ -35,9 +32,9 @@ def convert(
     Raises a `Refusal` if the request cannot be converted.
     """
     paths = {name: Path(x) for name, x in artifacts.items()} if isinstance(artifacts, Mapping) else Path(artifacts)
-    output, shards, stage = Path(output), _files("weights", weights, samples), Stopwatch(progress)
-    vocabulary = _tokenizer_files(tokenizer, options)
-    with workspace(), Session(options, limits, _path(failing_inputs)) as parity:
+    output, shards, stage = Path(output), all_files_of("weights", weights, samples), Stopwatch(progress)
+    vocabulary = tokenizer_files(tokenizer, options.format)
+    with workspace(), Session(options, limits, failing_inputs) as parity:
         writer, provenance = formats.named(options.format)(parity, stage), Provenance(by_signature(paths), shards)
         entries = load_entries(paths, options, shards, limits, stage)
         stage("optimize")
@@ -71,8 +68,8 @@ def verify(
 ) -> Report:
     """Check a .tflite from any converter against its artifact, which need not be one that converts here."""
     stage = Stopwatch(progress)
-    with workspace(), Session(options, limits, _path(failing_inputs)) as parity:
-        entries = load_entries(Path(artifact), options, _files("weights", weights, samples), limits, stage)
+    with workspace(), Session(options, limits, failing_inputs) as parity:
+        entries = load_entries(Path(artifact), options, all_files_of("weights", weights, samples), limits, stage)
         stage("check")
         report = unchecked(entries, options, converted=False)
         formats.named(options.format)(parity, stage).verify(entries, list(map(Path, samples)), report, Path(model))
@@ -103,18 +100,3 @@ def inspect(artifact: StrPath, options: Options = Options(), *, limits: Limits =
         ops=dict(entry.ops.most_common()),
         obstacles=obstacles,
     )
-
-
-def _path(given: StrPath | None) -> Path | None:
-    return None if given is None else Path(given)
-
-
-def _files(part: str, given: StrPath | Sequence[StrPath] | None, samples: Sequence[StrPath] = ()) -> list[Path]:
-    paths = [given] if isinstance(given, str | os.PathLike) else given or []
-    return [file for path in paths for file in files_of(part, Path(path), map(Path, samples))]
-
-
-def _tokenizer_files(given: StrPath | Mapping[str, StrPath] | None, options: Options) -> dict[str, Path]:
-    named = given if isinstance(given, Mapping) else {file.name: file for file in _files("tokenizer", given)}
-    check_tokenizer(list(named), options.format)
-    return {name: Path(path) for name, path in named.items()}

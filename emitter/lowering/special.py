@@ -62,8 +62,9 @@ _LOG_COSECANT = _of_square(lambda angle: math.log(angle / math.sin(angle)))
 _COTANGENT = _of_square(lambda angle: angle / math.tan(angle))
 
 
+@lowers("cpu_lgamma_ffi", "cu_lgamma_ffi", "hip_lgamma_ffi")
 @in_float32
-def log_gamma(x: Value) -> Value:
+def log_gamma(x: Value, *_: Value) -> Value:
     z, rest = b.where(x < _LOW, 1 - x, x), abs(x - b.round_even(x))
     log, inverse = b.log(z), 1 / z
     series = inverse * polynomial(inverse * inverse, [-1 / 360, 1 / 12]) + (math.log(2 * math.pi) - 1) / 2
@@ -72,8 +73,9 @@ def log_gamma(x: Value) -> Value:
     return b.where(x < _LOW, b.where((rest < _TINY) | (x < _ALL_WHOLE), np.inf, left), right)
 
 
+@lowers("cpu_digamma_ffi", "cu_digamma_ffi", "hip_digamma_ffi")
 @in_float32
-def digamma(x: Value) -> Value:
+def digamma(x: Value, *_: Value) -> Value:
     z, whole = b.where(x < _LOW, 1 - x, x), b.round_even(x)
     log, inverse = b.log(z), 1 / z
     zero = float(np.float32(_DIGAMMA_ZERO))
@@ -84,16 +86,6 @@ def digamma(x: Value) -> Value:
     rest = b.where(b.equal(whole, 0), x, x - whole)  # -0 stays, and gives the other infinity
     left = right - polynomial(rest * rest, _COTANGENT) / rest
     return b.where(x < _LOW, b.where(b.equal(x, whole) & (x < 0), np.nan, left), right)
-
-
-@lowers("cpu_lgamma_ffi", "cu_lgamma_ffi", "hip_lgamma_ffi")
-def log_gamma_call(x: Value, *_: Value) -> Value:
-    return log_gamma(x)
-
-
-@lowers("cpu_digamma_ffi", "cu_digamma_ffi", "hip_digamma_ffi")
-def digamma_call(x: Value, *_: Value) -> Value:
-    return digamma(x)
 
 
 @lowers_function("lgamma_impl")

@@ -15,6 +15,7 @@ from jax2tflite.emitter.parity.samples import Sample, is_zero, read_samples, wri
 from jax2tflite.emitter.parity.tracing import Replay, Tracer
 from jax2tflite.emitter.parity.trial import Trial
 from jax2tflite.emitter.runtimes import Interpreter, Runtime, RuntimeMissing
+from jax2tflite.files.folders import StrPath
 from jax2tflite.schemas import Culprit, Limits, Options, Report
 
 Tracers = Callable[[Replay, Interpreter], Tracer]
@@ -26,7 +27,7 @@ class Session(contextlib.ExitStack):
     JAX runs while the model is being made. With parity=off the session only refuses diverged weights.
     """
 
-    def __init__(self, options: Options, limits: Limits, failing_inputs: Path | None = None) -> None:
+    def __init__(self, options: Options, limits: Limits, failing_inputs: StrPath | None = None) -> None:
         super().__init__()
         self.options, self.limits, self.failing_inputs = options, limits, failing_inputs
         self._cases: list[Cases] = []
@@ -91,7 +92,7 @@ class Session(contextlib.ExitStack):
             report.verdict = "fail"
             report.summary = messages.failed(check, report, any(cases.reference.has_loop for cases in self._cases))
             if self.failing_inputs:
-                write_sample(case.sample, self.failing_inputs)
+                write_sample(case.sample, Path(self.failing_inputs))
             return
         report.notes += messages.advice(report.checks, report.runtimes) + messages.untried(report.untried)
         if gaps or not all(any(x.decisive and x.status == "pass" for x in trial.checks) for trial in trials):

@@ -9,7 +9,6 @@ from ai_edge_litert import schema_py_generated as schema
 from jax2tflite.emitter.ir import Array
 from jax2tflite.emitter.tflite import ModelFile, Operator, new_operator, text_of, type_code
 from jax2tflite.emitter.tflite.buffers import Buffers
-from jax2tflite.emitter.tflite.uses import elements as elements
 
 
 def copy_of(model: ModelFile) -> ModelFile:

@@ -9,8 +9,7 @@ import numpy as np
 
 from jax2tflite.emitter.ir import Array, Program, Value, ops, walk
 from jax2tflite.emitter.passes.quantize.patterns import Moving
-from jax2tflite.emitter.quantize.editing import elements
-from jax2tflite.emitter.tflite import ModelFile, Operator, operators, shape_of, type_of
+from jax2tflite.emitter.tflite import ModelFile, Operator, elements, operators, shape_of, type_of
 from jax2tflite.emitter.tflite.kernels import KERNELS
 
 Place = tuple[int, int]

@@ -56,14 +56,10 @@ def _whole_groups(summaries: Sequence[Sequence[Array]]) -> list[int]:
     parts = [x - x.mean(0) for x in parts]
     points = np.hstack([np.zeros((len(summaries), 1)), *(x / (np.linalg.norm(x) or 1) for x in parts)])
     quarter = max(1, len(points) // 4)
-    groups, pending = [], [hierarchy.to_tree(hierarchy.linkage(points, "ward"))]
-    while pending:
-        node = pending.pop(0)
-        if node.count <= quarter:
-            groups.append(node.pre_order())
+    chosen, pending = list[int](), [hierarchy.to_tree(hierarchy.linkage(points, "ward"))]
+    while len(chosen) < quarter:
+        if (node := pending.pop(0)).count <= quarter:
+            chosen += node.pre_order()
         else:
             pending += [node.left, node.right]
-    chosen: list[int] = []
-    for group in groups:
-        chosen += group if len(chosen) < quarter else []
     return chosen

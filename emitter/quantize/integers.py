@@ -5,13 +5,13 @@ from collections.abc import Mapping
 import numpy as np
 
 from jax2tflite.emitter.ir import Array
-from jax2tflite.emitter.quantize.editing import Editor, elements, scaled_by
+from jax2tflite.emitter.quantize.editing import Editor, scaled_by
 from jax2tflite.emitter.quantize.graph import MOVES, Graph, Place, bias_of, bias_position, data_of, is_plain_layer
 from jax2tflite.emitter.quantize.plan import Method, Plan
 from jax2tflite.emitter.quantize.rounding import Rounded, Rounder
 from jax2tflite.emitter.quantize.scales import Scale, fixed_scale
 from jax2tflite.emitter.quantize.weights import corrected_bias
-from jax2tflite.emitter.tflite import ModelFile, Operator, new_operator, type_code, type_of
+from jax2tflite.emitter.tflite import ModelFile, Operator, elements, new_operator, type_code, type_of
 
 
 def least_scales(graph: Graph, plan: Plan, scales: Mapping[Place, Scale]) -> dict[int, Array]:

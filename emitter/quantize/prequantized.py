@@ -6,12 +6,12 @@ from jax2tflite.emitter import targets
 from jax2tflite.emitter.ir import SMALL
 from jax2tflite.emitter.ir.grids import exact_scales, is_from_integers
 from jax2tflite.emitter.quantize.building import build
-from jax2tflite.emitter.quantize.editing import Editor, elements
+from jax2tflite.emitter.quantize.editing import Editor
 from jax2tflite.emitter.quantize.graph import Graph, weights_of
 from jax2tflite.emitter.quantize.plan import Choice, Method
 from jax2tflite.emitter.quantize.rounding import Rounder, shared_axes
 from jax2tflite.emitter.quantize.scales import Scale
-from jax2tflite.emitter.tflite import ModelFile, Operator, operators, size_of, type_of
+from jax2tflite.emitter.tflite import ModelFile, Operator, elements, operators, size_of, type_of
 from jax2tflite.schemas import Options
 
 _CAST = (

@@ -12,9 +12,8 @@ from jax2tflite.emitter.ir.grids import exact_scales
 from jax2tflite.emitter.passes.quantize.patterns import INT4_BLOCK, exact_int4_scales
 from jax2tflite.emitter.passes.quantize.statistics import Moments
 from jax2tflite.emitter.quantize.calibration import Progress
-from jax2tflite.emitter.quantize.editing import elements
 from jax2tflite.emitter.quantize.graph import Graph, Place, place_of, weights_of
-from jax2tflite.emitter.tflite import Operator, shape_of
+from jax2tflite.emitter.tflite import Operator, elements, shape_of
 
 _LIMITS = {4: (-8, 7), 8: (-127, 127)}
 _SHRINKINGS = (1.0, 0.95, 0.9, 0.85, 0.8)

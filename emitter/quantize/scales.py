@@ -12,10 +12,10 @@ from jax2tflite.emitter.passes.quantize.patterns import is_channelwise
 from jax2tflite.emitter.passes.quantize.smoothing import Partition
 from jax2tflite.emitter.passes.quantize.statistics import Moments, column_energies
 from jax2tflite.emitter.quantize.calibration import Distribution
-from jax2tflite.emitter.quantize.editing import elements, scaled_by
+from jax2tflite.emitter.quantize.editing import scaled_by
 from jax2tflite.emitter.quantize.graph import MOVES, Graph, Place, data_of, keeps_channels, place_of
 from jax2tflite.emitter.quantize.plan import Method, Override, Plan, Planner, out_of_range
-from jax2tflite.emitter.tflite import Operator, sizes_of, type_code, type_of
+from jax2tflite.emitter.tflite import Operator, elements, sizes_of, type_code, type_of
 
 _LEAST_DB, _RAW_INPUT_DB, _MIXED_DB = 12.0, 20.0, 33.0
 """The SNR that a tensor must keep: in a chain of integer ops, as a raw input, and where float ops follow anyway."""

@@ -9,10 +9,10 @@ from ai_edge_litert import schema_py_generated as schema
 
 from jax2tflite.emitter.ir import Array
 from jax2tflite.emitter.passes.quantize.patterns import INT4_BLOCK
-from jax2tflite.emitter.quantize.editing import Editor, elements, scaled_by
+from jax2tflite.emitter.quantize.editing import Editor, scaled_by
 from jax2tflite.emitter.quantize.graph import bias_of, bias_position, is_plain_layer, weights_of
 from jax2tflite.emitter.quantize.rounding import Rounded, shared_axes
-from jax2tflite.emitter.tflite import Operator, new_operator, shape_of
+from jax2tflite.emitter.tflite import Operator, elements, new_operator, shape_of
 
 _ACTIVATIONS = {code: name for name, code in vars(schema.ActivationFunctionType).items() if name.isupper()}
 

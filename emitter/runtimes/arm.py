@@ -2,13 +2,9 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
 from pathlib import Path
 
-from jax2tflite.emitter.frontend.entry import Entry
-from jax2tflite.emitter.ir import Array
 from jax2tflite.emitter.runtimes.interpreter import INTERPRETERS, Interpreter, Worker
-from jax2tflite.emitter.runtimes.runtime import RunFailed
 
 ARM = "JAX2TFLITE_ARM"
 """The folder that `make arm-runtime` fills."""
@@ -27,7 +23,9 @@ def worker(package: str, seconds: float) -> Worker | None:
         return None
     root = Path(folder).absolute()
     python, environment = [*command(root), "-P", "-s"], {"PYTHONPATH": str(root / package)}
-    return Worker.running(INTERPRETERS, package, seconds, python, environment=environment, setting=ARM)
+    emulated = Worker.running(INTERPRETERS, package, seconds, python, environment=environment, setting=ARM)
+    emulated.why_slow = "under an emulator"
+    return emulated
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,11 +35,3 @@ class Emulated(Interpreter):
     @property
     def description(self) -> str:
         return f"{super().description} on an emulated ARM64 {CORE.title()}"
-
-    def run(self, entry: Entry, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        try:
-            return super().run(entry, inputs)
-        except RunFailed as failure:
-            if failure.status == "hang":
-                raise RunFailed("inconclusive", f"{failure}, under an emulator") from None
-            raise

@@ -45,6 +45,8 @@ class Worker:
         self._environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1", **environment}
         self.package, self.version, self._seconds, self._setting = package, "", seconds, setting
         self._command = [*command, package]
+        self.why_slow = ""
+        """A clause that says why this runtime is far slower than a device, if it is. A timeout then proves nothing."""
         self._folder = tempfile.TemporaryDirectory(prefix="parity-", ignore_cleanup_errors=True)
         self._log, self._arrays = Path(self._folder.name, "log"), Path(self._folder.name, "arrays.npz")
         self._process: subprocess.Popen[str] | None = None
@@ -129,7 +131,8 @@ class Worker:
         status = self._process.wait()
         self._stop()
         if _TIMED_OUT in self.log:
-            raise RunFailed.hang(self._seconds)
+            hang = RunFailed.hang(self._seconds)
+            raise RunFailed("inconclusive", f"{hang}, {self.why_slow}") if self.why_slow else hang
         how = signal.strsignal(-status) if status < 0 else self.last_log_line()
         raise RunFailed("crash", f"crashes the interpreter ({how})")
 

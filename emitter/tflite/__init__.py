@@ -15,4 +15,4 @@ from jax2tflite.emitter.tflite.tensors import (
     type_code,
     type_of,
 )
-from jax2tflite.emitter.tflite.uses import Misfits, Operator, new_operator, operators
+from jax2tflite.emitter.tflite.uses import Misfits, Operator, elements, new_operator, operators

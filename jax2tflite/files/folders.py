@@ -1,12 +1,14 @@
 """The files that a path on this machine stands for. `roles` classifies a folder's files."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 from jax2tflite.files.roles import ORBAX_METADATA, Listing, is_index
 from jax2tflite.schemas.declarations import FORMATS
 from jax2tflite.schemas.problem import InvalidOption, InvalidTokenizer, InvalidWeights, listed
+
+StrPath = str | os.PathLike[str]
 
 TOKENIZER_FILES = (
     "tokenizer.json",
@@ -43,6 +45,19 @@ def files_of(part: str, path: Path, samples: Iterable[Path] = ()) -> list[Path]:
         beside = _listing(path.parent.iterdir(), path.parent, str(path.absolute().parent))
         return [path.parent / shard for shard in beside.shards_of(PurePosixPath(path.name))]
     return [path]
+
+
+def all_files_of(part: str, given: StrPath | Sequence[StrPath] | None, samples: Sequence[StrPath] = ()) -> list[Path]:
+    """Like `files_of`, for no path, one or several."""
+    paths = [given] if isinstance(given, str | os.PathLike) else given or []
+    return [file for path in paths for file in files_of(part, Path(path), map(Path, samples))]
+
+
+def tokenizer_files(given: StrPath | Mapping[str, StrPath] | None, format_name: str) -> dict[str, Path]:
+    """A valid tokenizer's files, by their published names."""
+    named = given if isinstance(given, Mapping) else {file.name: file for file in all_files_of("tokenizer", given)}
+    check_tokenizer(list(named), format_name)
+    return {name: Path(path) for name, path in named.items()}
 
 
 def check_tokenizer(names: Sequence[str], format_name: str) -> None:

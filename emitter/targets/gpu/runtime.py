@@ -52,16 +52,12 @@ class Accelerator(Compiled):
         except RunFailed as failure:  # if it got as far as an adapter, a run will say why
             self.breakdown = "" if failure.status == "error" else f"{failure.status}: {self.worker.last_log_line()}"
         self.adapter = next(iter(re.findall(r"Selected adapter: (.*), arch=", log := self.worker.log)), self.adapter)
+        self.worker.why_slow = "on a driver that computes on the CPU" if "llvmpipe" in self.adapter else ""
         return sum(map(int, re.findall(r"(\d+) operations will run on the CPU", log)))
 
     def _exchange(self, arrays: list[Array], **request: Any) -> list[Array]:
         """A shader that does not compile is only logged, and leaves zeros."""
-        try:
-            results = super()._exchange(arrays, **request)
-        except RunFailed as failure:
-            if failure.status == "hang" and "llvmpipe" in self.adapter:
-                raise RunFailed("inconclusive", f"{failure}, on a driver that computes on the CPU") from None
-            raise
+        results = super()._exchange(arrays, **request)
         if invalid := re.search(r"Validation error: (.*)", self.worker.log):
             raise RunFailed.error(invalid[1])
         return results

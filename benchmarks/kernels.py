@@ -71,7 +71,7 @@ def depthwise(window: tuple[int, int], image: tuple[int, ...]) -> Case:
         filters = weights(*window, 1, image[3])
         return lax.conv_general_dilated(x, filters, (1, 1), "SAME", None, None, NHWC, image[3])
 
-    return Case("depthwise filters in pieces", f"{list(window)} on {list(image)}", layer, [image])
+    return Case("split large depthwise filters", f"{list(window)} on {list(image)}", layer, [image])
 
 
 def one_query(tokens: int, heads: int, width: int) -> Case:
@@ -86,18 +86,18 @@ def few_queries(queries: int, tokens: int, heads: int) -> Case:
         return jax.nn.dot_product_attention(q, keys, values)
 
     shapes = [(1, queries, heads, 64), (1, tokens, 64 * heads)]
-    return Case("project queries", f"Attention of {queries} to {list(shapes[1])}", layer, shapes)
+    return Case("reassociate attention projections", f"Attention of {queries} to {list(shapes[1])}", layer, shapes)
 
 
 def batch_norm(*image: int) -> Case:
     scale, shift = weights(2, image[3])
-    return Case("batch norms in one pass", str(list(image)), lambda x: jax.nn.relu(x * scale + shift), [image])
+    return Case("fuse batch norms", str(list(image)), lambda x: jax.nn.relu(x * scale + shift), [image])
 
 
 def enlarged(side: int, channels: int) -> Case:
     image, size = (1, side, side, channels), (1, 2 * side, 2 * side, channels)
     return Case(
-        "enlarge by gathers", f"{list(image)}, doubled", lambda x: jax.image.resize(x, size, "nearest"), [image]
+        "upsample by gathers", f"{list(image)}, doubled", lambda x: jax.image.resize(x, size, "nearest"), [image]
     )
 
 
@@ -106,7 +106,7 @@ def transposed(window: int, side: int, channels: int) -> Case:
         return lax.conv_transpose(x, weights(window, window, channels, channels // 2), (2, 2), "SAME")
 
     image = (1, side, side, channels)
-    return Case("transposed convolutions by phases", f"{[window] * 2} of stride 2 on {list(image)}", layer, [image])
+    return Case("use sub-pixel convolutions", f"{[window] * 2} of stride 2 on {list(image)}", layer, [image])
 
 
 def repeated(given: tuple[int, ...], shape: tuple[int, ...]) -> Case:
@@ -121,7 +121,10 @@ def patches(size: int, channels: int) -> Case:
         return lax.conv_general_dilated(x, weights(size, size, 3, channels), (size, size), "VALID", None, None, NHWC)
 
     return Case(
-        "patches as rows", f"{[size] * 2} on [1, 224, 224, 3], to {channels} channels", layer, [(1, 224, 224, 3)]
+        "flatten patch embeddings",
+        f"{[size] * 2} on [1, 224, 224, 3], to {channels} channels",
+        layer,
+        [(1, 224, 224, 3)],
     )
 
 

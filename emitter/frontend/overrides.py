@@ -48,8 +48,8 @@ def resolve(entries: Sequence[Entry], options: Options) -> tuple[dict[End, Role]
 
 
 def list_ports(entries: Sequence[Entry]) -> str:
-    def spelled(entry: Entry, ports: Sequence[Port]) -> str:
+    def formatted(entry: Entry, ports: Sequence[Port]) -> str:
         prefix = f"{entry.name}/" if entries[1:] else ""
         return listed([f"{prefix}{port.name} {port.described().spelled}" for port in ports]) or "none"
 
-    return " ".join(f"Inputs: {spelled(x, x.inputs)}. Outputs: {spelled(x, x.outputs)}." for x in entries)
+    return " ".join(f"Inputs: {formatted(x, x.inputs)}. Outputs: {formatted(x, x.outputs)}." for x in entries)

@@ -22,15 +22,15 @@ def bind(
     bound_arguments = {arguments[i].path.argument for i in found}
     positions = [i for i, leaf in enumerate(arguments) if leaf.path.argument in bound_arguments]
 
-    faults = [f"{_spelling(arguments[i])} is missing" for i in positions if i not in found and i in kept]
+    faults = [f"{_key_of(arguments[i])} is missing" for i in positions if i not in found and i in kept]
     owners: dict[str, int] = {}
     taken = set(found.values())
     for i, key in found.items():
         array, leaf = checkpoint[key], arguments[i]
         if owners.setdefault(key, i) != i:
-            faults.append(f"{key} could be {_spelling(arguments[owners[key]])} or {_spelling(leaf)}: use one of those")
+            faults.append(f"{key} could be {_key_of(arguments[owners[key]])} or {_key_of(leaf)}: use one of those")
         elif rivals := [x for x in candidates[i] if x not in taken and not np.array_equal(checkpoint[x], array)]:
-            faults.append(f"{key} and {rivals[0]} differ, and both name {_spelling(leaf)}: keep one of them")
+            faults.append(f"{key} and {rivals[0]} differ, and both name {_key_of(leaf)}: keep one of them")
         elif array.shape != shapes[i]:
             faults.append(f"{key} has the shape {list(array.shape)}, and the artifact wants {list(shapes[i])}")
         elif not _fits(array, leaf.dtype):
@@ -45,22 +45,22 @@ def bind(
 def nothing_matches(checkpoint: Mapping[str, Array], arguments: Sequence[Leaf]) -> InvalidWeights:
     return InvalidWeights(
         f"No key of the weights names an argument. The keys are: {listed(list(checkpoint))}. "
-        f"The arguments are: {listed([_spelling(leaf) for leaf in arguments])}."
+        f"The arguments are: {listed([_key_of(leaf) for leaf in arguments])}."
     )
 
 
 def _normal(key: str) -> str:
-    """NNX keeps each array in a variable's `value`, which checkpoints may or may not spell out."""
+    """NNX keeps each array in a variable's `value`, which checkpoints may or may not include in a key."""
     return re.sub(r"/value$", "", key.replace(".", "/").strip("/"))
 
 
 def _keys_for(leaf: Leaf, keys: Mapping[str, list[str]]) -> list[str]:
     """The keys that name this leaf. Those that start with the argument's name come first."""
-    spellings = (_normal("/".join(steps)) for steps in (leaf.path.root + leaf.path.keys, leaf.path.keys) if steps)
-    return [key for each in spellings for key in keys.get(each, ())]
+    forms = (_normal("/".join(steps)) for steps in (leaf.path.root + leaf.path.keys, leaf.path.keys) if steps)
+    return [key for each in forms for key in keys.get(each, ())]
 
 
-def _spelling(leaf: Leaf) -> str:
+def _key_of(leaf: Leaf) -> str:
     return "/".join(leaf.path.root + leaf.path.keys) or leaf.name
 
 

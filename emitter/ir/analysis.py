@@ -101,8 +101,8 @@ class Analysis:
     def _sources(self, node: Value) -> Sequence[Value]:
         """The values whose elements flow into `node`, including through loops and branches."""
         match node:
-            case ops.Result(ops.Control(alternatives=sides), index):
-                return [side[index] for side in sides]
+            case ops.Result(ops.Control(alternatives=alternatives), index):
+                return [each[index] for each in alternatives]
         return self._loops.get(node, node.inputs)
 
     def _sources_unless_product(self, node: Value) -> Sequence[Value]:

@@ -49,7 +49,9 @@ class RuleLoop(RecursionError):
 
     def __str__(self) -> str:
         most = max(self.rules.values())
-        return "these rules never fixpoint: " + ", ".join(name for name, n in self.rules.items() if 4 * n >= most)
+        return "these rules never reach a fixed point: " + ", ".join(
+            name for name, n in self.rules.items() if 4 * n >= most
+        )
 
 
 def rule(function: Callable[..., Value | None], absorbs: bool = False) -> Rule:

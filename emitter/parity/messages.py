@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from jax2tflite.emitter.parity.samples import EXPECTED, spelled_sizes
+from jax2tflite.emitter.parity.samples import EXPECTED, format_sizes
 from jax2tflite.schemas import Check, Comparison, Condition, Culprit, Report, listed
 
 NOTHING_COMPARED = (
@@ -31,7 +31,7 @@ def passed(checks: Sequence[Check]) -> str:
 
 
 def failed(check: Check, report: Report, has_loop: bool) -> str:
-    sizes = f" ({spelled_sizes(check.sizes)})" if check.sizes and spelled_sizes(check.sizes) not in check.sample else ""
+    sizes = f" ({format_sizes(check.sizes)})" if check.sizes and format_sizes(check.sizes) not in check.sample else ""
     signature = f" of {check.signature}" if len(report.functions) > 1 else ""
     remedy = report.culprit.remedy if report.culprit else _NOT_NUMBERS[check.status]
     if check.status == "hang" and has_loop:

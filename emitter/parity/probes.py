@@ -12,7 +12,7 @@ from jax2tflite.emitter.frontend.entry import Entry, Port
 from jax2tflite.emitter.frontend.uses import Use, uses_of
 from jax2tflite.emitter.ir import Array, dims, dtypes
 from jax2tflite.emitter.parity import generation
-from jax2tflite.emitter.parity.samples import Sample, as_port, spelled_sizes
+from jax2tflite.emitter.parity.samples import Sample, as_port, format_sizes
 from jax2tflite.emitter.parity.thresholds import tests_for_nan, thresholds_of
 
 _MOST_APART, _LARGEST_TRIED = 4, 64
@@ -276,5 +276,5 @@ def of_sizes(entry: Entry, ordinary: Sequence[Sample]) -> Iterator[Sample]:
     for sizes in (*borders.values(), smallest, entry.example):
         if sizes not in seen:
             seen.append(sizes)
-            name = f"an empty value at {spelled_sizes(sizes)}" if empty(sizes) else "smallest sizes"
+            name = f"an empty value at {format_sizes(sizes)}" if empty(sizes) else "smallest sizes"
             yield Sample(name, "probe", generation.draw(entry, sizes, 1).inputs, sizes)

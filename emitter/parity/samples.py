@@ -130,7 +130,7 @@ def _fitted(name: str, arrays: Mapping[str, Array], entry: Entry) -> Sample:
         if array.shape != shape_at(port, sizes):
             raise _Mismatch(_wrong_shape(port, array, sizes))
     if violated := entry.constraints.violated(sizes):
-        raise _Mismatch(f"Its sizes, {spelled_sizes(sizes)}, break a constraint. {violated[0]}")
+        raise _Mismatch(f"Its sizes, {format_sizes(sizes)}, break a constraint. {violated[0]}")
     inputs, expected = ({port.name: _converted(array, port) for port, array in side} for side in (given, wanted))
     return Sample(name, "user", inputs, sizes, expected)
 
@@ -147,7 +147,7 @@ def _wrong_keys(missing: Sequence[str], spare: Sequence[str], entry: Entry) -> s
 
 def _wrong_shape(port: Port, array: Array, sizes: Mapping[str, int]) -> str:
     wanted = f"[{', '.join(map(str, port.shape))}]"
-    known = f" with {spelled_sizes(sizes)}" if sizes and not dims.is_static(port.shape) else ""
+    known = f" with {format_sizes(sizes)}" if sizes and not dims.is_static(port.shape) else ""
     return f"{port.name} has the shape {list(array.shape)}, and the artifact wants {wanted}{known}."
 
 
@@ -173,5 +173,5 @@ def _converted(array: Array, port: Port) -> Array:
     return converted
 
 
-def spelled_sizes(sizes: Mapping[str, int]) -> str:
+def format_sizes(sizes: Mapping[str, int]) -> str:
     return ", ".join(f"{name}={size}" for name, size in sizes.items())

@@ -50,6 +50,7 @@ class Worker:
         self._folder = tempfile.TemporaryDirectory(prefix="parity-", ignore_cleanup_errors=True)
         self._log, self._arrays = Path(self._folder.name, "log"), Path(self._folder.name, "arrays.npz")
         self._process: subprocess.Popen[str] | None = None
+        self._greeted: bool
         self._start()
 
     @classmethod

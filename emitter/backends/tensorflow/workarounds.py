@@ -135,11 +135,11 @@ _FUSIONS = Rules(logarithm_of_a_sum, choice_of_equal_shapes, transposed_operand,
 _BATCHES = Rules(transposed_batch, once=True)
 _RANKS = Rules(product_of_two_matrices, operands_of_many_axes, once=True)
 
-BEFORE_THE_TARGET = [Pass("shield casts and roots from the converter", OPTIMIZED, _EDGES, when=_is_used)]
+BEFORE_THE_TARGET = [Pass("block the converter's rewrites of casts and roots", OPTIMIZED, _EDGES, when=_is_used)]
 AFTER_THE_TARGET = [
-    Pass("keep the converter to the target's kernels", OPTIMIZED, _FUSIONS, when=_is_used),
-    Pass("keep transposes out of products that broadcast", OPTIMIZED, _BATCHES, when=_is_used),
-    Pass("keep the converter from changing ranks", OPTIMIZED, _RANKS, when=_is_used),
+    Pass("block fusions that the target lacks", OPTIMIZED, _FUSIONS, when=_is_used),
+    Pass("block transpose folding in broadcasting products", OPTIMIZED, _BATCHES, when=_is_used),
+    Pass("block the converter's rank changes", OPTIMIZED, _RANKS, when=_is_used),
     Pass("flatten rows for the converter", OPTIMIZED, Rules(ranks.flat_rows, once=True), when=_needs_layers),
-    Pass("keep ranks from the converter", OPTIMIZED, Rules(operand_with_added_axes, once=True), when=_is_used),
+    Pass("block implicit broadcasts", OPTIMIZED, Rules(operand_with_added_axes, once=True), when=_is_used),
 ]

@@ -44,8 +44,8 @@ class Step:
         try:
             again = load_bound(entry.name, entry.artifact, {**entry.pinned, **pins}, entry.bound, limits)
         except InvalidOption:
-            spelled = ",".join(f"{name}={size}" for name, size in pins.items())
-            self.refuse(f"has constraints that rule out {spelled}", "Export it with none but `c >= t`.")
+            pinned = ",".join(f"{name}={size}" for name, size in pins.items())
+            self.refuse(f"has constraints that rule out {pinned}", "Export it with none but `c >= t`.")
         inputs, outputs = (
             [dataclasses.replace(old, shape=new.shape) for old, new in zip(*both)]
             for both in ((entry.inputs, again.inputs), (entry.outputs, again.outputs))
@@ -89,7 +89,7 @@ def _refuse(entry: Entry, fault: str, remedy: str) -> NoReturn:
     raise InvalidArtifact(f"{_FORM} {entry.artifact.function} {fault}. {remedy}")
 
 
-def _spelled(ports: Sequence[Port]) -> str:
+def _formatted(ports: Sequence[Port]) -> str:
     return listed([f"{port.name} {port.described().spelled}" for port in ports], most=5)
 
 
@@ -98,19 +98,19 @@ def _parts(entry: Entry) -> Step:
     rest = [x for x in entry.inputs if x not in dict(caches) and x not in masks]
     integers = [x for x in rest if dtypes.is_integer(x.dtype) and len(x.shape) <= 2]
     if sorted(x.role for x in integers) != ["data", "position"]:
-        fault = f"has the integer inputs {_spelled(integers)}" if integers else "has no integer input"
+        fault = f"has the integer inputs {_formatted(integers)}" if integers else "has no integer input"
         _refuse(entry, fault, "It needs two, the tokens and their positions. Compute all else from those.")
     tokens, positions = sorted(integers, key=lambda x: x.role == "position")
     if loose := [x for x in rest if x not in integers]:
         remedy = "Return each part of the cache in the shape and type that it came in, and give weights as `weights`."
-        _refuse(entry, f"takes {_spelled(loose)}, and gives nothing like that back", remedy)
+        _refuse(entry, f"takes {_formatted(loose)}, and gives nothing like that back", remedy)
     if not caches:
         _refuse(entry, "takes no cache", "Pass the keys and values of earlier tokens in, and return them updated.")
     scores = [x for x in entry.outputs if x.role == "logits"]
     if scores[1:]:
-        _refuse(entry, f"gives {_spelled(scores)}, of which any could be the logits", "Pass roles=NAME=logits.")
+        _refuse(entry, f"gives {_formatted(scores)}, of which any could be the logits", "Pass roles=NAME=logits.")
     if masks[1:]:
-        _refuse(entry, f"takes the masks {_spelled(masks)}", "Compute them from the positions.")
+        _refuse(entry, f"takes the masks {_formatted(masks)}", "Compute them from the positions.")
     return Step(entry, tokens, positions, next(iter(masks), None), caches, next(iter(scores), None))
 
 
@@ -119,19 +119,21 @@ def _for_one_sequence(step: Step, limits: Limits) -> Step:
         step = step.pinned({batch: 1}, limits)
     length, context = step.length, step.free_context
     if step.tokens.shape[:-1] not in ((), (1,)):
-        step.refuse(f"takes the batch {_spelled([step.tokens])}", "Export it for one sequence.")
+        step.refuse(f"takes the batch {_formatted([step.tokens])}", "Export it for one sequence.")
     if _without_ones(step.positions.shape) not in ((), (length,)):
-        step.refuse(f"takes {_spelled([step.tokens, step.positions])}", "Give one position a token, or the first one.")
+        step.refuse(
+            f"takes {_formatted([step.tokens, step.positions])}", "Give one position a token, or the first one."
+        )
     free = [size for size in (length, context) if dims.is_symbolic(size)]
     if not all(map(_is_variable, free)) or sorted(map(str, free)) != sorted(step.entry.constraints.names):
         remedy = (
             "Use one plain variable for the number of tokens and another for the cache, and pin others with `dims`."
         )
-        step.refuse(f"takes {_spelled([step.tokens, step.caches[0].given])}", remedy)
+        step.refuse(f"takes {_formatted([step.tokens, step.caches[0].given])}", remedy)
     if (logits := step.logits) and (
         _without_ones(logits.shape[:-1]) not in ((), (length,)) or logits.shape[-1] in free
     ):
-        step.refuse(f"gives {_spelled([logits])}", "Return a row of logits for each token, or for the last.")
+        step.refuse(f"gives {_formatted([logits])}", "Return a row of logits for each token, or for the last.")
     if free and context is not None and (broken := step.entry.constraints.violated(dict.fromkeys(map(str, free), 1))):
         remedy = f"Export it with none but `c >= t`, or fix the length with dims={context}=1024."
         step.refuse(f"has a constraint that LiteRT-LM would break as it grows the cache ({broken[0]})", remedy)
@@ -151,7 +153,7 @@ def _check_prefill(step: Step, decode: Step, count: int) -> None:
         return [(dims.declared(x.given.shape), x.given.dtype) for x in each.caches]
 
     if form(step) != form(decode):
-        own, other = (_spelled([x.given for x in each.caches]) for each in (step, decode))
+        own, other = (_formatted([x.given for x in each.caches]) for each in (step, decode))
         step.refuse(f"has the cache {own} in one artifact, and {other} in another", "Export all with one cache.")
     if (context := step.free_context) is not None and (count > 1 or not dims.is_symbolic(step.length)):
         remedy = f"Export one prefill for a symbolic number of tokens, or fix the length with dims={context}=1024."
@@ -176,9 +178,9 @@ def _context(decode: Step) -> Dim:
         context = max(lengths)
     if odd := [x.given for x in decode.caches if context not in x.given.shape]:
         remedy = "Give every part of the cache a row for each position. A sliding window can be a mask."
-        decode.refuse(f"has a cache of {context} rows, and {_spelled(odd)} has no such axis", remedy)
+        decode.refuse(f"has a cache of {context} rows, and {_formatted(odd)} has no such axis", remedy)
     if odd := [x.given for x in decode.caches if sum(map(dims.is_symbolic, x.given.shape)) > 1]:
-        decode.refuse(f"takes {_spelled(odd)}", "Only one axis of a cache can be symbolic.")
+        decode.refuse(f"takes {_formatted(odd)}", "Only one axis of a cache can be symbolic.")
     if (mask := decode.mask) and _without_ones(mask.shape) != (context,):
-        decode.refuse(f"takes {_spelled([mask])}", "A mask is bool[t, c]. Compute any other from the positions.")
+        decode.refuse(f"takes {_formatted([mask])}", "A mask is bool[t, c]. Compute any other from the positions.")
     return context

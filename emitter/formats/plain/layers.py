@@ -86,5 +86,5 @@ def _dense(node: Dense) -> Value:
 LAYERS = {
     "simplify windows": [_simple_window],
     "split groups": [_ungrouped],
-    "put filters in order": [_conv, _depthwise, _transposed, _dense],  # once, and not on every run
+    "lay out filters for tensorflow": [_conv, _depthwise, _transposed, _dense],  # once, and not on every run
 }

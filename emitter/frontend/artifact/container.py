@@ -154,7 +154,7 @@ def _leaves(table: Any, side: str, paths: list[names.LeafPath], fallback: str) -
 
     unique = listed("UniqueAvals")
     avals = [unique[i] for i in listed(f"{side}AvalsIdxs")] or listed(f"{side}Avals")
-    return tuple(_leaf(*each) for each in zip(names.spelled(paths, fallback), avals, paths, strict=True))
+    return tuple(_leaf(*each) for each in zip(names.leaf_names(paths, fallback), avals, paths, strict=True))
 
 
 def _leaf(name: str, aval: Any, path: names.LeafPath) -> Leaf:

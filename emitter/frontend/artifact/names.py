@@ -51,7 +51,7 @@ def paths(
     return arguments, [LeafPath((), (), steps) for steps in found]
 
 
-def spelled(leaves: Sequence[LeafPath], fallback: str) -> list[str]:
+def leaf_names(leaves: Sequence[LeafPath], fallback: str) -> list[str]:
     """Distinct names, of word characters only."""
 
     def joined(position: int, path: LeafPath) -> str:

@@ -21,12 +21,12 @@ _RECORDS = tuple(getattr(stablehlo, f"{name}DimensionNumbers") for name in ("Dot
 
 @cache
 def _dtype(name: str) -> DType:
-    spelled = {"i1": "bool", "bf16": "bfloat16", "complex<f32>": "complex64", "complex<f64>": "complex128"}.get(name)
-    if spelled is None:
+    in_numpy = {"i1": "bool", "bf16": "bfloat16", "complex<f32>": "complex64", "complex<f64>": "complex128"}.get(name)
+    if in_numpy is None:
         kind = {"i": "int", "u": "uint", "f": "float"}.get(name[0], "")
-        spelled = kind + name.lstrip("iuf").replace("E", "_e").lower()
+        in_numpy = kind + name.lstrip("iuf").replace("E", "_e").lower()
     try:
-        return np.dtype(getattr(ml_dtypes, spelled, spelled))
+        return np.dtype(getattr(ml_dtypes, in_numpy, in_numpy))
     except TypeError:
         raise Unlowerable(f"TFLite has no type like {name}. Use an ordinary array type.") from None
 

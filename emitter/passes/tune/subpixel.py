@@ -11,7 +11,7 @@ import numpy as np
 from jax2tflite.emitter.ir import Value, b, constant, dims, rule
 from jax2tflite.emitter.ir.ops import Conv, TransposedConv
 
-_MIN_MULTIPLICATIONS = 1 << 22  # multiplications
+_MIN_MULTIPLICATIONS = 1 << 22
 
 
 class _Phases(NamedTuple):

@@ -15,17 +15,17 @@ _MISSING = Rules(*rewrites.MISSING, *decompositions.FOR_DEVICES, decompositions.
 
 TARGET = Target(
     "The GPU accelerator",
-    tuning=[Pass("unroll loops and take both branches", SELECTED, flattening.flatten)],
+    tuning=[Pass("unroll loops and if-convert branches", SELECTED, flattening.flatten)],
     fitting=[
         Pass("work around faulty gpu kernels", OPTIMIZED, Rules(*rewrites.ONCE, once=True)),
         Pass("decompose ops that the gpu lacks", OPTIMIZED, _MISSING),
         Pass("broadcast the operands of selects", OPTIMIZED, Rules(rewrites.whole_choices, once=True)),
         Pass("limit ranks", OPTIMIZED, partial(ranks.limit_all_ranks, most=images.AXES)),
-        Pass("broadcast by products", OPTIMIZED, Rules(rewrites.broadcast_by_products, once=True)),
+        Pass("rewrite broadcasts as products", OPTIMIZED, Rules(rewrites.broadcast_by_products, once=True)),
         Pass("lift tensors to four axes", OPTIMIZED, Rules(images.as_image, once=True)),
         Pass("zero padding lanes", OPTIMIZED, copies.clear_padding_lanes),
-        Pass("separate operands", OPTIMIZED, copies.separate_operands),
-        Pass("split long shaders", OPTIMIZED, shaders.end_long_runs),
+        Pass("copy operands that the gpu misreads", OPTIMIZED, copies.separate_operands),
+        Pass("split long shaders", OPTIMIZED, shaders.split_long_shaders),
     ],
     kernels=limits.TYPES,
     misfits=limits.misfits,

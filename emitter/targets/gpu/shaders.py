@@ -15,7 +15,7 @@ MOST_MERGED_OPERANDS = 12
 _Merged = ops.Elementwise | ops.Reshape
 
 
-def end_long_runs(program: Program) -> Program:
+def split_long_shaders(program: Program) -> Program:
     stored = {x for node in program.values if not isinstance(node, _Merged) for x in node.inputs}
     ends: set[Value] = set()
     merged: dict[Value, int] = {}

@@ -5,6 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jax2tflite.emitter.ir import F32, Program, Rules, b, evaluate, ops, workspace
+from jax2tflite.emitter.passes.quantize.fake_quantization import fake_quantization
 from tests.emitter.quantize.models import Subject, conv, weight
 from tests.support import rand
 
@@ -132,12 +134,14 @@ def test_it_still_clips_between_ops_in_float_and_coarser_rounding_is_not_taken_f
 
 
 @pytest.mark.parametrize(
-    "extra",
-    [lambda x: 900 * jnp.maximum(0.001 - jnp.maximum(x - 0.104, 0.104 - x), 0), lambda x: jnp.maximum(x - 2e6, 0)],
+    ("extra", "at"),
+    [(lambda x: 900 * ops.Relu(0.001 - b.maximum(x - 0.104, 0.104 - x)), 0.104), (lambda x: ops.Relu(x - 2e6), 3e6)],
     ids=["a spike between two levels", "a ramp far outside the range"],
 )
-def test_what_only_resembles_fake_quantization_keeps_its_ops(extra):
-    def function(x):
-        return jnp.sin(jnp.clip(jnp.round(x / 0.02), -128, 127) * 0.02 + extra(x))
-
-    assert Subject(function, (rand(64),)).model(quantize="int8")[0].counts["ROUND"] == 1
+def test_what_only_resembles_fake_quantization_keeps_its_meaning(extra, at):
+    with workspace():
+        x = ops.Input((), F32)
+        y = b.clip(b.round_even(x / 0.02), -128, 127) * 0.02 + extra(x)
+        rewritten = Rules(fake_quantization)(Program({"x": x}, {"y": y})).outputs["y"]
+        wanted, got = evaluate([y, rewritten], {x: np.asarray(at, F32)})
+    assert got == pytest.approx(wanted)

@@ -40,11 +40,16 @@ def repeat(op: type[Value], x: Value, axes: Sequence[int]) -> Value:
     if dims.is_symbolic(x.shape[0]):
         x = x if dims.at_most(1, x.shape[0]) else b.pad_axis(x, 0, 1, 0, ops.identity(op, x.dtype))
         return b.gather(scan(lambda p, q: [apply(op, p, q)], [x], 0)[0], constant(x.shape[0] - 1, I32))
-    while (size := x.shape[0]) > 1:
-        half = size // 2
-        pairs = apply(op, b.slice_axis(x, 0, 0, half), b.slice_axis(x, 0, half, 2 * half))
-        x = b.concatenate([pairs, b.slice_axis(x, 0, 2 * half, size)], 0)
-    return b.squeeze(x, 0)
+    return b.squeeze(pairwise(op, x, [0]), 0)
+
+
+def pairwise(op: type[Value], x: Value, axes: Sequence[int]) -> Value:
+    """Reduce static axes to size 1: each round combines one half of an axis with the other."""
+    for axis in axes:
+        while half := (length := x.shape[axis]) // 2:
+            pairs = apply(op, b.slice_axis(x, axis, 0, half), b.slice_axis(x, axis, half, 2 * half))
+            x = b.concatenate([pairs, b.slice_axis(x, axis, length - 1, length)], axis) if length % 2 else pairs
+    return x
 
 
 def fold(body: Combiner, xs: Values, initial: Values) -> Values:

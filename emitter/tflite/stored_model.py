@@ -1,9 +1,10 @@
 """Reads the structure of any .tflite, and leaves its weights on the disk."""
 
+import contextlib
 import shutil
 import struct
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,6 @@ from jax2tflite.emitter.tflite.tensors import text_of, type_of
 from jax2tflite.emitter.tflite.uses import as_lists
 from jax2tflite.schemas import InvalidModel, ModelFacts
 
-_CORRUPTION = (struct.error, IndexError, KeyError, ValueError, TypeError, AttributeError)
 _OUTPUTS_FIELD = 8
 
 
@@ -27,27 +27,22 @@ class StoredModel:
         with path.open("rb") as file:
             if file.read(8)[4:] != b"TFL3":
                 raise InvalidModel("The model is not a .tflite file. Give the artifact first, and then the model.")
-        try:
+        with _refusing_corruption():
             self._root = schema.Model.GetRootAs(memoryview(np.memmap(path, mode="r")))
             self._codes = [schema.OperatorCodeT.InitFromObj(x) for x in _listed(self._root, "OperatorCodes")]
             for code in self._codes:
                 code.builtinCode = max(code.builtinCode, code.deprecatedBuiltinCode)
             self._subgraphs = _listed(self._root, "Subgraphs")
             self._signatures = [schema.SignatureDefT.InitFromObj(x) for x in _listed(self._root, "SignatureDefs")]
-            self._names = [_name(code) for code in self._codes]
-            self.facts = self._facts()
-        except _CORRUPTION:
-            raise _corrupted() from None
-
-    def _facts(self) -> ModelFacts:
-        ops = Counter(self._names[op.OpcodeIndex()] for graph in self._subgraphs for op in _listed(graph, "Operators"))
-        size = self.path.stat().st_size
-        return ModelFacts(size=size, ops=dict(ops.most_common()), oldest_runtime=oldest_runtime(self._codes))
+            names = [_name(code) for code in self._codes]
+            ops = Counter(names[op.OpcodeIndex()] for graph in self._subgraphs for op in _listed(graph, "Operators"))
+            oldest = oldest_runtime(self._codes)
+            self.facts = ModelFacts(size=path.stat().st_size, ops=dict(ops.most_common()), oldest_runtime=oldest)
 
     def unpacked(self) -> ModelFile:
         """The graphs of a file from elsewhere, in the form that our own have. A tensor has a buffer if it has data."""
         model = ModelFile()
-        try:
+        with _refusing_corruption():
             model.operator_codes = self._codes
             model.subgraphs = [schema.SubGraphT.InitFromObj(each) for each in self._subgraphs]
             filled = [bool(each.DataLength() or each.Size()) for each in _listed(self._root, "Buffers")]
@@ -59,8 +54,6 @@ class StoredModel:
                 position, sides = self.ports(key)
                 for index in (index for named, in_order in sides for index in (*named.values(), *in_order)):
                     type_of(model.subgraphs[position].tensors[index])  # raises if there is no such tensor or type
-        except _CORRUPTION:
-            raise _corrupted() from None
         return model
 
     def _signature(self, key: str) -> Any:
@@ -99,8 +92,12 @@ class StoredModel:
             file.write(struct.pack("<I", end - field))
 
 
-def _corrupted() -> InvalidModel:
-    return InvalidModel("The model is truncated or corrupted. Convert it again, and send it as binary.")
+@contextlib.contextmanager
+def _refusing_corruption() -> Iterator[None]:
+    try:
+        yield
+    except (struct.error, IndexError, KeyError, ValueError, TypeError, AttributeError):
+        raise InvalidModel("The model is truncated or corrupted. Convert it again, and send it as binary.") from None
 
 
 def _name(code: Any) -> str:

@@ -6,12 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
+from jax2tflite.files.texts import read_text_samples
 from jax2tflite.files.tokenizer import Tokenizer
-from jax2tflite.schemas import InvalidSamples, LimitExceeded, Origin
+from jax2tflite.schemas import InvalidSamples, Origin
 
 WINDOW = 128
 _BUILT_IN = Path(__file__).with_name("passages.txt")
-_MOST_BYTES, _FEWEST_TOKENS = 8 << 20, 8
+_FEWEST_TOKENS = 8
 _MOST_WINDOWS, _CHECKED, _CHECKED_TOKENS, _IN_A_CHAT = 128, 4, 56, 4
 
 
@@ -32,12 +33,7 @@ class Text:
 
     def __init__(self, paths: Sequence[Path], tokenizer: Tokenizer, most_tokens: int) -> None:
         self.origin: Origin = "user" if paths else "generated"
-        if sum(path.stat().st_size for path in paths) > _MOST_BYTES:
-            raise LimitExceeded(
-                f"The samples hold over {_MOST_BYTES} bytes of text. Some 100,000 are all that is used."
-            )
-        texts = [_read(path, number) for number, path in enumerate(paths or [_BUILT_IN], 1)]
-        self._tokenizer, tokens = tokenizer, tokenizer.encode("\n\n".join(texts))
+        self._tokenizer, tokens = tokenizer, tokenizer.encode(read_text_samples(paths or [_BUILT_IN]))
         if len(tokens) < _FEWEST_TOKENS:
             raise InvalidSamples(f"The samples hold {len(tokens)} tokens of text. Send some pages, or leave them out.")
         self.window = min(WINDOW, most_tokens, len(tokens))
@@ -73,13 +69,3 @@ class Text:
 
 def _spread(count: int, most: int) -> list[int]:
     return sorted({int((i + 0.5) * count / most) for i in range(most)})
-
-
-def _read(path: Path, number: int) -> str:
-    try:
-        text = path.read_text("utf-8-sig")
-    except UnicodeError:
-        text = "\0"
-    if "\0" in text:
-        raise InvalidSamples(f"Sample {number} is not text in UTF-8. With format=litertlm, send a .txt saved as that.")
-    return text.strip()

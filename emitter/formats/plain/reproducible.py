@@ -1,10 +1,7 @@
-"""Makes TensorFlow's files reproducible, so that the same artifact gives the same bytes."""
+"""Makes TensorFlow's graphs reproducible, so that the same artifact gives the same bytes."""
 
 import re
-import shutil
-import zipfile
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 # TensorFlow ends these names with a counter of all that the process has traced so far.
@@ -47,13 +44,3 @@ def _replace_in_map(entries: Any, replace: Callable[[str], str]) -> None:
                 del entries[key]
     for key, content in moved.items():
         entries[key].ParseFromString(content)
-
-
-def pack(folder: Path, output: Path) -> None:
-    """A zip of the folder's files, without dates or owners. It is uncompressed, since weights do not compress."""
-    with zipfile.ZipFile(output, "w") as archive:
-        for path in sorted(path for path in folder.rglob("*") if path.is_file()):
-            member = zipfile.ZipInfo(path.relative_to(folder).as_posix())
-            member.file_size, member.external_attr = path.stat().st_size, 0o100644 << 16
-            with path.open("rb") as source, archive.open(member, "w") as target:
-                shutil.copyfileobj(source, target)

@@ -17,6 +17,7 @@ from jax2tflite.emitter.formats.plain.weights import Weights
 from jax2tflite.emitter.formats.saved_model import gradient
 from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.ir import Program
+from jax2tflite.files import archives
 from jax2tflite.schemas import InvalidOption, Report
 
 _GIVEN_NAME = "_user_specified_name"
@@ -50,7 +51,7 @@ class SavedModel(PlainFormat):
         settings = tf.saved_model.SaveOptions(experimental_custom_gradients=True)
         tf.saved_model.save(module, str(self.scratch), signatures, settings)
         _make_reproducible(self.scratch)
-        reproducible.pack(self.scratch, self.output)
+        archives.pack(self.scratch, self.output)
 
     def check(self, report: Report) -> None:
         runtime = InTensorFlow(self.parity)

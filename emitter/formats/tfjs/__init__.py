@@ -13,13 +13,14 @@ from google.protobuf.json_format import MessageToDict, ParseDict
 from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
 
 from jax2tflite.emitter.backends.tensorflow.graph import spec
-from jax2tflite.emitter.formats.plain import PlainFormat, reproducible
+from jax2tflite.emitter.formats.plain import PlainFormat
 from jax2tflite.emitter.formats.plain.frozen import Frozen, freeze
 from jax2tflite.emitter.formats.plain.runtime import InTensorFlow
 from jax2tflite.emitter.formats.tfjs import rewrites
 from jax2tflite.emitter.formats.tfjs.runtime import TfJsRuntime
 from jax2tflite.emitter.ir import Array, Program, Value
 from jax2tflite.emitter.runtimes import Worker
+from jax2tflite.files import archives
 from jax2tflite.schemas import Report
 
 SHARD_BYTES = 4 * 2**20
@@ -56,7 +57,7 @@ class TfJs(PlainFormat):
             "weightsManifest": [{"paths": _write_shards(weights.values(), self.scratch), "weights": described}],
         }
         (self.scratch / "model.json").write_bytes(json.dumps(model, separators=(",", ":")).encode())
-        reproducible.pack(self.scratch, self.output)
+        archives.pack(self.scratch, self.output)
 
     def check(self, report: Report) -> None:
         folder = self.unzipped()

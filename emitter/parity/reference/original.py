@@ -6,7 +6,6 @@ to read a constant, so a bug there makes the model differ from the reference.
 
 import math
 import re
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from jaxlib.mlir.dialects import func, stablehlo
 from jax2tflite.emitter.frontend.artifact.container import Artifact
 from jax2tflite.emitter.frontend.artifact.without_jax import new_context
 from jax2tflite.emitter.ir import SMALL, Array
-from jax2tflite.emitter.parity.reference import mlir
+from jax2tflite.emitter.parity.reference import mlir, xla
 
 _WITH_A_BUFFER = re.compile(r"u?i(8|16|32|64)|f(32|64)")
 
@@ -26,11 +25,8 @@ def original_module(artifact: Artifact) -> ir.Module:
     return stablehlo.deserialize_portable_artifact(new_context(), artifact.serialized.tobytes())
 
 
-def hoist_weights(main: Any, run: Callable[[bytes], Array]) -> list[Array]:
-    """Makes further arguments of the large constants, which XLA would copy and spend long folding.
-
-    `run` gives the result of a module without arguments. It reads the types of which MLIR lends no view.
-    """
+def hoist_weights(main: Any) -> list[Array]:
+    """Makes further arguments of the large constants, which XLA would copy and spend long folding."""
     parameters: dict[Any, Any] = {}
     weights = []
     for op in [op for op in mlir.within(main) if _is_weight(op)]:
@@ -38,7 +34,7 @@ def hoist_weights(main: Any, run: Callable[[bytes], Array]) -> list[Array]:
         if content not in parameters:
             parameters[content] = mlir.body(main).add_argument(op.result.type, ir.Location.unknown())
             has_buffer = _WITH_A_BUFFER.fullmatch(str(op.result.type.element_type))
-            weights.append(np.asarray(memoryview(content)) if has_buffer else run(_returning(content)))
+            weights.append(np.asarray(memoryview(content)) if has_buffer else _read_by_xla(content))
         mlir.replace(op, [parameters[content]])
     return weights
 
@@ -50,9 +46,10 @@ def _is_weight(op: Any) -> bool:
     return bool(_WITH_A_BUFFER.fullmatch(kind) or kind in ("f16", "bf16")) and not op.attributes["value"].is_splat
 
 
-def _returning(content: Any) -> bytes:
+def _read_by_xla(content: Any) -> Array:
+    """For the types of which MLIR lends no view."""
     module = ir.Module.create()
     main = func.FuncOp("main", ([], [content.type]), ip=ir.InsertionPoint(module.body))
     with ir.InsertionPoint(main.add_entry_block()):
         func.ReturnOp([stablehlo.constant(content)])
-    return mlir.to_bytecode(module)
+    return xla.run(xla.compiled(mlir.to_bytecode(module), quickly=True), [])[0]

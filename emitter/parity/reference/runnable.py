@@ -76,7 +76,7 @@ class Runnable:
             mlir.return_instead(flat.block, [*mlir.terminator(flat.block).operands, *words.values()])
             self._keys: list[Any] = list(words)
             self._is_worth_fusing = not unrolled.share_kernels(flat.main)
-            self._weights = xla.on_device(original.hoist_weights(flat.main, _constant))
+            self._weights = xla.on_device(original.hoist_weights(flat.main))
             self._code = flat.bytecode()
 
     def compile(self, shapes: Sequence[tuple[int, ...]], quickly: bool, variant: Variant = "plain") -> Compiled:
@@ -128,10 +128,6 @@ def _refined(module: ir.Module, shapes: Sequence[tuple[int, ...]]) -> ir.Module:
         parameter.set_type(ir.RankedTensorType.get(shape, parameter.type.element_type))
     mlir.update_type(main)
     return xla.refine_polymorphic_shapes(module)
-
-
-def _constant(code: bytes) -> Array:
-    return xla.run(xla.compiled(code, quickly=True), [])[0]
 
 
 def _checked_calls(module: ir.Module, known: Container[str]) -> set[str]:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jax2tflite.emitter.ir import BOOL, F32, I32, Dim, DType, Value, apply, b, constant, dims, ops, rule
+from jax2tflite.emitter.ir import BOOL, F32, I32, Dim, DType, Value, b, constant, dims, ops, rule
 
 EXACT_IN_FLOAT32 = 2**24
 MOST_PAIRS = 1 << 24
@@ -82,18 +82,6 @@ def integer_cumsum(node: ops.Cumsum) -> Value | None:
 
 FOR_DEVICES = (constant_iota, top_k_by_ranking, segments_by_masks, flipped_low_bits, forward_cumsum, integer_cumsum)
 """The rules that every target with a reduced set of kernels needs."""
-
-
-def tree_reduction(node: ops.Reduction) -> Value | None:
-    """Reduce pairwise: each round combines one half of an axis with the other."""
-    x = node.x
-    if not node.repeats or not node.keepdims or not dims.is_static(x.shape[axis] for axis in node.axes):
-        return None
-    for axis in node.axes:
-        while half := (length := x.shape[axis]) // 2:
-            pairs = apply(node.repeats, b.slice_axis(x, axis, 0, half), b.slice_axis(x, axis, half, 2 * half))
-            x = b.concatenate([pairs, b.slice_axis(x, axis, length - 1, length)], axis) if length % 2 else pairs
-    return x
 
 
 def as_numbers(node: ops.Movement, dtype: DType = F32) -> Value:

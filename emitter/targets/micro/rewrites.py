@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from jax2tflite.emitter.ir import BOOL, F32, I32, Rules, Value, b, dims, ops, ranges, rule
+from jax2tflite.emitter.lowering.reduction import pairwise
 from jax2tflite.emitter.passes.driver import is_fast
 from jax2tflite.emitter.passes.legalize import decompositions
 from jax2tflite.emitter.passes.legalize.decompositions import EXACT_IN_FLOAT32
@@ -58,14 +59,13 @@ COMPOUND = Rules(*decompositions.FOR_DEVICES, _integer_position, _fixed_shift, _
 
 @rule
 def _reduction(node: ops.Sum | ops.Max | ops.Min | ops.Product, *, original: Value) -> Value | None:
-    if isinstance(node, ops.Product):
-        return decompositions.tree_reduction(node)
-    if node.dtype != I32:
+    if node.dtype != I32 and not isinstance(node, ops.Product):
         return None
-    terms = dims.product(node.x.shape[axis] for axis in node.axes) if isinstance(node, ops.Sum) else 1
-    if not dims.is_symbolic(terms) and _is_exact_as_float(original.inputs[0], terms):
+    count = dims.product(node.x.shape[axis] for axis in node.axes)
+    terms = count if isinstance(node, ops.Sum) else 1
+    if not (isinstance(node, ops.Product) or dims.is_symbolic(terms)) and _is_exact_as_float(original.inputs[0], terms):
         return b.cast(node.on([b.cast(node.x, F32)]), I32)
-    return decompositions.tree_reduction(node)
+    return pairwise(node.repeats, node.x, node.axes) if node.repeats and not dims.is_symbolic(count) else None
 
 
 @rule

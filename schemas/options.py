@@ -56,7 +56,7 @@ class Options(BaseModel):
     )
     target: TargetName = Field(
         "portable",
-        description="`portable` keeps to what tflite-runtime 2.14 runs; `litert` needs a current LiteRT; "
+        description="`portable` uses only what tflite-runtime 2.14 runs; `litert` needs a current LiteRT; "
         "`gpu` suits its GPU accelerator, `micro` TFLite Micro, and `web` LiteRT.js.",
     )
     cpu_fallback: bool = Field(
@@ -65,7 +65,7 @@ class Options(BaseModel):
     quantize: Literal["none", "float16", "int8_weights", "int4_weights", "int8", "int16x8", "auto"] = Field(
         "none",
         description="How to quantize the model. `int8` and `int16x8` are calibrated on the samples. "
-        "`auto` finds a precision for each layer that keeps to `min_snr`, `min_top1` and `max_kl`.",
+        "`auto` finds a precision for each layer that meets `min_snr`, `min_top1` and `max_kl`.",
     )
     quantize_io: Literal["float", "integer"] = Field(
         "float", description="With `int8` or `int16x8`, the type of the inputs and outputs that are floats in JAX."

@@ -67,7 +67,8 @@ def test_pip_would_take_every_pin():
 
 def test_a_checkout_without_symbolic_links_imports(tmp_path):
     """As git makes one on Windows, where each link is a file that holds its target."""
-    shutil.copytree(ROOT / "schemas", tmp_path / "schemas")
+    for part in ("emitter", "schemas"):
+        shutil.copytree(ROOT / part, tmp_path / part)
     (tmp_path / "jax2tflite").mkdir()
     shutil.copy(ROOT / "jax2tflite/__init__.py", tmp_path / "jax2tflite")
     for part in ("emitter", "schemas", "service"):

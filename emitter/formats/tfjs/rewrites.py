@@ -109,12 +109,6 @@ def _divide(node: ops.Div) -> Value | None:
 
 
 @rule
-def _floor_divide(node: ops.FloorDiv) -> Value | None:
-    """FloorDiv gives an integer, whatever it is given."""
-    return b.floor(node.x / node.y) if node.dtype == F32 else None
-
-
-@rule
 def _matmul(node: ops.MatrixProduct) -> Value | None:
     """The kernel broadcasts a batch only if it is a single matrix."""
 
@@ -151,6 +145,6 @@ def _magnitude(x: Value) -> int:
 
 _STEPS = {
     "decompose ops that tfjs lacks": [_xor, _shift_right, _bitcast, _by_comparing],
-    "decompose ops that differ in tfjs": [_divide, _floor_divide, _matmul, _product],
+    "decompose ops that differ in tfjs": [_divide, _matmul, _product],
     "multiply in halves": [_multiply],
 }

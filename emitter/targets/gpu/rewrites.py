@@ -59,12 +59,6 @@ def _log_softmax(node: ops.LogSoftmax) -> Value:
 
 
 @rule
-def _steep_leak(node: ops.LeakyRelu) -> Value | None:
-    """The accelerator computes max(x, alpha * x), which is wrong for alpha > 1."""
-    return b.minimum(node.x, node.x * node.alpha) if node.alpha > 1 else None
-
-
-@rule
 def _unequal_floats(node: ops.NotEqual) -> Value | None:
     """On the accelerator, NaN is neither equal nor unequal. The TFLite converter would undo a `Not`."""
     if node.x.dtype != F32:
@@ -177,7 +171,7 @@ def _transposed_conv(node: ops.TransposedConv) -> Value | None:
 
 
 MISSING = (
-    *(_log_softmax, _steep_leak, _unequal_floats, _reverse, _strided_booleans, _packed_constant, _integer_pad),
+    *(_log_softmax, _unequal_floats, _reverse, _strided_booleans, _packed_constant, _integer_pad),
     *(_filled_pad, _max_pool_of_anything, _depth_to_space, _groups_apart, _repeated_channels, _transposed_conv),
 )
 

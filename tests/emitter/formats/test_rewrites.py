@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from jax import lax
 
+from jax2tflite.emitter.formats.tfjs import rewrites
+from jax2tflite.emitter.ir import F32, Rules, evaluate, ops, workspace
 from tests.emitter.formats.support import RUNTIMES, check
 from tests.support import rand
 
@@ -110,3 +112,12 @@ def test_any_height_and_width(tmp_path, runtime):
         return {"flat": y.reshape(y.shape[0], -1), "mean": y.mean((1, 2))}
 
     check(tmp_path, runtime, features, {"x": rand(1, 8, 8, 2)}, {"x": rand(2, 7, 13, 2)}, shapes={"x": "b, h, w, 2"})
+
+
+def test_tfjs_gets_no_product_that_broadcasts_a_batch():
+    with workspace():
+        x, y = ops.Input((2, 1, 3, 4), F32), ops.Input((1, 5, 4, 2), F32)
+        product = Rules(rewrites._matmul).first(ops.Matmul(x, y))
+        (got,) = evaluate([product], {x: rand(*x.shape), y: rand(*y.shape)})
+    assert [each.shape[:2] for each in product.inputs] == [(2, 5)] * 2
+    np.testing.assert_allclose(got, rand(*x.shape) @ rand(*y.shape), rtol=1e-5)

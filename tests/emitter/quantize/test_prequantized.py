@@ -117,6 +117,7 @@ def test_fake_quantization_becomes_real_with_the_trained_scales():
     np.testing.assert_array_equal(stored(model, (48, 32)), np.rint(first.T / 0.007))
 
 
+@pytest.mark.slow
 def test_the_tf_back_end_keeps_the_trained_scales_too():
     subject = Subject(lambda x: fake(fake(x, 0.02) @ fake(weight(32, 48), 0.007), 0.03, 5), (rand(16, 32),))
     model, report = subject.model(quantize="int8", quantize_io="integer", backend="tf", parity="report", min_snr=35)

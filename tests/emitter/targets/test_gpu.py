@@ -17,6 +17,7 @@ from tests.support import BACKENDS, check, export, rand
 
 NHWC = ("NHWC", "HWIO", "NHWC")
 PIXELS = np.uint8(np.abs(rand(2, 4, 5, 4)) * 997 % 256)
+PACKED = np.int8(rand(6, 3000) * 20)
 
 
 def what_it_gets_wrong(x, pixels, ids):
@@ -35,6 +36,8 @@ def what_it_gets_wrong(x, pixels, ids):
         "integers": (np.int32([5, 6, 7]) - ids, ids + (2**24 + 1)),
         "ties": (jnp.round(x).argmax(-1), (x - 1e6).argmin(1), jnp.argsort(jnp.round(row))),
         "power": x ** jnp.round(x[::-1]),
+        "multiplier": lax.conv_general_dilated(image, x.reshape(2, 3, 1, 8), (1, 1), "SAME", None, None, NHWC, 4),
+        "packed": row @ (jnp.asarray(PACKED).astype(np.float32) - np.linspace(0, 9, 3000, dtype=np.float32)),
         "update": lax.dynamic_update_slice(row, x[1, 1, :2], (ids[1],)),
     }
 
@@ -43,6 +46,9 @@ def what_it_lacks(x, pixels, ids):
     return {
         "attention": attention(x),
         "scores": jax.nn.log_softmax(x[..., ::-1]),
+        "shuffled": (pixels / 255).reshape(2, 4, 5, 2, 2, 1).transpose(0, 1, 3, 2, 4, 5).reshape(2, 8, 10, 1),
+        "every_other": jnp.concatenate([x > 0, x[::-1] > 1])[::3],
+        "positions": jnp.arange(20_000) + ids[0],
         "tokens": jnp.asarray(WEIGHTS)[ids],
         "scatter": x[0, 0].at[ids].max(x[1, 0, :3]),
         "loop": lax.scan(lambda h, y: (jnp.tanh(h + y),) * 2, 0.0, x[0, :2].ravel()),

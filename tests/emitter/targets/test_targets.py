@@ -102,7 +102,7 @@ def test_common_ops_are_rewritten_for_micro_and_run_there(backend, tflite_micro)
     subject = Subject(for_micro, (rand(2, 4, 6), counts, np.uint8([[0, 127], [128, 255]])))
     _, report = subject.convert(target="micro", backend=backend, parity="report", rtol=1e-5)
     assert report.verdict == "pass", report.summary
-    assert [check.status for check in report.checks if check.runtime == "tflite_micro"] == ["pass"]
+    assert {check.status for check in report.checks if check.runtime == "tflite_micro"} == {"pass"}
 
 
 @pytest.mark.parametrize(("mode", "backend"), [("int8", "tf"), ("int16x8", "direct")])

@@ -84,6 +84,7 @@ BUGS = {
 
 
 @pytest.mark.parametrize(("op", "backend"), [*((op, "direct") for op in BUGS), ("dot_general", "tf"), ("tanh", "tf")])
+@pytest.mark.slow
 def test_a_mutant_is_traced_to_its_line(bench, monkeypatch, op, backend):
     mutate(monkeypatch, op, BUGS[op])
     report = bench.export(network, IMAGE, IDS).convert(options={"backend": backend})

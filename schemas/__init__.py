@@ -35,6 +35,7 @@ from jax2tflite.schemas.report import (
     Origin,
     Report,
     Step,
+    Timing,
 )
 
 VERSION = version("jax2tflite")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
@@ -27,6 +27,9 @@ Cause = Literal[
     "unknown",
     "tie",
     "weights_differ",
+]
+Module = Annotated[
+    str, Field(description="The module's path, such as `Encoder/layer_*/Dense_0`. `*` stands for repeated blocks.")
 ]
 
 
@@ -132,32 +135,59 @@ class Condition(BaseModel):
     signature: str
     op: str = Field(description="`select` for a `where`, and `case` for a `cond` or a `switch`.")
     source: Source
+    module: Module = ""
     never: list[str] = Field(description="`true`, `false`, or branches such as `branch 2`.")
 
 
 class Finding(BaseModel):
-    """Ops of one kind, from one line, that a delegate or runtime does not take."""
+    """Ops of one kind, from one line and module, that a delegate or runtime does not take."""
 
     op: str
     count: int
     source: Source = Source()
+    module: Module = ""
     reason: str = ""
 
 
 class LineCost(BaseModel):
-    source: Source = Field(description="With the name stack of the line's slowest op.")
-    ms: float = Field(description="The line's share of the latency.")
-    peak_bytes: int = Field(description="The peak memory of its results.")
+    """The ops of one source line and module."""
+
+    source: Source = Field(description="With the part of the name stack that the ops share.")
+    module: Module = ""
+    ms: float = Field(description="Their share of the latency.")
+    peak_bytes: int = Field(description="The peak memory of their results.")
     ops: dict[str, int]
 
 
 class Costs(BaseModel):
     peak_bytes: int = Field(description="The peak memory of inputs and computed tensors, without weights.")
-    lines: list[LineCost] = Field(description="The ten slowest, in order, and any others of the five largest.")
+    lines: list[LineCost] = Field(description="The 15 slowest, in order, and any others of the five largest.")
+    other_ms: float = Field(0, description="The share of the latency that `lines` leaves out.")
+
+
+class Timing(BaseModel):
+    """Repeated runs of one sample, on one thread with XNNPACK."""
+
+    fastest_ms: float
+    median_ms: float
+    slowest_ms: float
+    runs: int
+    sample: str
+    sizes: dict[str, int] = Field(description="Of the symbolic dimensions.")
+    shapes: dict[str, list[int]] = Field(description="Of the inputs.")
+
+    @property
+    def conditions(self) -> str:
+        """The spread, and the sizes at which it was measured."""
+        sizes = [f"{name}={size}" for name, size in self.sizes.items()]
+        at = listed(sizes or [f"{name}{shape}" for name, shape in self.shapes.items()], most=4)
+        spread = f"fastest of {self.runs} runs, median {self.median_ms:g}, slowest {self.slowest_ms:g}"
+        return f"{spread}; at {at}" if at else spread
 
 
 class Deployment(BaseModel):
-    latency_ms: dict[str, float] = Field({}, description="By signature: its first sample, on one thread with XNNPACK.")
+    latency_ms: dict[str, float] = Field({}, description="By signature, the fastest run of its `timings`.")
+    timings: dict[str, Timing] = Field({}, description="By signature, on its first sample.")
     costs: dict[str, Costs] = Field({}, description="By signature, if it was converted here and takes 0.1 ms or more.")
     xnnpack_partitions: int | None = Field(None, description="Of the first signature's main graph.")
     outside_xnnpack: list[Finding] = []
@@ -201,20 +231,27 @@ class Report(BaseModel):
             self.summary += f" Bound as weights: {listed([f'`{name}`' for name in names])}."
 
     def worst_outputs(self) -> list[tuple[Check, Comparison]]:
-        """Each output once, with the measured check in which it came nearest to failing. The worst comes first.
+        """Each output with the sample on which it came nearest to failing, and with any probe on which it failed worst.
 
-        Different checks may be the worst by different measures, so each measure is the worst of them all.
+        The worst comes first. Different samples may be the worst by different measures, so each measure is the worst of
+        them all. A probe's inputs may be extreme, so its figures are never mixed with those of the samples.
         """
         found = [(check, output) for check in self.checks if check.is_measured for output in check.outputs]
         found.sort(key=lambda pair: pair[1].snr or 0)  # decides for a quantized model
         found.sort(key=lambda pair: (pair[1].passed, -(pair[1].passing_rtol or float(not pair[1].passed))))
-        groups: dict[tuple[str, str], tuple[Check, list[Comparison]]] = {}
+        groups: dict[tuple[str, str, bool], tuple[Check, list[Comparison]]] = {}
         for check, output in found:
-            groups.setdefault((check.signature, output.name), (check, []))[1].append(output)
+            if check.origin != "probe":
+                groups.setdefault((check.signature, output.name, False), (check, []))[1].append(output)
+            elif not output.passed:
+                groups.setdefault((check.signature, output.name, True), (check, [output]))
         return [(check, _worst_of(outputs)) for check, outputs in groups.values()]
 
     def label(self, check: Check, output: Comparison) -> str:
-        return f"{check.signature}: {output.name}" if len(self.functions) > 1 else output.name
+        name = f"{check.signature}: {output.name}" if len(self.functions) > 1 else output.name
+        if check.origin == "probe":
+            return f"{name}, on the probe with {check.sample}"
+        return f"{name}, on the samples" if any(x.origin == "probe" and x.is_measured for x in self.checks) else name
 
 
 def _worst_of(outputs: Sequence[Comparison]) -> Comparison:

@@ -57,6 +57,9 @@ class Origin(Protocol):
     @property
     def source(self) -> Source: ...
 
+    @property
+    def module(self) -> tuple[str, ...]: ...
+
 
 @dataclasses.dataclass
 class Workspace:

@@ -1,4 +1,4 @@
-"""Attributes a model's latency and memory to the source lines of the function.
+"""Attributes a model's latency and memory to the source lines and modules of the function.
 
 XNNPACK does not profile the operators that it takes over, so one operator of each kind and shape is timed in isolation.
 """
@@ -14,15 +14,16 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from jax2tflite.emitter.ir import Array
+from jax2tflite.emitter.parity import attribution
 from jax2tflite.emitter.parity.tracing import Call
 from jax2tflite.emitter.runtimes import Binding, Interpreter
 from jax2tflite.emitter.tflite import ModelFile, Operator, is_resizable, shape_of, size_of, type_of
 from jax2tflite.emitter.tflite.excerpts import Excerpts
 from jax2tflite.emitter.tflite.uses import called_fields
 from jax2tflite.files.scratch import scratch_folder
-from jax2tflite.schemas import Costs, LineCost, Source
+from jax2tflite.schemas import Costs, LineCost
 
-_SECONDS_PER_OP, _MOST_LINES = 0.002, 10
+_SECONDS_PER_OP, _MOST_LINES, _MOST_BY_MEMORY = 0.002, 15, 5
 _FEW_ELEMENTS = 1 << 20
 """Up to this many integers or booleans keep their values when an operator is timed. Other operands are ones."""
 _WORTH_ENTERING = 0.05
@@ -31,12 +32,20 @@ _WORTH_ENTERING = 0.05
 Shapes = Sequence[Sequence[int]]
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class _Line:
-    source: Source
     seconds: float = 0
     peak_bytes: int = 0
-    ops: Counter[str] = dataclasses.field(default_factory=Counter)
+    ops: list[Operator] = dataclasses.field(default_factory=list)
+
+    def cost(self) -> LineCost:
+        source, module = attribution.merged([op.origin for op in self.ops])
+        ms, ops = milliseconds(self.seconds), dict(Counter(op.name for op in self.ops))
+        return LineCost(source=source, module=module, ms=ms, peak_bytes=self.peak_bytes, ops=ops)
+
+
+def milliseconds(seconds: float) -> float:
+    return float(f"{1000 * seconds:.3g}")
 
 
 def measure(model: ModelFile, interpreter: Interpreter, call: Call, seconds: float) -> Costs:
@@ -44,15 +53,10 @@ def measure(model: ModelFile, interpreter: Interpreter, call: Call, seconds: flo
     survey = _Survey(model, interpreter, seconds)
     peak, lines = survey.apportion(call, seconds), list(survey.lines.values())
     slowest = sorted(lines, key=lambda x: -x.seconds)
-    largest = sorted(lines, key=lambda x: -x.peak_bytes)[: _MOST_LINES // 2]
+    largest = sorted(lines, key=lambda x: -x.peak_bytes)[:_MOST_BY_MEMORY]
     listed = [x for i, x in enumerate(slowest) if i < _MOST_LINES or x in largest]
-    return Costs(
-        peak_bytes=peak,
-        lines=[
-            LineCost(source=x.source, ms=float(f"{1000 * x.seconds:.3g}"), peak_bytes=x.peak_bytes, ops=dict(x.ops))
-            for x in listed
-        ],
-    )
+    other_ms = milliseconds(sum(x.seconds for x in lines if x not in listed))
+    return Costs(peak_bytes=peak, lines=[x.cost() for x in listed], other_ms=other_ms)
 
 
 class _Survey:
@@ -70,8 +74,8 @@ class _Survey:
         shapes, values = self._observed(call, ops)
         times, inner = self._times(ops, weights, shapes, values), {}
         scale = seconds / (sum(times) or 1)
-        for op, time in sorted(zip(ops, times), key=lambda pair: -pair[1]):  # a line is named after its slowest op
-            self._line(op).ops[op.name] += 1
+        for op, time in sorted(zip(ops, times), key=lambda pair: -pair[1]):  # a line lists its slowest op first
+            self._line(op).ops.append(op)
             if time * scale > _WORTH_ENTERING * self._seconds and (region := self._region(op, values)):
                 inner[op] = self.apportion(region, time * scale)
             else:
@@ -79,8 +83,7 @@ class _Survey:
         return self._peak(call, ops, shapes, inner)
 
     def _line(self, op: Operator) -> _Line:
-        source = op.source
-        return self.lines.setdefault((source.file, source.line) if source.file else source.name, _Line(source))
+        return self.lines.setdefault(attribution.place_of(op.origin), _Line())
 
     def _observed(self, call: Call, ops: Sequence[Operator]) -> tuple[Shapes, dict[int, Array]]:
         """The shape of each tensor, and the values of those that may decide how much work an operator does."""

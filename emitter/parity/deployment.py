@@ -1,18 +1,22 @@
 """The report's deployment section: latency, XNNPACK's coverage, and the ops that other targets would not run."""
 
 import contextlib
-from collections import Counter
-from collections.abc import Mapping, Sequence
+import dataclasses
+import statistics
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
 
 from jax2tflite.emitter.ir import reachable
-from jax2tflite.emitter.parity import costs
+from jax2tflite.emitter.parity import attribution, costs
 from jax2tflite.emitter.parity.cases import Cases
 from jax2tflite.emitter.parity.tracing import Call
 from jax2tflite.emitter.runtimes import Interpreter, RunFailed, RuntimeMissing, bind
+from jax2tflite.emitter.runtimes.interpreter import Run
 from jax2tflite.emitter.tflite import Misfits, ModelFile, Operator, operators
-from jax2tflite.schemas import Deployment, Finding, Source
+from jax2tflite.schemas import Deployment, Finding, Timing
 
-_TIMING_SECONDS = 0.02
+_RUNS, _LEAST_SECONDS, _MOST_SECONDS = 5, 0.02, 1
+"""A model is timed for about this many runs, within these bounds on their total time."""
 _WORTH_A_BREAKDOWN = 1e-4
 
 
@@ -26,8 +30,8 @@ def survey(
     facts = Deployment.model_validate({field: _counted(ops) for field, ops in obstacles.items()})
     with contextlib.suppress(RunFailed, RuntimeMissing):
         for cases in signatures:
-            run = interpreter.timed(cases.entry, cases.ordinary[0].sample.inputs, _TIMING_SECONDS)
-            facts.latency_ms[cases.entry.name] = float(f"{1000 * run.seconds:.3g}")
+            run, timing = _timed(interpreter, cases)
+            facts.latency_ms[cases.entry.name], facts.timings[cases.entry.name] = timing.fastest_ms, timing
             if (binding := bind(interpreter.model, cases.entry)).subgraph == 0:
                 facts.xnnpack_partitions = len(run.partitions)
                 facts.outside_xnnpack = _counted((op, "") for op in _left_out(model, run.partitions))
@@ -36,6 +40,25 @@ def survey(
                     call = Call(binding, cases.ordinary[0].sample.inputs)
                     facts.costs[cases.entry.name] = costs.measure(model, interpreter, call, run.seconds)
     return facts
+
+
+def _timed(interpreter: Interpreter, cases: Cases) -> tuple[Run, Timing]:
+    """Times the first sample. The warm-up run counts only for a model so slow that there would be no spread."""
+    sample = cases.ordinary[0].sample
+    warm_up = interpreter.timed(cases.entry, sample.inputs, 0)
+    seconds = min(max(_RUNS * warm_up.seconds, _LEAST_SECONDS), _MOST_SECONDS)
+    run = interpreter.timed(cases.entry, sample.inputs, seconds)
+    if len(run.times) == 1:
+        run = dataclasses.replace(run, times=warm_up.times + run.times)
+    return run, Timing(
+        fastest_ms=costs.milliseconds(run.seconds),
+        median_ms=costs.milliseconds(statistics.median(run.times)),
+        slowest_ms=costs.milliseconds(max(run.times)),
+        runs=len(run.times),
+        sample=sample.name,
+        sizes=dict(sample.sizes),
+        shapes={name: list(array.shape) for name, array in sample.inputs.items()},
+    )
 
 
 def _left_out(model: ModelFile, partitions: Sequence[tuple[list[int], list[int]]]) -> list[Operator]:
@@ -52,11 +75,12 @@ def _left_out(model: ModelFile, partitions: Sequence[tuple[list[int], list[int]]
 
 
 def _counted(found: Misfits) -> list[Finding]:
-    """Groups the ops by source line, the most frequent first. Each group has the name stack of its first op."""
-    counts: Counter[tuple[str, str | None, int | None, str]] = Counter()
-    sources: dict[tuple[str, str | None, int | None, str], Source] = {}
+    """Groups the ops by source line and module, the most frequent first."""
+    groups = defaultdict[tuple[str, str, Hashable], list[Operator]](list)
     for op, reason in found:
-        source = op.source
-        counts[key := (op.name, source.file, source.line, reason)] += 1
-        sources.setdefault(key, source)
-    return [Finding(op=key[0], count=n, source=sources[key], reason=key[3]) for key, n in counts.most_common()]
+        groups[op.name, reason, attribution.place_of(op.origin)].append(op)
+    findings = []
+    for (name, reason, _), ops in groups.items():
+        source, module = attribution.merged([op.origin for op in ops])
+        findings.append(Finding(op=name, count=len(ops), source=source, module=module, reason=reason))
+    return sorted(findings, key=lambda finding: -finding.count)

@@ -140,11 +140,12 @@ def tie(sample: str, place: str | None) -> str:
 
 
 def untried(conditions: Sequence[Condition]) -> list[str]:
-    places = [
-        f"{each.source.file}:{each.source.line} (never {' or '.join(each.never)})"
-        for each in conditions
-        if each.source.file
-    ]
+    """One note, which names each line once, with the modules and the branches that are untested there."""
+    lines: dict[str, dict[str, None]] = {}
+    for each in (each for each in conditions if each.source.file):
+        clause = f"never {' or '.join(each.never)}{f' in {each.module}' if each.module else ''}"
+        lines.setdefault(f"{each.source.file}:{each.source.line}", {})[clause] = None
+    places = [f"{line} ({listed(list(clauses), '; ', most=5)})" for line, clauses in lines.items()]
     return [f"These conditions have untested branches, so send samples for them: {listed(places)}."] if places else []
 
 

@@ -29,10 +29,15 @@ _TIMED_OUT = "Timeout ("
 @dataclasses.dataclass(frozen=True)
 class Run:
     outputs: dict[str, Array]
-    seconds: float
+    times: list[float]
+    """The seconds of each repetition."""
     partitions: list[tuple[list[int], list[int]]]
     """The input and output tensors of each part of the first subgraph that XNNPACK took."""
     shapes: list[list[int]]
+
+    @property
+    def seconds(self) -> float:
+        return min(self.times)
 
 
 class Worker:
@@ -102,7 +107,7 @@ class Worker:
             ones=list(ones),
             shapes=shapes,
         )
-        return Run(dict(zip(binding.outputs, outputs)), answer["seconds"], answer["partitions"], answer["shapes"])
+        return Run(dict(zip(binding.outputs, outputs)), answer["times"], answer["partitions"], answer["shapes"])
 
     def exchange(self, arrays: Sequence[Array], **request: Any) -> tuple[list[Array], Any]:
         """Like `request`, but sends and receives arrays too."""
@@ -183,7 +188,7 @@ class Interpreter:
         return self.timed(entry, inputs, 0).outputs
 
     def timed(self, entry: Entry, inputs: Mapping[str, Array], seconds: float) -> Run:
-        """Repeats the run for `seconds`, and reports the shortest time."""
+        """Repeats the run for `seconds`."""
         has_uint16_scalar = any(x.dtype == np.uint16 and not x.ndim for x in inputs.values())
         if self.worker.package == "tflite_runtime" and has_uint16_scalar:
             raise RunFailed("inconclusive", "takes a uint16 scalar, which this runtime's Python API cannot pass")

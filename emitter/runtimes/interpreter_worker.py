@@ -8,6 +8,9 @@ from typing import Any
 import numpy as np
 
 _MOST_REPEATS = 20
+# A model runs on the calling thread, whose CPU time does not grow while it waits for a core on a busy machine.
+# Some systems count CPU time in ticks of many milliseconds, and there only the wall clock is of use.
+_clock = time.thread_time if time.thread_time() < time.thread_time() < time.thread_time() else time.perf_counter
 
 
 class _Model:
@@ -48,9 +51,9 @@ class _Model:
         return np.asarray((array.astype(np.float32) - zero) * scale) if scale and array.dtype.kind in "iu" else array
 
     def invoke(self, subgraph: int) -> float:
-        started = time.perf_counter()
+        started = _clock()
         self.wrapper.Invoke(subgraph)
-        return time.perf_counter() - started
+        return _clock() - started
 
     def partitions(self) -> list[list[list[int]]]:
         """The inputs and the outputs of each part of the first subgraph that a delegate took."""
@@ -67,7 +70,7 @@ class _Model:
             times.append(self.invoke(subgraph))
         outputs = [self.read(subgraph, index) for index in request["outputs"]]
         shapes = [self.wrapper.TensorSize(index, subgraph).tolist() for index in range(request["shapes"])]
-        return outputs, {"seconds": min(times), "partitions": self.partitions(), "shapes": shapes}
+        return outputs, {"times": times, "partitions": self.partitions(), "shapes": shapes}
 
 
 class _CompiledModel:

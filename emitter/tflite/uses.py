@@ -10,6 +10,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 from jax2tflite.emitter.ir import Array
 from jax2tflite.emitter.ir.content import as_array
+from jax2tflite.emitter.ir.value import Origin
 from jax2tflite.emitter.tflite.kernels import BUILTIN_NAMES, Kernel, kernel_named
 from jax2tflite.emitter.tflite.model_file import ModelFile
 from jax2tflite.emitter.tflite.tensors import shape_of, type_code, type_of
@@ -54,15 +55,19 @@ class Operator:
 
     @property
     def source(self) -> Source:
-        """The user's line that asked for its result or, if the converter lost that, for an operand.
+        return origin.source if (origin := self.origin) else Source()
+
+    @property
+    def origin(self) -> Origin | None:
+        """The artifact's op that asked for its result or, if the converter lost that, for an operand.
 
         The cast of an input has neither, and takes that of its first reader.
         """
         values = (self.model.values.get((self.subgraph, i)) for i in (*self.raw.outputs, *self.raw.inputs))
         if origin := next((value.origin for value in values if value and value.origin), None):
-            return origin.source
+            return origin
         readers = (x for x in self.model.subgraphs[self.subgraph].operators if set(x.inputs) & set(self.raw.outputs))
-        return next((Operator(self.model, self.subgraph, raw).source for raw in readers), Source())
+        return next((Operator(self.model, self.subgraph, raw).origin for raw in readers), None)
 
 
 Misfits = Iterable[tuple[Operator, str]]

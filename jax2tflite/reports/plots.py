@@ -40,7 +40,8 @@ def output_rows(report: Report) -> list[Row]:
     """A row for each of the worst outputs, with a dot for each check that counts."""
     rows = []
     for worst_check, worst in report.worst_outputs()[:MOST_ROWS]:
-        checks = (check for check in report.checks if check.is_measured and check.signature == worst_check.signature)
+        row = worst_check.signature, worst_check.origin == "probe"
+        checks = (x for x in report.checks if x.is_measured and (x.signature, x.origin == "probe") == row)
         dots = [
             Dot(percent(error := _error(output)), output.passed, f"{check.sample} on {check.runtime}: {error:.3g}")
             for check in checks

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from jax2tflite.schemas.inspection import Inspection, Tensor
-from jax2tflite.schemas.report import Comparison, Report
+from jax2tflite.schemas.report import Comparison, Deployment, Report
 
 _LISTED = 8
 
@@ -26,17 +26,25 @@ def evidence(report: Report) -> str:
     lines += [f"Note: {note}" for note in report.notes]
     if model := report.model:
         facts = [f"{sum(model.ops.values()):,} ops", f"runtime {model.oldest_runtime} or later"]
-        if deployment := report.deployment:
-            if deployment.xnnpack_partitions is not None:
-                facts.append(f"{sum(each.count for each in deployment.outside_xnnpack):,} outside XNNPACK")
-            facts += [f"{latency:g} ms on one thread" for latency in list(deployment.latency_ms.values())[:1]]
+        if (deployment := report.deployment) and deployment.xnnpack_partitions is not None:
+            facts.append(f"{sum(each.count for each in deployment.outside_xnnpack):,} outside XNNPACK")
         lines.append(f"Model: {', '.join(facts)}.")
-        for costs in list(deployment.costs.values())[:1] if deployment else ():
-            lines.append(f"Its tensors hold up to {costs.peak_bytes / 1e6:.3g} MB. The slowest lines:")
-            lines += [f"  {x.ms:8g} ms  {x.peak_bytes / 1e6:8.3g} MB  {x.source}" for x in costs.lines[:3]]
+        lines += _costs(deployment) if deployment else ()
     return printable(
         "".join(f"{line}\n" for line in (*lines, *_signatures(report), *_for_devices(report), *_chat(report)))
     )
+
+
+def _costs(deployment: Deployment) -> Iterator[str]:
+    for signature, latency in list(deployment.latency_ms.items())[:_LISTED]:
+        of = f" of {signature}" if len(deployment.latency_ms) > 1 else ""
+        timing = deployment.timings.get(signature)
+        yield f"Latency{of}: {latency:g} ms on one thread{f' ({timing.conditions})' if timing else ''}."
+        if costs := deployment.costs.get(signature):
+            yield f"Its tensors hold up to {costs.peak_bytes / 1e6:.3g} MB. The slowest parts:"
+            for x in costs.lines[:3]:
+                place = x.source.model_copy(update={"name": x.module or x.source.name})
+                yield f"  {x.ms:8g} ms  {x.peak_bytes / 1e6:8.3g} MB  {place}"
 
 
 def _signatures(report: Report) -> Iterator[str]:

@@ -88,6 +88,19 @@ def test_each_measure_is_shown_at_its_own_worst(page):
     assert "error 0.125, passes at rtol 0.0003, cosine 0.5" in evidence(report)
 
 
+def test_a_failing_probe_has_a_row_of_its_own(page):
+    report = report_of(measured(max_abs_error=1), measured(max_abs_error=4850), measured(max_abs_error=9e9))
+    for check, name, rtol in zip(report.checks[1:], ("large numbers", "other numbers"), (0.5, 0.1)):
+        check.sample, check.origin, check.status = name, "probe", "fail"
+        check.outputs[0].passed, check.outputs[0].passing_rtol = False, rtol
+    page.set_content(report_html(report))
+    expect(page.locator("#outputs td code")).to_have_text(["y, on the probe with large numbers", "y, on the samples"])
+    expect(page.locator("td[data-heading='Largest error']")).to_have_text(["4.85e+03", "1"])
+    assert re.search(
+        r"FAIL  y, on the probe with large numbers .* 4850, .*\n  ok .* samples .* error 1\n", evidence(report)
+    )
+
+
 def test_the_samples_that_fail_come_first():
     report = report_of(measured(), measured(), measured())
     report.checks[2].status = "fail"

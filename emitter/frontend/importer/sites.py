@@ -1,6 +1,7 @@
 """Where an op stands: in the module, and in the user's source."""
 
 import dataclasses
+import itertools
 import re
 from collections.abc import Iterator
 from functools import cached_property
@@ -15,6 +16,12 @@ Index = tuple[int, ...]
 """An op's position in its block, after the position and region of each op that it is nested in or called by."""
 Place = tuple[Index, int]
 """A value: the index of its op and its number among that op's results, or those of a region and of its argument."""
+
+# The parts of a name stack that JAX adds itself: for calls, transformations, control flow and einsum.
+_NOT_A_MODULE = re.compile(
+    r"p?jit\(.*|\w+\(\)|while|body|cond|body_pred|scan|branch_\d+_fun|closed_call|checkpoint|remat\w*|.*->.*|"
+)
+_MOST_FUNCTIONS = 3
 
 
 @dataclasses.dataclass(eq=False)
@@ -32,7 +39,7 @@ class Site:
     @cached_property
     def frame(self) -> Frame | None:
         """The innermost line of the user's own, or failing that of a library."""
-        frames = list(_frames(self.location))
+        frames = [frame for _, frame in _frames(self.location)]
         own = (frame for frame in frames if _is_own(frame[0]))
         return next(own, frames[0] if frames else None)
 
@@ -51,18 +58,37 @@ class Site:
             return Source(file=file, line=line, name=name or outer.name)
         return Source(file=file, line=line, name=f"{outer.name}/{name}".rstrip("/"))
 
+    @cached_property
+    def module(self) -> tuple[str, ...]:
+        """The path of the module that made the op: its named scopes, or else the library's classes or functions."""
+        scopes = tuple(name for name in self.source.name.split("/")[:-1] if not _NOT_A_MODULE.fullmatch(name))
+        classes = tuple(name.split(".")[-2] for name in self._library_calls if name.endswith(".__call__"))
+        return scopes or classes or self._library_calls[:_MOST_FUNCTIONS]
+
+    @cached_property
+    def _library_calls(self) -> tuple[str, ...]:
+        """The functions between the user's line and the op, outermost first."""
+        inside = itertools.takewhile(lambda each: not _is_own(each[1][0]), _frames(self.location))
+        names = tuple(name for name, _ in inside if name)[::-1]
+        if not (self.call and self.first_call and self.frame in (None, self.first_call.frame)):
+            return names
+        borrowed = self.first_call._library_calls
+        return self.call._library_calls + (names[len(borrowed) :] if names[: len(borrowed)] == borrowed else names)
+
 
 def _is_own(file: str | None) -> bool:
     return file is not None and not re.search(r"[/\\](site|dist)-packages[/\\]", file)
 
 
-def _frames(location: Any) -> Iterator[Frame]:
-    pending = [location]
+def _frames(location: Any) -> Iterator[tuple[str, Frame]]:
+    """Each frame with its function's name, innermost first."""
+    pending, function = [location], ""
     while pending:
         each = pending.pop()
         if isinstance(each, ir.FileLineColLoc):
-            yield each.filename, each.start_line
+            yield function, (each.filename, each.start_line)
         elif isinstance(each, ir.NameLoc):
+            function = each.name_str
             pending.append(each.child_loc)
         elif isinstance(each, ir.CallSiteLoc):
             pending += [each.caller, each.callee]

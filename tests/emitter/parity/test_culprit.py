@@ -200,7 +200,7 @@ def test_a_bug_in_a_model_of_another_converter_is_traced_into_its_loop(bench, mo
 def test_the_failing_inputs_fail_again_as_a_sample(bench, monkeypatch):
     mutate(monkeypatch, "tanh", slightly_off)
     first = bench.export(lambda file: jnp.tanh(file), rand(5)).convert()
-    [(worst, _)] = first.worst_outputs()
+    [worst] = [check for check, _ in first.worst_outputs() if check.origin != "probe"]
     again = bench.convert(samples=[bench.file(bench.failing.read_bytes())])
     assert (again.checks[0].origin, again.checks[0].outputs) == ("user", worst.outputs)
 

@@ -9,6 +9,7 @@ from ai_edge_litert import schema_py_generated as schema
 from jax import lax
 
 from jax2tflite.emitter.runtimes import OLD_RUNTIME
+from jax2tflite.reports.text import evidence
 from jax2tflite.schemas.limits import Limits
 from jax2tflite.schemas.problem import InvalidModel
 from jax2tflite.schemas.report import Report
@@ -129,6 +130,72 @@ def test_time_and_memory_by_line(bench, shapes):
     product = 8 * 256 * 256 * 4
     assert 2 * product <= lines[2].peak_bytes <= costs.peak_bytes < 2.1 * product and lines[3].peak_bytes < product / 10
     assert sum(each.ms for each in costs.lines) == pytest.approx(deployment.latency_ms["serving_default"], rel=0.02)
+
+
+LIBRARY = """
+import jax, jax.numpy as jnp
+
+def block(x, up, down):
+    with jax.named_scope("up"):
+        wide = jnp.tanh(x @ up)
+        wide = jnp.where(wide > 2, 0, wide)
+    with jax.named_scope("down"):
+        x = jnp.tanh(wide @ down)
+        return jnp.where(x < 2, x, 1)
+
+def scoped(x, ups, downs):
+    for i in range(2):
+        with jax.named_scope(f"layer_{i}"):
+            x = block(x, ups[i], downs[i])
+    with jax.named_scope("scanned"):
+        return jax.lax.scan(lambda x, weights: (block(x, *weights), None), x, (ups, downs))[0]
+
+class Linear:
+    def __call__(self, x, weights):
+        return x @ weights
+
+class Sort:
+    def __call__(self, x):
+        return jnp.sort(x)
+
+class Network:
+    def __call__(self, x, ups, downs):
+        return Sort()(Linear()(x, ups[0]))
+"""
+
+
+def from_a_library(bench, name):
+    """The report on a model that is written in an installed package, and called from one line here."""
+    library, ups, downs = {}, rand(12, 128, 256) / 12, rand(12, 256, 128) / 16
+    exec(compile(LIBRARY, "/env/site-packages/library.py", "exec"), library)
+    model = eval(name, library)
+    return bench.export(lambda x: model(x, ups, downs), rand(64, 128), shapes=["b, 128"]).convert(
+        samples=[bench.npz(x=rand(64, 128))]
+    )
+
+
+def test_a_library_model_is_broken_down_by_module(bench):
+    report = from_a_library(bench, "scoped")
+    lines = {each.module: each for each in report.deployment.costs["serving_default"].lines}
+    assert {each.source.file for each in lines.values()} == {__file__}
+    assert lines.keys() >= {"layer_*/up", "layer_*/down", "scanned/up", "scanned/down"}
+    assert (lines["layer_*/up"].ops["TANH"], lines["layer_*/up"].source.name) == (2, "jit(<lambda>)")
+    [note] = [note for note in report.notes if "untested" in note]
+    assert note.count(__file__) == 1
+    assert "never true in scanned/up; never false in scanned/down" in note
+
+
+def test_without_scopes_the_modules_are_the_classes_and_latency_has_its_spread_and_sizes(bench):
+    report = from_a_library(bench, "Network()")
+    assert {each.module for each in report.deployment.costs["serving_default"].lines} == {
+        "Network/Linear",
+        "Network/Sort",
+    }
+    assert {each.module for each in report.deployment.outside_xnnpack if each.op == "TOPK_V2"} == {"Network/Sort"}
+    timing = report.deployment.timings["serving_default"]
+    assert report.deployment.latency_ms["serving_default"] == timing.fastest_ms <= timing.median_ms <= timing.slowest_ms
+    assert (timing.sizes, timing.shapes, timing.runs > 1) == ({"b": 64}, {"x": [64, 128]}, True)
+    assert f"slowest {timing.slowest_ms:g}; at b=64" in evidence(report)
 
 
 def test_what_a_deployer_needs(bench):

@@ -34,6 +34,8 @@ class FormatDeclaration(Declaration, frozen=True):
 class TargetDeclaration(Declaration, frozen=True):
     keeps_nan: bool = False
     """Whether its models match JAX on NaN and infinity without `numerics=strict`."""
+    has_fast_floats: bool = True
+    """Whether a float op costs it less than one in int16."""
     needs_gpu: bool = False
     """Whether its parity check needs access to the GPU."""
 

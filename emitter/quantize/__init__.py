@@ -1,8 +1,9 @@
 """Post-training quantization, for either back end.
 
 `calibration` runs a float model on samples, or on `stand_ins`, for the rewrites in `passes/quantize/`. On the model
-that the back end then emits, `plan` chooses a method for each operator, with `scales` for those on integers and
-`search` for `auto`. `building` applies the plan, with weights from `rounding`. `losses` measures each layer's error.
+that the back end then emits, `plan` chooses a method for each operator, with `scales` and `widths` for those on
+integers and `search` for `auto`. `building` applies the plan, with weights from `rounding`.
+`losses` measures each layer's error.
 """
 
 import dataclasses  # noqa: I001
@@ -12,13 +13,13 @@ from functools import partial
 from jax2tflite.emitter import compiler
 from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.ir import Program, Value
-from jax2tflite.emitter.passes.quantize import passes, track_values
+from jax2tflite.emitter.passes.quantize import passes, track_values, whole_integer
 from jax2tflite.emitter.passes.quantize.statistics import Moments, Statistics
-from jax2tflite.emitter.quantize import calibration, holding_out, integers, losses, names, scales, search, stand_ins
-from jax2tflite.emitter.quantize import state, summary
+from jax2tflite.emitter.quantize import calibration, holding_out, losses, names, scales, search, stand_ins
+from jax2tflite.emitter.quantize import state, summary, widths
 from jax2tflite.emitter.quantize.building import build
 from jax2tflite.emitter.quantize.calibration import Inputs, Progress, Samples
-from jax2tflite.emitter.quantize.graph import Graph, Place, data_of
+from jax2tflite.emitter.quantize.graph import Graph, data_of
 from jax2tflite.emitter.quantize.plan import Method, Planner
 from jax2tflite.emitter.quantize.prequantized import convert_fake_quantization, with_integer_weights
 from jax2tflite.emitter.quantize.rounding import Rounder
@@ -47,6 +48,7 @@ class Quantizer:
         self._samples: Samples = samples if options.uses_samples else {}
         self._held_out: Samples = {}
         self._moments: dict[Value, list[Moments]] = {}
+        self._avoids_float = options.is_calibrated and whole_integer.is_worth_it([x.program for x in entries], options)
         self.passes = passes(self._calibrate) if options.quantize != "none" else []
 
     def _prepared(self, model: ModelFile, programs: Sequence[Program]) -> tuple[Graph, state.Streams, Samples]:
@@ -66,7 +68,7 @@ class Quantizer:
         model = compiler.emit(entries, programs, options)
         self._samples, self._held_out = holding_out.split(self._samples, model if options.quantize == "auto" else None)
         graph, streams, samples = self._prepared(model, programs)
-        plan = Planner(graph, options, streams.unknown_ranges).plan({})
+        plan = Planner(graph, options, streams.unknown_ranges, avoids_float=self._avoids_float).plan({})
         layers = [op for place, op in graph.layers.items() if plan[place].method is not Method.FLOAT]
         if any(samples.values()):
             measured = calibration.moments_of(graph, layers, samples, lambda text: tell(f"weights, {text}"))
@@ -88,17 +90,21 @@ class Quantizer:
         overrides, labels = names.overrides_of(graph, options), names.labels_of(graph)
         moments = {place: self._moments.get(graph.weights_value(op), []) for place, op in graph.layers.items()}
         low_snr = {place for place, each in moments.items() if any(x.has_low_snr for x in each)}
-        planner = Planner(graph, options, streams.unknown_ranges, low_snr)
+        planner = Planner(graph, options, streams.unknown_ranges, low_snr, self._avoids_float)
         rounder = Rounder(graph, moments if any(samples.values()) else {}, lambda text: tell(f"rounding, {text}"))
-        plan, chosen, tried = planner.plan(overrides), dict[Place, scales.Scale](), list[Candidate]()
+        plan, tried = planner.plan(overrides), list[Candidate]()
         if options.is_calibrated:
-            places = scales.rounded_places(graph, plan, options.quantize_io == "integer")
+            places = scales.rounded_places(planner, plan)
             distributions = calibration.distributions_of(graph, places, samples, lambda text: tell(f"ranges, {text}"))
-            plan, chosen = scales.Scaler(planner, distributions, streams.pairs).settle(overrides)
-            rounder.least_scales = integers.least_scales(graph, plan, chosen)
-        elif options.quantize == "auto":
-            plan, tried = search.Search(planner, rounder, samples, self._held_out, self._entries, tell).run(overrides)
-        result = build(model, plan, rounder, options, chosen)
+            scaler = scales.Scaler(planner, distributions, streams.pairs)
+            result, plan, _ = widths.narrowest(
+                scaler, rounder, overrides, samples, lambda text: tell(f"widths, {text}")
+            )
+        else:
+            if options.quantize == "auto":
+                searcher = search.Search(planner, rounder, samples, self._held_out, self._entries, tell)
+                plan, tried = searcher.run(overrides)
+            result = build(model, plan, rounder, options, {})
         facts = Quantization(
             mode=options.quantize,
             weight_bytes=summary.bytes_by_type(result),

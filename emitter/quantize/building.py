@@ -8,18 +8,23 @@ from jax2tflite.emitter.quantize.editing import copy_of, drop_unused_buffers
 from jax2tflite.emitter.quantize.graph import Graph, Place
 from jax2tflite.emitter.quantize.plan import Method, Plan
 from jax2tflite.emitter.quantize.rounding import Rounder
-from jax2tflite.emitter.quantize.scales import Scale
+from jax2tflite.emitter.quantize.scales import Scales
 from jax2tflite.emitter.tflite import ModelFile, operators, text_of
 from jax2tflite.schemas import Options
 
 
 def build(
-    original: ModelFile, plan: Plan, rounder: Rounder, options: Options, scales: Mapping[Place, Scale]
+    original: ModelFile,
+    plan: Plan,
+    rounder: Rounder,
+    options: Options,
+    scales: Scales,
+    port_types: Mapping[Place, str] = {},
 ) -> ModelFile:
     """The original stays as it is, and its tensors keep their indices in the new model."""
     graph = Graph(model := copy_of(original))
     if options.is_calibrated:
-        integers.convert(graph, plan, scales, rounder, at_ports=options.quantize_io == "integer")
+        integers.convert(graph, plan, scales, rounder, port_types)
     widened: dict[Hashable, int] = {}
     for place, op in graph.layers.items():
         match plan[place].method:

@@ -9,57 +9,60 @@ from jax2tflite.emitter.quantize.editing import Editor, scaled_by
 from jax2tflite.emitter.quantize.graph import MOVES, Graph, Place, bias_of, bias_position, data_of, is_plain_layer
 from jax2tflite.emitter.quantize.plan import Method, Plan
 from jax2tflite.emitter.quantize.rounding import Rounded, Rounder
-from jax2tflite.emitter.quantize.scales import Scale, fixed_scale
+from jax2tflite.emitter.quantize.scales import Form, Scale, Scales, fixed_scale
 from jax2tflite.emitter.quantize.weights import corrected_bias
 from jax2tflite.emitter.tflite import ModelFile, Operator, elements, new_operator, type_code, type_of
 
 
-def least_scales(graph: Graph, plan: Plan, scales: Mapping[Place, Scale]) -> dict[int, Array]:
+def least_scales(graph: Graph, plan: Plan, scales: Scales) -> dict[int, Array]:
     """A bias is counted in units of the input's scale times the weights'. Where weights are near zero, as in a channel
     that training has switched off, it would overflow. Such a channel gets a coarser scale."""
     found: dict[int, Array] = {}
     for place, op in graph.layers.items():
         if plan[place].method is Method.INTEGER and is_plain_layer(op) and (bias := bias_of(op)):
-            least = np.abs(elements(graph.model, bias)) / (scales[data_of(op)].scale * 2**30)
+            data = scales[data_of(op), plan[place].dtype]
+            least = np.abs(elements(graph.model, bias)) / (data.scale * 2**30)
             other = found.get(op.inputs[1].buffer, least)
             found[op.inputs[1].buffer] = np.maximum(least, other) if other.shape == least.shape else least
     return found
 
 
-def convert(graph: Graph, plan: Plan, scales: Mapping[Place, Scale], rounder: Rounder, at_ports: bool) -> None:
-    """Each tensor keeps its index for the form in which it is made. Its other form is a new tensor."""
-    integer = {place for place, choice in plan.items() if choice.method is Method.INTEGER}
-    made_so = integer | {place for place in graph.inputs if at_ports and place in scales}
+def convert(graph: Graph, plan: Plan, scales: Scales, rounder: Rounder, port_types: Mapping[Place, str]) -> None:
+    """Each tensor keeps its index for the type in which it is made. In another type it is a new tensor."""
+    made = {place: dtype for place, dtype in port_types.items() if place in graph.inputs}
+    made |= {place: choice.dtype for place, choice in plan.items() if choice.dtype}
     operands = {place: graph.floats(op) for place, op in graph.ops.items()}
-    others: dict[Place, int] = {}
+    others: dict[Form, int] = {}
 
-    def in_form(place: Place, as_integers: bool, reader: Operator | None) -> int:
-        if (place in made_so) == as_integers:
+    def in_type(place: Place, dtype: str, reader: Operator | None) -> int:
+        """An empty `dtype` stands for float."""
+        if made.get(place, "") == dtype:
             return place[1]
-        if place not in others:
+        if (form := (place, dtype)) not in others:
             edit = Editor(reader or next(x for x in graph.ops.values() if x.subgraph == place[0]))
-            fields = scales[place].fields if as_integers else {"type": type_code(np.dtype(np.float32))}
-            others[place] = edit.tensor(graph.tensor(place), "integers" if as_integers else "floats", **fields)
-            name = "QUANTIZE" if as_integers else "DEQUANTIZE"
+            fields = scales[form].fields if dtype else {"type": type_code(np.dtype(np.float32))}
+            others[form] = edit.tensor(graph.tensor(place), dtype or "floats", **fields)
+            name = "QUANTIZE" if dtype else "DEQUANTIZE"
             position = edit.graph.operators.index(reader.raw) if reader else len(edit.graph.operators)
-            edit.graph.operators.insert(position, new_operator(graph.model, name, [place[1]], [others[place]]))
-        return others[place]
+            edit.graph.operators.insert(position, new_operator(graph.model, name, [place[1]], [others[form]]))
+        return others[form]
 
     results = [place for place in graph.outputs if type_of(graph.tensor(place)) == "float32"]
     for place, op in graph.ops.items():
-        if place in integer:
-            _round_constants(op, place, scales, rounder)
+        if dtype := plan[place].dtype:
+            _round_constants(op, (place, dtype), scales, rounder)
         for position, index in enumerate(op.raw.inputs):
             if (operand := (op.subgraph, index)) in operands[place] and not graph.tensor(operand).buffer:
-                op.raw.inputs[position] = in_form(operand, place in integer, op)
-    for place in made_so:
-        vars(graph.tensor(place)).update(scales[place].fields)
+                op.raw.inputs[position] = in_type(operand, dtype, op)
+    for form in made.items():
+        vars(graph.tensor(form[0])).update(scales[form].fields)
     for place, op in graph.ops.items():
-        if place in integer:
-            _fit_kernel(op, scales[place])
+        if dtype := plan[place].dtype:
+            _fit_kernel(op, scales[place, dtype])
     for main in graph.mains:
         outputs = graph.model.subgraphs[main].outputs
-        outputs[:] = [in_form((main, i), at_ports, None) if (main, i) in results else i for i in outputs]
+        places = [(main, i) for i in outputs]
+        outputs[:] = [in_type(x, port_types.get(x, ""), None) if x in results else x[1] for x in places]
     if any(choice.method is Method.TRAINED for choice in plan.values()):
         _cancel_conversions(graph.model)
 
@@ -95,10 +98,10 @@ def _fit_kernel(op: Operator, scale: Scale) -> None:
         edit.after("QUANTIZE", [op.raw.outputs[0]], final)
 
 
-def _round_constants(op: Operator, place: Place, scales: Mapping[Place, Scale], rounder: Rounder) -> None:
-    edit, result = Editor(op), scales[place]
+def _round_constants(op: Operator, form: Form, scales: Scales, rounder: Rounder) -> None:
+    edit, result = Editor(op), scales[form]
     if is_plain_layer(op):
-        return _round_layer(op, rounder(place, 8), scales[data_of(op)])
+        return _round_layer(op, rounder(form[0], 8), scales[data_of(op), result.dtype])
     for position, constant in enumerate(op.inputs):
         if constant.buffer and type_of(constant) == "float32":
             data = elements(op.model, constant)

@@ -9,7 +9,7 @@ from jax2tflite.emitter.ir.grids import is_from_integers
 from jax2tflite.emitter.passes.quantize import hazards
 from jax2tflite.emitter.passes.quantize.patterns import INT4_BLOCK
 from jax2tflite.emitter.quantize import sensitivity
-from jax2tflite.emitter.quantize.graph import Graph, Place, is_plain_layer, keeps_channels, weights_of
+from jax2tflite.emitter.quantize.graph import MOVES, Graph, Place, is_plain_layer, keeps_channels, weights_of
 from jax2tflite.emitter.tflite import Operator, shape_of, size_of, type_of
 from jax2tflite.schemas import Options, Precision
 
@@ -52,6 +52,8 @@ class Choice(NamedTuple):
     method: Method
     reason: str = ""
     """Why the operator computes in float, or keeps float weights."""
+    dtype: str = ""
+    """For `Method.INTEGER`: the type of its data and its result."""
 
 
 class Override(NamedTuple):
@@ -66,16 +68,44 @@ class Planner:
     """`unknown` has the inputs whose range is not known. The `low_snr` layers must not round their data at all."""
 
     def __init__(
-        self, graph: Graph, options: Options, unknown: Mapping[Place, str], low_snr: Set[Place] = frozenset()
+        self,
+        graph: Graph,
+        options: Options,
+        unknown: Mapping[Place, str],
+        low_snr: Set[Place] = frozenset(),
+        avoids_float: bool = False,
     ) -> None:
         self.graph, self.options, self._target = graph, options, targets.named(options.target)
         self.integer, self._low_snr = "int16" if options.quantize == "int16x8" else "int8", low_snr
+        self.avoids_float = avoids_float
+        """Whether an op takes the other integer type, if it can, before it falls back to float."""
         values = graph.unguarded if options.uses_samples else []
         self._before_logarithms = graph.by_operator(hazards.before_a_logarithm(values))
         unsafe = hazards.unknown_ranges(values, {graph.model.values[place]: why for place, why in unknown.items()})
-        self.kept_float = graph.by_operator(unsafe | hazards.overflowing(values, self.integer))
+        self.kept_float = graph.by_operator(unsafe)
         """The ops that must not compute on integers, and why. Calibration adds to them."""
+        self.wide = set[Place]()
+        """The tensors that cannot bear 8 bits. The ops that write and read them compute in int16 where they can."""
+        self.wide_ports = set[Place]()
+        """With integer inputs and outputs, those that are int16 in an int8 model."""
+        self._overflowing = {each: graph.by_operator(hazards.overflowing(values, each)) for each in ("int8", "int16")}
         self._wider = self._worth_more_bits() if options.quantize in ("int8_weights", "int4_weights", "auto") else {}
+
+    @property
+    def port_types(self) -> dict[Place, str]:
+        """The inputs and outputs that are floats in JAX and integers in the model."""
+        ports = self.graph.inputs + self.graph.outputs if self.options.quantize_io == "integer" else ()
+        floats = (place for place in ports if type_of(self.graph.tensor(place)) == "float32")
+        return {place: "int16" if place in self.wide_ports else self.integer for place in floats}
+
+    def widen(self, place: Place) -> None:
+        """Gives 16 bits to a tensor, and to those of which it is a copy."""
+        pending = [place]
+        while pending:
+            if (place := pending.pop()) not in self.wide:
+                self.wide.add(place)
+                if (writer := self.graph.writers.get(place)) and writer.name in MOVES:
+                    pending += self.graph.computed(writer)
 
     def plan(self, overrides: Mapping[Place, Override]) -> Plan:
         """Ops after a float op stay in float up to the next layer, which saves conversions and protects norms."""
@@ -94,10 +124,10 @@ class Planner:
                 plan[place] = Choice(Method.FLOAT, reason)
             elif not self.options.is_calibrated:
                 plan[place] = self._for_weights(place, op, precision)
-            elif precision != "int8" or (reason := self._against_integers(place, op, floats)):
+            elif precision != "int8":
                 plan[place] = Choice(self._for_weights(place, op, precision).method, reason)
             else:
-                plan[place] = Choice(Method.INTEGER)
+                plan[place] = self._on_integers(place, op, floats)
             if plan[place].method.gives_floats:
                 floats.update((op.subgraph, i) for i in op.raw.outputs)
         return plan
@@ -147,17 +177,24 @@ class Planner:
         fits = shape_of(weights)[-1] % INT4_BLOCK == 0 and self.graph.largest(weights) < _LARGEST_HALF
         return is_dense and fits and not self.graph.is_tied(weights)
 
-    def _against_integers(self, place: Place, op: Operator, floats: set[Place]) -> str:
-        """Why the operator cannot compute on integers, or an empty string."""
-        graph, integer, operands = self.graph, self.integer, self.graph.floats(op)
+    def _on_integers(self, place: Place, op: Operator, floats: set[Place]) -> Choice:
+        is_wide = self.integer == "int16" or not self.wide.isdisjoint([place, *self.graph.computed(op)])
+        may_be_narrow = self.integer == "int8" or (self.avoids_float and not self._target.computes(op.kernel, "int16"))
+        types = ["int16"] * is_wide + ["int8"] * may_be_narrow
+        reasons = [self._against_integers(place, op, floats, dtype) for dtype in types]
+        if all(reasons):
+            return Choice(self._for_weights(place, op, "int8").method, reasons[-1])
+        return Choice(Method.INTEGER, dtype=types[reasons.index("")])
+
+    def _against_integers(self, place: Place, op: Operator, floats: set[Place], integer: str) -> str:
+        """Why the operator cannot compute in this integer type, or an empty string."""
+        graph, operands = self.graph, self.graph.floats(op)
         if op.name == "GATHER" and (table := weights_of(op)) and (integer == "int16" or graph.is_tied(table)):
             return "As an integer op, it would store a second copy of the table, or a wider one."
         if op.subgraph not in graph.mains:
             return "It is inside a loop or a branch, where ranges cannot be calibrated."
-        if type_of(op.outputs[0]) != "float32" or integer not in op.kernel.integer:
-            return f"It has no dependable {integer} kernel."
-        if not self._target.has(op.name, integer):
-            return f"{self._target.title} has no {integer} kernel for it."
+        if type_of(op.outputs[0]) != "float32" or not self._target.computes(op.kernel, integer):
+            return f"{self._target.title} has no dependable {integer} kernel for it."
         if op.name == "BATCH_MATMUL" and integer == "int16" and weights_of(op):
             return "tflite-runtime 2.14 does not multiply batches of int16 by int8."
         if op.kernel.is_layer and not (not op.inputs[0].buffer if op.name == "BATCH_MATMUL" else is_plain_layer(op)):
@@ -165,8 +202,8 @@ class Planner:
         for constant in (x for x in map(graph.tensor, operands) if x.buffer):
             if reason := out_of_range(graph.largest(constant)):
                 return reason
-        if place in self.kept_float:
-            return self.kept_float[place]
+        if reason := self.kept_float.get(place) or self._overflowing[integer].get(place):
+            return reason
         if not op.kernel.is_layer and not floats.isdisjoint(operands):
             return AFTER_A_FLOAT
         return ""

@@ -52,7 +52,9 @@ class Rounder:
     def __call__(self, place: Place, bits: int) -> Rounded:
         op = self._graph.layers[place]
         weights, axes = weights_of(op), shared_axes(op)
-        if (key := (weights.buffer, shape_of(weights), axes, bits)) not in self._done:
+        key, least = (weights.buffer, shape_of(weights), axes, bits), self.least_scales.get(weights.buffer)
+        done = self._done.get(key)
+        if not done or (least is not None and least.size == done.scales.size and any(done.scales.flat < 0.99 * least)):
             uses = [use for use in self._graph.uses[weights.buffer] if self._moments.get(place_of(use))]
             alike = (use for use in uses if shape_of(use.inputs[1]) == key[1] and shared_axes(use) == axes)
             moments = next((self._moments[place_of(use)] for use in alike), [])
@@ -63,7 +65,7 @@ class Rounder:
             if bits == 4:
                 self._done[key] = _to_int4(np.ascontiguousarray(data).reshape(len(data), -1), moments)
             else:
-                self._done[key] = _to_int8(data, axes, moments, self.least_scales.get(weights.buffer))
+                self._done[key] = _to_int8(data, axes, moments, least)
         return self._done[key]
 
 

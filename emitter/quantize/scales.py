@@ -1,7 +1,8 @@
-"""Gives each tensor of the integer ops its scale, and keeps in float those that would lose too much."""
+"""Gives each tensor of the integer ops its scale. One that would lose too much gets 16 bits, or stays in float."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -72,11 +73,21 @@ def fixed_scale(op: Operator, dtype: str) -> Scale | None:
     return Scale(2**-7, 0, dtype) if op.name == "TANH" else Scale(2**-8, -128, dtype)
 
 
-def rounded_places(graph: Graph, plan: Plan, with_ports: bool) -> list[Place]:
+Form = tuple[Place, str]
+"""A tensor in one integer type. It has two forms if an int8 op and an int16 op meet at it."""
+Scales = dict[Form, Scale]
+
+
+def rounded_forms(planner: Planner, plan: Plan) -> list[Form]:
     """The computed tensors that need a scale."""
-    ops = (op for place, op in graph.ops.items() if plan[place].method is Method.INTEGER)
-    ports = [x for x in graph.inputs + graph.outputs if with_ports and type_of(graph.tensor(x)) == "float32"]
-    return list(dict.fromkeys([*ports, *(x for op in ops for x in (*graph.computed(op), place_of(op)))]))
+    graph = planner.graph
+    ops = ((place, op) for place, op in graph.ops.items() if plan[place].method is Method.INTEGER)
+    inner = ((x, plan[place].dtype) for place, op in ops for x in (*graph.computed(op), place))
+    return list(dict.fromkeys([*planner.port_types.items(), *inner]))
+
+
+def rounded_places(planner: Planner, plan: Plan) -> list[Place]:
+    return list(dict.fromkeys(place for place, _ in rounded_forms(planner, plan)))
 
 
 class Scaler:
@@ -85,38 +96,37 @@ class Scaler:
     def __init__(
         self, planner: Planner, distributions: Mapping[Place, Distribution], pairs: Sequence[tuple[Place, Place]]
     ) -> None:
-        self._planner, self._graph, self._dtype = planner, planner.graph, planner.integer
+        self.planner, self._graph = planner, planner.graph
         self._distributions, self._pairs = distributions, pairs
         self._trained = dict(_trained_scales(self._graph))
-        self._has_ports = planner.options.quantize_io == "integer"
         self._importance, self._raw = _importance(self._graph), self._graph.raw()
         whole = {*self._graph.outputs, *(place for pair in pairs for place in pair)}
-        self._ranges = {
-            place: _range_of(each, self._dtype, place not in whole) for place, each in distributions.items()
-        }
-        self._ratios: dict[tuple[Place, Scale, bool], float] = {}
+        self._range = cache(lambda place, dtype: _range_of(distributions[place], dtype, place not in whole))
+        self._ratio = cache(self._measure_ratio)
 
-    def settle(self, overrides: Mapping[Place, Override]) -> tuple[Plan, dict[Place, Scale]]:
-        """Iterates to a fixed point, since keeping a tensor in float changes which others share a scale."""
-        kept = self._planner.kept_float
+    def settle(self, overrides: Mapping[Place, Override], least_in_int8: float = 0) -> tuple[Plan, Scales]:
+        """Iterates to a fixed point, since a tensor's type changes which others share a scale.
+
+        A tensor gets 16 bits if some of its rows would keep an SNR below `least_in_int8`.
+        """
+        planner = self.planner
         while True:
-            plan, count = self._planner.plan(overrides), len(kept)
-            places = rounded_places(self._graph, plan, self._has_ports)
-            for place in places:
+            plan, before = planner.plan(overrides), (len(planner.kept_float), len(planner.wide))
+            forms = rounded_forms(planner, plan)
+            for place, _ in forms:
                 if reason := self._without_a_range(place):
                     self._keep_float(place, reason, plan)
-            if len(kept) == count:
-                scales = self._scales(plan, places)
-                for place, reason in self._too_noisy(plan, scales):
-                    self._keep_float(place, reason, plan)
-                if len(kept) == count:
+            if before == (len(planner.kept_float), len(planner.wide)):
+                scales = self._scales(plan, forms)
+                self._protect(plan, scales, least_in_int8)
+                if before == (len(planner.kept_float), len(planner.wide)):
                     return plan, scales
 
     def _keep_float(self, place: Place, reason: str, plan: Plan) -> None:
         graph, writer = self._graph, self._graph.writers.get(place)
         for op in (*graph.readers[place], *([writer] if writer else [])):
             if plan[place_of(op)].method is Method.INTEGER:
-                self._planner.kept_float.setdefault(place_of(op), reason)
+                self.planner.kept_float.setdefault(place_of(op), reason)
         if writer and writer.name in ("RESHAPE", "TRANSPOSE") and plan[place].method is Method.INTEGER:
             for operand in graph.computed(writer):
                 self._keep_float(operand, reason, plan)
@@ -129,49 +139,59 @@ class Scaler:
             out_of_range(largest) if largest else "One of its tensors was zero in every sample, which shows no range."
         )
 
-    def _scales(self, plan: Plan, places: Sequence[Place]) -> dict[Place, Scale]:
-        graph, shared = self._graph, list[Sequence[Place]]()
-        ranges = {place: [self._ranges.get(place, (0.0, 0.0))] for place in places}
-        demanded = {place: scale for place, scale in self._trained.items() if place in ranges}
+    def _scales(self, plan: Plan, forms: Sequence[Form]) -> Scales:
+        graph, shared = self._graph, list[Sequence[Form]]()
+        ranges = {form: [self._range(*form) if form[0] in self._distributions else (0.0, 0.0)] for form in forms}
+        demanded = {(place, x.dtype): x for place, x in self._trained.items() if (place, x.dtype) in ranges}
         for place, op in graph.ops.items():
-            if plan[place].method is Method.INTEGER and op.name in MOVES:
-                shared.append([place, *graph.computed(op)])
-                ranges[place] += [(float(x.min()), float(x.max())) for x in graph.constants(op)]
-            elif plan[place].method is Method.INTEGER and (scale := fixed_scale(op, self._dtype)):
-                demanded[place] = scale
-        sets = Partition([*shared, *(pair for pair in self._pairs if all(place in ranges for place in pair))])
+            if (dtype := plan[place].dtype) and op.name in MOVES:
+                shared.append([(x, dtype) for x in (place, *graph.computed(op))])
+                ranges[place, dtype] += [(float(x.min()), float(x.max())) for x in graph.constants(op)]
+            elif dtype and (scale := fixed_scale(op, dtype)):
+                demanded[place, dtype] = scale
+        pairs = ([(place, dtype) for place in pair] for pair in self._pairs for dtype in ("int8", "int16"))
+        sets = Partition([*shared, *(pair for pair in pairs if all(form in ranges for form in pair))])
 
-        scales: dict[Place, Scale] = {}
-        for group in sets.grouped(places, lambda x: x).values():
-            bounds = np.nan_to_num([each for place in group for each in ranges[place]])
-            scale = Scale.covering(bounds.min(), bounds.max(), self._dtype)
+        scales: Scales = {}
+        for group in sets.grouped(forms, lambda x: x).values():
+            bounds = np.nan_to_num([each for form in group for each in ranges[form]])
+            scale = Scale.covering(bounds.min(), bounds.max(), group[0][1])
             seen = np.nan_to_num(
-                [self._distributions[place].bounds for place in group if place in self._distributions] or [(0, 0)]
+                [self._distributions[place].bounds for place, _ in group if place in self._distributions] or [(0, 0)]
             )
-            for place in filter(demanded.__contains__, group):
-                is_alone = len(group) == 1 and place in self._trained and len(graph.readers[place]) == 1
+            for form in filter(demanded.__contains__, group):
+                is_alone = len(group) == 1 and form[0] in self._trained and len(graph.readers[form[0]]) == 1
                 held = np.append(seen, [each for member in group for each in ranges[member][1:]])
-                if is_alone or np.abs(demanded[place].error(held)).max() <= 1.01 * demanded[place].scale:
-                    scale = demanded[place]
+                if is_alone or np.abs(demanded[form].error(held)).max() <= 1.01 * demanded[form].scale:
+                    scale = demanded[form]
             scales |= dict.fromkeys(group, scale)
         return scales
 
-    def _too_noisy(self, plan: Plan, scales: Mapping[Place, Scale]) -> Iterator[tuple[Place, str]]:
-        """Tensors with a low SNR. The limit is lowest in an all-integer model, which NPUs need."""
-        graph, mixed = self._graph, _before_floats(self._graph, plan)
-        has_dynamic = targets.named(self._planner.options.target).mixes_types
-        exempt = {*self._trained, *(graph.inputs + graph.outputs if self._has_ports else ())}
-        for place, scale in scales.items():
+    def _protect(self, plan: Plan, scales: Scales, least_in_int8: float) -> None:
+        """Widens the tensors with a low SNR or, if none can be widened, keeps them in float.
+
+        The limit is lowest in an all-integer model, which NPUs need.
+        """
+        planner, mixed = self.planner, _before_floats(self._graph, plan)
+        has_dynamic = targets.named(planner.options.target).mixes_types
+        exempt, narrow, noisy = {*self._trained, *planner.port_types}, list[Place](), dict[Place, str]()
+        for (place, dtype), scale in scales.items():
             if place in exempt or self._without_a_range(place):
                 continue
             is_strict = has_dynamic and place in mixed
-            if (key := (place, scale, is_strict)) not in self._ratios:
-                self._ratios[key] = self._ratio(*key)
+            can_widen = planner.avoids_float and dtype == "int8" and place not in planner.wide and not is_strict
             least = _MIXED_DB if is_strict else _RAW_INPUT_DB if place in mixed or place in self._raw else _LEAST_DB
-            if self._ratios[key] < least:
-                yield place, f"It meets a tensor that would keep only {self._ratios[key]:.0f} dB in {self._dtype}."
+            is_noisy = (ratio := self._ratio(place, scale, is_strict)) < least
+            if can_widen and (is_noisy or (least_in_int8 and self._ratio(place, scale, True) <= least_in_int8)):
+                narrow.append(place)
+            elif is_noisy:
+                noisy[place] = f"It meets a tensor that would keep only {ratio:.0f} dB in {dtype}."
+        for place in narrow:
+            planner.widen(place)
+        for place, reason in () if narrow else noisy.items():
+            self._keep_float(place, reason, plan)
 
-    def _ratio(self, place: Place, scale: Scale, by_row: bool) -> float:
+    def _measure_ratio(self, place: Place, scale: Scale, by_row: bool) -> float:
         """The SNR in dB, with each channel weighted as the next layer weights it.
 
         A raw input's offset is no signal. Before a norm, a row of small numbers counts as much as any other.

@@ -14,8 +14,11 @@ from jax2tflite.emitter.parity.session import Session
 from jax2tflite.emitter.passes.driver import Pass
 from jax2tflite.emitter.runtimes import Interpreter, Runtime
 from jax2tflite.emitter.tflite import Misfits, ModelFile
+from jax2tflite.emitter.tflite.kernels import Kernel, release_of
 from jax2tflite.emitter.tflite.patches import Patch, apply
 from jax2tflite.schemas import InvalidOption, Obstacle, Options, Report, Unsupported
+
+_OLD_RUNTIME = (2, 14)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,6 +73,12 @@ class Target:
         if self.kernels is None or kernel not in self.kernels:
             return self.kernels is None
         return (types := self.kernels[kernel]) is None or dtype in types
+
+    def computes(self, kernel: Kernel, dtype: str) -> bool:
+        """Whether the kernel takes quantized numbers of this type, in every runtime that the target serves."""
+        if dtype not in kernel.integer or not self.has(kernel.name, dtype):
+            return False
+        return not self.has_old_runtime or release_of(kernel.first_release(kernel.integer[dtype])) <= _OLD_RUNTIME
 
     def finish(self, model: ModelFile, options: Options) -> list[str]:
         """Patches and validates a finished model. Returns a note for each op that falls back to the CPU."""

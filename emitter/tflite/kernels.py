@@ -58,6 +58,9 @@ class Kernel:
     def version(self, use: Any) -> int:
         return max(self.integer.get(type_of(use.outputs[0]), 1), self.needs(use))
 
+    def first_release(self, version: int) -> str:
+        return max(["1.14", *(release for each, release in self.since.items() if each <= version)], key=release_of)
+
     def cannot_broadcast(self, shapes: Sequence[Shape]) -> bool:
         return any(len(shape) > self.broadcasts and shape != other for shape in shapes for other in shapes)
 
@@ -295,5 +298,4 @@ def release_of(text: str) -> tuple[int, ...]:
 def oldest_runtime(operator_codes: Iterable[Any]) -> str:
     """The first release that has all of these `OperatorCodeT`."""
     used = [(kernel_named(BUILTIN_NAMES.get(code.builtinCode, "")), code.version) for code in operator_codes]
-    releases = (release for kernel, most in used for version, release in kernel.since.items() if version <= most)
-    return max(["1.14", *releases], key=release_of) + ".0"
+    return max(["1.14", *(kernel.first_release(version) for kernel, version in used)], key=release_of) + ".0"

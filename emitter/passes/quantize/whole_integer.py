@@ -1,0 +1,26 @@
+"""Decides whether a calibrated model should avoid float ops altogether."""
+
+from collections.abc import Sequence
+
+from jax2tflite.emitter.ir import Program, Value, dims, ops
+from jax2tflite.schemas import Options
+from jax2tflite.schemas.declarations import TARGETS
+
+_LARGE = 1 << 26
+"""Multiply-adds for one call: about a millisecond on a phone's CPU."""
+
+
+def is_worth_it(programs: Sequence[Program], options: Options) -> bool:
+    """It is, except for a large int8 model with float inputs and outputs, on a target with a fast float unit.
+
+    XNNPACK has no int16 kernels, and its float norms and softmax are faster than the builtin integer ones.
+    """
+    if options.quantize != "int8" or options.quantize_io == "integer" or not TARGETS[options.target].has_fast_floats:
+        return True
+    return all(sum(map(_multiply_adds, program.values)) < _LARGE for program in programs)
+
+
+def _multiply_adds(node: Value) -> int:
+    if not isinstance(node, ops.Layer | ops.MatrixProduct):
+        return 0
+    return dims.estimate(node.size * (node.fan_in if isinstance(node, ops.Layer) else node.x.shape[-1]))

@@ -37,7 +37,9 @@ class TargetDeclaration(Declaration, frozen=True):
     has_fast_floats: bool = True
     """Whether a float op costs it less than one in int16."""
     needs_gpu: bool = False
-    """Whether its parity check needs access to the GPU."""
+    """Whether its models are for a GPU, to which its parity check then needs access."""
+    languages: list[str] = []
+    """The languages whose runtimes suit its models, and for which the report has code. The first is shown first."""
 
 
 def _read(folder: str, name: str) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from jax2tflite.schemas.problem import Obstacle, Source
 
 
 class FloatWeights(Obstacle, frozen=True):
-    """A large constant that is still float32, and the builtin that reads it."""
+    """A layer's weights or a large constant that is still in float, and the builtin that reads it."""
 
     shape: list[int]
 

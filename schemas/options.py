@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -14,6 +15,7 @@ from jax2tflite.schemas.inspection import Role
 from jax2tflite.schemas.problem import InvalidOption
 
 _PIN = r"\s*[A-Za-z_]\w*\s*=\s*[0-9]{1,9}\s*"
+_NAME_AND_SIZE = r"(\w+)\s*=\s*([0-9]+)"
 _ROLE = r"([^=,]+)=\s*(data|weight|mask|position|logits|state)(?:(?<=state)\s*:([^=,]+)|\s*)"
 PROVENANCE_ENTRY = "jax2tflite"
 _RESERVED_ENTRIES = ("", PROVENANCE_ENTRY, "min_runtime_version", "buffer_location", "TFLITE_METADATA")
@@ -25,6 +27,13 @@ _DECLARED: dict[str, Mapping[str, Declaration]] = {"format": FORMATS, "target": 
 
 def _any_of(option: str, values: Sequence[str]) -> str:
     return f"{option}={' or '.join(filter(None, [', '.join(values[:-1]), values[-1]]))}"
+
+
+def _refuse_conflicts(pairs: Sequence[tuple[str, object]]) -> None:
+    first: dict[str, object] = {}
+    for name, value in pairs:
+        if first.setdefault(name, value) != value:
+            raise ValueError(f"it gives {name} as both {first[name]} and {value}. Keep one")
 
 
 class Options(BaseModel):
@@ -104,6 +113,12 @@ class Options(BaseModel):
     rtol: float | None = Field(None, ge=0, description="Relative tolerance of the parity check.")
     atol: float | None = Field(None, ge=0, description="Absolute tolerance of the parity check.")
 
+    @field_validator("dims")
+    @classmethod
+    def _each_dimension_has_one_size(cls, given: str | None) -> str | None:
+        _refuse_conflicts([(name, int(size)) for name, size in re.findall(_NAME_AND_SIZE, given or "")])
+        return given
+
     @field_validator("roles")
     @classmethod
     def _roles_are_names_and_roles(cls, given: str | None) -> str | None:
@@ -123,6 +138,7 @@ class Options(BaseModel):
             raise ValueError('it takes a JSON object of strings, such as {"labels": "cat,dog"}') from None
         if taken := [name for name in names if name in _RESERVED_ENTRIES]:
             raise ValueError(f"the name {taken[0]!r} is reserved. Choose another")
+        json.loads(given or "{}", object_pairs_hook=_refuse_conflicts)
         return given
 
     @field_validator("quantize_recipe")
@@ -134,6 +150,7 @@ class Options(BaseModel):
             raise ValueError(
                 'it takes a JSON object such as {"mlp": "int4"}, with int4, int8, float16 or float32 for each name'
             ) from None
+        json.loads(given or "{}", object_pairs_hook=_refuse_conflicts)
         return given
 
     @model_validator(mode="after")
@@ -168,6 +185,19 @@ class Options(BaseModel):
         if inapplicable := [f"`{name}` has no effect without {self.inapplicable[name]}." for name in given]:
             raise ValueError(" ".join(inapplicable))
         return self
+
+    def instead(self, option: str, *values: str) -> str | None:
+        """For advice: the first of these values that the format and the target accept, as `option=value`.
+
+        It also names the options that must then be left out. None if no value is accepted.
+        """
+        declared = [each[getattr(self, kind)] for kind, each in _DECLARED.items()]
+        for value in values:
+            if all(value in each.accepts.get(option, values) for each in declared):
+                lost = self.model_copy(update={option: value}).inapplicable
+                given = [f"`{name}`" for name in lost if getattr(self, name) != Options.model_fields[name].default]
+                return f"{option}={value}" + (f" without {' and '.join(given)}" if given else "")
+        return None
 
     @property
     def declared_roles(self) -> list[tuple[str, Role, str]]:
@@ -240,4 +270,4 @@ class Options(BaseModel):
 
     @property
     def pinned(self) -> dict[str, int]:
-        return {name: int(size) for name, size in re.findall(r"(\w+)\s*=\s*([0-9]+)", self.dims or "")}
+        return {name: int(size) for name, size in re.findall(_NAME_AND_SIZE, self.dims or "")}

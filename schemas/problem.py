@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import ClassVar
 
 from pydantic import BaseModel, Field
@@ -38,6 +40,7 @@ class Problem(BaseModel):
     status: int
     code: str = Field(description="Stable; match on this.")
     detail: str = Field(description="The cause and the remedy.")
+    files: list[str] = Field([], description="The names of the request's files that are at fault, if known.")
     obstacles: list[Obstacle] = Field([], description="For `unsupported`: every op that does not convert.")
     links: dict[str, str] = Field({}, description="For `parity_failed`: the report and the model.")
 
@@ -47,10 +50,24 @@ class Refusal(Exception):
 
     status: ClassVar[int]
     code: ClassVar[str]
+    file: Path | None = None
+    """The input file that is at fault."""
+    alias: str = ""
+    """What the message calls that file, at its start."""
 
     def problem(self) -> Problem:
         title = self.code.replace("_", " ").capitalize()
         return Problem(title=title, status=self.status, code=self.code, detail=redact(str(self)))
+
+
+@contextlib.contextmanager
+def concerning(file: Path, alias: str = "") -> Iterator[None]:
+    """Blames this file for any refusal."""
+    try:
+        yield
+    except Refusal as refusal:
+        refusal.file, refusal.alias = file, alias
+        raise
 
 
 class InvalidArtifact(Refusal):

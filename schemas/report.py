@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
@@ -198,7 +199,16 @@ class Deployment(BaseModel):
 class ModelFacts(BaseModel):
     size: int = Field(description="In bytes.")
     ops: dict[str, int] = Field(description="Builtins and custom ops, counted over all subgraphs.")
-    oldest_runtime: str = Field(description="The first release of TFLite or LiteRT that has all its op versions.")
+    oldest_runtime: str = Field(
+        description="The first release of TFLite or LiteRT that has its op versions and signatures."
+    )
+
+
+class FileRecord(BaseModel):
+    part: str = Field(description="`model`, or the part of the request that it was, such as `artifact` or `samples`.")
+    name: str = Field(description="Empty if it was given none.")
+    size: int = Field(description="In bytes.")
+    sha256: str = Field(description="For a folder: the digest of its files' sorted digests.")
 
 
 class Report(BaseModel):
@@ -208,10 +218,13 @@ class Report(BaseModel):
     backend: Literal["tf", "direct"] | None = Field(description="The one that made the model. Null from `verify`.")
     functions: dict[str, str] = Field({}, description="By signature, the name of the JAX function.")
     artifacts: list[str] = Field([], description="The artifacts' file names, where they were given.")
+    files: list[FileRecord] = Field([], description="The model that was made or checked, and each input file.")
+    created_at: datetime | None = Field(None, description="When the conversion or the check ended.")
     signatures: list[Signature] = Field([], description="What the model takes and gives.")
     bound: dict[str, list[str]] = Field({}, description="By signature, the arguments that `weights` made constants.")
     options: dict[str, Any] = {}
     model: ModelFacts | None = None
+    suits_old_runtime: bool = Field(False, description="Whether the model was made for tflite-runtime 2.14 too.")
     runtimes: dict[str, str] = Field({}, description="What each runtime that was tried is.")
     checks: list[Check] = []
     culprit: Culprit | None = None
@@ -229,6 +242,10 @@ class Report(BaseModel):
         """End the summary with the arguments that are no longer inputs."""
         if names := list(dict.fromkeys(name for each in self.bound.values() for name in each)):
             self.summary += f" Bound as weights: {listed([f'`{name}`' for name in names])}."
+
+    @property
+    def model_file(self) -> FileRecord | None:
+        return next((file for file in self.files if file.part == "model"), None)
 
     def worst_outputs(self) -> list[tuple[Check, Comparison]]:
         """Each output with the sample on which it came nearest to failing, and with any probe on which it failed worst.

@@ -10,6 +10,7 @@ from jax2tflite.emitter.frontend.ports import with_roles
 from jax2tflite.emitter.frontend.weights import nothing_matches
 from jax2tflite.files.checkpoints import read_shards
 from jax2tflite.schemas import InvalidOption, InvalidWeights, Limits, Options, listed
+from jax2tflite.schemas.problem import concerning
 
 Paths = Path | Mapping[str, Path]
 
@@ -18,7 +19,10 @@ def load_entries(
     paths: Paths, options: Options, weights: Sequence[Path], limits: Limits, progress: Callable[[str], None]
 ) -> list[Entry]:
     progress("read")
-    artifacts = {name: read(Path(path)) for name, path in by_signature(paths).items()}
+    artifacts = {}
+    for name, path in by_signature(paths).items():
+        with concerning(Path(path)):
+            artifacts[name] = read(Path(path))
     checkpoint, files = read_shards(weights)
     variables = sorted({name for each in artifacts.values() for name in each.variables})
     if unknown := sorted(set(options.pinned) - set(variables)):

@@ -14,7 +14,12 @@ from jax2tflite.emitter.parity.trial import Trial
 from jax2tflite.emitter.runtimes import Runtime
 from jax2tflite.schemas import Check, Culprit, Options, Report
 
-_FINER = {"int4_weights": "int8_weights", "int8": "int16x8", "int16x8": "int8_weights", "int8_weights": "float16"}
+_FINER = {
+    "int4_weights": ("int8_weights",),
+    "int8": ("int16x8", "int8_weights"),
+    "int16x8": ("int8_weights",),
+    "int8_weights": ("float16",),
+}
 _LOSES_NAN = (
     "The program tests for NaN, and integers have none, so a quantized op turns a missing value into a number. Replace "
     "NaN before the first layer, or keep the layers before the test in float with `quantize_skip`."
@@ -27,7 +32,7 @@ class QuantizedTrial(Trial):
     def __init__(self, cases: Cases, options: Options, report: Report) -> None:
         judge = Fidelity.of(options, cases.entry.outputs)
         super().__init__(cases, judge, self._explain, options.numerics == "strict")
-        self._options = options
+        self._options, self._is_foreign = options, report.backend is None
         self._losses = report.quantization.losses if report.quantization else []
         self._held_out = report.quantization.held_out.get(cases.entry.name, []) if report.quantization else []
 
@@ -53,14 +58,21 @@ class QuantizedTrial(Trial):
         ways = [f"leave {which} in float with quantize_skip={layer.layer}"] if layer else []
         if failure.case.sample.origin != "user":
             ways.append("send samples that are typical of its use")
-        if self._options.quantize in ("int8_weights", "int4_weights"):
+        if self._options.quantize in ("int8_weights", "int4_weights") and self._options.instead("quantize", "auto"):
             ways.append("have quantize=auto find a precision for each layer")
-        ways.append(f"use quantize={_FINER.get(self._options.quantize, 'none')}")
+        if finer := self._options.instead("quantize", *_FINER.get(self._options.quantize, ()), "none"):
+            ways.append(f"use {finer}")
         missed = shortfall(failure.comparison)
         limit = (
             "lower `min_snr`" if "min_snr" in missed else "raise `max_kl`" if "max_kl" in missed else "lower `min_top1`"
         )
         ways.append(f"{limit} if that is close enough")
+        if self._is_foreign:  # no option of a verification changes the model
+            remedy = (
+                "Make sure that the model was made from this artifact, with the same weights. If it was, its "
+                f"quantization loses this much: convert it again with more precision, or {ways[-1]}."
+            )
+            return Culprit(cause="quantization", remedy=remedy, output=failure.comparison.name)
         worst = self._losses[0] if self._losses else None
         lead = f"The layer that loses most is {worst.op} at {worst.source}, with {worst.snr:g} dB. " if worst else ""
         return Culprit(

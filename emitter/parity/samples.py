@@ -10,6 +10,7 @@ from jax2tflite.emitter.frontend.entry import Entry, Port
 from jax2tflite.emitter.ir import Array, dims, dtypes
 from jax2tflite.files.arrays import read_sample_file, write_npz
 from jax2tflite.schemas import InvalidSamples, LimitExceeded, Limits, Origin, listed
+from jax2tflite.schemas.problem import concerning
 from jax2tflite.schemas.signature import RENAMED_INPUTS
 
 EXPECTED = "expected_"
@@ -41,16 +42,17 @@ def read_samples(paths: Sequence[Path], entries: Sequence[Entry], limits: Limits
     room = limits.samples_bytes
     for number, path in enumerate(paths, 1):
         name = f"sample {number}"
-        arrays = read_sample_file(path, name, room, limits)
-        room -= sum(array.nbytes for array in arrays.values())
-        mismatches = []
-        for entry in entries:
-            try:
-                samples[entry.name] += [_fitted(*each, entry) for each in _unstacked(name, arrays, entry)]
-            except _Mismatch as mismatch:
-                mismatches.append(f"For {entry.name}: {mismatch}" if len(entries) > 1 else str(mismatch))
-        if len(mismatches) == len(entries):
-            raise InvalidSamples(f"{name.capitalize()} does not fit the artifact. {' '.join(mismatches)}")
+        with concerning(path, name.capitalize()):
+            arrays = read_sample_file(path, name, room, limits)
+            room -= sum(array.nbytes for array in arrays.values())
+            mismatches = []
+            for entry in entries:
+                try:
+                    samples[entry.name] += [_fitted(*each, entry) for each in _unstacked(name, arrays, entry)]
+                except _Mismatch as mismatch:
+                    mismatches.append(f"For {entry.name}: {mismatch}" if len(entries) > 1 else str(mismatch))
+            if len(mismatches) == len(entries):
+                raise InvalidSamples(f"{name.capitalize()} does not fit the artifact. {' '.join(mismatches)}")
     return samples
 
 

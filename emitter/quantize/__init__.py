@@ -109,7 +109,7 @@ class Quantizer:
             mode=options.quantize,
             weight_bytes=summary.bytes_by_type(result),
             float_weight_bytes=sum(summary.bytes_by_type(model).values()),
-            float_weights=summary.float_weights(graph, plan),
+            float_weights=summary.float_weights(graph, plan, options.quantize),
             float_ops=summary.float_ops(graph, plan) if options.is_calibrated else [],
             recipe={label: plan[place].method.precision for place, label in labels.items()},
             tried=tried,

@@ -14,10 +14,7 @@ from jax2tflite.emitter.quantize.scales import Scale
 from jax2tflite.emitter.tflite import ModelFile, Operator, elements, operators, size_of, type_of
 from jax2tflite.schemas import Options
 
-_CAST = (
-    "Some integer weights have no single scale for each channel, so they are cast on every call, which is slow. "
-    "quantize=int8_weights or int4_weights stores them in a form that the kernels read."
-)
+_CAST = "Some integer weights have no single scale for each channel, so they are cast on every call, which is slow."
 
 
 def with_integer_weights(model: ModelFile, options: Options) -> tuple[ModelFile, list[str]]:
@@ -25,7 +22,9 @@ def with_integer_weights(model: ModelFile, options: Options) -> tuple[ModelFile,
 
     Also returns notes on the weights that cannot be stored that way.
     """
-    notes = [_CAST] if any(map(_casts_weights, operators(model))) else []
+    other = options.instead("quantize", "int8_weights", "int8")
+    remedy = f" {other} stores them in a form that the kernels read." if other else ""
+    notes = [_CAST + remedy] if any(map(_casts_weights, operators(model))) else []
     if not any(is_from_integers(x) and x.dtype == np.float32 for x in model.buffers.contents):
         return model, notes
     graph, target = Graph(model), targets.named(options.target)

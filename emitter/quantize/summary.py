@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 
-from jax2tflite.emitter.quantize.graph import Graph
+from jax2tflite.emitter.quantize.graph import Graph, bias_of, weights_of
 from jax2tflite.emitter.quantize.plan import AFTER_A_FLOAT, FEWEST_WEIGHTS, Method, Plan
 from jax2tflite.emitter.tflite import ModelFile, Operator, shape_of, size_of, type_of
 from jax2tflite.emitter.tflite.buffers import size_in_bytes
@@ -29,14 +29,17 @@ def float_ops(graph: Graph, plan: Plan) -> list[Obstacle]:
     return sorted(dict.fromkeys(found), key=lambda each: each.reason == AFTER_A_FLOAT)
 
 
-def float_weights(graph: Graph, plan: Plan) -> list[FloatWeights]:
-    """Biases and the like are left out: a vector is small beside its layer."""
+def float_weights(graph: Graph, plan: Plan, mode: str) -> list[FloatWeights]:
+    """Each layer whose weights are floats, and any other large float32 constant but a bias."""
     found = {}
     for place, op in graph.ops.items():
-        for x in op.inputs if plan[place].method is Method.FLOAT else ():
-            if x.buffer and type_of(x) == "float32" and size_of(x) >= FEWEST_WEIGHTS and max(shape_of(x)) < size_of(x):
-                reason = plan[place].reason
-                found[x.buffer] = FloatWeights(op=op.name, source=op.source, shape=list(shape_of(x)), reason=reason)
+        method, reason = plan[place].method, plan[place].reason
+        is_wider = method is Method.HALF and mode != "float16"
+        for x in op.inputs if method is Method.FLOAT or is_wider else ():
+            is_large = not is_wider and size_of(x) >= FEWEST_WEIGHTS and not (op.kernel.is_layer and x is bias_of(op))
+            if x.buffer and type_of(x) == "float32" and (is_large or x is weights_of(op)):
+                why = f"It is kept in float16, which loses less. {reason}".strip() if is_wider else reason
+                found[x.buffer] = FloatWeights(op=op.name, source=op.source, shape=list(shape_of(x)), reason=why)
     return sorted(found.values(), key=lambda each: -math.prod(each.shape))
 
 

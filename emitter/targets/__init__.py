@@ -98,7 +98,7 @@ def _obstacles(misfits: Misfits) -> list[Obstacle]:
 def require_fixed_sizes(title: str, entries: Sequence[Entry]) -> None:
     if free := {name: entry.example[name] for entry in entries for name in entry.constraints.names}:
         pins = ",".join(f"{name}={size}" for name, size in free.items())
-        raise InvalidOption(f"{title} cannot resize a tensor. Pin the symbolic dimensions, as in dims={pins}.")
+        raise InvalidOption(f"{title} cannot resize a tensor. Set `dims` to the sizes that you need, such as `{pins}`.")
 
 
 def named(name: str) -> Target:

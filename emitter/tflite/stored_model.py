@@ -12,13 +12,15 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from jax2tflite.emitter.ir import Array
-from jax2tflite.emitter.tflite.kernels import BUILTIN_NAMES, oldest_runtime
+from jax2tflite.emitter.tflite.kernels import BUILTIN_NAMES, oldest_runtime, release_of
 from jax2tflite.emitter.tflite.model_file import ModelFile
 from jax2tflite.emitter.tflite.tensors import text_of, type_of
 from jax2tflite.emitter.tflite.uses import as_lists
 from jax2tflite.schemas import InvalidModel, ModelFacts
 
 _OUTPUTS_FIELD = 8
+_WITH_SIGNATURES = "2.7.0"
+"""The first release that can call any of a model's signatures by name."""
 
 
 class StoredModel:
@@ -36,7 +38,7 @@ class StoredModel:
             self._signatures = [schema.SignatureDefT.InitFromObj(x) for x in _listed(self._root, "SignatureDefs")]
             names = [_name(code) for code in self._codes]
             ops = Counter(names[op.OpcodeIndex()] for graph in self._subgraphs for op in _listed(graph, "Operators"))
-            oldest = oldest_runtime(self._codes)
+            oldest = max(oldest_runtime(self._codes), _WITH_SIGNATURES if self._signatures else "0", key=release_of)
             self.facts = ModelFacts(size=path.stat().st_size, ops=dict(ops.most_common()), oldest_runtime=oldest)
 
     def unpacked(self) -> ModelFile:

@@ -35,10 +35,11 @@ class Request:
     def add(self, part: str, file: File, filename: str | None = None) -> None:
         if isinstance(file, bytes | bytearray):
             (path := self.next_path()).write_bytes(file)
+            filename = filename or ""
         else:
             path = Path(file)
         found = inputs_at(part, path, self._inputs)
-        self._inputs += [x.model_copy(update={"filename": filename or x.filename}) for x in found]
+        self._inputs += [x.model_copy(update={"filename": x.filename if filename is None else filename}) for x in found]
 
     def run(self, kind: Kind) -> Outcome:
         task = make_task(kind, self.options, self._inputs)

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 from jax2tflite import emitter
 from jax2tflite.execution.environment import clean_environment
 from jax2tflite.execution.protocol import DISK_FULL, LOG, OUTCOME, REQUEST, STAGES, Request
+from jax2tflite.reports.provenance import Recorder, problem_of
 from jax2tflite.reports.snippets import name_files
 from jax2tflite.schemas.problem import LimitExceeded, ParityFailed, Refusal
 from jax2tflite.schemas.task import FAILING_INPUTS, INSPECTION, MODEL, REPORT, Outcome
@@ -58,7 +59,7 @@ def _run(request: Request) -> Outcome:
         return _inspect(request) if request.task.kind == "inspect" else _convert_or_verify(request)
     except Refusal as refusal:
         # Not cached, since another worker may have higher limits.
-        return Outcome.refusing(refusal, repeatable=not isinstance(refusal, LimitExceeded))
+        return Outcome(problem=problem_of(refusal, request.task), repeatable=not isinstance(refusal, LimitExceeded))
 
 
 def _record_stage(stage: str) -> None:
@@ -76,7 +77,7 @@ def _inspect(request: Request) -> Outcome:
 
 def _convert_or_verify(request: Request) -> Outcome:
     task = request.task
-    artifacts = task.paths("artifact")
+    artifacts, recorder = task.paths("artifact"), Recorder(task)
     shared: dict[str, Any] = {
         "samples": task.paths("samples"),
         "weights": task.paths("weights"),
@@ -89,6 +90,7 @@ def _convert_or_verify(request: Request) -> Outcome:
     else:
         source = task.signatures if len(artifacts) > 1 else artifacts[0]
         report = emitter.convert(source, Path(MODEL).absolute(), task.options, tokenizer=task.tokenizer, **shared)
+    recorder.record(report, Path(MODEL) if task.kind == "convert" else None)
     name_files(report, task.filenames)
     Path(REPORT).write_bytes(report.model_dump_json(indent=2).encode())
 

@@ -18,6 +18,7 @@ from jax2tflite.files.folders import checkpoint_among
 from jax2tflite.files.roles import ORBAX_METADATA, holds_only_arrays, members_of
 from jax2tflite.files.scratch import scratch_folder
 from jax2tflite.schemas import InvalidWeights, listed
+from jax2tflite.schemas.problem import concerning
 
 Arrays = dict[str, Array]
 
@@ -41,7 +42,8 @@ def read_shards(paths: Sequence[Path]) -> tuple[Arrays, dict[str, Path]]:
     """For each key, its array and its file."""
     arrays, files = Arrays(), dict[str, Path]()
     for path in paths:
-        own = read_checkpoint(path)
+        with concerning(path):
+            own = read_checkpoint(path)
         if repeated := [key for key in own if key in arrays]:
             raise InvalidWeights(
                 f"Several files of weights hold {listed(repeated)}: {files[repeated[0]].name} and {path.name}. "

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jax2tflite.schemas import InvalidSamples, LimitExceeded
+from jax2tflite.schemas.problem import concerning
 
 _MOST_BYTES = 8 << 20
 
@@ -21,5 +22,6 @@ def _read(path: Path, number: int) -> str:
     except UnicodeError:
         text = "\0"
     if "\0" in text:
-        raise InvalidSamples(f"Sample {number} is not text in UTF-8. With format=litertlm, send a .txt saved as that.")
+        with concerning(path, name := f"Sample {number}"):
+            raise InvalidSamples(f"{name} is not text in UTF-8. With format=litertlm, send a .txt saved as that.")
     return text.strip()

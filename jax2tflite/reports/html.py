@@ -4,6 +4,7 @@ import base64
 import hashlib
 import re
 from collections.abc import Iterable
+from datetime import UTC, datetime
 from importlib.resources import files
 
 import jinja2
@@ -30,6 +31,10 @@ def _number(value: float | None) -> str:
     return "\N{EN DASH}" if value is None else f"{value:.3g}"
 
 
+def _moment(time: datetime) -> str:
+    return time.astimezone(UTC).strftime("%Y-%m-%d at %H:%M UTC")
+
+
 def _prose(text: str) -> Markup:
     """What is between backticks becomes code."""
     return Markup(re.sub(r"`([^`\n]+)`", r"<code>\1</code>", str(escape(text))))
@@ -50,7 +55,7 @@ templates = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-templates.filters.update(number=_number, prose=_prose, by_sample=_by_sample)
+templates.filters.update(number=_number, moment=_moment, prose=_prose, by_sample=_by_sample)
 templates.globals.update(
     style=Markup(STYLE),
     plots=plots,

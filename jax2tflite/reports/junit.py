@@ -11,6 +11,11 @@ _NOT_IN_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]
 def junit_xml(report: Report) -> str:
     """One test for the verdict, and one for each check. A check that only advises is at worst skipped."""
     suite = ElementTree.Element("testsuite", name="jax2tflite parity", time=f"{sum(report.seconds.values()):.3f}")
+    if report.created_at:
+        suite.set("timestamp", report.created_at.strftime("%Y-%m-%dT%H:%M:%S"))
+    properties = ElementTree.SubElement(suite, "properties")
+    for file in report.files:
+        ElementTree.SubElement(properties, "property", name=f"{file.part}: {file.name}", value=f"sha256:{file.sha256}")
     outcome = {"fail": "failure", "unverified": "error", "off": "skipped"}.get(report.verdict)
     _add_test(suite, "parity", "verdict", outcome, report.summary, "\n".join(report.notes))
     for check in report.checks:

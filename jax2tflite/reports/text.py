@@ -24,6 +24,8 @@ def evidence(report: Report) -> str:
     ]
     lines += [f"  and {len(worst) - _LISTED} outputs with no larger errors"] if worst[_LISTED:] else []
     lines += [f"Note: {note}" for note in report.notes]
+    if file := report.model_file:
+        lines.append(f"File: {file.name or 'unnamed'}, SHA-256 {file.sha256}")
     if model := report.model:
         facts = [f"{sum(model.ops.values()):,} ops", f"runtime {model.oldest_runtime} or later"]
         if (deployment := report.deployment) and deployment.xnnpack_partitions is not None:

@@ -57,6 +57,7 @@ jobs = sa.Table(
     sa.Column("id", sa.String, nullable=False, unique=True),
     sa.Column("run_id", sa.ForeignKey(runs.c.id), nullable=False, index=True),
     sa.Column("artifacts", sa.JSON, nullable=False),
+    sa.Column("names_by_part", sa.JSON, comment="Of all the request's files. Null in jobs from earlier releases."),
     sa.Column("cached", sa.Boolean, nullable=False),
     sa.Column("cancelled", sa.Boolean, nullable=False, default=False),
     sa.Column("errand", sa.JSON, comment="The outbox task to enqueue when the job ends."),

@@ -20,12 +20,13 @@ import sqlalchemy as sa
 import structlog
 
 from jax2tflite.execution.settings import PREFIX
+from jax2tflite.reports.provenance import rename_in_problem, rename_in_report
 from jax2tflite.reports.snippets import name_files
 from jax2tflite.schemas import VERSION
 from jax2tflite.schemas.job import UNFINISHED, Job, JobPage, Readiness, Status, StoredFile
 from jax2tflite.schemas.problem import Busy, NoResult, NotFound, NotReady, ParityFailed
 from jax2tflite.schemas.report import Report
-from jax2tflite.schemas.task import REPORT, Kind, Outcome, Protections, Task
+from jax2tflite.schemas.task import REPORT, Input, Kind, Outcome, Protections, Task
 from jax2tflite.service import metrics
 from jax2tflite.service.jobs import outbox
 from jax2tflite.service.jobs.database import RUNS, Database, jobs, runs, store, workers
@@ -238,7 +239,8 @@ class JobStore:
 
     def _add_job(self, transaction: sa.Connection, submission: Submission, run: str, *, cached: bool) -> Job:
         job_id, task = new_id(), submission.on_finish and submission.on_finish.model_dump()
-        row = {"id": job_id, "run_id": run, "artifacts": submission.task.filenames, "errand": task}
+        row: dict[str, Any] = {"id": job_id, "run_id": run, "artifacts": submission.task.filenames, "errand": task}
+        row["names_by_part"] = submission.task.names_by_part
         times = {"created_at": time.time(), "retention_seconds": self._settings.retention_seconds}
         transaction.execute(jobs.insert().values(**row, **times, cached=cached))
         log.info("job accepted", job=job_id, run=run, kind=submission.task.kind, cached=cached)
@@ -256,6 +258,8 @@ class JobStore:
         results = {Path(name).stem: f"{place}/{name.removesuffix('.json')}" for name in files}
         if outcome.problem and outcome.problem.code == ParityFailed.code:
             outcome.problem.links = results
+        if outcome.problem and row.names_by_part and _is_renamed(row):
+            rename_in_problem(outcome.problem, _names_in_run(row), row.names_by_part)
         return Job(
             id=row.id,
             kind=row.task["kind"],
@@ -307,8 +311,14 @@ def _delete(transaction: sa.Connection, job_id: str) -> str | None:
     return transaction.scalar(unused.returning(runs.c.id))
 
 
+def _names_in_run(row: sa.Row[Any]) -> dict[str, list[str]]:
+    return Task.model_construct(inputs=[Input(**file) for file in row.task["inputs"]]).names_by_part
+
+
 def _is_renamed(row: sa.Row[Any]) -> bool:
-    """Whether the job shares a run whose artifacts had other names."""
+    """Whether the job shares a run whose files had other names."""
+    if row.names_by_part:
+        return bool(row.names_by_part != _names_in_run(row))
     return row.artifacts != [x["filename"] for x in row.task["inputs"] if x["part"] == "artifact" and x["filename"]]
 
 
@@ -319,6 +329,7 @@ def _renamed_report(connection: sa.Connection, row: sa.Row[Any]) -> bytes | None
     report = Report.model_validate_json(stored)
     if "artifacts" not in report.model_fields_set:
         return None
+    rename_in_report(report, row.names_by_part or {"artifact": row.artifacts})
     name_files(report, row.artifacts)
     return report.model_dump_json(indent=2).encode()
 

@@ -59,3 +59,25 @@ except InvalidOption:
     print(sorted({"numpy", "jax", "tensorflow", "jax2tflite.emitter"} & set(sys.modules)))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
+
+
+@pytest.mark.parametrize(
+    ("given", "values", "advice"),
+    [
+        ({"quantize": "int8"}, ("int8_weights", "none"), "quantize=int8_weights"),
+        ({"quantize": "int8", "target": "micro"}, ("int8_weights", "none"), "quantize=none"),
+        ({"quantize": "int8", "quantize_io": "integer"}, ("none",), "quantize=none without `quantize_io`"),
+        ({"quantize": "int8", "target": "gpu"}, ("int16x8", "auto"), None),
+    ],
+)
+def test_advice_names_only_what_the_target_accepts(given, values, advice):
+    assert Options(**given).instead("quantize", *values) == advice
+
+
+@pytest.mark.parametrize(
+    "given",
+    [{"dims": "b=4, b=5"}, {"metadata": '{"b": "4", "b": "5"}'}, {"quantize_recipe": '{"b": "int4", "b": "int8"}'}],
+)
+def test_a_name_with_two_values_is_refused(given):
+    with pytest.raises(InvalidOption, match="gives b as both"):
+        Options.parse({"quantize": "int8", **given})

@@ -2,7 +2,10 @@
 
 import ast
 import json
+import os
 import shutil
+import subprocess
+import sys
 from urllib.parse import unquote, urlparse
 
 import jax
@@ -13,6 +16,8 @@ from ai_edge_litert.tools import flatbuffer_utils
 from playwright.sync_api import expect
 
 from jax2tflite import emitter
+from jax2tflite.emitter.runtimes import OLD_RUNTIME
+from jax2tflite.emitter.targets.gpu.runtime import LAVAPIPE, _with_lavapipe
 from jax2tflite.reports import snippets
 from jax2tflite.reports.html import report_html
 from jax2tflite.reports.text import evidence
@@ -91,7 +96,7 @@ def test_shapes_are_symbolic_and_the_code_runs(converted, artifact, tmp_path, mo
     page.set_content(report_html(report))
     shown = page.locator(".signature").last
     expect(shown).to_contain_text("y float32 [b, 10]")
-    shown.get_by_text("Swift").click()
+    shown.get_by_text("Swift", exact=True).click()
     assert shown.locator("pre:visible").text_content() == second["swift"]
 
 
@@ -152,16 +157,56 @@ def test_the_command_line_names_its_own_files(artifact, tmp_path):
     assert all('"out.tflite"' in code for code in report.signatures[0].code.values())
 
 
-@pytest.mark.parametrize("format_name", ["tflite", "saved_model", "graph_def", "tfjs"])
-def test_no_name_adds_a_line_or_ends_a_string(format_name):
+def run_by(python, code, folder, **environment):
+    """The numbers that the code prints in a process of its own, and its log."""
+    code = f"import numpy\nprint = lambda x, write=print: write(numpy.ravel(x).tolist())\n{code}"
+    done = subprocess.run(
+        [python, "-c", code], cwd=folder, env=os.environ | environment, capture_output=True, text=True
+    )
+    assert not done.returncode, done.stderr
+    return json.loads(done.stdout.splitlines()[-1]), done.stderr
+
+
+def test_the_python_code_runs_on_the_old_runtime_just_where_the_model_suits_it(converted, artifact, tmp_path):
+    needs(python := os.environ.get(OLD_RUNTIME), "tflite-runtime: run `make old-runtime`")
+    report = converted(("artifact", ("m.jaxexport", artifact)))
+    code = report.signatures[0].code
+    assert report.model.oldest_runtime == "2.7.0"
+    np.testing.assert_allclose(run_by(python, code["python"], tmp_path)[0][:10], BIAS)
+    assert ("litert:litert:" in code["kotlin"], "pod 'TensorFlowLiteSwift'" in code["swift"]) == (True, True)
+
+    current = converted(("artifact", ("m.jaxexport", artifact)), target="litert").signatures[0].code
+    assert ("tflite_runtime" in current["python"], "swift" in current) == (False, False)
+    report.model.oldest_runtime = "2.21.0"
+    assert "needs runtime 2.21.0" in snippets.code(report.signatures[0], report, "m")["swift"]
+
+
+@pytest.mark.parametrize("dims", [{}, {"dims": "b=3", "cpu_fallback": "true"}], ids=["symbolic", "with the CPU"])
+def test_a_model_for_the_gpu_is_called_on_the_gpu(converted, artifact, tmp_path, monkeypatch, dims):
+    needs((ROOT / ".tools/lavapipe/ready").exists(), "lavapipe: make lavapipe")
+    monkeypatch.setenv(LAVAPIPE, str(ROOT / ".tools/lavapipe"))
+    code = converted(("artifact", ("m.jaxexport", artifact)), target="gpu", **dims).signatures[0].code
+    numbers, log = run_by(sys.executable, code["python"], tmp_path, **_with_lavapipe())
+    np.testing.assert_allclose(np.reshape(numbers, (-1, 10))[-1], BIAS, rtol=1e-6)
+    assert "Selected adapter" in log
+    assert ("Accelerator.GPU, Accelerator.CPU" if dims else "(Accelerator.GPU)") in code["kotlin"]
+    assert ("litert-gpu" in code["kotlin"], "MetalDelegate()" in code["swift"]) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("format_name", "target"),
+    [*((x, "portable") for x in ("tflite", "saved_model", "graph_def", "tfjs")), ("tflite", "gpu")],
+)
+def test_no_name_adds_a_line_or_ends_a_string(format_name, target):
     def code(name):
         tensor = ModelTensor(name=name, shape=[name], example_shape=[1], dtype="float32", jax_dtype="float32")
-        return snippets.code(Signature(name=name, inputs=[tensor], outputs=[tensor]), format_name, name)
+        report = Report(verdict="off", summary="", backend="tf", options={"format": format_name, "target": target})
+        return snippets.code(Signature(name=name, inputs=[tensor], outputs=[tensor]), report, name)
 
     plain, odd = code("plain"), code(f"{ODD}\n")
     assert [len(each.splitlines()) for each in odd.values()] == [len(each.splitlines()) for each in plain.values()]
     if "python" in odd:
         assert f"{ODD}\n" in [x.value for x in ast.walk(ast.parse(odd["python"])) if isinstance(x, ast.Constant)]
     if format_name == "tflite":
-        assert r""""it's \"\$b\" #1 \\ \ud83d\ude00\n" to""" in odd["kotlin"]
+        assert r""""it's \"\$b\" #1 \\ \ud83d\ude00\n""" in odd["kotlin"]
         assert r"""(with: "it's \u{22}$b\u{22} #1 \u{5c} 😀\u{a}")""" in odd["swift"]

@@ -135,7 +135,7 @@ def _for_one_sequence(step: Step, limits: Limits) -> Step:
     ):
         step.refuse(f"gives {_formatted([logits])}", "Return a row of logits for each token, or for the last.")
     if free and context is not None and (broken := step.entry.constraints.violated(dict.fromkeys(map(str, free), 1))):
-        remedy = f"Export it with none but `c >= t`, or fix the length with dims={context}=1024."
+        remedy = f"Export it with none but `c >= t`, or set `dims` to a length, such as `{context}=1024`."
         step.refuse(f"has a constraint that LiteRT-LM would break as it grows the cache ({broken[0]})", remedy)
     return step
 
@@ -156,7 +156,7 @@ def _check_prefill(step: Step, decode: Step, count: int) -> None:
         own, other = (_formatted([x.given for x in each.caches]) for each in (step, decode))
         step.refuse(f"has the cache {own} in one artifact, and {other} in another", "Export all with one cache.")
     if (context := step.free_context) is not None and (count > 1 or not dims.is_symbolic(step.length)):
-        remedy = f"Export one prefill for a symbolic number of tokens, or fix the length with dims={context}=1024."
+        remedy = f"Export one prefill for a symbolic number of tokens, or set `dims` to a length: `{context}=1024`."
         step.refuse("has a cache of symbolic length, which LiteRT-LM fills with any number of tokens at once", remedy)
 
 

@@ -12,6 +12,7 @@ from jax2tflite.emitter.parity.tracing import Build
 from jax2tflite.emitter.provenance import Provenance
 from jax2tflite.emitter.targets.check import TargetCheck
 from jax2tflite.emitter.tflite import StoredModel
+from jax2tflite.emitter.tflite.kernels import release_of
 from jax2tflite.schemas import InvalidSamples, Options, Report
 
 
@@ -25,9 +26,11 @@ class TfLite(Format):
         programs = super().prepare(entries, samples, tokenizer)
         needs_samples = self.options.is_calibrated or self.options.quantize == "auto"
         if needs_samples and (bare := [name for name, each in self.parity.samples.items() if not each]):
+            other = self.options.instead("quantize", "int8_weights", "none")
             raise InvalidSamples(
                 f"quantize={self.options.quantize} is calibrated on samples, and there are none for {', '.join(bare)}. "
-                "Send .npz files of typical inputs as `samples`, or use quantize=int8_weights, which needs none."
+                "Send .npz files of typical inputs as `samples`"
+                + (f", or use {other}, which needs none." if other else ".")
             )
         inputs = {name: [sample.inputs for sample in each] for name, each in self.parity.samples.items()}
         self.quantizer = quantize.Quantizer(self.entries, self.options, inputs, self.stage)
@@ -66,6 +69,8 @@ class TfLite(Format):
         self.model.write(path)
         self.stored = StoredModel(path)
         report.model, report.signatures = self.stored.facts, signatures.of_tflite(self.entries, self.stored, self.model)
+        has_the_ops = release_of(self.stored.facts.oldest_runtime) <= (2, 14, 0)
+        report.suits_old_runtime = self.target.has_old_runtime and has_the_ops
         self.target.describe(self.model, path, self.parity, report)
         return path
 

@@ -4,8 +4,25 @@ from __future__ import annotations
 
 import json
 from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
 from jax2tflite.schemas.signature import ModelTensor
+
+WHY_FLOAT32 = "The verdict is for float32. The default, float16, is faster: see the report."
+
+
+class Model(NamedTuple):
+    """What a snippet must know of the model, beyond the signature that it calls."""
+
+    file: str
+    oldest_runtime: str
+    suits_old_runtime: bool
+    on_gpu: bool
+    cpu_fallback: bool
+
+    def runs_on(self, release: str) -> bool:
+        needed, given = ([int(number) for number in each.split(".")] for each in (self.oldest_runtime, release))
+        return needed <= given
 
 
 def listed(items: Iterable[object]) -> str:

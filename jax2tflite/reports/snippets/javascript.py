@@ -6,22 +6,25 @@ from collections.abc import Iterator
 from pathlib import PurePosixPath
 from urllib.parse import quote
 
-from jax2tflite.reports.snippets.common import lacking, quoted, remark
+from jax2tflite.reports.snippets.common import Model, lacking, quoted, remark
 from jax2tflite.schemas.signature import Signature
 
 _ARRAYS = {"float32": "Float32Array", "int32": "Int32Array", "uint8": "Uint8Array"}
+_WEBGPU_IF_PRESENT = '(await navigator.gpu?.requestAdapter()) ? "webgpu" : "wasm"'
 
 
-def litert(signature: Signature, file: str) -> Iterator[str]:
+def litert(signature: Signature, model: Model) -> Iterator[str]:
     if refusal := lacking(signature.tensors, _ARRAYS, "LiteRT.js"):
         yield from refusal
         return
     if any(x.is_symbolic for x in signature.inputs):
         yield "// LiteRT.js takes no symbolic shape. For this code, convert again with the sizes below pinned by dims."
         yield from ("// Or convert with format=tfjs, which takes any size.", "")
-    yield from ('import { Tensor, loadAndCompile, loadLiteRt } from "@litertjs/core";', "")
-    yield 'await loadLiteRt("node_modules/@litertjs/core/wasm/");'
-    yield f'const model = await loadAndCompile({quoted(quote(file))}, {{ accelerator: "wasm" }});'
+    yield "// npm install @litertjs/core"
+    yield from ('import { Tensor, loadAndCompile, loadLiteRt, supportsFeature } from "@litertjs/core";', "")
+    yield 'await loadLiteRt("node_modules/@litertjs/core/wasm/", { jspi: await supportsFeature("jspi") });'
+    yield f"const accelerator = {_WEBGPU_IF_PRESENT if model.on_gpu else quoted('wasm')};"
+    yield f"const model = await loadAndCompile({quoted(quote(model.file))}, {{ accelerator }});"
     yield "const inputs = {"
     for x in signature.inputs:
         zeros = f"new {_ARRAYS[x.dtype]}({x.example_size})"
@@ -31,10 +34,10 @@ def litert(signature: Signature, file: str) -> Iterator[str]:
     yield "for (const tensor of [...Object.values(inputs), ...Object.values(outputs)]) tensor.delete();"
 
 
-def tfjs(signature: Signature, file: str) -> Iterator[str]:
-    folder = PurePosixPath(file).stem
-    yield from ('import * as tf from "@tensorflow/tfjs";', "")
-    yield f"// Unpack {quoted(file)} into the folder {quoted(folder)}, beside the page."
+def tfjs(signature: Signature, model: Model) -> Iterator[str]:
+    folder = PurePosixPath(model.file).stem
+    yield from ("// npm install @tensorflow/tfjs", 'import * as tf from "@tensorflow/tfjs";', "")
+    yield f"// Unpack {quoted(model.file)} into the folder {quoted(folder)}, beside the page."
     yield f"const model = await tf.loadGraphModel({quoted(f'{quote(folder)}/model.json')});"
     yield "const inputs = {"
     yield from (

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from jax2tflite.reports.snippets.common import lacking, real, remark, stored
+from jax2tflite.reports.snippets.common import Model, lacking, real, remark, stored
 from jax2tflite.schemas.signature import ModelTensor, Signature
 
+_POD = "2.17.0"
 _TYPES = {
     "float64": "Double",
     "float32": "Float",
@@ -19,14 +20,22 @@ _TYPES = {
 }
 
 
-def litert(signature: Signature, file: str) -> Iterator[str]:
+def litert(signature: Signature, model: Model) -> Iterator[str]:
     if refusal := lacking(signature.tensors, _TYPES, "TensorFlowLiteSwift"):
         yield from refusal
         return
+    if not model.runs_on(_POD):
+        yield f"// The model needs runtime {model.oldest_runtime}, and the TensorFlowLiteSwift pod is at {_POD}."
+        yield "// Convert it with a wider type for its weights, or call LiteRT's C API."
+        return
+    yield f"// In the Podfile: pod 'TensorFlowLiteSwift{'/Metal' if model.on_gpu else ''}', '~> {_POD}'"
+    if model.on_gpu:
+        yield "// Metal's delegate takes fewer ops than the checked accelerator, and leaves the rest to the CPU."
     yield from ("import Foundation", "import TensorFlowLite", "")
     yield "func callModel() throws {"
-    yield f"    let path = Bundle.main.path(forResource: {_quoted(file)}, ofType: nil)!"
-    yield f"    let runner = try Interpreter(modelPath: path).signatureRunner(with: {_quoted(signature.name)})"
+    yield f"    let path = Bundle.main.path(forResource: {_quoted(model.file)}, ofType: nil)!"
+    yield f"    let interpreter = try Interpreter(modelPath: path{', delegates: [MetalDelegate()]' * model.on_gpu})"
+    yield f"    let runner = try interpreter.signatureRunner(with: {_quoted(signature.name)})"
     for x in (x for x in signature.inputs if x.is_symbolic):
         yield f"    try runner.resizeInput(named: {_quoted(x.name)}, toShape: {x.example_shape})"
     yield "    try runner.invoke(with: ["

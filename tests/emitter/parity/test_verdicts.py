@@ -37,7 +37,7 @@ def test_a_report(bench, backend):
     report = bench.export(mlp, X).convert(options={"backend": backend}, progress=stages.append)
     assert (report.verdict, report.backend, report.functions) == ("pass", backend, {"serving_default": "mlp"})
     assert report.model.ops == {"FULLY_CONNECTED": 2, "TANH": 1}
-    assert (report.model.size, report.model.oldest_runtime) == (bench.model.stat().st_size, "1.14.0")
+    assert (report.model.size, report.model.oldest_runtime) == (bench.model.stat().st_size, "2.7.0")
     assert list(report.seconds) == stages == ["read", "import", "optimize", "emit", "check"]
     assert ("tensorflow" in report.versions) == (backend == "tf")
     assert (

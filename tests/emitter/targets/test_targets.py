@@ -117,5 +117,5 @@ def test_a_quantized_cnn_passes_in_micro(mode, backend, tflite_micro):
 
 
 def test_micro_needs_fixed_sizes():
-    with pytest.raises(InvalidOption, match=r"dims=b=\d+,t=\d+"):
+    with pytest.raises(InvalidOption, match=r"`b=\d+,t=\d+`"):
         language_model().convert(target="micro")

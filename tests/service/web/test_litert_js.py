@@ -9,7 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax2tflite.schemas import InvalidOption
+from jax2tflite import emitter
+from jax2tflite.reports.snippets import name_files
+from jax2tflite.schemas import InvalidOption, Options
 from tests.emitter.formats.test_guides import FEATURES, blocks, command, follow
 from tests.reports.test_snippets import logged_by
 from tests.support import assert_matches, convert, export, rand
@@ -45,6 +47,19 @@ def test_the_guide_runs_on_webgpu(tmp_path, monkeypatch, page):
     assert facts == [True, True]
 
 
+def test_the_reports_code_runs_on_webgpu(tmp_path, page):
+    (tmp_path / "a").write_bytes(export(lambda x: jnp.tanh(x + 1), rand(1, 4)))
+    report = emitter.convert(
+        tmp_path / "a", tmp_path / "m.tflite", Options(backend="direct", parity="off", target="web")
+    )
+    name_files(report, ["m"])
+    [(language, code)] = report.signatures[0].code.items()
+    result, facts = logged_by(
+        f'{code}console.log([accelerator === "webgpu", model.isFullyAccelerated]);', tmp_path, page
+    )
+    assert (language, facts, result) == ("javascript", [True, True], pytest.approx([np.tanh(1)] * 4, abs=1e-3))
+
+
 def test_both_accelerators_are_right_with_a_loop_left_to_webassembly(tmp_path, page):
     def function(pixels, state, ids):
         pooled = nn.avg_pool(pixels / 255, (3, 3), padding="SAME")
@@ -61,7 +76,7 @@ def test_both_accelerators_are_right_with_a_loop_left_to_webassembly(tmp_path, p
 
 
 def test_a_refusal_says_what_to_pin_or_to_cast():
-    with pytest.raises(InvalidOption, match="dims=b=1"):
+    with pytest.raises(InvalidOption, match="`b=1`"):
         convert(export(jnp.tanh, rand(2, 3), shapes=("b, 3",)), target="web")
     with pytest.raises(InvalidOption, match=r"mask is bool\[3\].*astype"):
         convert(export(lambda x: {"mask": x > 0}, rand(3)), target="web")

@@ -5,8 +5,12 @@ from pathlib import PurePosixPath
 from pydantic import BaseModel
 
 from jax2tflite.files import roles
+from jax2tflite.schemas.declarations import FORMATS, FormatName
+from jax2tflite.schemas.inspection import Tensor
+from jax2tflite.service.web import samples
 
-ASK, SKIP = "", "skip"
+ASK, UNUSED, HIDDEN = "", "unused", "hidden"
+_NOT_FOR_CHAT = "Only a chat model takes {}. For one, choose Chat below."
 
 
 class Dropped(BaseModel):
@@ -15,6 +19,10 @@ class Dropped(BaseModel):
     """The first bytes, as Latin-1."""
     members: list[str] = []
     """The names in a zip."""
+    shapes: dict[str, list[int]] | None = None
+    """Of the arrays in an .npz or .npy, if they could all be read."""
+    is_refused: bool = False
+    """Whether an inspection found that it is no artifact."""
     chosen: str | None = None
     """The part that the user chose for it."""
 
@@ -25,42 +33,76 @@ class Dropped(BaseModel):
 
 class FileList(BaseModel):
     files: list[Dropped]
-    signatures: list[list[str]] = []
-    """The input names of each artifact that has been inspected."""
+    signatures: list[list[Tensor]] = []
+    """The inputs of each artifact that has been inspected."""
+    format: FormatName = "tflite"
+    gradient: bool = False
 
 
 class Classification(BaseModel):
     part: str
-    """A part's name, or ASK where the user must choose, or SKIP for a file that is not sent."""
+    """A part's name; ASK where the user must choose; UNUSED if it is not sent; HIDDEN if it is not even listed."""
+    fault: str
+    """Why the file cannot be used, if it cannot."""
     checkpoint: str
     """The same for all shards of one checkpoint."""
 
 
 def classify(file_list: FileList) -> list[Classification]:
+    """A file with a fault is left out, unless the user chose its part or a model without it would be another model."""
     found = [(file, file.chosen or _role(file)) for file in file_list.files]
     weights = set(roles.without_copies([file.path for file, role in found if role == "weights"]))
     checkpoints = set(map(roles.checkpoint_name, weights))
+    names = [[x.name for x in inputs] for inputs in file_list.signatures]
 
-    def part(file: Dropped, role: str) -> str:
+    def part_and_fault(file: Dropped, role: str) -> tuple[str, str]:
         match role:
+            case "weights" if file.path not in weights:
+                return UNUSED, "It is a copy of the .safetensors."
             case "weights":
-                return SKIP if file.path not in weights else "weights" if len(checkpoints) == 1 else ASK
+                return "weights" if len(checkpoints) == 1 else ASK, ""
             case "unsupported":
-                return SKIP if weights else "weights"  # The refusal says which formats are read.
+                fault = "Checkpoints in this format are never loaded. Save it as .safetensors, .npz or .msgpack."
+                return UNUSED if weights else "weights", fault
+            case "ambiguous" if not roles.are_samples(file.members, names, bool(weights)):
+                return ASK, ""
             case "ambiguous":
-                return "samples" if roles.are_samples(file.members, file_list.signatures, bool(weights)) else ASK
-        return role
+                return "samples", ""
+        return role, ""
 
-    return [
-        Classification(part=file.chosen or part(file, role), checkpoint=roles.checkpoint_name(file.path).name)
-        for file, role in found
-    ]
+    parts = [part_and_fault(*each) for each in found]
+    may_have_weights = any(part in ("weights", ASK) for part, _ in parts)
+    results = []
+    for file, (part, fault) in zip(file_list.files, parts):
+        if not fault and (fault := _fault(file, part, file_list, may_have_weights)):
+            part = UNUSED
+        checkpoint = roles.checkpoint_name(file.path).name
+        results.append(Classification(part=file.chosen or part, fault=fault, checkpoint=checkpoint))
+    return results
+
+
+def _fault(file: Dropped, part: str, file_list: FileList, has_weights: bool) -> str:
+    is_chat, suffix = FORMATS[file_list.format].takes_tokenizer, _suffix_by_content(file)
+    match part:
+        case "artifact" if file.is_refused:
+            return "It is no artifact, nor any other file that a conversion takes."
+        case "tokenizer" if not is_chat:
+            return _NOT_FOR_CHAT.format("a tokenizer's files")
+        case "samples" if is_chat:
+            return "A chat model's samples are text, in a .txt." if suffix else ""
+        case "samples" if file.path.suffix.lower() == ".txt" and not suffix:
+            return _NOT_FOR_CHAT.format("text as samples") + " Other models take an .npz or .npy."
+        case "samples" if suffix not in (".npz", ".npy") or (suffix == ".npz" and not file.members):
+            return "It is not a readable .npz or .npy. Save samples with `np.savez(file, name=array, ...)`."
+        case "samples" if file.shapes is not None and not file_list.gradient:  # a gradient has inputs of its own
+            return samples.misfit(file.shapes, file_list.signatures, has_weights)
+    return ""
 
 
 def _role(file: Dropped) -> str:
     """Unlike the files of a folder, each was picked by the user, so it is meant for some part whatever its name."""
     if roles.is_macos_metadata(file.path):
-        return SKIP
+        return HIDDEN
     if file.start[4:8] == "TFL3":
         return "model"
     suffix = _suffix_by_content(file)

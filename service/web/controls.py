@@ -1,9 +1,11 @@
 """The options as the page offers them: what a model may be for, and a control for each option."""
 
+import re
 from collections.abc import Mapping
 from typing import Literal, NamedTuple, get_args, get_origin
 
 from jax2tflite.schemas.options import Options
+from jax2tflite.schemas.problem import InvalidOption, Problem
 
 
 class Purpose(NamedTuple):
@@ -128,6 +130,18 @@ def _needs(name: str) -> dict[str, tuple[str, ...]]:
         if 0 < len(fitting) < len(values):
             needs[other] = fitting
     return needs
+
+
+def _options_at_fault(detail: str) -> list[str]:
+    """The options that a refusal is about: those with an invalid value, or else all that it mentions."""
+    invalid = [name for name in Options.model_fields if re.search(rf"\b{name}=(['\"]).*?\1 is not valid", detail)]
+    return invalid or [name for name in Options.model_fields if re.search(rf"`{name}`|\b{name}=", detail)]
+
+
+def fault(problem: Problem) -> dict[str, object]:
+    """What the page's script needs to mark the fields and files at fault."""
+    options = _options_at_fault(problem.detail) if problem.code == InvalidOption.code else []
+    return {**problem.model_dump(include={"code", "detail", "files"}), "options": options}
 
 
 def chosen(options: Mapping[str, object], defaults: Options) -> dict[str, object]:

@@ -11,7 +11,7 @@ from typing import Annotated, Any, TypeVar
 from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import HTMLResponse, JSONResponse
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, RootModel, ValidationError
 
 from jax2tflite.reports.html import REPORT_POLICY, report_html
 from jax2tflite.schemas import VERSION, problem
@@ -65,13 +65,18 @@ def script(name: str) -> Response:
 @router.post("/page/parts", include_in_schema=False, response_class=JSONResponse)
 async def parts(request: Request) -> list[classify.Classification]:
     """Classify the page's files. It stores nothing and reads nothing, so it needs no token."""
+    return await run_in_threadpool(classify.classify, await _body(request, classify.FileList, "list of files"))
+
+
+@router.post("/page/options", include_in_schema=False, response_class=JSONResponse)
+async def check_options(request: Request, service: Service) -> dict[str, object] | None:
+    """What is wrong with the page's options, if anything. It stores nothing, so it needs no token."""
+    given = await _body(request, RootModel[dict[str, str]], "set of options")
     try:
-        file_list = classify.FileList.model_validate_json(
-            await upload.small_body(request, _LIST_BYTES, "list of files")
-        )
-    except ValidationError:
-        raise problem.InvalidOption("The body is not a list of files. Load the page again.") from None
-    return await run_in_threadpool(classify.classify, file_list)
+        service.node.settings.options(given.root)
+    except problem.InvalidOption as refusal:
+        return controls.fault(refusal.problem())
+    return None
 
 
 @router.get("/page/jobs", include_in_schema=False, **_GUARDED)
@@ -89,6 +94,7 @@ def job_view(id: str, service: Service) -> HTMLResponse:
         "job.html",
         job=job,
         stages=_stages(job),
+        fault=job.problem and controls.fault(job.problem),
         report=_stored(service, job, REPORT, Report),
         inspection=_stored(service, job, INSPECTION, Inspection),
     )
@@ -101,6 +107,13 @@ def get_report_html(id: str, service: Service) -> HTMLResponse:
     response = _answer(report_html(Report.model_validate_json(b"".join(content))))
     response.headers["ETag"] = f'"{hashlib.sha256(response.body).hexdigest()}"'
     return response
+
+
+async def _body(request: Request, kind: type[Document], what: str) -> Document:
+    try:
+        return kind.model_validate_json(await upload.small_body(request, _LIST_BYTES, what))
+    except ValidationError:
+        raise problem.InvalidOption(f"The body is not a {what}. Load the page again.") from None
 
 
 def _stored(service: Context, job: Job, name: str, kind: type[Document]) -> Document | None:

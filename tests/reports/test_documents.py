@@ -142,6 +142,22 @@ def test_on_a_phone_all_is_legible_and_nothing_is_cut(page):
     assert page.locator("html, .scroll").evaluate_all(overflowing) == []
 
 
+@pytest.mark.parametrize("media", ["screen", "print"])
+def test_no_box_hides_rows(page, media):
+    page.set_viewport_size(PHONE)
+    page.emulate_media(media=media)
+    page.set_content(report_html(report_of(*(measured() for _ in range(60)))))
+    assert page.locator("#checks .scroll").evaluate("box => box.clientHeight === box.scrollHeight")
+
+
+def test_folded_tables_are_printed(page):
+    page.set_content(report_html(report_about("plain")))
+    table, is_shown = page.locator("details table"), "table => table.checkVisibility()"
+    assert not table.evaluate(is_shown)
+    page.emulate_media(media="print")
+    assert table.evaluate(is_shown)
+
+
 @pytest.mark.parametrize(("verdict", "element"), [("pass", None), ("unverified", "error"), ("off", "skipped")])
 def test_a_bare_report_in_every_form(verdict, element):
     report = Report(verdict=verdict, summary="Because.", backend="tf")

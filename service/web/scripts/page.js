@@ -2,16 +2,20 @@
 
 import * as files from "./files.js";
 import * as options from "./options.js";
-import { call, follow, isGuarded } from "./service.js";
-import { takeOver, copyOf, element, fill, pause, telling, withdraw } from "./view.js";
+import { call, checkToken, download, faultIn, follow } from "./service.js";
+import { bringIntoView, copyOf, element, fill, keepingFocus, pause, takeOver, telling, withdraw } from "./view.js";
 
 const LIST_MS = 2000;
 const place = element("job");
 const kind = () => (files.has("model") ? "verify" : "convert");
 const reveal = () => place.scrollIntoView({ block: "start" });
 
-async function showJobs(query = "") {
+let listQuery = ""; // Which page of the recent jobs is shown.
+let startedJob = null; // The job that was made from the files and options as they are now.
+
+async function showJobs(query = listQuery) {
   const list = element("jobs"), signal = takeOver(list);
+  listQuery = query;
   for (; ; await pause(LIST_MS)) {
     await fill(list, (await call(`/page/jobs${query}`, { signal })).body, signal);
     if (!list.querySelector(".queued, .running")) return;
@@ -21,13 +25,13 @@ async function showJobs(query = "") {
 /** Takes the open job off the page, and stops its upload. A job that was made stays among the recent ones. */
 function closeJob() {
   if (location.hash) history.pushState(null, "", location.pathname);
-  place.replaceChildren();
+  keepingFocus(place, () => place.replaceChildren());
   return takeOver(place);
 }
 
 /** Shows a template in the job's place while `work` runs, and leaves nothing there if that fails. */
 async function occupy(template, signal, work) {
-  place.replaceChildren(copyOf(template));
+  keepingFocus(place, () => place.replaceChildren(copyOf(template)));
   reveal();
   try {
     await work();
@@ -37,7 +41,14 @@ async function occupy(template, signal, work) {
   }
 }
 
+/** Marks the options or files that a failed job of this page's is about, and brings the first into view. */
+function blame(fault) {
+  const [control] = [options.blame(fault), files.blame(fault)].filter(Boolean);
+  if (control) bringIntoView(control);
+}
+
 async function openJob() {
+  withdraw("failure");
   if (!location.hash) return closeJob();
   const signal = takeOver(place);
   let status;
@@ -48,32 +59,47 @@ async function openJob() {
     telling(showJobs)();
   }
   await occupy("opening", signal, () => follow(location.hash.slice(1), place, signal, onChange));
+  if (location.hash.slice(1) === startedJob) blame(faultIn(place));
 }
 
 async function start(event) {
   event.preventDefault();
   withdraw("failure");
   const signal = closeJob();
+  files.blame(null);
   await occupy("uploading", signal, async () => {
-    location.hash = await files.send(kind(), options.chosen(), signal, place.querySelector("progress"));
+    await checkToken(signal, true);
+    await options.validate(signal);
+    await files.settle(signal);
+    startedJob = await files.send(kind(), signal, place);
+    listQuery = "";
+    location.hash = startedJob;
   });
 }
 
 async function deleteJob(path, name) {
   if (!confirm(`Delete the job for ${name}, with its model and its report?`)) return;
-  await call(path, { method: "DELETE" }).catch((error) => {
+  await call(path, { method: "DELETE", isClick: true }).catch((error) => {
     if (error.status !== 404) throw error;
   });
   if (location.hash && path.endsWith(location.hash.slice(1))) closeJob();
   await showJobs();
 }
 
-/** A link cannot carry the token, so the file is fetched first. */
-async function download(link) {
-  const { body } = await call(link.href, { isFile: true });
-  const saver = Object.assign(document.createElement("a"), { href: URL.createObjectURL(body), download: link.download });
-  saver.click();
-  setTimeout(() => URL.revokeObjectURL(saver.href), 60_000);
+/** A job may have expired, or been deleted elsewhere, since it was shown. */
+async function save(link) {
+  await download(link).catch((error) => {
+    if (error.status !== 404) throw error;
+    closeJob();
+    telling(showJobs)();
+    throw new Error(`${link.download} is gone: its job has been deleted, or has expired. Convert it again.`);
+  });
+}
+
+function restart() {
+  files.clear();
+  options.reset();
+  element("new-files").focus();
 }
 
 async function onClick(event) {
@@ -82,21 +108,23 @@ async function onClick(event) {
   if (event.detail > 1 && target.matches("button, a")) return event.preventDefault();
   if (target.id === "dismiss") withdraw();
   if (target.id === "stop") closeJob();
-  if (target.id === "more") element("more-files").click();
+  if (target.id === "more") element("new-files").click();
+  if (target.id === "restart") restart();
   if (target.matches("#jobs a") && target.hash === location.hash) reveal();
-  if (cancel) await call(cancel, { method: "POST" });
+  if (cancel) await call(cancel, { method: "POST", isClick: true });
   if (deletion) await deleteJob(deletion, name);
   if (jobs !== undefined) await showJobs(jobs);
-  if (isGuarded && target.matches("a[download]")) {
+  if (target.matches(".downloads a")) {
     event.preventDefault();
-    await download(target);
+    withdraw("failure");
+    await save(target);
   }
 }
 
 async function onPick({ target }) {
   const picked = [...target.files];
   target.value = ""; // Or choosing the same file again would be no change.
-  if (picked.length) await files.take(picked, { more: target.id === "more-files" });
+  if (picked.length) await files.take(picked);
 }
 
 async function onDrop(event) {
@@ -105,17 +133,24 @@ async function onDrop(event) {
   await files.take([...event.dataTransfer.files]);
 }
 
-element("files").addEventListener("restart", options.reset);
-element("files").addEventListener("chosen", () => {
-  withdraw("failure");
-  closeJob();
+function showForm() {
   options.offerFor(kind());
   element("chosen").hidden = !files.has();
   element("options").hidden = !files.has("artifact");
   element("no-artifact").hidden = files.has("artifact");
+}
+
+element("files").addEventListener("sorted", showForm);
+element("files").addEventListener("chosen", () => {
+  withdraw("failure");
+  closeJob();
+  startedJob = null;
+  files.blame(null);
+  showForm();
   element("drop").scrollIntoView({ block: "nearest" });
 });
-for (const id of ["new-files", "more-files"]) element(id).addEventListener("change", telling(onPick));
+element("new-files").addEventListener("change", telling(onPick));
+element("options").addEventListener("change", telling(files.sortAgain));
 element("options").addEventListener("submit", telling(start));
 addEventListener("hashchange", telling(openJob));
 addEventListener("click", telling(onClick));

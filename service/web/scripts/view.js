@@ -45,11 +45,39 @@ let isPressed = false;
 addEventListener("pointerdown", (event) => (isPressed = event.button === 0 && !event.target.closest("select")));
 for (const name of ["pointerup", "pointercancel", "blur"]) addEventListener(name, () => setTimeout(() => (isPressed = false)));
 
-/** Fills a place with what the server rendered. It waits for a click to end, which is lost if its target moves. */
-export async function fill(place, html, signal) {
+/** Waits for a click to end, since it is lost if its target moves. */
+export async function afterClick(signal) {
   while (isPressed) await pause(20);
-  signal.throwIfAborted();
-  place.innerHTML = html;
+  signal?.throwIfAborted();
+}
+
+/** Fills a place with what the server rendered. */
+export async function fill(place, html, signal) {
+  await afterClick(signal);
+  keepingFocus(place, () => (place.innerHTML = html));
+}
+
+/** Gives the keyboard's focus back after a redraw: to the same link or button if it is still there, or else to the place. */
+export function keepingFocus(place, redraw) {
+  const focused = place.contains(document.activeElement) && document.activeElement;
+  redraw();
+  if (!focused || focused.isConnected) return;
+  const isSame = (each) => each.href === focused.href && each.textContent === focused.textContent;
+  ([...place.querySelectorAll(focused.tagName)].find(isSame) ?? place).focus({ preventScroll: true });
+}
+
+/** Marks a control as being at fault, with the reason in `note`. An empty reason removes the mark. */
+export function mark(control, note, reason) {
+  control.ariaInvalid = reason ? "true" : null;
+  write(note, reason);
+  note.hidden = !reason;
+}
+
+export function bringIntoView(control) {
+  const folded = control.closest("details");
+  if (folded) folded.open = true;
+  control.scrollIntoView({ block: "center" });
+  control.focus({ preventScroll: true });
 }
 
 export const copyOf = (template) => element(template).content.firstElementChild.cloneNode(true);

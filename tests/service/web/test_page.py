@@ -12,10 +12,12 @@ import pytest
 import safetensors.numpy
 from playwright.sync_api import expect
 
-from jax2tflite.schemas.options import Options
-from jax2tflite.service.web import controls
+from jax2tflite import emitter
+from jax2tflite.schemas import InvalidSamples, Options
+from jax2tflite.service.web import controls, samples
 from tests.service.artifacts import Scaler, X, affine, export, npz, run, with_host_callback
 from tests.service.web.pages import PHONE, button, choose, convert, download, drop, row
+from tests.support import rand
 
 MARKUP = "<img src=x onerror=alert(1)>'\""
 
@@ -54,7 +56,7 @@ def test_verifying_a_wrong_model(page, service, scaler):
     np.testing.assert_array_equal(np.load(started.value.path())["x"], X)
 
 
-def test_files_are_classified_by_content_and_go_with_their_artifact(page, service, scaler):
+def test_files_are_classified_by_content(page, service):
     artifact, weights, expected = affine()
     page.goto(service.url)
     drop(page, {"one": weights, "two": npz(x=X), "three": artifact})
@@ -68,9 +70,11 @@ def test_files_are_classified_by_content_and_go_with_their_artifact(page, servic
     expect(row(page, "four").locator("select")).to_have_value("weights")
     expect(page.locator("#job")).to_be_empty()
 
+    expect(page.locator("#files-notice")).to_have_text("four replaced one.")
+
     convert(page, "Parity is off")
-    drop(page, {"new": scaler.artifact})
-    expect(page.locator("#files .name")).to_have_text(["new"])
+    button(page, "Start over").click()
+    expect(page.locator("#files .name")).to_have_count(0)
     expect(page.locator("#job")).to_be_empty()
     expect(page.locator("[name=parity]")).to_have_value("enforce")
     assert "#" not in page.url
@@ -127,6 +131,126 @@ def test_a_file_that_changed_on_disk(page, service, scaler, tmp_path):
     scaler.check(download(page, "Download f.tflite")[1])
 
 
+def test_a_file_that_cannot_be_used_is_called_so_at_once_and_left_out(page, service, scaler):
+    page.goto(service.url)
+    drop(page, {"f.jaxexport": scaler.artifact})
+    faults = {
+        "notes.txt": (b"notes", "Only a chat model takes text"),
+        "config.json": (b"{}", "Only a chat model takes a tokenizer"),
+        "photo.png": (b"\x89PNG" + bytes(99), "It is no artifact"),
+        "cut_samples.npz": (npz(x=X)[:99], "It is not a readable .npz"),
+        "wrong_samples.npz": (npz(np.savez_compressed, x=X.T), "x has the shape [3, 2], and the artifact wants"),
+        "other_samples.npz": (npz(z=X), "There is no input for z"),
+    }
+    for name, (content, fault) in faults.items():
+        drop(page, {name: content})
+        expect(row(page, name).locator(".fault")).to_contain_text(f"Not used. {fault}")
+    drop(page, {"samples.npz": npz(x=np.stack([X, X]), expected_y=np.stack([X, X]) * scaler.factor)})
+    expect(page.locator("#left-out")).to_have_text(f"Not used: {', '.join(faults)}.")
+    convert(page)
+    assert files_in_the_report(page) == ["f.tflite", "f.jaxexport", "samples.npz"]
+
+    page.get_by_role("radio", name=re.compile("^Chat")).check()
+    for name, part in {"notes.txt": "samples", "config.json": "tokenizer", "samples.npz": "unused"}.items():
+        expect(row(page, name).locator("select")).to_have_value(part)
+    drop(page, {"model.pt": b"weights"})
+    expect(row(page, "model.pt").locator(".fault")).to_contain_text("never loaded")
+    expect(row(page, "model.pt").locator("select")).to_have_value("weights")
+
+
+def files_in_the_report(page):
+    return [file["name"] for file in json.loads(download(page, "report.json")[1])["files"]]
+
+
+@pytest.mark.parametrize("shape", [(), (3,), (1, 3), (2, 3), (4, 3), (2, 4), (5, 2, 3), (5, 1, 3), (2, 2, 2, 3)])
+def test_the_page_rejects_no_samples_that_a_conversion_takes(shape, tmp_path):
+    (tmp_path / "f").write_bytes(export(lambda x: x + 1, X[:1]))
+    (tmp_path / "s").write_bytes(npz(x=np.ones(shape)))
+    if samples.misfit({"x": shape}, [emitter.inspect(tmp_path / "f").inputs], has_weights=False):
+        with pytest.raises(InvalidSamples):
+            emitter.convert(tmp_path / "f", tmp_path / "m", Options(backend="direct"), samples=[tmp_path / "s"])
+    else:
+        assert shape[-1] == 3
+
+
+def test_a_file_that_a_job_refuses_is_named_marked_and_in_view(page, service, scaler):
+    page.set_viewport_size(PHONE)
+    page.goto(service.url)
+    drop(page, {"f": scaler.artifact, "samples.npz": npz(x=X), "complex_samples.npz": npz(x=X + 1j)})
+    button(page, "Convert").click()
+    note = row(page, "complex_samples.npz").locator(".fault")
+    expect(note).to_contain_text("complex_samples.npz does not fit the artifact")
+    expect(note).to_be_in_viewport(ratio=1)
+    expect(page.locator("[aria-invalid=true]")).to_have_accessible_name("What complex_samples.npz is")
+
+
+def test_choosing_artifacts_loses_nothing(page, service, scaler):
+    page.goto(service.url)
+    drop(page, {"a.jaxexport": Scaler().artifact, "samples.npz": npz(x=X)})
+    choose(page, numerics="strict")
+    drop(page, {"a.jaxexport": scaler.artifact})
+    expect(page.locator("#files-notice")).to_have_text("a.jaxexport replaced the file of that name.")
+    drop(page, {"b.jaxexport": (other := Scaler()).artifact})
+    expect(page.locator("#left-out")).to_contain_text("The 2 artifacts become the signatures of one model")
+    convert(page)
+    expect(page.locator("#job .heading")).to_contain_text("numerics strict")
+    assert files_in_the_report(page) == ["a-b.tflite", "samples.npz", "a.jaxexport", "b.jaxexport"]
+    scaler.check(model := download(page, "Download a-b.tflite")[1], "a")
+    other.check(model, "b")
+
+
+def test_a_purpose_keeps_the_choices_made_by_hand_or_says_why_not(page, service, scaler):
+    page.goto(service.url)
+    drop(page, {"f": scaler.artifact})
+    choose(page, quantize="float16", backend="tf")
+    for purpose, quantize, backend, notice in [
+        ("GPU", "float16", "tf", "Your quantize=float16 is kept."),
+        ("Chat", "int8_weights", "direct", "This needs quantize=int8_weights, in place of your float16."),
+        ("Phone CPU", "float16", "tf", "Your backend=tf is kept."),
+    ]:
+        page.get_by_role("radio", name=re.compile(f"^{purpose}")).check()
+        expect(page.locator("#options-notice")).to_contain_text(notice)
+        assert [page.input_value(f"[name={name}]") for name in ("quantize", "backend")] == [quantize, backend]
+
+
+def expect_blamed(page, option):
+    expect(page.locator("#options [aria-invalid=true]").first).to_have_attribute("name", option)
+    expect(page.locator(f"[name={option}]")).to_be_focused()
+    expect(page.locator(f"#fault-{option}")).to_be_in_viewport(ratio=1)
+
+
+def test_advice_works_when_it_is_followed(page, service):
+    page.set_viewport_size(PHONE)
+    page.goto(service.url)
+    drop(page, {"f": export(lambda x: jnp.tanh(x), X, shapes=["b, 3"])})
+    page.get_by_label("Microcontroller").check()
+    button(page, "Convert").click()
+    expect(page.locator("#files-fault")).to_be_in_viewport()
+    page.select_option("[name=quantize]", re.search(r"or use quantize=(\w+)", page.inner_text("#files-fault"))[1])
+
+    button(page, "Convert").click()
+    expect_blamed(page, "dims")
+    advised = page.locator("#fault-dims code").last.inner_text()
+    page.fill("[name=dims]", "b=4,b=5")
+    page.keyboard.press("Tab")
+    expect(page.locator("#fault-dims")).to_contain_text("gives b as both 4 and 5")
+    page.fill("[name=dims]", f" dims={advised}")
+    choose(page, parity="off")
+    convert(page, "Parity is off")
+    expect(page.locator("[aria-invalid=true]")).to_have_count(0)
+
+
+def test_a_quantized_model_of_other_weights_is_not_advised_to_change_its_mode(page, service):
+    first, second = export(lambda x: x @ rand(3, 512, seed=1), X), export(lambda x: x @ rand(3, 512, seed=2), X)
+    page.goto(service.url)
+    drop(page, {"f": first, "m.tflite": service.convert(second, quantize="int8_weights", parity="off").content})
+    page.select_option("[name=quantize]", "int8_weights")
+    convert(page, "Parity fails", press="Verify")
+    expect(page.locator("#job .verdict")).to_contain_text("made from this artifact, with the same weights")
+    expect(page.locator("#job .verdict")).not_to_contain_text("quantize=")
+    expect(page.locator("#job .verdict")).to_contain_text("Checked m.tflite")
+
+
 def test_a_purpose_sets_options_and_errors_are_in_view(page, service):
     page.set_viewport_size(PHONE)
     page.goto(service.url)
@@ -138,6 +262,7 @@ def test_a_purpose_sets_options_and_errors_are_in_view(page, service):
     button(page, "Convert").click()
     expect(page.get_by_role("alert")).to_contain_text("c_name='not C' is not valid")
     expect(page.get_by_role("alert")).to_be_in_viewport(ratio=1)
+    expect_blamed(page, "c_name")
     assert "`" not in page.inner_text("body")
 
     page.get_by_role("radio", name=re.compile("^GPU")).check()

@@ -11,20 +11,40 @@ from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.ir import Program, Rules
 from jax2tflite.emitter.passes import FITTED, IMPORTED, LEGALIZED, OPTIMIZED, SELECTED, Pass, is_fast, run
 from jax2tflite.emitter.passes.fuse import activations, attention, demand, integer_weights, layers, layout, masks
-from jax2tflite.emitter.passes.fuse import norms, patterns, pools, products, resizing, sharing
+from jax2tflite.emitter.passes.fuse import norms, packed_weights, patterns, pools, products, resizing, sharing
 from jax2tflite.emitter.passes.legalize import carriers, complex_pairs, empty_tensors, guards, integers, narrowing
 from jax2tflite.emitter.passes.legalize import ranks, results, sizes
 from jax2tflite.emitter.passes.loops import cleanup, induction, writes
+from jax2tflite.emitter.passes.quantize.dynamic_quantization import import_dynamic_quantization
+from jax2tflite.emitter.passes.quantize.fake_quantization import fake_quantization, without_zero_point
 from jax2tflite.emitter.tflite import ModelFile, patches
 from jax2tflite.schemas import Options, Unsupported
 
 BACKENDS = {"direct": "jax2tflite.emitter.backends.direct", "tf": "jax2tflite.emitter.backends.tensorflow.converter"}
+
+
+def _stores_integers(options: Options) -> bool:
+    """Whether weights that are int8 times scales will take a byte each in the file."""
+    target = targets.named(options.target)
+    return options.uses_tflite_kernels and (options.uses_samples or (target.widens_weights and target.mixes_types))
+
+
+def _may_round_differently(options: Options) -> bool:
+    """Whether a kernel may round a layer's input in its own way, where the program rounds it too."""
+    if options.quantize != "none":
+        return options.uses_samples
+    return is_fast(options) and _stores_integers(options) and options.rtol is None and options.atol is None
+
 
 _LEGALIZE = [
     Pass("split complex numbers", IMPORTED, complex_pairs.split_complex),
     Pass("rewrite mask products as selects", IMPORTED, masks.mask_by_select),
     Pass("rewrite float64 idioms", IMPORTED, Rules(narrowing), when=lambda options: options.float64 == "narrow"),
     Pass("legalize types", IMPORTED, carriers.legalize_types, leaves=LEGALIZED),
+    # Before any pass folds a scale into a layer.
+    Pass("import fake quantization", LEGALIZED, Rules(fake_quantization), when=lambda x: x.is_calibrated),
+    Pass("center 16-bit ranges", LEGALIZED, Rules(without_zero_point), when=lambda x: x.is_calibrated),
+    Pass("import dynamic quantization", LEGALIZED, import_dynamic_quantization, when=_may_round_differently),
 ]
 
 _AXES_BACK = Rules(layout.reshape_after_elementwise, attention.smaller_operand_last)
@@ -38,6 +58,7 @@ _TIDY_LOOPS = [
 _CHOOSE_KERNELS = [
     Pass("deduplicate weights", LEGALIZED, sharing.deduplicate_weights, jointly=True),
     Pass("fold dequantized weights", LEGALIZED, Rules(integer_weights), when=lambda x: x.uses_tflite_kernels),
+    Pass("unpack quantized weights", LEGALIZED, Rules(packed_weights), when=_stores_integers),
     # Integer products may become float ones, which the passes below should see.
     Pass("expand integer ops", LEGALIZED, integers.expand_integers),
     # Patterns are easier to see once reductions have their axes back.

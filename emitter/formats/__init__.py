@@ -11,7 +11,7 @@ from typing import cast
 
 from jax2tflite.emitter import compiler
 from jax2tflite.emitter.frontend.entry import Entry
-from jax2tflite.emitter.ir import Program
+from jax2tflite.emitter.ir import Program, ops
 from jax2tflite.emitter.parity.session import Session
 from jax2tflite.emitter.passes import Pass
 from jax2tflite.emitter.provenance import Provenance
@@ -25,17 +25,31 @@ class Format(ABC):
 
     def __init__(self, parity: Session, stage: Progress) -> None:
         self.parity, self.options, self.limits, self.stage = parity, parity.options, parity.limits, stage
+        self.requested = parity.options
+        """The options as the user gave them. `prepare` may adapt `options`, and those of `parity`, to the model."""
         self.scratch = parity.enter_context(scratch_folder())
         self.entries: list[Entry] = []
         """The model's signatures, once it is prepared."""
         self.passes: Sequence[Pass] = ()
         """Further passes for the optimizer to run before it adds guards."""
+        self.is_dynamic = False
+        """Whether kernels round the layers' inputs in a float program's place, so that it is checked as quantized."""
 
     def prepare(self, entries: list[Entry], samples: Sequence[Path], tokenizer: Mapping[str, Path]) -> list[Program]:
         """Reads the request's other files, and returns the legalized programs to optimize."""
         programs = compiler.legalize_all(entries, self.options)
+        self.adapt(programs)
         self.entries = self.parity.begin(entries, samples)
         return programs
+
+    def adapt(self, programs: Sequence[Program]) -> None:
+        """Takes the quantization that the legalized programs came with into account."""
+        self.is_dynamic = self.options.quantize == "none" and any(x.has_dynamic_quantization for x in programs)
+        if self.is_dynamic:
+            self.parity.options = self.requested.model_copy(update={"quantize": "int8_weights"})
+        bits = {x.bits for program in programs for x in program.values if isinstance(x, ops.FakeQuantize)}
+        if bits == {16}:
+            self.options = self.options.model_copy(update={"quantize": "int16x8"})
 
     @abstractmethod
     def write(self, programs: list[Program], report: Report, output: Path, source: Provenance) -> Path:

@@ -26,6 +26,8 @@ class Program:
     """
     is_strict: bool = False
     """Whether results must be right however the kernels treat NaN and infinity, and keep the sign of each zero."""
+    has_dynamic_quantization: bool = False
+    """Whether layers that rounded their inputs to int8 have become plain products, for kernels that round likewise."""
     least_sizes: Mapping[str, int] = dataclasses.field(default_factory=dict)
     """The lower bound of each symbolic dimension that the artifact constrains to be more than 1."""
 

@@ -16,7 +16,7 @@ from jax2tflite.emitter.ir import Program, Value
 from jax2tflite.emitter.passes.quantize import passes, track_values, whole_integer
 from jax2tflite.emitter.passes.quantize.statistics import Moments, Statistics
 from jax2tflite.emitter.quantize import calibration, holding_out, losses, names, scales, search, stand_ins
-from jax2tflite.emitter.quantize import state, summary, widths
+from jax2tflite.emitter.quantize import state, summary, trained_ranges, widths
 from jax2tflite.emitter.quantize.building import build
 from jax2tflite.emitter.quantize.calibration import Inputs, Progress, Samples
 from jax2tflite.emitter.quantize.graph import Graph, data_of
@@ -95,7 +95,10 @@ class Quantizer:
         plan, tried = planner.plan(overrides), list[Candidate]()
         if options.is_calibrated:
             places = scales.rounded_places(planner, plan)
-            distributions = calibration.distributions_of(graph, places, samples, lambda text: tell(f"ranges, {text}"))
+            bare = {graph.mains[i] for i, entry in enumerate(self._entries) if not samples.get(entry.name)}
+            samples = {name: each for name, each in samples.items() if each}
+            seen = calibration.distributions_of(graph, places, samples, lambda text: tell(f"ranges, {text}"))
+            distributions = trained_ranges.completed(planner, plan, places, seen, bare)
             scaler = scales.Scaler(planner, distributions, streams.pairs)
             result, plan, _ = widths.narrowest(
                 scaler, rounder, overrides, samples, lambda text: tell(f"widths, {text}")

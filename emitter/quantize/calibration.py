@@ -161,7 +161,7 @@ def distributions_of(
 ) -> dict[Place, Distribution]:
     """Leaves out tensors that were always empty, and values at which all readers saturate."""
     found: dict[Place, Distribution] = {}
-    random, count = np.random.default_rng(0), min(map(len, samples.values()))
+    random, count = np.random.default_rng(0), min(map(len, samples.values()), default=1)
     observer = Observer(graph.model, places)
     for place, array in observer.each(samples, places, tell):
         read = saturation.as_read(graph, place, array, lambda other: observer.read(*other) if other in places else None)

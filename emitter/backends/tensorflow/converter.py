@@ -20,7 +20,7 @@ from jax2tflite.emitter.ir.schedule import schedule
 from jax2tflite.emitter.tflite import ModelFile, type_code
 from jax2tflite.emitter.tflite.kernels import BUILTIN_NAMES, kernel_named, oldest_runtime, release_of
 from jax2tflite.emitter.tflite.tensors import shape_of, sizes_of
-from jax2tflite.emitter.tflite.uses import as_lists, called_fields
+from jax2tflite.emitter.tflite.uses import as_lists, called_fields, new_operator
 
 tf.get_logger().setLevel("ERROR")
 logging.getLogger("absl").setLevel("ERROR")  # it advises a way through SavedModel, which takes longer and adds nothing
@@ -41,6 +41,10 @@ def emit(program: Program, example: Mapping[str, int], model: ModelFile) -> int:
         for position, tensor in enumerate(subgraph.tensors):
             if not tensor.buffer and (value := _value_of(tensor, builder.named)):
                 model.describe(index, position, value, example)
+        for raw in subgraph.operators:
+            if node := builder.disguised.get(getattr(raw.builtinOptions, "alpha", 0)):
+                options = schema.FakeQuantOptionsT(node.low, node.high, node.bits)
+                vars(raw).update(vars(new_operator(model, "FAKE_QUANT", raw.inputs, raw.outputs, options)))
     positions = {int(re.findall(r"\d+", main.tensors[i].name.decode())[0]): i for i in main.inputs}
     inputs = [positions[i] for i in range(len(parameters))]
     main.inputs = inputs[: len(block.parameters)]

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from jax2tflite.emitter.backends.tensorflow.ops import Tensor, build, is_parameter
 from jax2tflite.emitter.ir import Value, b, dims, dtypes
-from jax2tflite.emitter.ir.ops import Bitcast, If, Result
+from jax2tflite.emitter.ir.ops import Bitcast, FakeQuantize, If, Result
 from jax2tflite.emitter.ir.schedule import Block, operands
 
 Scope = dict[Value, Any]
@@ -56,6 +56,8 @@ class GraphBuilder:
     def __init__(self) -> None:
         self.named: list[Value] = []
         """The ops under the name scope `v7` compute `named[7]`."""
+        self.disguised: dict[float, FakeQuantize] = {}
+        """The converter would quantize the ops around a fake quantization, so it sees a leaky ReLU of this slope."""
 
     def function(self, block: Block, parameters: Sequence[Value], results: Sequence[Value], inner: bool = False) -> Any:
         """A concrete function, whose parameters are named `p0`, `p1`, ..."""
@@ -76,6 +78,9 @@ class GraphBuilder:
                     continue
                 if isinstance(node, Result):
                     scope[node] = scope[node.control][node.index]
+                elif isinstance(node, FakeQuantize):
+                    self.disguised[slope := 2.0**100 + 2.0**80 * len(self.disguised)] = node
+                    scope[node] = tf.nn.leaky_relu(scope[node.x], slope)
                 else:
                     scope[node] = build(node, list(_inputs(node, scope)))
                 scope[node].set_shape(spec(node).shape)

@@ -110,7 +110,6 @@ TF_OPS: dict[str, Callable[..., Tensor]] = {
     "NEG": _plain(tf.negative),
     "LOGISTIC": _plain(tf.sigmoid),
     "LEAKY_RELU": _plain(tf.nn.leaky_relu, "alpha"),
-    "FAKE_QUANT": _plain(tf.quantization.fake_quant_with_min_max_args, "low", "high"),
     "GELU": _plain(tf.nn.gelu, "approximate"),
     "HARD_SWISH": lambda _, x: x * tf.nn.relu6(x + 3) * (1 / 6),
     "ATAN2": _atan2,

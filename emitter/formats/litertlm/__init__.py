@@ -40,6 +40,7 @@ class Chat(TfLite):
         self.facts = _facts(self.steps, self.tokenizer)
         self.text = Text(samples, self.tokenizer, self.facts.most_tokens)
         self.entries = derived.served(self.steps, options, self.limits)
+        self.adapt([entry.program for entry in self.entries])
         self.extra = (
             [derived.calibrating(self.steps, self.text.window, options, self.limits)] if options.uses_samples else []
         )
@@ -70,8 +71,9 @@ class Chat(TfLite):
                 done.notes.append("The text is too short to hold some out, so the check uses the calibration text.")
 
     def check(self, report: Report) -> None:
+        options = self.parity.options if self.is_dynamic else self.options
         examiner = Examiner(
-            self.steps, self.entries, self.tokenizer, self.text, self.options, self.limits, report, self.facts
+            self.steps, self.entries, self.tokenizer, self.text, options, self.limits, report, self.facts
         )
         examiner.check(self.stored.path, self.packed)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from jax2tflite.emitter import compiler, quantize, signatures, targets
 from jax2tflite.emitter.formats import Format
 from jax2tflite.emitter.frontend.entry import Entry
-from jax2tflite.emitter.ir import Program
+from jax2tflite.emitter.ir import Program, ops
 from jax2tflite.emitter.parity.tracing import Build
 from jax2tflite.emitter.provenance import Provenance
 from jax2tflite.emitter.targets.check import TargetCheck
@@ -25,7 +25,8 @@ class TfLite(Format):
         self._target_check = TargetCheck(self.target, self.parity)
         programs = super().prepare(entries, samples, tokenizer)
         needs_samples = self.options.is_calibrated or self.options.quantize == "auto"
-        if needs_samples and (bare := [name for name, each in self.parity.samples.items() if not each]):
+        untrained = (x for x, p in zip(entries, programs) if not any(isinstance(y, ops.FakeQuantize) for y in p.values))
+        if needs_samples and (bare := [x.name for x in untrained if not self.parity.samples[x.name]]):
             other = self.options.instead("quantize", "int8_weights", "none")
             raise InvalidSamples(
                 f"quantize={self.options.quantize} is calibrated on samples, and there are none for {', '.join(bare)}. "
@@ -46,9 +47,9 @@ class TfLite(Format):
         programs = compiler.fit(programs, self.options)
         self._fitted = {entry.name: program for entry, program in zip(entries, programs)}
         model = compiler.emit(entries, programs, self.options)
-        model.metadata |= source.entries(self.parity.options, report.versions)
+        model.metadata |= source.entries(self.requested, report.versions)
         if self.options.quantize == "none":
-            self.model, notes = quantize.with_integer_weights(model, self.options)
+            self.model, notes = quantize.with_integer_weights(model, self.options, self.is_dynamic)
         else:
             self.stage("quantize")
             self.after_quantizing(done := self.quantizer.quantize(model, programs))

@@ -146,13 +146,14 @@ class Gelu(Unary, keeps_nan=_ON_CPUS):
 
 
 class FakeQuantize(Unary):
-    """Clips to [low, high], and rounds to the nearest of 256 evenly spaced levels. Requires that 0 is one of them."""
+    """Clips to [low, high], and rounds to the nearest of 2^bits evenly spaced levels. Requires that 0 is one."""
 
     low: float
     high: float
+    bits: int = 8
 
     def evaluate(self, *arrays: Array) -> Any:
-        scale = (self.high - self.low) / 255
+        scale = (self.high - self.low) / (2**self.bits - 1)
         return np.clip(np.rint(arrays[0] / scale) * scale, self.low, self.high)
 
 

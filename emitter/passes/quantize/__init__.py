@@ -3,16 +3,14 @@
 import dataclasses
 from functools import partial
 
-from jax2tflite.emitter.ir import Program, Rules
+from jax2tflite.emitter.ir import Program
 from jax2tflite.emitter.passes import SELECTED, Pass
-from jax2tflite.emitter.passes.quantize import fake_quantization
 from jax2tflite.emitter.passes.quantize.smoothing import smooth
 from jax2tflite.emitter.passes.quantize.statistics import Calibrate
 
 
 def passes(calibrate: Calibrate) -> list[Pass]:
     return [
-        Pass("import fake quantization", SELECTED, Rules(fake_quantization), when=lambda x: x.quantize == "int8"),
         Pass("smooth channels", SELECTED, partial(smooth, calibrate), when=lambda x: x.uses_samples, jointly=True),
         Pass("track values", SELECTED, track_values),
     ]

@@ -11,7 +11,7 @@ from jax2tflite.emitter.passes.quantize.patterns import Moving, kind_of
 
 _DYNAMIC = "Its range depends on a symbolic size, so no sample bounds it. `dims` pins the size."
 _LOGARITHM = "A logarithm follows, which magnifies the small numbers that rounding loses."
-_Bounded = ops.Tanh | ops.Logistic | ops.Sin | ops.Cos
+_Bounded = ops.Tanh | ops.Logistic | ops.Sin | ops.Cos | ops.FakeQuantize
 _Magnitude = ops.Square | ops.Sqrt | ops.Abs
 _Linear = Moving | ops.Add | ops.Sub | ops.Neg
 

@@ -7,7 +7,7 @@ from jax2tflite.emitter.ir.grids import exact_scales
 
 INT4_BLOCK = 32
 _Copying = ops.Reshape | ops.Transpose | ops.Slice | ops.Broadcast | ops.Gather | ops.Concatenate | ops.Pad
-Moving = _Copying | ops.Select | ops.Maximum | ops.Pool | ops.ResizeImage
+Moving = _Copying | ops.Select | ops.Maximum | ops.Minimum | ops.Pool | ops.ResizeImage
 """Ops that copy or average their operands."""
 
 

@@ -173,14 +173,16 @@ def test_no_weight_is_stored_twice(backend):
 
 
 @both
-def test_computed_and_packed_constants_stay_small(backend):
+def test_packed_weights_take_a_byte_each_and_are_not_unpacked_on_each_call(backend):
     packed = jnp.asarray(np.abs(rand(128, 256) * 99).astype(np.uint8))
 
     def function(x):
         weights = jnp.concatenate([packed & 15, packed >> 4]).astype(np.float32) - 8
         return jnp.where(jnp.tri(256, dtype=bool), weights, 0) @ x
 
-    assert len(check(function, rand(256), backend=backend).content) < 1.3 * packed.nbytes
+    model = check(function, rand(256), backend=backend)
+    assert len(model.content) < 1.15 * 256 * 256
+    assert "CAST" not in model.ops
 
 
 def test_guards_go_where_indices_are_known_to_be_in_range():

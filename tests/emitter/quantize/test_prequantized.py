@@ -127,6 +127,27 @@ def test_the_tf_back_end_keeps_the_trained_scales_too():
     assert [(x.scale, x.zero_point) for x in ports] == [(pytest.approx(0.02), 0), (pytest.approx(0.03), 5)]
 
 
+def test_it_is_kept_inside_a_loop():
+    def function(x):
+        return jax.lax.while_loop(lambda y: y.sum() < 40, lambda y: fake(jnp.abs(y) * 1.5, 0.05), fake(x, 0.02))
+
+    subject = Subject(function, (rand(16),))
+    model, _ = subject.model(quantize="int8", samples=[])
+    assert "ROUND" not in model.ops
+    assert subject.snr(model) > 35
+
+
+def test_each_tensor_keeps_the_width_that_it_was_trained_with():
+    def function(x):
+        x = fake(fake(x, 0.03) @ fake(weight(32, 48), 0.007), 0.03) @ fake(weight(48, 8), 0.005)
+        return jnp.clip(jnp.round(x * 4096), -32768, 32767) / 4096
+
+    _, report = Subject(function, (rand(16, 32),)).model(quantize="int8", quantize_io="integer", samples=[])
+    ports = (*report.signatures[0].inputs, *report.signatures[0].outputs)
+    assert [(x.dtype, x.scale) for x in ports] == [("int8", pytest.approx(0.03)), ("int16", 1 / 4096)]
+    assert not report.quantization.float_ops
+
+
 def test_it_still_clips_between_ops_in_float_and_coarser_rounding_is_not_taken_for_it():
     subject = Subject(lambda x: jnp.sin(fake(jnp.exp(x), 0.01)) + jnp.clip(jnp.round(x), -2, 1), (rand(64),))
     model, _ = subject.model(quantize="int8")

@@ -1,12 +1,12 @@
-"""The compiler and the parity check: `convert`, `inspect` and `verify`. They load when one is first asked for."""
+"""The compiler and the parity check: `convert`, `inspect`, `verify` and `compare`. They load on first use."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jax2tflite.emitter.pipeline import convert, inspect, verify
+    from jax2tflite.emitter.pipeline import compare, convert, inspect, verify
 
-__all__ = ["PRELOAD", "convert", "inspect", "verify"]
+__all__ = ["PRELOAD", "compare", "convert", "inspect", "verify"]
 
 PRELOAD = [*(f"{__name__}.{x}" for x in ("pipeline", "backends.direct", "parity.reference.xla")), "scipy.linalg"]
 """What a server should import before it forks. The tf back end also needs `backends.tensorflow.converter`."""

@@ -1,17 +1,32 @@
 """The stages of a conversion, from files to files. Every format and every target takes this one route."""
 
+import contextlib
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from jax2tflite.emitter import compiler, formats, targets
 from jax2tflite.emitter.frontend.loading import by_signature, load_entries
 from jax2tflite.emitter.ir import workspace
+from jax2tflite.emitter.parity.samples import read_samples
 from jax2tflite.emitter.parity.session import Session
 from jax2tflite.emitter.provenance import Provenance
+from jax2tflite.emitter.release.operations import apply_gate, compare, inspect_model
+from jax2tflite.emitter.release.subject import Subject
 from jax2tflite.emitter.reporting import Progress, Stopwatch, unchecked
+from jax2tflite.files.file_types import is_tflite
 from jax2tflite.files.folders import StrPath, all_files_of, tokenizer_files
+from jax2tflite.files.scratch import scratch_folder
 from jax2tflite.schemas import Inspection, Limits, Obstacle, Options, Report, Unsupported
+from jax2tflite.schemas.options import GATE_OPTIONS
+from jax2tflite.schemas.problem import GateFailed
+from jax2tflite.schemas.release import gate_problem
+
+__all__ = ["compare", "convert", "inspect", "verify"]
+
+# With any other value of these, a stage after legalization may refuse.
+_DECIDED_LATE = ("target", "quantize", "format", *GATE_OPTIONS)
 
 
 def convert(
@@ -22,11 +37,12 @@ def convert(
     samples: Sequence[StrPath] = (),
     weights: StrPath | Sequence[StrPath] | None = None,
     tokenizer: StrPath | Mapping[str, StrPath] | None = None,
+    baseline: StrPath | None = None,
     limits: Limits = Limits(),
     failing_inputs: StrPath | None = None,
     progress: Progress = lambda _: None,
 ) -> Report:
-    """Write the model to `output`, whatever the parity verdict, and return its report.
+    """Write the model to `output`, whatever the parity verdict and the gate say, and return its report.
 
     `artifacts` may map signature names to files, and `tokenizer` may map its files' published names to them.
     Raises a `Refusal` if the request cannot be converted.
@@ -35,8 +51,10 @@ def convert(
     output, shards, stage = Path(output), all_files_of("weights", weights, samples), Stopwatch(progress)
     vocabulary = tokenizer_files(tokenizer, options.format)
     with workspace(), Session(options, limits, failing_inputs) as parity:
-        writer, provenance = formats.named(options.format)(parity, stage), Provenance(by_signature(paths), shards)
+        writer = formats.named(options.format)(parity, stage)
+        earlier = _baseline(baseline, writer)
         entries = load_entries(paths, options, shards, limits, stage)
+        provenance = Provenance(entries)
         stage("optimize")
         programs = writer.prepare(entries, list(map(Path, samples)), vocabulary)
         targets.named(writer.options.target).check_request(writer.entries)
@@ -47,6 +65,10 @@ def convert(
         if parity.is_on:
             stage("check")
             writer.check(report)
+        if earlier or options.among(GATE_OPTIONS):
+            stage("gate")
+            size = report.model.size if report.model else written.stat().st_size
+            apply_gate(report, size, writer.tflite, earlier, writer.entries, list(map(Path, samples)), parity)
         if written != output:
             shutil.move(written, output)
     report.artifacts = [path.name for path in by_signature(paths).values()]
@@ -62,6 +84,7 @@ def verify(
     *,
     samples: Sequence[StrPath] = (),
     weights: StrPath | Sequence[StrPath] | None = None,
+    baseline: StrPath | None = None,
     limits: Limits = Limits(),
     failing_inputs: StrPath | None = None,
     progress: Progress = lambda _: None,
@@ -69,25 +92,60 @@ def verify(
     """Check a .tflite from any converter against its artifact, which need not be one that converts here."""
     stage = Stopwatch(progress)
     with workspace(), Session(options, limits, failing_inputs) as parity:
+        checker = formats.named(options.format)(parity, stage)
+        earlier = _baseline(baseline, checker)
         entries = load_entries(Path(artifact), options, all_files_of("weights", weights, samples), limits, stage)
         stage("check")
         report = unchecked(entries, options, converted=False)
-        formats.named(options.format)(parity, stage).verify(entries, list(map(Path, samples)), report, Path(model))
+        checker.verify(entries, files := list(map(Path, samples)), report, model := Path(model))
+        if earlier or options.among(GATE_OPTIONS):
+            stage("gate")
+            apply_gate(report, model.stat().st_size, model, earlier, entries, files, parity)
     report.summarize_weights()
     report.seconds = stage.seconds()
     return report
 
 
-def inspect(artifact: StrPath, options: Options = Options(), *, limits: Limits = Limits()) -> Inspection:
-    """The artifact's names, shapes, types and platforms, and every op that would not convert."""
-    with workspace():
-        entry, *_ = load_entries(Path(artifact), options, [], limits, lambda _: None)
-        obstacles: list[Obstacle] = []
-        try:
-            (program,) = compiler.legalize_all([entry], options)
-            formats.named(options.format).validate(entry, program, options)
-        except Unsupported as refusal:
-            obstacles = refusal.obstacles
+def _baseline(path: StrPath | None, writer: formats.Format) -> Subject | None:
+    """Opened before the conversion, so that a wrong file is refused at once."""
+    if path is None:
+        return None
+    return writer.parity.enter_context(Subject(writer.unwrapped(Path(path)), "The baseline", writer.limits))
+
+
+def inspect(
+    artifact: StrPath,
+    options: Options = Options(),
+    *,
+    samples: Sequence[StrPath] = (),
+    weights: StrPath | Sequence[StrPath] | None = None,
+    tokenizer: StrPath | Mapping[str, StrPath] | None = None,
+    limits: Limits = Limits(),
+    progress: Progress = lambda _: None,
+) -> Inspection:
+    """The names, shapes and types of an artifact or a .tflite, and every op that would not convert.
+
+    It raises whatever else `convert` would raise before the parity check.
+    """
+    if is_tflite(Path(artifact)):
+        return inspect_model(Path(artifact), options, limits)
+    options, files, obstacles = options.model_copy(update={"parity": "off"}), list(map(Path, samples)), list[Obstacle]()
+    is_rehearsed = bool(options.among(_DECIDED_LATE))
+    if is_rehearsed:
+        with scratch_folder() as folder, _listing(obstacles):
+            given: dict[str, Any] = {"samples": samples, "weights": weights, "tokenizer": tokenizer, "limits": limits}
+            if problem := gate_problem(convert(artifact, folder / "model", options, progress=progress, **given).gate):
+                raise GateFailed(problem.detail)
+    with workspace(), Session(options, limits) as parity:
+        shards = all_files_of("weights", weights, samples)
+        entries = load_entries(Path(artifact), options, shards, limits, (lambda _: None) if is_rehearsed else progress)
+        if not is_rehearsed:
+            with _listing(obstacles):
+                compiler.legalize_all(entries, options)
+                parity.begin(entries, files)
+        if files and not options.is_chat_model:
+            read_samples(files, entries, limits)
+    entry = entries[0]
     return Inspection(
         function=entry.artifact.function,
         jax_version=entry.artifact.jax_version,
@@ -100,3 +158,11 @@ def inspect(artifact: StrPath, options: Options = Options(), *, limits: Limits =
         ops=dict(entry.ops.most_common()),
         obstacles=obstacles,
     )
+
+
+@contextlib.contextmanager
+def _listing(obstacles: list[Obstacle]) -> Iterator[None]:
+    try:
+        yield
+    except Unsupported as refusal:
+        obstacles += refusal.obstacles

@@ -6,7 +6,7 @@ from typing import Any
 from jax2tflite.emitter.frontend.entry import Entry, Port
 from jax2tflite.emitter.ir import Program, dims
 from jax2tflite.emitter.runtimes.binding import Mismatch, bind
-from jax2tflite.emitter.tflite import ModelFile, StoredModel, shape_of, sizes_of, text_of, type_of
+from jax2tflite.emitter.tflite import ModelFile, StoredModel, scale_of, shape_of, sizes_of, text_of, type_of
 from jax2tflite.schemas.signature import ModelTensor, Signature
 
 
@@ -56,7 +56,5 @@ def _stored(port: Port, entry: Entry, name: str, tensor: Any) -> ModelTensor:
     described, sizes = _described(port, entry, name=name, dtype=type_of(tensor)), shape_of(tensor)
     if (declared := sizes_of(tensor)) != dims.declared(port.shape):  # as from another converter
         described.shape, described.example_shape = ["?" if size < 0 else size for size in declared], list(sizes)
-    if (found := tensor.quantization) and found.scale is not None and len(found.scale) == 1:
-        described.scale = float(found.scale[0])
-        described.zero_point = 0 if found.zeroPoint is None else int(found.zeroPoint[0])
+    described.scale, described.zero_point = scale_of(tensor)
     return described

@@ -16,7 +16,18 @@ if os.path.isfile(os.path.join(__path__[0], "emitter")):
 
 if TYPE_CHECKING:
     from jax2tflite import testing
-    from jax2tflite.api import Model, ParityError, Refusal, Report, convert, inspect, verify
+    from jax2tflite.api import (
+        Comparison,
+        GateError,
+        Model,
+        ParityError,
+        Refusal,
+        Report,
+        compare,
+        convert,
+        inspect,
+        verify,
+    )
 else:  # Hidden from type checkers, which would otherwise accept any misspelt name.
 
     def __getattr__(name: str) -> object:
@@ -27,7 +38,19 @@ else:  # Hidden from type checkers, which would otherwise accept any misspelt na
         return getattr(importlib.import_module("jax2tflite.api"), name)
 
 
-__all__ = ["Model", "ParityError", "Refusal", "Report", "convert", "inspect", "testing", "verify"]
+__all__ = [
+    "Comparison",
+    "GateError",
+    "Model",
+    "ParityError",
+    "Refusal",
+    "Report",
+    "compare",
+    "convert",
+    "inspect",
+    "testing",
+    "verify",
+]
 
 
 def __dir__() -> list[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, ParamSpec
 
-from jax2tflite.api import Model, ParityError, convert
+from jax2tflite.api import GateError, Model, ParityError, convert
 from jax2tflite.api.sources import Source
 from jax2tflite.schemas.problem import Unsupported
 
@@ -21,7 +21,7 @@ def assert_converts(source: Source, /, *example_args: Any, **options: Any) -> Mo
     __tracebackhide__ = True
     try:
         model = convert(source, *example_args, **options)
-    except (ParityError, Unsupported) as refusal:
+    except (GateError, ParityError, Unsupported) as refusal:
         raise AssertionError(str(refusal)) from None
     if model.report.verdict != "pass":
         raise AssertionError(str(model.report))

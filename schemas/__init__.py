@@ -20,6 +20,7 @@ from jax2tflite.schemas.problem import (
     Unsupported,
     listed,
 )
+from jax2tflite.schemas.release import ModelFacts
 from jax2tflite.schemas.report import (
     Cause,
     Check,
@@ -31,7 +32,6 @@ from jax2tflite.schemas.report import (
     Element,
     Finding,
     LineCost,
-    ModelFacts,
     Origin,
     Report,
     Step,

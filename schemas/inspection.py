@@ -1,10 +1,11 @@
-"""What an artifact holds."""
+"""What an artifact or a .tflite holds."""
 
 from typing import Literal
 
 from pydantic import BaseModel, Field
 
 from jax2tflite.schemas.problem import Obstacle
+from jax2tflite.schemas.release import ModelDescription
 
 Role = Literal["data", "weight", "state", "mask", "position", "logits"]
 
@@ -42,3 +43,8 @@ class Inspection(BaseModel):
     outputs: list[Tensor]
     ops: dict[str, int] = Field(description="StableHLO ops, counted.")
     obstacles: list[Obstacle] = Field(description="All that would not convert. Empty when the artifact converts.")
+    model: ModelDescription | None = Field(
+        None,
+        description="If the file is a .tflite. The other fields then describe its first signature and its builtin ops, "
+        "and `obstacles` has the ops that `target` does not run.",
+    )

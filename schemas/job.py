@@ -22,7 +22,7 @@ class Job(BaseModel):
     kind: Kind
     status: Status
     stage: str | None = Field(description="What a running job is doing. For display: the names may change.")
-    artifacts: list[str] = Field(description="The artifacts' file names, where the request gave them.")
+    artifacts: list[str] = Field(description="The file names of the artifacts, or of two compared models, if given.")
     options: dict[str, Any]
     cached: bool = Field(description="Whether the job shares the run of an earlier, identical request.")
     created_at: datetime
@@ -32,7 +32,9 @@ class Job(BaseModel):
     summary: str | None = Field(description="The report's summary.")
     problem: Problem | None = Field(description="Why the job failed.")
     files: dict[str, StoredFile] = Field(description="The job's results, by their names in `links`.")
-    links: dict[str, str] = Field(description="`self`, and any of `model`, `report`, `inspection`, `failing_inputs`.")
+    links: dict[str, str] = Field(
+        description="`self`, and any of `model`, `report`, `inspection`, `comparison` and `failing_inputs`."
+    )
 
     @property
     def finished(self) -> bool:
@@ -46,5 +48,6 @@ class JobPage(BaseModel):
 
 class Readiness(BaseModel):
     version: str
+    release: str = Field("", description="Changes with the software and the default back end, which decide a result.")
     workers: int = Field(description="Live worker processes. With none, jobs are accepted and wait.")
     protections: Protections | None = Field(description="Those that are on in every live worker.")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Mapping, Sequence
+from decimal import Decimal
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, field_validator, model_validator
@@ -22,6 +23,9 @@ _RESERVED_ENTRIES = ("", PROVENANCE_ENTRY, "min_runtime_version", "buffer_locati
 _ENTRIES = TypeAdapter(dict[str, str])
 Precision = Literal["int4", "int8", "float16", "float32"]
 _RECIPE = TypeAdapter(dict[str, Precision])
+_SIZE = r"(\d+(?:\.\d+)?) *(?:([kmg])(i?))?b?"
+BASELINE_OPTIONS = ("max_slowdown", "max_drift", "allow_signature_change")
+GATE_OPTIONS = ("max_size", "max_memory", "oldest_runtime", *BASELINE_OPTIONS)
 _DECLARED: dict[str, Mapping[str, Declaration]] = {"format": FORMATS, "target": TARGETS}
 
 
@@ -112,6 +116,41 @@ class Options(BaseModel):
     )
     rtol: float | None = Field(None, ge=0, description="Relative tolerance of the parity check.")
     atol: float | None = Field(None, ge=0, description="Absolute tolerance of the parity check.")
+    max_size: int | None = Field(None, ge=1, description="A budget for the model's size: bytes, or such as `70 MB`.")
+    max_memory: int | None = Field(
+        None, ge=1, description="A budget for the peak memory of its tensors, without weights, such as `256 KiB`."
+    )
+    oldest_runtime: str | None = Field(
+        None,
+        pattern=r"^[0-9]{1,4}\.[0-9]{1,4}(\.[0-9]{1,4})?$",
+        description="The oldest release of TFLite that must have all the model's ops, such as `2.14`.",
+    )
+    max_slowdown: float | None = Field(
+        None, ge=1, description="A budget for its latency, as a multiple of the baseline's: `1.1` allows 10% more."
+    )
+    max_drift: float | None = Field(
+        None, ge=0, description="How far its outputs on the samples may be from the baseline's: `0.05` allows 5%."
+    )
+    allow_signature_change: bool = Field(
+        False, description="Accept inputs and outputs that differ from the baseline's."
+    )
+
+    @field_validator("max_size", "max_memory", mode="before")
+    @classmethod
+    def _a_size_may_have_a_unit(cls, given: Any) -> Any:
+        """Not pydantic's ByteSize, which reads `70,000` as 70."""
+        if not isinstance(given, str | float | bool):
+            return given
+        if not (found := re.fullmatch(_SIZE, str(given).strip().lower())):
+            raise ValueError("it takes a number of bytes, or a number and one of kB, MB, GB, KiB, MiB and GiB")
+        return int(Decimal(found[1]) * (1024 if found[3] else 1000) ** " kmg".index(found[2] or " "))
+
+    @field_validator("oldest_runtime", mode="before")
+    @classmethod
+    def _a_release_is_text(cls, given: Any) -> Any:
+        if isinstance(given, float):
+            raise ValueError("put it in quotes, since as numbers 2.2 and 2.20 are the same")
+        return given
 
     @field_validator("dims")
     @classmethod
@@ -181,7 +220,7 @@ class Options(BaseModel):
 
     @model_validator(mode="after")
     def _each_option_has_an_effect(self) -> Options:
-        given = (name for name in self.inapplicable if getattr(self, name) != Options.model_fields[name].default)
+        given = self.among(list(self.inapplicable))
         if inapplicable := [f"`{name}` has no effect without {self.inapplicable[name]}." for name in given]:
             raise ValueError(" ".join(inapplicable))
         return self
@@ -195,9 +234,13 @@ class Options(BaseModel):
         for value in values:
             if all(value in each.accepts.get(option, values) for each in declared):
                 lost = self.model_copy(update={option: value}).inapplicable
-                given = [f"`{name}`" for name in lost if getattr(self, name) != Options.model_fields[name].default]
+                given = [f"`{name}`" for name in self.among(list(lost))]
                 return f"{option}={value}" + (f" without {' and '.join(given)}" if given else "")
         return None
+
+    def among(self, names: Sequence[str]) -> list[str]:
+        """Those of the named options that are not at their defaults."""
+        return [name for name in names if getattr(self, name) != Options.model_fields[name].default]
 
     @property
     def declared_roles(self) -> list[tuple[str, Role, str]]:
@@ -257,6 +300,15 @@ class Options(BaseModel):
             return cls.model_validate(given)
         except ValidationError as error:
             raise InvalidOption(" ".join(cls._explain(mistake) for mistake in error.errors())) from None
+
+    @classmethod
+    def mistakes(cls, given: dict[str, Any]) -> list[tuple[str | None, str]]:
+        """Each mistake's option and message. A wrong combination has no one option."""
+        try:
+            cls.model_validate(given)
+        except ValidationError as error:
+            return [(str(x["loc"][0]) if x["loc"] else None, cls._explain(x)) for x in error.errors()]
+        return []
 
     @classmethod
     def _explain(cls, mistake: Any) -> str:

@@ -42,7 +42,7 @@ class Problem(BaseModel):
     detail: str = Field(description="The cause and the remedy.")
     files: list[str] = Field([], description="The names of the request's files that are at fault, if known.")
     obstacles: list[Obstacle] = Field([], description="For `unsupported`: every op that does not convert.")
-    links: dict[str, str] = Field({}, description="For `parity_failed`: the report and the model.")
+    links: dict[str, str] = Field({}, description="For `parity_failed` and `gate_failed`: the job's results.")
 
 
 class Refusal(Exception):
@@ -140,6 +140,10 @@ class Unavailable(Refusal):
 
 class ParityFailed(Refusal):
     status, code = 422, "parity_failed"
+
+
+class GateFailed(Refusal):
+    status, code = 422, "gate_failed"
 
 
 class LimitExceeded(Refusal):

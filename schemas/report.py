@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field
 from jax2tflite.schemas.devices import Gpu, Microcontroller, Quantization
 from jax2tflite.schemas.language import Language
 from jax2tflite.schemas.problem import Source, listed
+from jax2tflite.schemas.release import BudgetCheck, ModelComparison, ModelFacts
 from jax2tflite.schemas.signature import Signature
 
 Verdict = Literal["pass", "fail", "unverified", "off"]
@@ -196,14 +197,6 @@ class Deployment(BaseModel):
     micro_obstacles: list[Finding] = []
 
 
-class ModelFacts(BaseModel):
-    size: int = Field(description="In bytes.")
-    ops: dict[str, int] = Field(description="Builtins and custom ops, counted over all subgraphs.")
-    oldest_runtime: str = Field(
-        description="The first release of TFLite or LiteRT that has its op versions and signatures."
-    )
-
-
 class FileRecord(BaseModel):
     part: str = Field(description="`model`, or the part of the request that it was, such as `artifact` or `samples`.")
     name: str = Field(description="Empty if it was given none.")
@@ -235,6 +228,8 @@ class Report(BaseModel):
     micro: Microcontroller | None = Field(None, description="With `target=micro`.")
     gpu: Gpu | None = Field(None, description="With `target=gpu` or `web`, unless parity is off.")
     language: Language | None = Field(None, description="With `format=litertlm`.")
+    gate: list[BudgetCheck] = Field([], description="Each budget. Breaking one fails the job, whatever the verdict.")
+    baseline: ModelComparison | None = Field(None, description="How the model differs from the `baseline`.")
     versions: dict[str, str] = Field({}, description="Of the packages that made and checked the model.")
     seconds: dict[str, float] = Field({}, description="By stage, in order. The stages' names may change.")
 

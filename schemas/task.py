@@ -11,20 +11,22 @@ from pydantic import BaseModel, Field
 from jax2tflite.schemas.options import Options
 from jax2tflite.schemas.problem import Problem, Refusal
 
-Kind = Literal["convert", "inspect", "verify"]
+Kind = Literal["convert", "inspect", "verify", "compare"]
 
 # The files that a task may leave.
 MODEL = "model"
 REPORT = "report.json"
 INSPECTION = "inspection.json"
 FAILING_INPUTS = "failing_inputs.npz"
-RESULTS = (MODEL, REPORT, INSPECTION, FAILING_INPUTS)
+COMPARISON = "comparison.json"
+RESULTS = (MODEL, REPORT, INSPECTION, COMPARISON, FAILING_INPUTS)
 
 # The files that each kind of task takes, by the name of their part in a form.
 PARTS: dict[Kind, tuple[str, ...]] = {
-    "convert": ("artifact", "samples", "weights", "tokenizer"),
-    "inspect": ("artifact",),
-    "verify": ("artifact", "model", "samples", "weights"),
+    "convert": ("artifact", "samples", "weights", "tokenizer", "baseline"),
+    "inspect": ("artifact", "samples", "weights", "tokenizer"),
+    "verify": ("artifact", "model", "samples", "weights", "baseline"),
+    "compare": ("baseline", "model", "samples"),
 }
 
 
@@ -62,7 +64,9 @@ class Task(BaseModel, frozen=True):
 
     @property
     def filenames(self) -> list[str]:
-        return [file.filename for file in self.inputs if file.part == "artifact" and file.filename]
+        """What the task is about: its artifacts, or the old and the new model of a comparison."""
+        parts = ("baseline", "model") if self.kind == "compare" else ("artifact",)
+        return [file.filename for part in parts for file in self.inputs if file.part == part and file.filename]
 
 
 class Outcome(BaseModel):

@@ -11,6 +11,7 @@ from jax2tflite.emitter.lowering.refusals import REASONS
 from jax2tflite.emitter.lowering.registry import RULES
 from jax2tflite.schemas import Options, Report
 from jax2tflite.schemas.declarations import FORMATS, TARGETS
+from jax2tflite.schemas.options import GATE_OPTIONS
 
 _COVERAGE = """# Coverage
 
@@ -33,6 +34,7 @@ _SPELLINGS = """## How to write an option
 | [HTTP](http-api.md#requests) query or form field | `?quantize=int8&min_snr=25`, or `-F quantize=int8 -F min_snr=25` |
 | [Registry](registry.md#what-is-read) tag | `tags={"jax2tflite.quantize": "int8", "jax2tflite.min_snr": "25"}` |
 | [Python](python.md) keyword | `convert(f, x, quantize="int8", min_snr=25)` |
+| [Project file](releases.md#the-project-file) key | `quantize = "int8"` and `min_snr = 25` |
 
 - The setting `JAX2TFLITE_BACKEND` changes the default of `backend`.
 - `--quantize-recipe` also takes the name of a JSON file.
@@ -60,6 +62,7 @@ _GUIDES = {
     "models.md#several-signatures": ["gradient"],
     "models.md#metadata": ["metadata"],
     "parity.md#tolerance": ["rtol", "atol"],
+    "releases.md#the-gate": list(GATE_OPTIONS),
 }
 
 

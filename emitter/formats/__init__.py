@@ -17,7 +17,7 @@ from jax2tflite.emitter.passes import Pass
 from jax2tflite.emitter.provenance import Provenance
 from jax2tflite.emitter.reporting import Progress
 from jax2tflite.files.scratch import scratch_folder
-from jax2tflite.schemas import InvalidOption, Options, Report
+from jax2tflite.schemas import InvalidOption, Report
 
 
 class Format(ABC):
@@ -34,6 +34,8 @@ class Format(ABC):
         """Further passes for the optimizer to run before it adds guards."""
         self.is_dynamic = False
         """Whether kernels round the layers' inputs in a float program's place, so that it is checked as quantized."""
+        self.tflite: Path | None = None
+        """The .tflite that was written, which the format's file may wrap."""
 
     def prepare(self, entries: list[Entry], samples: Sequence[Path], tokenizer: Mapping[str, Path]) -> list[Program]:
         """Reads the request's other files, and returns the legalized programs to optimize."""
@@ -59,10 +61,9 @@ class Format(ABC):
     def check(self, report: Report) -> None:
         """Runs what was written, and fills in the verdict."""
 
-    @classmethod
-    @abstractmethod
-    def validate(cls, entry: Entry, program: Program, options: Options) -> None:
-        """For `inspect`: raises `Unsupported` for the ops of a legalized program that `write` would refuse."""
+    def unwrapped(self, earlier: Path) -> Path:
+        """The .tflite in a file that this format wrote, for use as a baseline."""
+        return earlier
 
     def verify(self, entries: list[Entry], samples: Sequence[Path], report: Report, model: Path) -> None:
         """Checks a model that another converter made."""

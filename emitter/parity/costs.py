@@ -4,13 +4,11 @@ XNNPACK does not profile the operators that it takes over, so one operator of ea
 """
 
 import dataclasses
-import itertools
-import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from jax2tflite.emitter.ir import Array
@@ -19,6 +17,7 @@ from jax2tflite.emitter.parity.tracing import Call
 from jax2tflite.emitter.runtimes import Binding, Interpreter
 from jax2tflite.emitter.tflite import ModelFile, Operator, is_resizable, shape_of, size_of, type_of
 from jax2tflite.emitter.tflite.excerpts import Excerpts
+from jax2tflite.emitter.tflite.memory import Liveness, Shapes
 from jax2tflite.emitter.tflite.uses import called_fields
 from jax2tflite.files.scratch import scratch_folder
 from jax2tflite.schemas import Costs, LineCost
@@ -28,8 +27,6 @@ _FEW_ELEMENTS = 1 << 20
 """Up to this many integers or booleans keep their values when an operator is timed. Other operands are ones."""
 _WORTH_ENTERING = 0.05
 """A loop or a branch that takes at least this fraction of the time is broken down further."""
-
-Shapes = Sequence[Sequence[int]]
 
 
 @dataclasses.dataclass(eq=False)
@@ -68,8 +65,7 @@ class _Survey:
         """Returns the most bytes that the subgraph's tensors hold at once."""
         index = call.binding.subgraph
         every = [Operator(self._model, index, raw) for raw in self._model.subgraphs[index].operators]
-        # XNNPACK widens weights once, when it loads the model.
-        weights = {op.raw.outputs[0]: op for op in every if op.name == "DEQUANTIZE" and op.inputs[0].buffer}
+        weights = {op.raw.outputs[0]: op for op in every if op.widens_weights}
         ops = [op for op in every if op not in weights.values()]
         shapes, values = self._observed(call, ops)
         times, inner = self._times(ops, weights, shapes, values), {}
@@ -77,10 +73,10 @@ class _Survey:
         for op, time in sorted(zip(ops, times), key=lambda pair: -pair[1]):  # a line lists its slowest op first
             self._line(op).ops.append(op)
             if time * scale > _WORTH_ENTERING * self._seconds and (region := self._region(op, values)):
-                inner[op] = self.apportion(region, time * scale)
+                inner[op.raw] = self.apportion(region, time * scale)
             else:
                 self._line(op).seconds += time * scale
-        return self._peak(call, ops, shapes, inner)
+        return self._peak(call, shapes, inner)
 
     def _line(self, op: Operator) -> _Line:
         return self.lines.setdefault(attribution.place_of(op.origin), _Line())
@@ -134,22 +130,11 @@ class _Survey:
             return body if test.results(self._interpreter)[0].all() else None
         return Call.of_branch(self._model, op.options, operands) if isinstance(op.options, schema.IfOptionsT) else None
 
-    def _peak(self, call: Call, ops: Sequence[Operator], shapes: Shapes, inner: Mapping[Operator, int]) -> int:
-        """A tensor is live from the operator that writes it to the last one that reads it."""
-        graph = self._model.subgraphs[call.binding.subgraph]
-
-        def size(i: int) -> int:
-            return math.prod(shapes[i]) * np.dtype(type_of(graph.tensors[i])).itemsize
-
-        last = {i: n for n, op in enumerate(ops) for i in (*op.raw.outputs, *op.raw.inputs)}
-        last |= dict.fromkeys(graph.outputs, len(ops))
-        changes: dict[int, list[int]] = {}
-        for n, op in enumerate(ops):
-            for i in op.raw.outputs:
-                own = changes.setdefault(id(self._line(op)), [0] * (len(ops) + 2))
-                own[n] += size(i)
-                own[last[i] + 1] -= size(i)
-        for line in self.lines.values():
-            line.peak_bytes = max(line.peak_bytes, *itertools.accumulate(changes.get(id(line), [0])))
-        held = zip(itertools.accumulate(map(sum, zip(*changes.values()))), ops)
-        return sum(map(size, graph.inputs)) + max((total + inner.get(op, 0) for total, op in held), default=0)
+    def _peak(self, call: Call, shapes: Shapes, inner: Mapping[Any, int]) -> int:
+        """`inner` has the peaks inside loops and branches, by their `OperatorT`."""
+        liveness, writers = Liveness(self._model, call.binding.subgraph, shapes), defaultdict(list)
+        for n, op in enumerate(liveness.ops):
+            writers[self._line(op)].append(n)
+        for line, own in writers.items():
+            line.peak_bytes = max(line.peak_bytes, *liveness.held(own))
+        return liveness.peak(inner.get(op.raw, 0) for op in liveness.ops)

@@ -3,10 +3,12 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
-from jax2tflite.emitter.frontend.entry import Entry, Port
+from jax2tflite.emitter.frontend.constraints import Constraints
+from jax2tflite.emitter.frontend.entry import Port
 from jax2tflite.emitter.ir import Array, dims, dtypes
 from jax2tflite.files.arrays import read_sample_file, write_npz
 from jax2tflite.schemas import InvalidSamples, LimitExceeded, Limits, Origin, listed
@@ -32,11 +34,31 @@ class Sample:
     """The magnitude of a probe's floats, relative to an ordinary sample's."""
 
 
+class Interface(Protocol):
+    """What samples are fitted to: an artifact's `Entry`, or a signature of a finished model."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def inputs(self) -> list[Port]: ...
+
+    @property
+    def outputs(self) -> list[Port]: ...
+
+    @property
+    def constraints(self) -> Constraints: ...
+
+    def sizes_of(self, inputs: Sequence[Array]) -> dict[str, int]: ...
+
+
 class _Mismatch(Exception):
     """The arrays are not inputs of a signature."""
 
 
-def read_samples(paths: Sequence[Path], entries: Sequence[Entry], limits: Limits) -> dict[str, list[Sample]]:
+def read_samples(
+    paths: Sequence[Path], entries: Sequence[Interface], limits: Limits, *, with_expected: bool = True
+) -> dict[str, list[Sample]]:
     """By signature. A file serves every signature that it fits, and must fit one."""
     samples: dict[str, list[Sample]] = {entry.name: [] for entry in entries}
     room = limits.samples_bytes
@@ -45,6 +67,9 @@ def read_samples(paths: Sequence[Path], entries: Sequence[Entry], limits: Limits
         with concerning(path, name.capitalize()):
             arrays = read_sample_file(path, name, room, limits)
             room -= sum(array.nbytes for array in arrays.values())
+            if not with_expected:
+                inputs = {port.name for entry in entries for port in entry.inputs}
+                arrays = {key: x for key, x in arrays.items() if key in inputs or not key.startswith(EXPECTED)}
             mismatches = []
             for entry in entries:
                 try:
@@ -76,7 +101,7 @@ def as_port(array: Array, port: Port) -> Array:
         return np.asarray(np.asarray(array).astype(port.leaf.dtype, copy=False), port.dtype, order="C")
 
 
-def _keys(arrays: Mapping[str, Array], entry: Entry) -> dict[str, str]:
+def _keys(arrays: Mapping[str, Array], entry: Interface) -> dict[str, str]:
     """For each input, the key of its array: its name, the name of its argument in JAX, or else its position."""
     named = {RENAMED_INPUTS.get(key, key): key for key in arrays} | {key: key for key in arrays}
     positions = {port.name: f"arr_{i}" for i, port in enumerate(entry.inputs)}
@@ -85,7 +110,7 @@ def _keys(arrays: Mapping[str, Array], entry: Entry) -> dict[str, str]:
     return {name: named.get(name, position) for name, position in positions.items()}
 
 
-def _unstacked(name: str, arrays: Mapping[str, Array], entry: Entry) -> list[tuple[str, Mapping[str, Array]]]:
+def _unstacked(name: str, arrays: Mapping[str, Array], entry: Interface) -> list[tuple[str, Mapping[str, Array]]]:
     """A file holds many samples, as a set for calibration does, if all its arrays have one more axis, in front."""
     keys = list(_keys(arrays, entry).values())
     arrays = _in_batches(arrays, keys, entry)
@@ -99,25 +124,36 @@ def _unstacked(name: str, arrays: Mapping[str, Array], entry: Entry) -> list[tup
     return [(f"{name}.{i + 1}", {key: x[i, ...] for key, x in arrays.items()}) for i in range(count)]
 
 
-def _in_batches(arrays: Mapping[str, Array], keys: Sequence[str], entry: Entry) -> Mapping[str, Array]:
-    """Where `dims` pins the first axis of every input, a multiple of that many rows is a stack of such batches."""
-    given = [(port, arrays.get(key)) for port, key in zip(entry.inputs, keys)]
-    if not given or any(x is None or x.ndim != len(port.shape) or not _is_pinned_batch(port) for port, x in given):
+def _in_batches(arrays: Mapping[str, Array], keys: Sequence[str], entry: Interface) -> Mapping[str, Array]:
+    """Where a batch has a fixed size, a multiple of that many rows is a stack of such batches.
+
+    An array that already has its input's shape, such as a temperature or an initial state, goes with every batch.
+    """
+    given = {key: port for port, key in zip(entry.inputs, keys)}
+    given |= {key: port for port in entry.outputs if (key := EXPECTED + port.name) in arrays}
+    if given.keys() != arrays.keys() or any(arrays[key].ndim != len(port.shape) for key, port in given.items()):
         return arrays
-    sizes, rows = {port.shape[0] for port in entry.inputs}, {len(x) if x.ndim else 0 for x in arrays.values()}
-    if len(sizes) > 1 or len(rows) > 1:
+    batches = {key: len(arrays[key]) / x.shape[0] if _has_fixed_batch(x) else 1 for key, x in given.items()}
+    count = int(max((batches[key] for key in keys), default=1))
+    is_unsplit = any(port.shape and dims.is_symbolic(port.shape[0]) for port in entry.inputs)
+    if count < 2 or is_unsplit or not set(batches.values()) <= {1, count}:
         return arrays
-    count, rest = divmod(rows.pop(), size := int(sizes.pop()))
-    return arrays if rest or count < 2 else {key: x.reshape(count, size, *x.shape[1:]) for key, x in arrays.items()}
+    return {
+        key: x.reshape(count, len(x) // count, *x.shape[1:])
+        if batches[key] > 1
+        else np.broadcast_to(x, (count, *x.shape))
+        for key, x in arrays.items()
+    }
 
 
-def _is_pinned_batch(port: Port) -> bool:
-    if not port.shape or port.leaf.shape[0].isdigit():
+def _has_fixed_batch(port: Port) -> bool:
+    """The only axis of a vector is more likely its features, unless it has one element or `dims` pinned it."""
+    if not port.shape or dims.is_symbolic(size := port.shape[0]) or size < 1:
         return False
-    return not dims.is_symbolic(port.shape[0]) and port.shape[0] > 0
+    return len(port.shape) > 1 or size == 1 or not port.leaf.shape[0].isdigit()
 
 
-def _fitted(name: str, arrays: Mapping[str, Array], entry: Entry) -> Sample:
+def _fitted(name: str, arrays: Mapping[str, Array], entry: Interface) -> Sample:
     keys = _keys(arrays, entry)
     others = arrays.keys() - keys.values()  # an input's own name may start with `expected_`
     expected_keys = {port.name: EXPECTED + port.name for port in entry.outputs if EXPECTED + port.name in others}
@@ -137,7 +173,7 @@ def _fitted(name: str, arrays: Mapping[str, Array], entry: Entry) -> Sample:
     return Sample(name, "user", inputs, sizes, expected)
 
 
-def _wrong_keys(missing: Sequence[str], spare: Sequence[str], entry: Entry) -> str:
+def _wrong_keys(missing: Sequence[str], spare: Sequence[str], entry: Interface) -> str:
     problems = [f"It lacks {listed(missing)}."] if missing else []
     problems += [f"There is no input or output for {listed(spare)}."] if spare else []
     inputs, outputs = (listed([port.name for port in side]) for side in (entry.inputs, entry.outputs))
@@ -153,7 +189,7 @@ def _wrong_shape(port: Port, array: Array, sizes: Mapping[str, int]) -> str:
     return f"{port.name} has the shape {list(array.shape)}, and the artifact wants {wanted}{known}."
 
 
-def _sizes(given: Sequence[tuple[Port, Array]], entry: Entry) -> dict[str, int]:
+def _sizes(given: Sequence[tuple[Port, Array]], entry: Interface) -> dict[str, int]:
     for port, array in given:
         if array.ndim != len(port.shape):
             raise _Mismatch(_wrong_shape(port, array, {}))

@@ -73,7 +73,9 @@ class Search:
         if self._lacking:
             raise InvalidSamples(
                 f"quantize=auto scores on samples that it does not calibrate on, and {', '.join(self._lacking)} has "
-                "only one. Send more: 32 or so."
+                "only one. A sample is one call's inputs, whatever its batch size, and equal ones count once. "
+                "Send 32 or so: a file for each, or one file whose arrays have an extra axis in front. For a symbolic "
+                "batch, `x[:, None]` makes each row a sample."
             )
         observer = Observer(self._graph.model)
         self._wanted = {id(inputs): observer.run(name, inputs) for name, inputs in self._seen + self._unseen}

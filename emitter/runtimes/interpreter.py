@@ -109,6 +109,13 @@ class Worker:
         )
         return Run(dict(zip(binding.outputs, outputs)), answer["times"], answer["partitions"], answer["shapes"])
 
+    def shapes_after(
+        self, model: Path, binding: Binding, inputs: Mapping[str, Array], counts: Sequence[int]
+    ) -> list[Sequence[Sequence[int]]]:
+        """Runs on the builtin kernels, and returns the shapes of the first `counts` tensors of each subgraph."""
+        self.run(model, dataclasses.replace(binding, outputs={}), inputs, delegated=False)
+        return list(self.exchange([], model=str(model), mode="builtin", tensors=list(counts))[1]["shapes"])
+
     def exchange(self, arrays: Sequence[Array], **request: Any) -> tuple[list[Array], Any]:
         """Like `request`, but sends and receives arrays too."""
         np.savez(self._arrays, *arrays)

@@ -55,12 +55,17 @@ class _Model:
         self.wrapper.Invoke(subgraph)
         return _clock() - started
 
+    def shapes(self, subgraph: int, count: int) -> list[list[int]]:
+        return [self.wrapper.TensorSize(index, subgraph).tolist() for index in range(count)]
+
     def partitions(self) -> list[list[list[int]]]:
         """The inputs and the outputs of each part of the first subgraph that a delegate took."""
         nodes = [i for i in range(self.wrapper.NumNodes()) if self.wrapper.NodeName(i) == "DELEGATE"]
         return [[self.wrapper.NodeInputs(i).tolist(), self.wrapper.NodeOutputs(i).tolist()] for i in nodes]
 
     def run(self, arrays: list[Any], request: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        if "tensors" in request:  # a question about the last run
+            return [], {"shapes": [self.shapes(*each) for each in enumerate(request["tensors"])]}
         subgraph, inputs = request["subgraph"], dict(zip(request["inputs"], arrays))
         for index in request["ones"]:
             inputs[index] = np.ones(self.wrapper.TensorSize(index, subgraph), self.wrapper.TensorType(index, subgraph))
@@ -69,7 +74,7 @@ class _Model:
             self.feed(subgraph, inputs)  # a run may overwrite its inputs
             times.append(self.invoke(subgraph))
         outputs = [self.read(subgraph, index) for index in request["outputs"]]
-        shapes = [self.wrapper.TensorSize(index, subgraph).tolist() for index in range(request["shapes"])]
+        shapes = self.shapes(subgraph, request["shapes"])
         return outputs, {"times": times, "partitions": self.partitions(), "shapes": shapes}
 
 

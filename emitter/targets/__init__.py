@@ -14,7 +14,7 @@ from jax2tflite.emitter.parity.session import Session
 from jax2tflite.emitter.passes.driver import Pass
 from jax2tflite.emitter.runtimes import Interpreter, Runtime
 from jax2tflite.emitter.tflite import Misfits, ModelFile
-from jax2tflite.emitter.tflite.kernels import Kernel, release_of
+from jax2tflite.emitter.tflite.kernels import Kernel, oldest_runtime, release_of
 from jax2tflite.emitter.tflite.patches import Patch, apply
 from jax2tflite.schemas import InvalidOption, Obstacle, Options, Report, Unsupported
 
@@ -88,7 +88,17 @@ class Target:
             faults += [each.model_copy(update={"reason": f"{each.reason} {self.remedy}"}) for each in misfits]
         if faults:
             raise Unsupported(faults)
-        return [f"Left to the CPU: {each}" for each in misfits]
+        notes = [f"Left to the CPU: {each}" for each in misfits]
+        if self.has_old_runtime and release_of(needed := oldest_runtime(model.operator_codes))[:2] > _OLD_RUNTIME:
+            notes.append(
+                f"The model needs runtime {needed.removesuffix('.0')} or later, although this target's models "
+                "otherwise run on 2.14. Set `oldest_runtime` to make that an error."
+            )
+        return notes
+
+    def obstacles(self, model: ModelFile) -> list[Obstacle]:
+        """The ops of a finished model that it does not run."""
+        return _obstacles([*self.faults(model), *self.misfits(model)])
 
 
 def _obstacles(misfits: Misfits) -> list[Obstacle]:

@@ -8,6 +8,7 @@ from jax2tflite.emitter.tflite.tensors import (
     as_stored,
     is_quantized,
     is_resizable,
+    scale_of,
     shape_of,
     size_of,
     sizes_of,

@@ -45,10 +45,10 @@ def write(content: Content, path: Path, offset: int) -> None:
         file.seek(offset)
         for part in parts:
             file.write(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)
-    _release(array)
+    release(array)
 
 
-def _release(view: object) -> None:
+def release(view: object) -> None:
     """Drop the pages of the mapped file that this is a view of. They are read again if they are needed."""
     while isinstance(view, np.ndarray | memoryview):
         view = view.base if isinstance(view, np.ndarray) else view.obj

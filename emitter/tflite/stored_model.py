@@ -1,6 +1,7 @@
 """Reads the structure of any .tflite, and leaves its weights on the disk."""
 
 import contextlib
+import re
 import shutil
 import struct
 from collections import Counter
@@ -16,19 +17,20 @@ from jax2tflite.emitter.tflite.kernels import BUILTIN_NAMES, oldest_runtime, rel
 from jax2tflite.emitter.tflite.model_file import ModelFile
 from jax2tflite.emitter.tflite.tensors import text_of, type_of
 from jax2tflite.emitter.tflite.uses import as_lists
+from jax2tflite.files.file_types import is_tflite
 from jax2tflite.schemas import InvalidModel, ModelFacts
 
 _OUTPUTS_FIELD = 8
 _WITH_SIGNATURES = "2.7.0"
 """The first release that can call any of a model's signatures by name."""
+_LONGEST_ENTRY = 1 << 16
 
 
 class StoredModel:
     def __init__(self, path: Path) -> None:
         self.path = path
-        with path.open("rb") as file:
-            if file.read(8)[4:] != b"TFL3":
-                raise InvalidModel("The model is not a .tflite file. Give the artifact first, and then the model.")
+        if not is_tflite(path):
+            raise InvalidModel("The model is not a .tflite file. Give the artifact first, and then the model.")
         with _refusing_corruption():
             self._root = schema.Model.GetRootAs(memoryview(np.memmap(path, mode="r")))
             self._codes = [schema.OperatorCodeT.InitFromObj(x) for x in _listed(self._root, "OperatorCodes")]
@@ -52,11 +54,27 @@ class StoredModel:
                 as_lists(subgraph)
                 for tensor in subgraph.tensors:
                     tensor.buffer *= filled[tensor.buffer]
-            for key in [text_of(each.signatureKey) for each in self._signatures] or [""]:
+            for key in self.signature_keys:
                 position, sides = self.ports(key)
                 for index in (index for named, in_order in sides for index in (*named.values(), *in_order)):
                     type_of(model.subgraphs[position].tensors[index])  # raises if there is no such tensor or type
         return model
+
+    @property
+    def signature_keys(self) -> list[str]:
+        """A model without signatures has one, with an empty key: its first subgraph."""
+        return [text_of(each.signatureKey) for each in self._signatures] or [""]
+
+    def ops_newer_than(self, release: str) -> list[str]:
+        """Each op that this release lacks, with the release that it needs."""
+        needs = {_name(code): oldest_runtime([code]).removesuffix(".0") for code in self._codes}
+        return [f"{name} ({since})" for name, since in needs.items() if release_of(since) > release_of(release)]
+
+    def text_metadata(self) -> dict[str, str]:
+        with _refusing_corruption():
+            entries = {text_of(x.Name()): self.buffer(x.Buffer()) for x in _listed(self._root, "Metadata")}
+        texts = {name: text_of(x.tobytes().rstrip(b"\0")) for name, x in entries.items() if x.size <= _LONGEST_ENTRY}
+        return {name: text for name, text in texts.items() if not re.search("[\0-\x08\ufffd]", text)}
 
     def _signature(self, key: str) -> Any:
         named = [each for each in self._signatures if text_of(each.signatureKey) == key]

@@ -38,6 +38,13 @@ def is_quantized(tensor: Any) -> bool:
     return parameters is not None and (parameters.scale is not None or parameters.details is not None)
 
 
+def scale_of(tensor: Any) -> tuple[float, int] | tuple[None, None]:
+    """Its scale and its zero point, if it has one for all its elements."""
+    if (found := tensor.quantization) and found.scale is not None and len(found.scale) == 1:
+        return float(found.scale[0]), 0 if found.zeroPoint is None else int(found.zeroPoint[0])
+    return None, None
+
+
 def as_stored(array: Array, tensor: Any) -> Array:
     """Quantizes an array for a computed tensor, if the tensor is quantized. `as_real` is the inverse."""
     if not is_quantized(tensor):

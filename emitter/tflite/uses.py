@@ -49,6 +49,12 @@ class Operator:
     def outputs(self) -> list[Any]:
         return [self.model.subgraphs[self.subgraph].tensors[i] for i in self.raw.outputs]
 
+    @property
+    def widens_weights(self) -> bool:
+        """Whether it dequantizes a constant, which XNNPACK does once, as it loads the model."""
+        code = self.model.operator_codes[self.raw.opcodeIndex].builtinCode
+        return bool(code == schema.BuiltinOperator.DEQUANTIZE and self.inputs[0].buffer)
+
     def require_version(self) -> None:
         """Raise the version of its builtin to what this use needs."""
         self.model.operator_code(self.kernel.code, self.kernel.version(self))

@@ -1,5 +1,5 @@
 #!/bin/sh
-# convert.sh ARTIFACT MODEL [QUERY] [--weights FILE]... [--samples FILE]...
+# convert.sh ARTIFACT MODEL [QUERY] [--weights FILE]... [--samples FILE]... [--baseline FILE]
 # Converts with nothing installed but curl, 7.76 or later. MODEL is replaced only by a whole model that passed.
 # For NAME.jaxexport, the defaults are NAME.weights.* and NAME.samples.* beside it, or else weights.* and samples.*.
 # `--weights none` sends none.
@@ -22,7 +22,7 @@ has() {
   case $sent in *"$1"*) ;; *) return 1 ;; esac
 }
 
-[ $# -ge 2 ] || fail 'Usage: convert.sh ARTIFACT MODEL [QUERY] [--weights FILE]... [--samples FILE]...'
+[ $# -ge 2 ] || fail 'Usage: convert.sh ARTIFACT MODEL [QUERY] [--weights FILE]... [--samples FILE]... [--baseline FILE]'
 artifact=$1 model=$2 folder=$(dirname -- "$1") query='' form='' sent=''
 shift 2
 [ ! -L "$model" ] || model=$(readlink -f -- "$model")
@@ -30,13 +30,13 @@ shift 2
 send artifact "$artifact"
 while [ $# -gt 0 ]; do
   case $1 in
-    --weights | --samples)
+    --weights | --samples | --baseline)
       [ $# -ge 2 ] || fail "$1 takes a file."
       if [ "$2" = none ]; then sent="$sent $1"; else send "${1#--}" "$2"; fi
       shift
       ;;
     *=* | '') query=${query:+$query&}$1 ;;
-    *) fail "$1 is neither a query nor a flag. Put --weights or --samples before a file." ;;
+    *) fail "$1 is neither a query nor a flag. Put --weights, --samples or --baseline before a file." ;;
   esac
   shift
 done
@@ -75,10 +75,10 @@ trap 'exit 1' HUP INT TERM
 # The token goes through a pipe, to keep it out of the process list.
 token=$(printf %s "${JAX2TFLITE_TOKEN:-}" | sed 's/[\\"]/\\&/g')
 if printf 'header = "Authorization: Bearer %s"%s\n' "$token" "$form" | curl --silent --show-error --fail-with-body \
-  --globoff --config - --retry 8 --retry-connrefused --output "$partial" "$JAX2TFLITE_SERVER/v1/convert?$query"; then
+  --globoff --header 'Accept: text/plain, */*' --config - --retry 8 --retry-connrefused --output "$partial" "$JAX2TFLITE_SERVER/v1/convert?$query"; then
   [ ! -e "$model" ] || chmod "$(stat -c %a -- "$model" 2>/dev/null || stat -f %Lp -- "$model")" "$partial"
   mv -f -- "$partial" "$model"
 else
-  [ $? -ne 22 ] || cat -- "$partial" >&2 # An HTTP error, whose body names the cause.
+  [ $? -ne 22 ] || fail "$(head -n 40 -- "$partial")" # An HTTP error, whose body names the cause.
   exit 1
 fi

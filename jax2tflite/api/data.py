@@ -26,6 +26,8 @@ def sample_files(samples: Any, functions: Sequence[Trees | None]) -> Iterator[Fi
 
 
 def _by_name(sample: Any, functions: Sequence[Trees | None]) -> Mapping[str, Any]:
+    if len(functions) == 1 and (only := functions[0]) and only.statics:
+        sample = _without_statics(sample, only)
     is_named = isinstance(sample, Mapping) and jax.tree_util.all_leaves(sample.values())
     if any(trees.takes(*each) if trees else not is_named for each in _interpretations(sample) for trees in functions):
         return {f"arr_{i}": x for i, x in enumerate(flattened(sample))}
@@ -35,6 +37,12 @@ def _by_name(sample: Any, functions: Sequence[Trees | None]) -> Mapping[str, Any
         f"A sample is a {jax.tree.structure(sample)}, and the function takes {' or '.join(map(str, functions))}. "
         "Give a tuple of its arguments, or a dict of arrays by the inputs' names, and put several samples in a list."
     )
+
+
+def _without_statics(sample: Any, trees: Trees) -> Any:
+    if isinstance(sample, tuple):
+        return tuple(trees.without_statics(sample, {})[0])
+    return trees.without_statics((), sample)[1] if isinstance(sample, Mapping) else sample
 
 
 def _interpretations(sample: Any) -> Iterable[tuple[Sequence[Any], Mapping[str, Any]]]:

@@ -35,3 +35,9 @@ class OptionKeywords(TypedDict, total=False):
     metadata: str | Mapping[str, str] | None
     rtol: float | None
     atol: float | None
+    max_size: int | str | None
+    max_memory: int | str | None
+    oldest_runtime: str | None
+    max_slowdown: float | None
+    max_drift: float | None
+    allow_signature_change: bool | None

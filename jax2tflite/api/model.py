@@ -30,21 +30,21 @@ class Model:
     """`convert` makes one. Its file is temporary until it is saved."""
 
     def __init__(self, storage: TemporaryDirectory[str], report: Report, trees: Mapping[str, Trees | None]) -> None:
-        self._storage, self._trees = storage, trees
-        self._path = Path(storage.name, MODEL)
+        self._storage, self.trees = storage, trees
+        self.path = Path(storage.name, MODEL)
         self.report = report
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        deliver([(self._path, Output(path := Path(path)))], shutil.copyfile)
+        deliver([(self.path, Output(path := Path(path)))], shutil.copyfile)
         name_files(self.report, self.report.artifacts, path.name)  # The report's code then loads this file.
         return path
 
     def __bytes__(self) -> bytes:
-        return self._path.read_bytes()
+        return self.path.read_bytes()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run the model in LiteRT's interpreter, on the function's arguments other than its weights."""
-        first, *others = self._trees
+        first, *others = self.trees
         if others:
             raise TypeError(f"The model has several signatures. Call one, as `model.signatures[{first!r}](...)`.")
         return self.signatures[first](*args, **kwargs)
@@ -54,15 +54,15 @@ class Model:
         if (form := self.report.options.get("format", "tflite")) != "tflite":
             raise InvalidOption(f"Only a .tflite can be called here, and not format={form}. Save it, and load that.")
         # By path, the only way to load a model of over 2 GB.
-        interpreter, lock = Interpreter(str(self._path)), threading.Lock()
+        interpreter, lock = Interpreter(str(self.path)), threading.Lock()
         return {
-            name: Signature(interpreter.get_signature_runner(name), lock, inputs, outputs, self._trees.get(name))
-            for name, inputs, outputs in _declared(self._path)
+            name: Signature(interpreter.get_signature_runner(name), lock, inputs, outputs, self.trees.get(name))
+            for name, inputs, outputs in _declared(self.path)
         }
 
     def __repr__(self) -> str:
         functions = ", ".join(self.report.functions.values())
-        return f"<Model of {functions}: {self._path.stat().st_size:,} bytes, parity {self.report.verdict}>"
+        return f"<Model of {functions}: {self.path.stat().st_size:,} bytes, parity {self.report.verdict}>"
 
     def _repr_html_(self) -> str:
         return self.report._repr_html_()
@@ -87,6 +87,7 @@ class Signature:
 
     def _by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
         """Positional arguments come first among the inputs, and keyword arguments last. Any input may be named."""
+        args, kwargs = self._trees.without_statics(args, kwargs) if self._trees else (args, kwargs)
         keywords = {name: x for name, x in kwargs.items() if self._trees and name in self._trees.keyword}
         named = [(RENAMED_INPUTS.get(name, name), as_array(x)) for name, x in kwargs.items() if name not in keywords]
         first, last = flattened(args), flattened(keywords)

@@ -1,4 +1,4 @@
-"""`convert`, `verify` and `inspect`, on objects. docs/python.md describes their arguments."""
+"""`convert`, `verify`, `inspect` and `compare`, on objects. docs/python.md describes their arguments."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ import numpy as np
 from jax2tflite.api import data, tracing
 from jax2tflite.api.keywords import OptionKeywords
 from jax2tflite.api.model import Model
-from jax2tflite.api.report import ParityError, Report
+from jax2tflite.api.report import Comparison, GateError, ParityError, Report
 from jax2tflite.api.sources import Artifact, Examples, File, Source, artifact_of, is_file
 from jax2tflite.api.tasks import Request, refusal_of
 from jax2tflite.schemas.inspection import Inspection
 from jax2tflite.schemas.problem import InvalidOption, InvalidWeights
-from jax2tflite.schemas.task import FAILING_INPUTS, INSPECTION, REPORT, Kind
+from jax2tflite.schemas.task import COMPARISON, FAILING_INPUTS, INSPECTION, REPORT, Kind
 
 _ONLY_SIGNATURE = "serving_default"
 
@@ -32,8 +32,10 @@ def convert(
     samples: Any = None,
     weights: Any = None,
     tokenizer: str | os.PathLike[str] | None = None,
+    baseline: Model | File | None = None,
     server: str | None = None,
     token: str | None = None,
+    progress: bool = True,
     **options: Unpack[OptionKeywords],
 ) -> Model:
     """Convert to a .tflite, and check it against JAX.
@@ -41,24 +43,29 @@ def convert(
     Args:
         source: A function or a Flax NNX module; or an artifact, as an `Exported`, its bytes or its path; or a dict
             of several artifacts, by the names of their signatures.
-        example_args, example_kwargs: What `jax.export` would be given. Only their shapes and types count.
+        example_args, example_kwargs: What `jax.export` would be given. Only the shapes and types of arrays count.
+            Static arguments and strings are fixed in the model.
         shapes, constraints: Symbolic shapes for the examples, as `jax.export.symbolic_args_specs` takes them.
         samples: Inputs to check and calibrate on: a tuple of arguments, the only argument, or a list of such.
         weights: A pytree or a checkpoint's path. The arguments that it names become constants.
         tokenizer: With `format="litertlm"`, the model's Hugging Face folder.
+        baseline: The last release's model. The new one is compared with it, and must keep its inputs and outputs.
         server, token: Have that service do the work.
+        progress: Show the stage on standard error, once the work has taken a few seconds.
         options: Such as `quantize="int8"` or `dims={"b": 1}`. docs/options.md lists them.
 
     Raises:
         ParityError: The model is not shown to match JAX, and `parity` is "enforce", the default.
+        GateError: The model breaks a budget such as `max_size`, or changes the baseline's signature.
         Refusal: It cannot be done. The message says why, and what to change.
     """
-    request = Request(options, server, token)
+    request = Request(options, server, token, progress)
     examples = Examples(example_args, example_kwargs or {}, shapes, constraints)
     artifacts = _add_artifacts(request, source, examples, weights_apart=weights is None)
     _add_data(request, list(artifacts.values()), samples, weights)
     if tokenizer is not None:
         request.add("tokenizer", tokenizer)
+    _add_model(request, "baseline", baseline)
     with tracing.naming_weights(source):
         report = _checked(request, "convert")
     return Model(request.storage, report, {name: artifact.trees for name, artifact in artifacts.items()})
@@ -74,39 +81,89 @@ def verify(
     constraints: Sequence[str] = (),
     samples: Any = None,
     weights: Any = None,
+    baseline: Model | File | None = None,
     server: str | None = None,
     token: str | None = None,
+    progress: bool = True,
     **options: Unpack[OptionKeywords],
 ) -> Report:
     """Check a .tflite from any converter against JAX. It takes and raises what `convert` does."""
-    request = Request(options, server, token)
+    request = Request(options, server, token, progress)
     with request.storage, tracing.naming_weights(source):
         examples = Examples(example_args, example_kwargs or {}, shapes, constraints)
         artifacts = _add_artifacts(request, source, examples, weights_apart=weights is None)
         _add_data(request, list(artifacts.values()), samples, weights)
-        request.add("model", model.save(request.next_path()) if isinstance(model, Model) else model)
+        _add_model(request, "model", model)
+        _add_model(request, "baseline", baseline)
         return _checked(request, "verify")
 
 
 def inspect(
-    source: Source,
+    source: Source | Model,
     /,
     *example_args: Any,
     example_kwargs: Mapping[str, Any] | None = None,
     shapes: Any = None,
     constraints: Sequence[str] = (),
+    samples: Any = None,
+    weights: Any = None,
+    tokenizer: str | os.PathLike[str] | None = None,
     server: str | None = None,
     token: str | None = None,
+    progress: bool = True,
     **options: Unpack[OptionKeywords],
 ) -> Inspection:
-    """The inputs and outputs that `convert` would give the model, and all that would not convert."""
-    request = Request(options, server, token)
+    """The inputs and outputs that `convert` would give the model, and all that would not convert.
+
+    It raises what `convert` would before its parity check. Given a model or a .tflite, it describes that.
+    """
+    request = Request(options, server, token, progress)
     with request.storage:
         examples = Examples(example_args, example_kwargs or {}, shapes, constraints)
-        _add_artifacts(request, source, examples, weights_apart=False)
+        source = source.path if isinstance(source, Model) else source
+        artifacts = _add_artifacts(request, source, examples, weights_apart=weights is None)
+        _add_data(request, list(artifacts.values()), samples, weights)
+        if tokenizer is not None:
+            request.add("tokenizer", tokenizer)
         if (outcome := request.run("inspect")).problem:
             raise refusal_of(outcome.problem, outcome.log_tail)
         return Inspection.model_validate_json((request.folder / INSPECTION).read_bytes())
+
+
+def compare(
+    old: Model | File,
+    new: Model | File,
+    /,
+    *,
+    samples: Any = None,
+    server: str | None = None,
+    token: str | None = None,
+    progress: bool = True,
+    **options: Unpack[OptionKeywords],
+) -> Comparison:
+    """How two .tflite models differ: in signatures, size, ops, runtime, latency, and outputs on the samples.
+
+    Raises:
+        GateError: `options` has a budget such as `max_drift`, and the new model breaks it or changes the signature.
+    """
+    request = Request(options, server, token, progress)
+    with request.storage:
+        _add_model(request, "baseline", old)
+        _add_model(request, "model", new)
+        for file in data.sample_files(samples, list(new.trees.values()) if isinstance(new, Model) else [None]):
+            request.add("samples", file)
+        outcome = request.run("compare")
+        if outcome.problem and outcome.problem.code != GateError.code:
+            raise refusal_of(outcome.problem, outcome.log_tail)
+        found = Comparison.model_validate_json((request.folder / COMPARISON).read_bytes())
+    if outcome.problem:
+        raise GateError(found)
+    return found
+
+
+def _add_model(request: Request, part: str, model: Model | File | None) -> None:
+    if model is not None:
+        request.add(part, model.path if isinstance(model, Model) else model)
 
 
 def _add_artifacts(request: Request, source: Any, examples: Examples, *, weights_apart: bool) -> dict[str, Artifact]:
@@ -146,9 +203,11 @@ def _argument_shaped(shape: Sequence[int], artifact: Artifact, request: Request)
 
 def _checked(request: Request, kind: Kind) -> Report:
     outcome = request.run(kind)
-    if outcome.problem and outcome.problem.code != ParityError.code:
+    if outcome.problem and outcome.problem.code not in (ParityError.code, GateError.code):
         raise refusal_of(outcome.problem, outcome.log_tail)
     report = Report.model_validate_json((request.folder / REPORT).read_bytes())
+    if outcome.problem and outcome.problem.code == GateError.code:
+        raise GateError(report)
     if outcome.problem:
         raise ParityError(report, data.read_sample(request.folder / FAILING_INPUTS))
     return report

@@ -10,7 +10,7 @@ from typing import Any, TypeGuard
 
 import jax
 
-from jax2tflite.api import tracing
+from jax2tflite.api import statics, tracing
 from jax2tflite.api.trees import Trees, plain
 from jax2tflite.schemas.problem import InvalidArtifact, InvalidOption
 
@@ -20,22 +20,26 @@ Source = Callable[..., Any] | jax.export.Exported | File
 
 @dataclasses.dataclass(frozen=True)
 class Examples:
-    """What a function is traced with. Only their shapes and types count."""
+    """What a function is traced with. Only the shapes and types of arrays count."""
 
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
     shapes: Any
     constraints: Sequence[str]
 
-    def specs(self) -> tuple[Sequence[Any], Mapping[str, Any]]:
-        if self.shapes is None:
+    def specs(self, fixed: statics.Statics) -> tuple[Sequence[Any], Mapping[str, Any]]:
+        """Of the arguments that are not static. `shapes` may have an entry for each static one too, or none."""
+        args, kwargs = statics.split(self.args, self.kwargs, fixed)
+        if (shapes := self.shapes) is None:
             if self.constraints:
                 raise InvalidOption("`constraints` has no effect without `shapes`.")
-            return self.args, self.kwargs
+            return args, kwargs
+        places = [*range(len(self.args)), *self.kwargs]
+        if isinstance(shapes, list | tuple) and len(shapes) == len(places):
+            shapes = tuple(x for place, x in zip(places, shapes) if place not in fixed)
         # One call, since an export takes its symbolic dimensions from one scope.
-        examples = (*self.args, *self.kwargs.values())
-        specs = jax.export.symbolic_args_specs(examples, self.shapes, constraints=self.constraints)
-        return specs[: len(self.args)], dict(zip(self.kwargs, specs[len(self.args) :]))
+        specs = jax.export.symbolic_args_specs((*args, *kwargs.values()), shapes, constraints=self.constraints)
+        return specs[: len(args)], dict(zip(kwargs, specs[len(args) :]))
 
     def __bool__(self) -> bool:
         return bool(self.args or self.kwargs or self.shapes or self.constraints)
@@ -59,8 +63,10 @@ def is_file(given: object) -> TypeGuard[File]:
 def artifact_of(source: Source, examples: Examples, *, gradient: bool, weights_apart: bool) -> Artifact:
     """With `weights_apart`, a module's weights are not copied into the artifact, which could not hold 2 GB."""
     if callable(source):
-        exported, weights = tracing.export(source, *examples.specs(), weights_apart=weights_apart)
-        return Artifact(_serialized(exported, gradient), f"{exported.fun_name}.jaxexport", Trees.of(exported), weights)
+        fixed = statics.statics_of(source, examples.args, examples.kwargs)
+        exported, weights = tracing.export(source, *examples.specs(fixed), fixed, weights_apart=weights_apart)
+        trees = Trees.of(exported, fixed)
+        return Artifact(_serialized(exported, gradient), f"{exported.fun_name}.jaxexport", trees, weights)
     if not isinstance(source, jax.export.Exported) and not is_file(source):
         raise InvalidArtifact(
             f"A {type(source).__name__} cannot be converted. Give a function, a module, an Exported, bytes or a path."
@@ -68,14 +74,14 @@ def artifact_of(source: Source, examples: Examples, *, gradient: bool, weights_a
     if examples:
         raise InvalidOption("An artifact has its shapes already. Give no example arguments; `dims` pins its sizes.")
     if isinstance(source, jax.export.Exported):
-        return Artifact(_serialized(source, gradient), f"{source.fun_name}.jaxexport", Trees.of(source))
+        return Artifact(_serialized(source, gradient), f"{source.fun_name}.jaxexport", Trees.of(source, {}))
     return Artifact(source, "model.jaxexport" if isinstance(source, bytes | bytearray) else None, _stored_trees(source))
 
 
 def _stored_trees(file: File) -> Trees | None:
     try:
         content = file if isinstance(file, bytes | bytearray) else Path(file).read_bytes()
-        return Trees.of(jax.export.deserialize(bytearray(content)))
+        return Trees.of(jax.export.deserialize(bytearray(content)), {})
     except Exception:  # The compiler reads more than JAX does, and says what is wrong with the rest.
         return None
 

@@ -16,6 +16,7 @@ from jax.extend.core import Literal, jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from jax2tflite.api.snapshot import Change, Snapshot, is_array
+from jax2tflite.api.statics import Statics, bound
 from jax2tflite.api.trees import as_array
 from jax2tflite.schemas.problem import InvalidArtifact, listed
 
@@ -51,7 +52,11 @@ def check_no_refs(jaxpr: Any) -> None:
 
 
 def check_stateless(
-    make: Callable[[], Function], args: Sequence[Any], kwargs: Mapping[str, Any], changes: Sequence[Change]
+    make: Callable[[], Function],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    statics: Statics,
+    changes: Sequence[Change],
 ) -> None:
     """`make` gives the callable inside a trace, and `changes` are what one call of it was seen to do."""
 
@@ -60,7 +65,7 @@ def check_stateless(
         with Snapshot(function) as before:
             for positional, keyword in calls:
                 with fresh_trace():
-                    result = jax.tree.leaves(function(*positional, **keyword))
+                    result = jax.tree.leaves(bound(function, statics)(*positional, **keyword))
                 # Running statistics are state even if no result reads them.
                 results.append([result, [x.new for x in before.changes() if _is_float(x.old) and _is_float(x.new)]])
         return results
@@ -124,6 +129,10 @@ class _Numbering:
             return [self._of_constant(x.val) if isinstance(x, Literal) else known[x] for x in atoms]
 
         for equation in jaxpr.eqns:
+            if equation.primitive.name == "jit":  # Inlined, since `nnx.jit` returns every weight that it was given.
+                inner = equation.params["jaxpr"]
+                known |= zip(equation.outvars, self._of_jaxpr(inner.jaxpr, inner.consts, read(equation.invars)))
+                continue
             parameters = [(name, self._of_parameter(x)) for name, x in equation.params.items()]
             op = self.of((equation.primitive, *parameters, *read(equation.invars)))
             known |= {x: self.of((op, i)) for i, x in enumerate(equation.outvars)}

@@ -3,7 +3,6 @@
 A child keeps TensorFlow, the compiler's memory and any crash or endless loop out of the caller's process.
 """
 
-import json
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,19 +10,23 @@ from typing import Any
 
 from jax2tflite.api.sources import File
 from jax2tflite.execution.dispatch import execute
+from jax2tflite.execution.progress import progress
 from jax2tflite.execution.settings import TaskSettings
-from jax2tflite.files.tasks import inputs_at, make_task, read_option
+from jax2tflite.files.tasks import inputs_at, make_task, option_text
 from jax2tflite.schemas.problem import Internal, Problem, Refusal, Unsupported
 from jax2tflite.schemas.task import Input, Kind, Outcome
+
+_SILENT_SECONDS = 5
 
 
 class Request:
     """Gathers a task's files in a folder, which lasts for as long as anything refers to `storage`."""
 
-    def __init__(self, options: Mapping[str, Any], server: str | None, token: str | None) -> None:
-        self.server, self.token = server, token
+    def __init__(self, options: Mapping[str, Any], server: str | None, token: str | None, shown: bool = True) -> None:
+        """With `shown`, work that takes long shows its progress."""
+        self.server, self.token, self._shown = server, token, shown
         self._settings = TaskSettings.load()
-        self._given = {name: _as_text(name, value) for name, value in options.items() if value is not None}
+        self._given = {name: option_text(name, value) for name, value in options.items() if value is not None}
         self.options = self._settings.options(self._given)
         self.storage = tempfile.TemporaryDirectory(prefix="jax2tflite-", ignore_cleanup_errors=True)
         self.folder = Path(self.storage.name)
@@ -44,7 +47,9 @@ class Request:
     def run(self, kind: Kind) -> Outcome:
         task = make_task(kind, self.options, self._inputs)
         try:
-            return execute(task, self.folder, self._settings, self._given, server=self.server, token=self.token)
+            with progress(quiet=not self._shown, after=_SILENT_SECONDS) as watch:
+                where: dict[str, Any] = {"server": self.server, "token": self.token}
+                return execute(task, self.folder, self._settings, self._given, **where, watch=watch)
         finally:
             for copy in self.folder.glob("input-*"):
                 copy.unlink()
@@ -59,17 +64,3 @@ def refusal_of(problem: Problem, log_tail: str) -> Refusal:
     if log_tail:
         refusal.add_note(log_tail)
     return refusal
-
-
-def _as_text(name: str, value: Any) -> Any:
-    """Convert the dicts, lists and paths that Python callers may pass to the text that the option takes."""
-    match name, value:
-        case "dims" | "roles", Mapping():
-            return ",".join(f"{key}={each}" for key, each in value.items()) or None
-        case "metadata" | "quantize_recipe", Mapping():
-            return json.dumps(dict(value))
-        case "quantize_recipe", Path():
-            return read_option(value)
-        case "quantize_skip", list() | tuple():
-            return ",".join(value) or None
-    return value

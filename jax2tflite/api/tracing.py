@@ -14,6 +14,7 @@ import numpy as np
 from jax2tflite.api import statefulness
 from jax2tflite.api.snapshot import Snapshot, is_array
 from jax2tflite.api.statefulness import Function
+from jax2tflite.api.statics import Statics, bound
 from jax2tflite.api.trees import OWN_WEIGHTS
 from jax2tflite.schemas.problem import InvalidWeights
 
@@ -21,7 +22,7 @@ _WEIGHT_TYPES = ("float16", "bfloat16", "float32", "float64")
 
 
 def export(
-    function: Function, args: Sequence[Any], kwargs: Mapping[str, Any], *, weights_apart: bool
+    function: Function, args: Sequence[Any], kwargs: Mapping[str, Any], statics: Statics, *, weights_apart: bool
 ) -> tuple[jax.export.Exported, Mapping[str, Any] | None]:
     """The export, and any weights that it takes in place of the module's own. The function is left as it was."""
     module, snapshots = _Module(function), list[Snapshot]()
@@ -34,15 +35,17 @@ def export(
             return copy(*args, **kwargs)
 
         if module.has_arrays:
-            exported = _export(module.named_like(call), args, {**kwargs, OWN_WEIGHTS: weights} if weights else kwargs)
+            exported = _export(
+                bound(module.named_like(call), statics), args, {**kwargs, OWN_WEIGHTS: weights} if weights else kwargs
+            )
         else:
             snapshots.append(restoring.enter_context(Snapshot(function)))
             # JAX hashes the function, which a bound Linen module refuses and a partial does not.
-            exported = _export(partial(function), args, kwargs)
+            exported = _export(bound(function, statics) if statics else partial(function), args, kwargs)
         statefulness.check_not_overwritten(snapshots[0])
         changes = snapshots[0].changes()
     if changes:
-        statefulness.check_stateless(partial(module.copy, {}), args, kwargs, changes)
+        statefulness.check_stateless(partial(module.copy, {}), args, kwargs, statics, changes)
     return exported, {OWN_WEIGHTS: weights} if weights else None
 
 

@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
+from jax2tflite.api.statics import Statics, split
+
 OWN_WEIGHTS = "jax2tflite_weights"
 """The keyword argument through which a module is given its own weights. Callers never see it."""
 
@@ -23,14 +25,30 @@ class Trees:
     keyword: Mapping[str, Any]
     result: Any
     result_types: Sequence[Any]
+    statics: Statics
 
     @classmethod
-    def of(cls, exported: jax.export.Exported) -> Trees:
+    def of(cls, exported: jax.export.Exported, statics: Statics) -> Trees:
         in_tree: Any = exported.in_tree
         args, kwargs = in_tree.children()
         keyword = {name: tree for name, tree in zip(_keys(kwargs), kwargs.children()) if name != OWN_WEIGHTS}
         types = [aval.dtype for aval in exported.out_avals]
-        return cls(args.children(), keyword, exported.out_tree, types)
+        return cls(args.children(), keyword, exported.out_tree, types, statics)
+
+    def without_statics(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[Sequence[Any], Mapping[str, Any]]:
+        """A call may repeat the static arguments or leave them out, but the model cannot follow another value."""
+        count = len(self.positional) + sum(isinstance(place, int) for place in self.statics)
+        given: dict[int | str, Any] = {**dict(enumerate(args) if len(args) == count else ()), **kwargs}
+        repeated = {place: x for place, x in given.items() if place in self.statics}
+        for place, x in repeated.items():
+            if np.any(x != self.statics[place]):
+                raise ValueError(
+                    f"The argument {place} is static, and the model was made for {self.statics[place]!r}, not {x!r}. "
+                    "Convert the function again for that value."
+                )
+        return split(args, kwargs, repeated)
 
     def takes(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
         """Whether these are some of the arguments, in their order. Those that weights were bound to are left out."""

@@ -27,6 +27,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run_task(given: argparse.Namespace) -> int:
+    if given.command == "build":
+        from jax2tflite.cli.build import runner
+
+        return runner.run(given)
     from jax2tflite.cli import commands
 
     return commands.run(given)

@@ -53,7 +53,7 @@ def _conflicts(outputs: Mapping[str, Output], given: argparse.Namespace) -> Iter
     """Each result whose path is also an input or another result, with the error message."""
     named = [(part, path) for part in PARTS[given.command] for path in getattr(given, part) or ()]
     inputs = [file for part, path in named for file in _files_read(part, path, getattr(given, "samples", None) or [])]
-    recipe = [given.quantize_recipe] if isinstance(given.quantize_recipe, Path) else []
+    recipe = [given.quantize_recipe] if isinstance(getattr(given, "quantize_recipe", None), Path) else []
     for name, output in outputs.items():
         # A recipe may be refined in place.
         if any(map(output.is_within, inputs if name == RECIPE else inputs + recipe)):

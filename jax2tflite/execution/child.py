@@ -6,7 +6,7 @@ import os
 import sys
 import tempfile
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -16,7 +16,8 @@ from jax2tflite.execution.protocol import DISK_FULL, LOG, OUTCOME, REQUEST, STAG
 from jax2tflite.reports.provenance import Recorder, problem_of
 from jax2tflite.reports.snippets import name_files
 from jax2tflite.schemas.problem import LimitExceeded, ParityFailed, Refusal
-from jax2tflite.schemas.task import FAILING_INPUTS, INSPECTION, MODEL, REPORT, Outcome
+from jax2tflite.schemas.release import BudgetCheck, gate_problem
+from jax2tflite.schemas.task import COMPARISON, FAILING_INPUTS, INSPECTION, MODEL, REPORT, Outcome
 
 # Libraries keep their caches and temporary files under these. Mesa uses XDG_RUNTIME_DIR.
 _WRITABLE_FOLDERS = ("HOME", "USERPROFILE", "TMPDIR", "TMP", "TEMP", "XDG_RUNTIME_DIR")
@@ -56,7 +57,7 @@ def _enter(folder: Path) -> None:
 
 def _run(request: Request) -> Outcome:
     try:
-        return _inspect(request) if request.task.kind == "inspect" else _convert_or_verify(request)
+        return {"inspect": _inspect, "compare": _compare}.get(request.task.kind, _convert_or_verify)(request)
     except Refusal as refusal:
         # Not cached, since another worker may have higher limits.
         return Outcome(problem=problem_of(refusal, request.task), repeatable=not isinstance(refusal, LimitExceeded))
@@ -68,11 +69,27 @@ def _record_stage(stage: str) -> None:
 
 
 def _inspect(request: Request) -> Outcome:
-    _record_stage("read")
-    [artifact] = request.task.paths("artifact")
-    inspection = emitter.inspect(artifact, request.task.options, limits=request.limits)
+    task = request.task
+    files: dict[str, Any] = {part: task.paths(part) for part in ("samples", "weights")} | {"tokenizer": task.tokenizer}
+    [artifact] = task.paths("artifact")
+    inspection = emitter.inspect(artifact, task.options, **files, limits=request.limits, progress=_record_stage)
     Path(INSPECTION).write_bytes(inspection.model_dump_json(indent=2).encode())
     return Outcome(repeatable=True)
+
+
+def _compare(request: Request) -> Outcome:
+    task = request.task
+    [old], [new] = task.paths("baseline"), task.paths("model")
+    found = emitter.compare(
+        old, new, task.options, samples=task.paths("samples"), limits=request.limits, progress=_record_stage
+    )
+    Path(COMPARISON).write_bytes(found.model_dump_json(indent=2).encode())
+    return Outcome(problem=gate_problem(found.gate), summary=found.summary, repeatable=_is_settled(found.gate))
+
+
+def _is_settled(gate: Sequence[BudgetCheck]) -> bool:
+    """A slowdown, or a budget that could not be measured, may pass on another try."""
+    return all(x.passed or (x.measured is not None and x.name != "max_slowdown") for x in gate)
 
 
 def _convert_or_verify(request: Request) -> Outcome:
@@ -81,6 +98,7 @@ def _convert_or_verify(request: Request) -> Outcome:
     shared: dict[str, Any] = {
         "samples": task.paths("samples"),
         "weights": task.paths("weights"),
+        "baseline": next(iter(task.paths("baseline")), None),
         "limits": request.limits,
         "failing_inputs": Path(FAILING_INPUTS).absolute(),
         "progress": _record_stage,
@@ -96,9 +114,9 @@ def _convert_or_verify(request: Request) -> Outcome:
 
     refused = task.options.parity == "enforce" and report.verdict != "pass"
     return Outcome(
-        problem=ParityFailed(report.summary).problem() if refused else None,
+        problem=ParityFailed(report.summary).problem() if refused else gate_problem(report.gate),
         verdict=report.verdict,
         summary=report.summary,
         # A check that could not run may succeed with more time or memory.
-        repeatable=report.verdict != "unverified",
+        repeatable=report.verdict != "unverified" and _is_settled(report.gate),
     )

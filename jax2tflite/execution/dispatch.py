@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from jax2tflite.execution import launchers, supervisor
+from jax2tflite.execution.fingerprint import fingerprint
 from jax2tflite.execution.settings import PREFIX, TaskSettings
 from jax2tflite.schemas.task import Outcome, Task, Watcher
 
@@ -31,10 +32,23 @@ def execute(
         server, token: By default, those in the environment.
         is_only_task: This process will run no other task, and has started no thread.
     """
-    if server := os.environ.get(f"{PREFIX}SERVER") if server is None else server:
+    if server := _named(server):
         from jax2tflite.execution import remote  # httpx is slow to import
 
         options = {**settings.model_dump(include={"backend"}, exclude_unset=True), **given_options}
         return remote.run(task, options, folder, server, watch, token)
     launcher = _LAUNCHERS[task.options.backend if task.kind == "convert" else "direct"]
     return supervisor.run(task, folder, settings, launchers.start_only_child if is_only_task else launcher.start, watch)
+
+
+def converter_release(server: str | None, watch: Watcher) -> str:
+    """Identifies the software that `execute` would run a task with."""
+    if not (server := _named(server)):
+        return fingerprint()
+    from jax2tflite.execution import remote
+
+    return f"{fingerprint()} {remote.release_of(server, watch)}"
+
+
+def _named(server: str | None) -> str | None:
+    return os.environ.get(f"{PREFIX}SERVER") if server is None else server

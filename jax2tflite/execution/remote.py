@@ -4,11 +4,10 @@ import contextlib
 import hashlib
 import os
 import ssl
-import sys
 import tempfile
 import time
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -16,7 +15,7 @@ import httpx
 
 from jax2tflite.execution.addresses import host_of, is_loopback
 from jax2tflite.execution.settings import PREFIX
-from jax2tflite.schemas.job import Job
+from jax2tflite.schemas.job import Job, Readiness
 from jax2tflite.schemas.problem import Cancelled, InvalidOption, Problem, Unavailable
 from jax2tflite.schemas.task import RESULTS, Outcome, Task, Watcher
 
@@ -31,11 +30,26 @@ def run(
     task: Task, options: dict[str, Any], folder: Path, server: str, watch: Watcher, token: str | None = None
 ) -> Outcome:
     """Like `supervisor.run`, leaves the results in `folder`."""
+    try:
+        with _session(server, token, watch) as session:
+            return session.run(task, options, folder)
+    except httpx.HTTPStatusError as error:
+        return Outcome(problem=_problem_in(error.response))
+
+
+def release_of(server: str, watch: Watcher) -> str:
+    try:
+        with _session(server, None, watch) as session:
+            return session.release()
+    except httpx.HTTPStatusError as error:
+        raise Unavailable(_problem_in(error.response).detail) from None
+
+
+@contextlib.contextmanager
+def _session(server: str, token: str | None, watch: Watcher) -> Iterator["_Session"]:
     with _client(server, token or os.environ.get(f"{PREFIX}TOKEN", "")) as http:
         try:
-            return _Session(http, watch).run(task, options, folder)
-        except httpx.HTTPStatusError as error:
-            return Outcome(problem=_problem_in(error.response))
+            yield _Session(http, watch)
         except httpx.RequestError as error:
             remedy = "Check the address, and that the service runs"
             if _is_tls_failure(error):
@@ -101,6 +115,14 @@ class _Session:
                 self._with_retries(self._download, job, folder / name)
         return Outcome(problem=job.problem, verdict=job.verdict, summary=job.summary)
 
+    def release(self) -> str:
+        response = self._with_retries(lambda: self._http.get("/readyz").raise_for_status())
+        try:
+            found = Readiness.model_validate_json(response.content)
+        except ValueError:
+            raise Unavailable(f"{response.url} is not a jax2tflite service. Check the address.") from None
+        return f"{found.version} {found.release}"
+
     def _with_retries(self, request: Callable[..., T], *arguments: Any) -> T:
         for delay in _RETRY_DELAYS:
             try:
@@ -117,9 +139,7 @@ class _Session:
         return request(*arguments)
 
     def _wait(self, seconds: float, reason: str) -> None:
-        self._watch(notice := f"trying again in {seconds} s ({reason})")
-        if not sys.stderr.isatty():  # A build's log shows no progress, but should say why it is waiting.
-            print(f"jax2tflite: {notice}", file=sys.stderr)
+        self._watch(f"trying again in {seconds} s ({reason})")
         time.sleep(seconds)
 
     def _submit(self, task: Task, options: dict[str, Any]) -> Job:

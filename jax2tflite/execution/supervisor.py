@@ -40,16 +40,22 @@ def run(task: Task, folder: Path, settings: TaskSettings, start: Callable[[Path]
     )
     (folder / REQUEST).write_bytes(request.model_dump_json().encode())
     child = start(folder)
-    deadline = time.monotonic() + request.seconds
+    deadline, told = time.monotonic() + request.seconds, 0
     try:
-        while (status := child.wait(_TICK_SECONDS)) is None and time.monotonic() < deadline:
-            watch(_stage(folder))
+        while True:
+            status, stages = child.wait(_TICK_SECONDS), _stages(folder)
+            for stage in stages[told:]:  # Even one that began and ended within the tick.
+                watch(stage)
+            told, latest = len(stages), next(reversed(stages), None)
+            if status is not None or time.monotonic() >= deadline:
+                break
+            watch(latest)
     finally:
         child.kill()
     if status == 0:
         return Outcome.model_validate_json((folder / OUTCOME).read_bytes())
     log = _log_tail(folder)
-    return Outcome(problem=_diagnose(status, _stage(folder), log, request).problem(), log_tail=log)
+    return Outcome(problem=_diagnose(status, latest, log, request).problem(), log_tail=log)
 
 
 def _log_tail(folder: Path) -> str:
@@ -60,10 +66,10 @@ def _log_tail(folder: Path) -> str:
     return ""
 
 
-def _stage(folder: Path) -> str | None:
-    with contextlib.suppress(FileNotFoundError, IndexError):
-        return (folder / STAGES).read_text("utf-8").splitlines()[-1]
-    return None
+def _stages(folder: Path) -> list[str]:
+    with contextlib.suppress(FileNotFoundError):
+        return (folder / STAGES).read_text("utf-8").splitlines()
+    return []
 
 
 def _diagnose(status: int | None, stage: str | None, log: str, request: Request) -> Refusal:

@@ -2,6 +2,7 @@
 
 roles        classifies a file as an artifact, samples or weights
 folders      expands a path to the files that it stands for
+project      reads a jax2tflite.toml
 tasks        builds a task from those files
 file_types   says what a file is that was sent as an artifact and is not one
 arrays       reads and writes samples of arrays

@@ -1,4 +1,4 @@
-"""Identifies a file that was sent as an artifact and is not one, for the error message."""
+"""Identifies a .tflite, and a file that was sent as an artifact and is not one."""
 
 import re
 from pathlib import Path
@@ -29,6 +29,10 @@ def check_start(path: Path) -> None:
     for pattern, message in _LOOKALIKES.items():
         if re.match(pattern, start, re.DOTALL):
             raise InvalidArtifact(message)
+
+
+def is_tflite(path: Path) -> bool:
+    return _start(path)[4:8] == b"TFL3"
 
 
 def not_an_artifact(path: Path) -> InvalidArtifact:

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import stat
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from jax2tflite.files.scratch import scratch_folder
@@ -64,6 +64,13 @@ class Output:
                 with contextlib.suppress(OSError, AttributeError):  # Changing the owner needs root, and POSIX.
                     os.chown(file, *owner)
             file.chmod(stat.S_IMODE(self._before.st_mode))
+
+
+def write_text(texts: Mapping[Path, str]) -> None:
+    with scratch_folder() as folder:
+        for number, text in enumerate(texts.values()):
+            (folder / str(number)).write_bytes(text.encode(errors="backslashreplace"))
+        deliver([(folder / str(number), Output(path)) for number, path in enumerate(texts)])
 
 
 def deliver(results: Sequence[tuple[Path, Output]], transfer: Callable[[Path, Path], object] = shutil.move) -> None:

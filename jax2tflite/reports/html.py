@@ -10,7 +10,7 @@ from importlib.resources import files
 import jinja2
 from markupsafe import Markup, escape
 
-from jax2tflite.reports import plots
+from jax2tflite.reports import changes, plots
 from jax2tflite.reports.snippets import LANGUAGES
 from jax2tflite.schemas.formats import FORMATS, download_name
 from jax2tflite.schemas.report import Check, Report
@@ -59,6 +59,7 @@ templates.filters.update(number=_number, moment=_moment, prose=_prose, by_sample
 templates.globals.update(
     style=Markup(STYLE),
     plots=plots,
+    comparison_rows=changes.rows,
     languages=LANGUAGES,
     formats=FORMATS,
     download_name=download_name,

@@ -1,6 +1,7 @@
 """A report as JUnit XML, which build servers show as tests."""
 
 import re
+from collections.abc import Iterable
 from xml.etree import ElementTree
 
 from jax2tflite.schemas.report import Check, Report
@@ -9,7 +10,7 @@ _NOT_IN_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]
 
 
 def junit_xml(report: Report) -> str:
-    """One test for the verdict, and one for each check. A check that only advises is at worst skipped."""
+    """One test for the verdict, and one for each check and budget. A check that only advises is at worst skipped."""
     suite = ElementTree.Element("testsuite", name="jax2tflite parity", time=f"{sum(report.seconds.values()):.3f}")
     if report.created_at:
         suite.set("timestamp", report.created_at.strftime("%Y-%m-%dT%H:%M:%S"))
@@ -17,18 +18,25 @@ def junit_xml(report: Report) -> str:
     for file in report.files:
         ElementTree.SubElement(properties, "property", name=f"{file.part}: {file.name}", value=f"sha256:{file.sha256}")
     outcome = {"fail": "failure", "unverified": "error", "off": "skipped"}.get(report.verdict)
-    _add_test(suite, "parity", "verdict", outcome, report.summary, "\n".join(report.notes))
+    add_test(suite, "parity", "verdict", outcome, report.summary, "\n".join(report.notes))
     for check in report.checks:
         name = f"{check.sample} on {check.runtime}"
-        _add_test(suite, f"parity.{check.signature}", name, _outcome(check), check.detail, _measurements(check))
+        add_test(suite, f"parity.{check.signature}", name, _outcome(check), check.detail, _measurements(check))
+    for budget in report.gate:
+        add_test(suite, "gate", budget.name, None if budget.passed else "failure", budget.message, "")
+    return document([suite])
+
+
+def document(suites: Iterable[ElementTree.Element]) -> str:
     counts = {"tests": "testcase", "failures": "*/failure", "errors": "*/error", "skipped": "*/skipped"}
-    suite.attrib.update({name: str(len(suite.findall(path))) for name, path in counts.items()})
     root = ElementTree.Element("testsuites")
-    root.append(suite)
+    for suite in suites:
+        suite.attrib.update({name: str(len(suite.findall(path))) for name, path in counts.items()})
+        root.append(suite)
     ElementTree.indent(root)
-    document = ElementTree.tostring(root, encoding="unicode")
+    text = ElementTree.tostring(root, encoding="unicode")
     # Names come from the artifact, and XML has no way at all to write most control characters.
-    return '<?xml version="1.0" encoding="utf-8"?>\n' + _NOT_IN_XML.sub("\ufffd", document) + "\n"
+    return '<?xml version="1.0" encoding="utf-8"?>\n' + _NOT_IN_XML.sub("\ufffd", text) + "\n"
 
 
 def _outcome(check: Check) -> str | None:
@@ -44,7 +52,7 @@ def _measurements(check: Check) -> str:
     )
 
 
-def _add_test(suite: ElementTree.Element, group: str, name: str, outcome: str | None, message: str, more: str) -> None:
+def add_test(suite: ElementTree.Element, group: str, name: str, outcome: str | None, message: str, more: str) -> None:
     test = ElementTree.SubElement(suite, "testcase", classname=group, name=name)
     if outcome:
         ElementTree.SubElement(test, outcome, message=message).text = message

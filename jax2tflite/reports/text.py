@@ -1,12 +1,17 @@
-"""A report or an inspection as plain text."""
+"""A report, an inspection, a comparison or a failure as plain text."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 
+from jax2tflite.reports import changes
 from jax2tflite.schemas.inspection import Inspection, Tensor
+from jax2tflite.schemas.problem import Problem
+from jax2tflite.schemas.release import ModelComparison
 from jax2tflite.schemas.report import Comparison, Deployment, Report
 
 _LISTED = 8
+_MOST_LINES, _LONG_LINE = 20, 120
 
 
 def evidence(report: Report) -> str:
@@ -33,7 +38,10 @@ def evidence(report: Report) -> str:
         lines.append(f"Model: {', '.join(facts)}.")
         lines += _costs(deployment) if deployment else ()
     return printable(
-        "".join(f"{line}\n" for line in (*lines, *_signatures(report), *_for_devices(report), *_chat(report)))
+        "".join(
+            f"{line}\n"
+            for line in (*lines, *_signatures(report), *_for_devices(report), *_chat(report), *_release(report))
+        )
     )
 
 
@@ -81,6 +89,28 @@ def _chat(report: Report) -> Iterator[str]:
         yield from (f"  {name:9}  {answer!r}" for name, answer in language.answers.items())
 
 
+def _release(report: Report) -> Iterator[str]:
+    if report.baseline:
+        yield from ("Against the baseline:", *changes.comparison(report.baseline))
+    yield from changes.gate(report.gate)
+
+
+def comparison(found: ModelComparison) -> str:
+    return printable("\n".join([*changes.comparison(found), *changes.gate(found.gate)]))
+
+
+def failure(problem: Problem) -> str:
+    """A few short lines for a log."""
+    return printable(f"{problem.code}: " + "\n  ".join(sentences(problem)))
+
+
+def sentences(problem: Problem) -> list[str]:
+    """The detail, with each long line split into its sentences."""
+    lines = problem.detail.splitlines()
+    lines[_MOST_LINES:] = [f"and {len(lines) - _MOST_LINES} more"] if lines[_MOST_LINES:] else []
+    return [x for line in lines for x in (re.split(r"(?<=\.) (?=[A-Z`])", line) if line[_LONG_LINE:] else [line])]
+
+
 def _errors(output: Comparison) -> str:
     if output.max_abs_error == 0:
         return "exact"
@@ -91,6 +121,9 @@ def _errors(output: Comparison) -> str:
 
 
 def inspection(found: Inspection) -> str:
+    if found.model:
+        misfits = ["The target does not run these:", *(f"  {x}" for x in found.obstacles)] if found.obstacles else []
+        return printable("\n".join([*changes.description(found.model), *misfits]))
     facts = [f"for {', '.join(found.platforms)}"]
     if found.jax_version:
         facts.append(f"from JAX {found.jax_version}")

@@ -8,9 +8,13 @@ from typing import Any
 import structlog
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.responses import PlainTextResponse
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
 
+from jax2tflite.reports import text
 from jax2tflite.schemas.problem import Internal, InvalidOption, Problem, Refusal, Unavailable
 from jax2tflite.service.jobs import database
 
@@ -24,7 +28,19 @@ _CLIENT_LEFT = 499
 
 def answer(problem: Problem, headers: Mapping[str, str] | None = None) -> Response:
     headers = {**_HEADERS.get(problem.status, {}), **(headers or {})}
-    return Response(problem.model_dump_json() + "\n", problem.status, headers, MEDIA_TYPE)
+    return _Answer(problem, headers)
+
+
+class _Answer(Response):
+    """A problem document, or a few lines of text for a client whose first choice is `text/plain`."""
+
+    def __init__(self, problem: Problem, headers: Mapping[str, str]) -> None:
+        super().__init__(problem.model_dump_json() + "\n", problem.status, headers, MEDIA_TYPE)
+        self._text = PlainTextResponse(text.failure(problem) + "\n", problem.status, headers)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        wants_text = Headers(scope=scope).get("Accept", "").startswith("text/plain")
+        await (self._text if wants_text else super().__call__)(scope, receive, send)
 
 
 def documented(*refusals: type[Refusal]) -> dict[int | str, dict[str, Any]]:

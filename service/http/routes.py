@@ -13,8 +13,9 @@ from jax2tflite.schemas import problem
 from jax2tflite.schemas.formats import FORMATS, Format, download_name
 from jax2tflite.schemas.inspection import Inspection
 from jax2tflite.schemas.job import Job, JobPage, Status
+from jax2tflite.schemas.release import ModelComparison
 from jax2tflite.schemas.report import Report
-from jax2tflite.schemas.task import FAILING_INPUTS, INSPECTION, MODEL, REPORT, Kind
+from jax2tflite.schemas.task import COMPARISON, FAILING_INPUTS, INSPECTION, MODEL, REPORT, Kind
 from jax2tflite.service.http import problems, upload
 from jax2tflite.service.http.context import Context, Service, authorize
 
@@ -27,12 +28,15 @@ router = APIRouter(
 _ON_SUBMIT = (problem.InvalidArtifact, problem.InvalidOption, problem.InvalidWeights, problem.TooLarge, problem.Busy)
 _ON_RUN = (problem.InvalidSamples, problem.Cancelled, problem.Unsupported, problem.ParityFailed, problem.LimitExceeded)
 _SUBMITTING = problems.documented(*_ON_SUBMIT)
-_RUNNING = problems.documented(*_ON_SUBMIT, *_ON_RUN, problem.InvalidModel, problem.Internal)
+_RUNNING = problems.documented(*_ON_SUBMIT, *_ON_RUN, problem.GateFailed, problem.InvalidModel, problem.Internal)
 _FINDING = problems.documented(problem.NotFound)
 _READING = problems.documented(problem.NotFound, problem.NotReady, problem.NoResult)
 
 _JSON = Format("application/json", ".json")
-_LABELS = {REPORT: _JSON, INSPECTION: _JSON, FAILING_INPUTS: Format("application/octet-stream", ".npz")}
+_LABELS = {
+    **dict.fromkeys((REPORT, INSPECTION, COMPARISON), _JSON),
+    FAILING_INPUTS: Format("application/octet-stream", ".npz"),
+}
 
 
 def _file(description: str, *formats: Format) -> dict[int | str, dict[str, Any]]:
@@ -53,7 +57,7 @@ async def convert(request: Request, service: Service) -> Response:
 
 @router.post("/inspect", response_model=Inspection, responses=_RUNNING, openapi_extra=upload.described("inspect"))
 async def inspect(request: Request, service: Service) -> Response:
-    """Show an artifact's inputs and outputs, and all that would not convert."""
+    """Show an artifact's inputs and outputs, and all that would not convert. It takes a .tflite too."""
     return await _perform(request, service, "inspect", INSPECTION)
 
 
@@ -63,9 +67,15 @@ async def verify(request: Request, service: Service) -> Response:
     return await _perform(request, service, "verify", REPORT)
 
 
+@router.post("/compare", response_model=ModelComparison, responses=_RUNNING, openapi_extra=upload.described("compare"))
+async def compare(request: Request, service: Service) -> Response:
+    """Show how a .tflite differs from a baseline: in signatures, size, ops, runtime, latency and outputs."""
+    return await _perform(request, service, "compare", COMPARISON)
+
+
 @router.post("/jobs", status_code=202, responses=_SUBMITTING, openapi_extra=upload.described("convert", "verify"))
 async def submit_job(request: Request, response: Response, service: Service, kind: Kind = "convert") -> Job:
-    """Take the same request as /v1/convert, /v1/inspect or /v1/verify, and answer once it is safely stored."""
+    """Take the same request as the route that `kind` names, and answer once it is safely stored."""
     query = [(name, value) for name, value in upload.query_of(request) if name != "kind"]
     job = await _submit(request, service, kind, query)
     response.headers.update({"Location": job.links["self"], "X-Job-Id": job.id})
@@ -110,7 +120,7 @@ def delete_job(id: str, service: Service) -> Job | Response:
 
 @router.get("/jobs/{id}/model", response_class=Response, responses=_MODEL | _READING)
 def get_model(id: str, service: Service) -> Response:
-    """A job that failed with `parity_failed` has a model too."""
+    """A job that failed with `parity_failed` or `gate_failed` has a model too."""
     return _result(service, id, MODEL)
 
 
@@ -122,6 +132,11 @@ def get_report(id: str, service: Service) -> Response:
 @router.get("/jobs/{id}/inspection", response_model=Inspection, responses=_READING)
 def get_inspection(id: str, service: Service) -> Response:
     return _result(service, id, INSPECTION)
+
+
+@router.get("/jobs/{id}/comparison", response_model=ModelComparison, responses=_READING)
+def get_comparison(id: str, service: Service) -> Response:
+    return _result(service, id, COMPARISON)
 
 
 @router.get(

@@ -31,13 +31,20 @@ _BINARY = {"type": "string", "format": "binary"}
 _ABOUT_FORM = "Each option of the query may be a field of the form instead."
 _ABOUT_PARTS = {
     "artifact": "The bytes of `jax.export.Exported.serialize()`.",
-    "model": "The .tflite to check.",
+    "model": "The .tflite to check, or to compare with the baseline.",
+    "baseline": "An earlier .tflite, to compare the model with.",
     "samples": "An .npz with an array per input, or an .npy for the only one. Repeat the part for more samples. "
     "With `format=litertlm`, text in UTF-8.",
     "weights": "The arguments to bind as constants: a .safetensors, .npz or Flax .msgpack, or a zip of a "
     "checkpoint's folder. Repeat the part for each shard.",
     "tokenizer": "With `format=litertlm`, a file of the model's Hugging Face folder, under its own name. Repeat the "
     f"part for each of {', '.join(TOKENIZER_FILES)} that there is.",
+}
+_REQUIRED = {
+    "convert": ["artifact"],
+    "inspect": ["artifact"],
+    "verify": ["artifact", "model"],
+    "compare": ["baseline", "model"],
 }
 
 Fields = list[tuple[str, str]]
@@ -179,7 +186,7 @@ def described(*kinds: Kind) -> dict[str, Any]:
     fields["backend"].pop("default")  # It is a setting.
     fields[_CALLBACK] = {"type": "string", "description": "Gets the job, signed, when it ends."}
     parts = {part: {**_BINARY, "description": _ABOUT_PARTS[part]} for kind in kinds for part in PARTS[kind]}
-    required = [part for part in ("artifact", "model") if all(part in PARTS[kind] for kind in kinds)]
+    required = [part for part in _REQUIRED[kinds[0]] if all(part in _REQUIRED[kind] for kind in kinds)]
     form = {"type": "object", "properties": parts, "required": required, "description": _ABOUT_FORM}
     bodies: dict[str, Any] = {"multipart/form-data": {"schema": form}}
     if "model" not in required:

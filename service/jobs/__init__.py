@@ -8,7 +8,6 @@ files        inputs and results, in a folder or in S3
 binding      ties a file store to one database
 disk         private folders, and space reserved for a full disk
 multipart    aborts the S3 uploads that a killed process left
-fingerprint  the software's part of the cache key
 job_store    submits, lists, cancels and deletes jobs
 leases       a worker's exclusive right to write a run
 runner       executes one run, from its lease to its stored results

@@ -19,12 +19,13 @@ from typing import Any, TypeVar
 import sqlalchemy as sa
 import structlog
 
+from jax2tflite.execution.fingerprint import fingerprint
 from jax2tflite.execution.settings import PREFIX
 from jax2tflite.reports.provenance import rename_in_problem, rename_in_report
 from jax2tflite.reports.snippets import name_files
 from jax2tflite.schemas import VERSION
 from jax2tflite.schemas.job import UNFINISHED, Job, JobPage, Readiness, Status, StoredFile
-from jax2tflite.schemas.problem import Busy, NoResult, NotFound, NotReady, ParityFailed
+from jax2tflite.schemas.problem import Busy, GateFailed, NoResult, NotFound, NotReady, ParityFailed
 from jax2tflite.schemas.report import Report
 from jax2tflite.schemas.task import REPORT, Input, Kind, Outcome, Protections, Task
 from jax2tflite.service import metrics
@@ -32,7 +33,6 @@ from jax2tflite.service.jobs import outbox
 from jax2tflite.service.jobs.database import RUNS, Database, jobs, runs, store, workers
 from jax2tflite.service.jobs.disk import reserve_released
 from jax2tflite.service.jobs.files import Files
-from jax2tflite.service.jobs.fingerprint import fingerprint
 from jax2tflite.service.jobs.outbox import OutboxTask
 from jax2tflite.service.settings import Settings
 
@@ -168,7 +168,9 @@ class JobStore:
         self._files.check()
         live = self.live_workers()
         common = {name: all(worker.get(name) for worker in live) for name in Protections.model_fields}
-        return Readiness(version=VERSION, workers=len(live), protections=Protections(**common) if live else None)
+        protections = Protections(**common) if live else None
+        release = f"{self._release[:32]}-{self._settings.backend}"
+        return Readiness(version=VERSION, release=release, workers=len(live), protections=protections)
 
     def _commit_on_a_full_disk(self, write: Callable[[sa.Connection, str], T], job_id: str) -> T:
         """Retry a write with the disk reserve released, since SQLite needs space even to delete a row."""
@@ -256,7 +258,7 @@ class JobStore:
         retention = row.retention_seconds or self._settings.retention_seconds
         place = f"/v1/jobs/{row.id}"
         results = {Path(name).stem: f"{place}/{name.removesuffix('.json')}" for name in files}
-        if outcome.problem and outcome.problem.code == ParityFailed.code:
+        if outcome.problem and outcome.problem.code in (ParityFailed.code, GateFailed.code):
             outcome.problem.links = results
         if outcome.problem and row.names_by_part and _is_renamed(row):
             rename_in_problem(outcome.problem, _names_in_run(row), row.names_by_part)

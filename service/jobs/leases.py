@@ -12,10 +12,10 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from jax2tflite.execution.fingerprint import fingerprint
 from jax2tflite.schemas.job import UNFINISHED, StoredFile
 from jax2tflite.schemas.task import Outcome
 from jax2tflite.service.jobs.database import Database, jobs, runs
-from jax2tflite.service.jobs.fingerprint import fingerprint
 from jax2tflite.service.jobs.job_store import end_jobs, new_id
 
 

@@ -120,8 +120,8 @@ class Runner:
         outcome = supervisor.run(task, folder, self._node.settings, launcher.start, watch)
         if outcome.log_tail:
             log.error("the child failed", output=outcome.log_tail)
-        # A refusal with no verdict may have come halfway through writing the model.
-        complete = outcome.verdict or not outcome.problem
+        # A refusal with no summary may have come halfway through writing the model.
+        complete = outcome.summary or not outcome.problem
         names = [name for name in RESULTS if complete and (folder / name).is_file()]
         files = {name: self._store(lease, folder / name) for name in names}
         return Results(outcome, files, (folder / REPORT).read_bytes() if REPORT in files else None)

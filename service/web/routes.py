@@ -31,8 +31,8 @@ router = APIRouter(default_response_class=HTMLResponse)
 _GUARDED: dict[str, Any] = {"dependencies": [Depends(authorize)]}
 _REFUSALS = (problem.Unauthorized, problem.Unavailable, problem.NotFound, problem.NotReady, problem.NoResult)
 _STAGES = {
-    "convert": ("read", "import", "optimize", "emit", "quantize", "check"),
-    "verify": ("read", "import", "check"),
+    "convert": ("read", "import", "optimize", "emit", "quantize", "check", "gate"),
+    "verify": ("read", "import", "check", "gate"),
 }
 _JOBS_PER_PAGE = 15
 _LIST_BYTES = 4 << 20
@@ -124,6 +124,7 @@ def _stored(service: Context, job: Job, name: str, kind: type[Document]) -> Docu
 
 def _stages(job: Job) -> list[str]:
     skipped = {"quantize": job.options.get("quantize", "none") == "none", "check": job.options["parity"] == "off"}
+    skipped["gate"] = True  # It is shown once it runs, since a job does not say whether it has a baseline.
     now = (job.stage or "").partition(":")[0]  # the rest is its progress
     stages = [stage for stage in _STAGES.get(job.kind, ()) if stage == now or not skipped.get(stage)]
     stages = [job.stage if job.stage and stage == now else stage for stage in stages]

@@ -19,6 +19,8 @@ EQUIVALENTS = {
     "roles": ("x=mask", {Mapping: {"x": "mask"}}),
     "quantize_skip": ("a,b", {list: ["a", "b"], tuple: ("a", "b")}),
     "quantize_recipe": ('{"a": "int4"}', {Mapping: {"a": "int4"}, Path: Path("recipe.json")}),
+    "max_size": (1500, {str: "1.5 kB"}),
+    "max_memory": (2 << 20, {str: "2MiB"}),
     "metadata": ('{"a": "b"}', {Mapping: {"a": "b"}}),
 }
 
@@ -27,7 +29,7 @@ def alternatives(annotation):
     return set(get_args(annotation)) if get_origin(annotation) in (Union, UnionType) else {annotation}
 
 
-@pytest.mark.parametrize("function", ["convert", "verify", "inspect"])
+@pytest.mark.parametrize("function", ["convert", "verify", "inspect", "compare"])
 def test_each_function_takes_the_typed_keywords(function):
     assert get_type_hints(getattr(jax2tflite, function))["options"] == Unpack[OptionKeywords]
 
@@ -44,7 +46,7 @@ def test_each_option_is_a_keyword_of_its_type():
 def test_each_other_type_means_the_same_as_the_text(name, tmp_path, monkeypatch):
     text, others = EQUIVALENTS[name]
     monkeypatch.chdir(tmp_path)
-    Path("recipe.json").write_text(text)
+    Path("recipe.json").write_text(str(text))
     for value in others.values():
         request = Request({"quantize": "int8", name: value}, None, None)
         with request.storage:

@@ -20,7 +20,7 @@ total = np.float32(0)
 
 
 def export(function, *args):
-    return tracing.export(function, args or (X,), {}, weights_apart=True)[0]
+    return tracing.export(function, args or (X,), {}, {}, weights_apart=True)[0]
 
 
 def assert_refused_and_intact(make, words):

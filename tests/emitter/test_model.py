@@ -1,7 +1,6 @@
 """The model as a user meets it: names, types, signatures, weights, metadata and the file itself."""
 
 import collections
-import hashlib
 import json
 import pickle
 import subprocess
@@ -12,6 +11,7 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
+import safetensors.numpy
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
 from safetensors.numpy import save_file
@@ -97,8 +97,34 @@ def test_the_file_is_reproducible_aligned_and_says_where_it_came_from(backend):
     assert entries["min_runtime_version"] == b"2.9.0".ljust(16, b"\0")
     assert entries["labels"].decode() == "chat,crème"
     provenance = json.loads(entries["jax2tflite"])
-    assert provenance["artifacts"] == {"serving_default": hashlib.sha256(artifact).hexdigest()}
+    assert list(provenance["artifacts"]) == ["serving_default"]
     assert (provenance["options"]["backend"], provenance["versions"]["jax"]) == (backend, jax.__version__)
+
+
+@both
+def test_the_bytes_depend_on_the_function_and_its_weights_and_not_on_their_files(backend, tmp_path):
+    def converted(path, blank_lines, save, scale=1, constant=1):
+        source = (
+            "\n" * blank_lines
+            + "def f(params, x): return jax.lax.scan(lambda c, y: (c + y @ table, c), params['b'], x)"
+        )
+        exec(compile(source, path, "exec"), scope := {"jax": jax, "table": constant * rand(80, 80)})
+        params = {"b": scale * rand(80)}
+        model = convert(export(scope["f"], params, rand(3, 80)), weights=save(params), backend=backend)
+        return model.content, json.loads(metadata(model)["jax2tflite"])
+
+    def as_npz(params):
+        np.savez(path := tmp_path / "w.npz", **params)
+        return path
+
+    def as_safetensors(params):
+        safetensors.numpy.save_file(params, path := tmp_path / "w.safetensors", {"saved": "on Monday"})
+        return path
+
+    content, record = converted("/ci/build-17/export.py", 0, as_npz)
+    assert converted("/home/someone/else/model.py", 300, as_safetensors)[0] == content
+    assert converted("a.py", 0, as_npz, scale=2)[1]["weights"] != record["weights"]
+    assert converted("a.py", 0, as_npz, constant=2)[1]["artifacts"] != record["artifacts"]
 
 
 @pytest.mark.parametrize("given", ["labels=a", '{"a": 1}', '{"min_runtime_version": "1"}'])

@@ -1,6 +1,5 @@
 """The files that users copy, run as they stand."""
 
-import json
 import os
 import shutil
 import subprocess
@@ -41,35 +40,6 @@ def checkpoint(shift):
     return safetensors.numpy.save({"scale": np.ones(3, np.float32), "shift": np.full(3, shift, np.float32)})
 
 
-def test_make_binds_weights_and_follows_them_and_the_options(project, build, trained):
-    shutil.copy(RECIPES / "Makefile", project)
-    (weights := project / "model.weights.safetensors").write_bytes(checkpoint(1))
-    options = """OPTIONS=--parity off --metadata '{"labels": "a,b 100%"}'"""
-    assert (result := build("make", options)).returncode == 0, result.stderr
-    trained("model.tflite", 1)
-    assert [build("make", "--question", each).returncode for each in (options, "OPTIONS=")] == [0, 1]
-
-    weights.write_bytes(checkpoint(2))
-    assert build("make", options).returncode == 0
-    trained("model.tflite", 2)
-
-    weights.unlink()
-    (weights := project / "params.safetensors").write_bytes(checkpoint(3))
-    os.utime(weights, (1e9, 1e9))
-    assert build("make", options).returncode == 0
-    trained("model.tflite", 3)
-    assert build("make", "--question", options).returncode == 0
-
-    (project / "ema.safetensors").write_bytes(checkpoint(4))
-    assert "several checkpoints: ema.safetensors, params.safetensors" in build("make", options).stderr
-    assert not (project / "model.report.json").exists()
-    named = "OPTIONS=--parity off --weights ema.safetensors"
-    assert build("make", named).returncode == 0
-    trained("model.tflite", 4)
-    (project / "ema.safetensors").touch()
-    assert build("make", "--question", named).returncode == 1
-
-
 def test_the_script_sends_weights_and_samples(project, build, trained):
     def convert(*more):
         return build("sh", RECIPES / "convert.sh", "model.jaxexport", "out.tflite", *more)
@@ -92,57 +62,56 @@ def test_the_script_sends_weights_and_samples(project, build, trained):
     assert "one of the inputs" in convert("--weights", "./out.tflite").stderr
 
 
-def test_make(project, build, scaler):
+@pytest.fixture
+def declared(project, trained):
+    (project / "models").mkdir()
+    (project / "model.jaxexport").rename(project / "models/model.jaxexport")
+    (project / "models/weights.safetensors").write_bytes(checkpoint(1))
+    files = 'artifacts = "models/model.jaxexport"\nweights = "models/weights.safetensors"\n'
+    (project / "jax2tflite.toml").write_text(f'[models.model]\nparity = "off"\n{files}')
+    return trained
+
+
+def test_make(project, build, declared):
     shutil.copy(RECIPES / "Makefile", project)
-    (project / "failing_inputs.npz").write_bytes(npz(x=X))
-    assert build("make").returncode == 0
-    assert build("make", "--question").returncode == 0
-    (project / "held.npz").write_bytes(npz(x=X))
-    assert build("make", "OPTIONS=--samples held.npz --parity off").returncode == 0
-    (project / "held.npz").unlink()
-
-    (project / "model.samples.npz").write_bytes(npz(x=X, expected_y=X))
-    assert "parity_failed" in build("make").stderr
-    assert build("make", "--question").returncode == 1
-    scaler.check((project / "model.tflite").read_bytes())
+    assert (result := build("make")).returncode == 0, result.stderr
+    declared("build/model.tflite", 1)
+    assert "1 unchanged" in build("make").stderr
 
 
-def test_the_workflows_step_never_leaves_an_error_as_the_model(project, build, scaler):
+def test_the_workflows_steps(project, build, declared):
     workflow = RECIPES / "github-workflow.yml"
-    [step] = [step["run"] for step in yaml.safe_load(workflow.read_text())["jobs"]["convert"]["steps"] if "run" in step]
-    (project / "tools").mkdir()
-    shutil.copy(RECIPES / "convert.sh", project / "tools")
-    assert build("bash", "-ec", step).returncode == 0
-
-    (project / "model.jaxexport").write_bytes(b"spoiled")
-    result = build("bash", "-ec", step)
-    assert (result.returncode, "invalid_artifact" in result.stderr) == (1, True)
-    scaler.check((project / "model.tflite").read_bytes())
-    assert sorted(os.listdir(project)) == ["model.jaxexport", "model.tflite", "tools"]
+    steps = {
+        step.get("name"): step.get("run") for step in yaml.safe_load(workflow.read_text())["jobs"]["build"]["steps"]
+    }
+    script = f"GITHUB_STEP_SUMMARY=shown.md; {steps['Build']}; {steps['Summarize']}"
+    assert (result := build("bash", "-ec", script)).returncode == 0, result.stderr
+    declared("build/model.tflite", 1)
+    assert "| model | built |" in (project / "shown.md").read_text()
     subprocess.run([tool("servers/bin/actionlint"), workflow], check=True)
 
 
-def test_the_genrules_command(project, build, trained):
+def test_the_script_never_leaves_an_error_as_the_model(project, build, scaler):
+    def convert(*more):
+        return build("sh", RECIPES / "convert.sh", "model.jaxexport", "model.tflite", *more)
+
+    assert convert("parity=off").returncode == 0
+    over = convert("parity=off&max_size=1").stderr.splitlines()[-1]
+    assert over.startswith("convert.sh: gate_failed: The model has ") and len(over) < 130
+    (project / "model.jaxexport").write_bytes(b"spoiled")
+    result = convert()
+    assert (result.returncode, "convert.sh: invalid_artifact: " in result.stderr) == (1, True)
+    scaler.check((project / "model.tflite").read_bytes())
+    assert sorted(os.listdir(project)) == ["model.jaxexport", "model.tflite"]
+
+
+def test_the_genrules_command(project, build, declared):
     """Bazel cannot start without downloading its own rules, so the command is expanded here as Bazel would."""
-
-    def glob(include, allow_empty, exclude=()):
-        wanted, unwanted = (
-            {file.name for x in patterns for file in project.glob(x)} for patterns in (include, exclude)
-        )
-        return sorted(wanted - unwanted)
-
-    (project / "params.safetensors").write_bytes(checkpoint(1))
-    (project / "model.samples.npz").write_bytes(npz(x=X))
     rules = []
-    exec((RECIPES / "BUILD.bazel").read_text(), {"genrule": lambda **rule: rules.append(rule), "glob": glob})
+    functions = {"genrule": lambda **rule: rules.append(rule), "glob": lambda patterns: []}
+    exec((RECIPES / "BUILD.bazel").read_text(), functions)
     [rule] = rules
-    assert sorted(rule["srcs"]) == sorted(os.listdir(project))
-    command = rule["cmd"].replace("$$", "$")
-    for folder, files in ("", rule["srcs"]), ("bazel-out/", rule["outs"]):
-        for file in files:
-            command = command.replace(f"$(location {file})", folder + file)
+    command = rule["cmd"].replace("$(location jax2tflite.toml)", "jax2tflite.toml").replace("$(RULEDIR)", "bazel-out")
     assert (result := build("bash", "-ec", command)).returncode == 0, result.stderr
-    assert sorted(os.listdir(project / "bazel-out")) == sorted(rule["outs"])
-    trained("bazel-out/model.tflite", 1)
-    checks = json.loads((project / "bazel-out/model.report.json").read_text())["checks"]
-    assert "user" in [check["origin"] for check in checks]
+    [model] = rule["outs"]
+    declared(f"bazel-out/{model}", 1)

@@ -1,6 +1,7 @@
 """A model as a header for C and C++, for devices that have no file system."""
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,12 +9,14 @@ from jax2tflite.emitter.formats import Format
 from jax2tflite.emitter.formats.tflite import TfLite
 from jax2tflite.emitter.tflite import ModelFile, is_quantized, shape_of, type_of
 from jax2tflite.emitter.tflite.buffers import size_in_bytes
+from jax2tflite.files.file_types import is_tflite
 from jax2tflite.schemas import LimitExceeded, Microcontroller, Report
 
 LARGEST_MODEL = 64 << 20
 """The header's text is six times as long as the model, and compilers need gigabytes for that."""
 
 _PER_LINE = 16
+_ARRAY = re.compile(rb"_TFLITE_BYTES\] = \{([^}]*)")
 _ALIGNED = """\
 #if defined(__cplusplus)
 alignas(16)
@@ -37,6 +40,15 @@ class CHeader(TfLite):
         lines = _lines(content, self.model, self.options.c_name or "model", report.micro)
         with path.open("w", encoding="ascii", newline="\n") as file:
             file.writelines(f"{line}\n" for line in lines)
+        return path
+
+    def unwrapped(self, earlier: Path) -> Path:
+        with earlier.open("rb") as file:
+            found = _ARRAY.search(file.read(7 * LARGEST_MODEL)) if not is_tflite(earlier) else None
+        if not found:
+            return earlier
+        digits = b"".join(re.findall(rb"0x([0-9a-f]{2})", found[1]))
+        (path := self.scratch / "baseline.tflite").write_bytes(bytes.fromhex(digits.decode()))
         return path
 
 

@@ -8,13 +8,12 @@ import shutil
 from abc import abstractmethod
 from pathlib import Path
 
-from jax2tflite.emitter import compiler, signatures
+from jax2tflite.emitter import signatures
 from jax2tflite.emitter.formats import Format
 from jax2tflite.emitter.formats.plain import for_tensorflow
-from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.ir import Program
 from jax2tflite.emitter.provenance import Provenance
-from jax2tflite.schemas import Options, Report
+from jax2tflite.schemas import Report
 
 
 class PlainFormat(Format):
@@ -39,7 +38,3 @@ class PlainFormat(Format):
         """The check runs the files that the user gets, and not those that the zip was made from."""
         shutil.unpack_archive(self.output, folder := self.scratch / "unzipped", "zip")
         return folder
-
-    @classmethod
-    def validate(cls, entry: Entry, program: Program, options: Options) -> None:
-        cls.adapt(*compiler.optimize([program], options))

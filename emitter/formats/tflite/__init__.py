@@ -68,7 +68,7 @@ class TfLite(Format):
     def save(self, report: Report, path: Path) -> Path:
         """Writes the model, and describes it in the report."""
         self.model.write(path)
-        self.stored = StoredModel(path)
+        self.stored, self.tflite = StoredModel(path), path
         report.model, report.signatures = self.stored.facts, signatures.of_tflite(self.entries, self.stored, self.model)
         has_the_ops = release_of(self.stored.facts.oldest_runtime) <= (2, 14, 0)
         report.suits_old_runtime = self.target.has_old_runtime and has_the_ops
@@ -78,12 +78,6 @@ class TfLite(Format):
     def check(self, report: Report) -> None:
         build = Build(self.model, self._fitted, partial(_rebuilt, self.options))
         self._target_check.run(report, self.stored, self.model, build)
-
-    @classmethod
-    def validate(cls, entry: Entry, program: Program, options: Options) -> None:
-        if (target := targets.named(options.target)).kernels:
-            fitted = compiler.fit(compiler.optimize([program], options), options)
-            target.finish(compiler.emit([entry], fitted, options), options)
 
     def verify(self, entries: list[Entry], samples: Sequence[Path], report: Report, model: Path) -> None:
         check, stored = TargetCheck(self.target, self.parity), StoredModel(model)

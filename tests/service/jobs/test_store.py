@@ -11,10 +11,10 @@ from unittest import mock
 import pytest
 import sqlalchemy as sa
 
+from jax2tflite.execution import fingerprint
 from jax2tflite.reports.snippets import name_files
 from jax2tflite.schemas.report import Report
 from jax2tflite.schemas.task import REPORT, Outcome
-from jax2tflite.service.jobs import fingerprint
 from jax2tflite.service.jobs.database import jobs, runs
 from jax2tflite.service.jobs.leases import Lease
 from jax2tflite.service.node import Node

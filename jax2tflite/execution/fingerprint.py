@@ -1,4 +1,4 @@
-"""Identifies the software that decides a result, so that an upgrade invalidates the cache."""
+"""Identifies the software that decides a result, so that an upgrade invalidates the service's cache and a build's."""
 
 import contextlib
 import functools
@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
-_PACKAGE = Path(__file__).parents[2]
+_PACKAGE = Path(__file__).parents[1]
 # Installed by our dependencies, in versions that theirs do not fix.
 _INDIRECT_LIBRARIES = ("jaxlib", "protobuf")
 

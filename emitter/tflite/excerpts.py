@@ -19,10 +19,15 @@ class Excerpts:
     def add(self, ops: Sequence[Operator], shapes: Sequence[Sequence[int]]) -> tuple[int, dict[int, int]]:
         """Adds a subgraph for the last op's results. Returns its index, and its inputs by their original indices."""
         made, read = [i for op in ops for i in op.raw.outputs], [i for op in ops for i in op.raw.inputs if i >= 0]
-        places = {old: new for new, old in enumerate(dict.fromkeys(read + made))}
-        tensors = [copy.copy(self._graphs.subgraphs[ops[0].subgraph].tensors[old]) for old in places]
+        originals = self._graphs.subgraphs[ops[0].subgraph].tensors
+        scales = [blocks.scales for i in read if (blocks := _blocks_of(originals[i]))]
+        places = {old: new for new, old in enumerate(dict.fromkeys(read + scales + made))}
+        tensors = [copy.copy(originals[old]) for old in places]
         for old, tensor in zip(places, tensors):
             tensor.shape = list(shapes[old])
+            if blocks := _blocks_of(tensor):
+                tensor.quantization = copy.deepcopy(tensor.quantization)
+                tensor.quantization.details.scales = places[blocks.scales]
         raws = [copy.copy(op.raw) for op in ops]
         for raw in raws:
             raw.inputs, raw.outputs = ([places.get(i, -1) for i in side] for side in (raw.inputs, raw.outputs))
@@ -42,3 +47,8 @@ class Excerpts:
                 for name in called_fields(options):
                     setattr(options, name, self._adopted(self._graphs.subgraphs[getattr(options, name)]))
         return index
+
+
+def _blocks_of(tensor: Any) -> Any:
+    """The blockwise quantization of int4 weights, whose scales are another tensor. None for any other tensor."""
+    return tensor.quantization and tensor.quantization.details

@@ -136,7 +136,7 @@ def test_a_quantized_model_that_is_verified_as_a_float_one_is_told_its_mode(serv
 def test_on_a_phone_all_is_legible_and_nothing_is_cut(page):
     page.set_viewport_size(PHONE)
     page.set_content(report_html(report_about("a_long_name_" * 5)))
-    page.locator("summary").click()
+    page.locator("#deployment summary").click()
     assert min(label.bounding_box()["height"] for label in page.locator("svg text").all()) >= 11
     overflowing = "all => all.filter(x => x.scrollWidth > x.clientWidth).map(x => x.outerHTML)"
     assert page.locator("html, .scroll").evaluate_all(overflowing) == []
@@ -152,7 +152,7 @@ def test_no_box_hides_rows(page, media):
 
 def test_folded_tables_are_printed(page):
     page.set_content(report_html(report_about("plain")))
-    table, is_shown = page.locator("details table"), "table => table.checkVisibility()"
+    table, is_shown = page.locator("#deployment details table"), "table => table.checkVisibility()"
     assert not table.evaluate(is_shown)
     page.emulate_media(media="print")
     assert table.evaluate(is_shown)

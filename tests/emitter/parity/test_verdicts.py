@@ -185,6 +185,14 @@ def test_a_library_model_is_broken_down_by_module(bench):
     assert "never true in scanned/up; never false in scanned/down" in note
 
 
+@pytest.mark.parametrize("mode", ["int4_weights", "int8_weights", "int8"])
+def test_a_quantized_model_is_broken_down_too(bench, mode):
+    weights = rand(512, 512) / 20
+    bench.export(lambda x: jnp.tanh(x @ weights), rand(512, 512))
+    report = bench.convert(options={"quantize": mode}, samples=[bench.npz(x=rand(512, 512))])
+    assert any("FULLY_CONNECTED" in each.ops for each in report.deployment.costs["serving_default"].lines)
+
+
 def test_without_scopes_the_modules_are_the_classes_and_latency_has_its_spread_and_sizes(bench):
     report = from_a_library(bench, "Network()")
     assert {each.module for each in report.deployment.costs["serving_default"].lines} == {

@@ -3,6 +3,7 @@
 import contextlib
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from jax2tflite.emitter.parity.session import Session
 from jax2tflite.emitter.provenance import Provenance
 from jax2tflite.emitter.release.operations import apply_gate, compare, inspect_model
 from jax2tflite.emitter.release.subject import Subject
+from jax2tflite.emitter.remedies import add_remedies
 from jax2tflite.emitter.reporting import Progress, Stopwatch, unchecked
 from jax2tflite.files.file_types import is_tflite
 from jax2tflite.files.folders import StrPath, all_files_of, tokenizer_files
@@ -48,15 +50,38 @@ def convert(
     Raises a `Refusal` if the request cannot be converted.
     """
     paths = {name: Path(x) for name, x in artifacts.items()} if isinstance(artifacts, Mapping) else Path(artifacts)
-    output, shards, stage = Path(output), all_files_of("weights", weights, samples), Stopwatch(progress)
-    vocabulary = tokenizer_files(tokenizer, options.format)
+    shards, vocabulary = all_files_of("weights", weights, samples), tokenizer_files(tokenizer, options.format)
+    run = partial(_convert, paths, list(map(Path, samples)), shards, vocabulary, limits)
+    report = run(Path(output), options, progress, baseline, failing_inputs)
+
+    def attempt(changed: Options) -> Report:
+        with scratch_folder() as folder:
+            return run(Path(folder, Path(output).name), changed, lambda _: progress("check: trying a remedy"))
+
+    add_remedies(report, options, attempt, 2 * limits.run_seconds)
+    return report
+
+
+def _convert(
+    paths: Path | Mapping[str, Path],
+    samples: Sequence[Path],
+    shards: Sequence[Path],
+    vocabulary: Mapping[str, Path],
+    limits: Limits,
+    output: Path,
+    options: Options,
+    progress: Progress,
+    baseline: StrPath | None = None,
+    failing_inputs: StrPath | None = None,
+) -> Report:
+    stage = Stopwatch(progress)
     with workspace(), Session(options, limits, failing_inputs) as parity:
         writer = formats.named(options.format)(parity, stage)
         earlier = _baseline(baseline, writer)
         entries = load_entries(paths, options, shards, limits, stage)
         provenance = Provenance(entries)
         stage("optimize")
-        programs = writer.prepare(entries, list(map(Path, samples)), vocabulary)
+        programs = writer.prepare(entries, samples, vocabulary)
         targets.named(writer.options.target).check_request(writer.entries)
         programs = compiler.optimize(programs, writer.options, writer.passes)
         stage("emit")
@@ -68,7 +93,7 @@ def convert(
         if earlier or options.among(GATE_OPTIONS):
             stage("gate")
             size = report.model.size if report.model else written.stat().st_size
-            apply_gate(report, size, writer.tflite, earlier, writer.entries, list(map(Path, samples)), parity)
+            apply_gate(report, size, writer.tflite, earlier, writer.entries, samples, parity)
         if written != output:
             shutil.move(written, output)
     report.artifacts = [path.name for path in by_signature(paths).values()]

@@ -20,7 +20,17 @@ from jax2tflite.schemas import PROVENANCE_ENTRY, Options
 from jax2tflite.schemas.options import GATE_OPTIONS
 
 # These options affect only the checks. They are left out so that the same model has the same bytes.
-_NOT_IN_THE_MODEL = {"parity", "rtol", "atol", "min_snr", "min_top1", "max_kl", "metadata", *GATE_OPTIONS}
+_NOT_IN_THE_MODEL = {
+    "parity",
+    "rtol",
+    "atol",
+    "min_snr",
+    "min_top1",
+    "max_kl",
+    "max_accuracy_drop",
+    "metadata",
+    *GATE_OPTIONS,
+}
 
 
 class Provenance:

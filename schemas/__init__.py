@@ -2,7 +2,17 @@
 
 from importlib.metadata import version
 
-from jax2tflite.schemas.devices import Candidate, FloatWeights, Gpu, LayerLoss, Microcontroller, Quantization
+from jax2tflite.schemas.devices import (
+    Accuracy,
+    Candidate,
+    ChannelLoss,
+    FloatWeights,
+    Gpu,
+    LayerLoss,
+    Microcontroller,
+    Quantization,
+    Remedy,
+)
 from jax2tflite.schemas.inspection import Inspection, Tensor
 from jax2tflite.schemas.language import Language
 from jax2tflite.schemas.limits import Limits

@@ -34,6 +34,44 @@ class Candidate(BaseModel):
     chosen: bool = False
 
 
+class ChannelLoss(BaseModel):
+    """The channels of an output that come nearest to their limit, or fall furthest below it, over all samples."""
+
+    axis: int
+    channels: str = Field(description="Their indices, such as `2, 4 to 7`.")
+    snr: float = Field(description="In dB, against their own size.")
+    min_snr: float
+    below_scale: bool = Field(False, description="Whether the scale of an integer output is too coarse for them.")
+
+
+class Accuracy(BaseModel):
+    """The share of the samples' labels that each model gets right."""
+
+    model: float
+    jax: float
+    labels: int = Field(description="How many there are.")
+    max_drop: float | None = None
+
+    @property
+    def drop(self) -> float:
+        return round(self.jax - self.model, 9)
+
+    @property
+    def is_over_budget(self) -> bool:
+        return self.max_drop is not None and self.drop > self.max_drop
+
+    def __str__(self) -> str:
+        return f"an accuracy of {self.model:.1%} on {self.labels} labels, where JAX has {self.jax:.1%}"
+
+
+class Remedy(BaseModel):
+    """A conversion with other options, which was tried because the model failed."""
+
+    options: dict[str, str] = Field(description="The options that were changed.")
+    passed: bool
+    snr: float | None = Field(None, description="In dB, of the worst output or channels on the worst sample.")
+
+
 class Quantization(BaseModel):
     mode: str
     weight_bytes: dict[str, int] = Field(description="The size of the model's constants, by type.")
@@ -44,6 +82,7 @@ class Quantization(BaseModel):
     held_out: dict[str, list[str]] = Field({}, description="By signature, the samples that calibration did not use.")
     recipe: dict[str, Precision] = Field({}, description="Each layer's weights, as `quantize_recipe` takes them.")
     tried: list[Candidate] = Field([], description="With `auto`, by size.")
+    remedies: list[Remedy] = Field([], description="If the model failed, what was tried instead, in order.")
 
     @property
     def recipe_json(self) -> str:

@@ -78,7 +78,7 @@ class Options(BaseModel):
     quantize: Literal["none", "float16", "int8_weights", "int4_weights", "int8", "int16x8", "auto"] = Field(
         "none",
         description="How to quantize the model. `int8` and `int16x8` are calibrated on the samples. "
-        "`auto` finds a precision for each layer that meets `min_snr`, `min_top1` and `max_kl`.",
+        "`auto` finds a precision for each layer that meets `min_snr` and the other budgets.",
     )
     quantize_io: Literal["float", "integer"] = Field(
         "float", description="With `int8` or `int16x8`, the type of the inputs and outputs that are floats in JAX."
@@ -97,6 +97,12 @@ class Options(BaseModel):
     )
     max_kl: float | None = Field(
         None, ge=0, description="The KL divergence from JAX's logits, in nats, that a quantized model may have."
+    )
+    max_accuracy_drop: float | None = Field(
+        None,
+        ge=0,
+        le=1,
+        description="How far a quantized model's accuracy on the samples' labels may fall below JAX's.",
     )
     format: FormatName = Field(
         "tflite",
@@ -209,7 +215,7 @@ class Options(BaseModel):
         needs = {
             "quantize_io": (self.is_calibrated, "quantize=int8 or quantize=int16x8"),
             **dict.fromkeys(("quantize_skip", "quantize_recipe"), (is_quantized, "`quantize`")),
-            **dict.fromkeys(("min_snr", "min_top1", "max_kl"), (is_quantized, "`quantize`")),
+            **dict.fromkeys(("min_snr", "min_top1", "max_kl", "max_accuracy_drop"), (is_quantized, "`quantize`")),
             **dict.fromkeys(("rtol", "atol"), (not is_quantized, "quantize=none; `min_snr` takes its place")),
         }
         for kind, declarations in _DECLARED.items():

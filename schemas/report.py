@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
-from jax2tflite.schemas.devices import Gpu, Microcontroller, Quantization
+from jax2tflite.schemas.devices import Accuracy, ChannelLoss, Gpu, Microcontroller, Quantization
 from jax2tflite.schemas.language import Language
 from jax2tflite.schemas.problem import Source, listed
 from jax2tflite.schemas.release import BudgetCheck, ModelComparison, ModelFacts
@@ -68,6 +68,8 @@ class Comparison(BaseModel):
         None, description="Of a quantized model: the share of JAX's top choices, in all samples."
     )
     kl: float | None = Field(None, description="Of a quantized model's logits: the mean KL divergence, in nats.")
+    channels: ChannelLoss | None = Field(None, description="Of a quantized model: its worst channels.")
+    accuracy: Accuracy | None = Field(None, description="Of a quantized model, if the samples have labels.")
     min_snr: float | None = None
     min_top1: float | None = None
     max_kl: float | None = None

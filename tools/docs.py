@@ -57,6 +57,7 @@ _GUIDES = {
     "quantization.md#when-a-model-loses-too-much": ["quantize_skip"],
     "quantization.md#a-precision-for-each-layer": ["quantize_recipe"],
     "quantization.md#parity": ["min_snr", "min_top1", "max_kl"],
+    "quantization.md#labels": ["max_accuracy_drop"],
     "from-jax2tf.md": ["format"],
     "microcontroller.md#the-header": ["c_name"],
     "models.md#several-signatures": ["gradient"],

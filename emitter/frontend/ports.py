@@ -131,6 +131,12 @@ def _states(
         meets_others = sources[returned] != bit or feeds_others
         return given.dtype.kind == "f" and given.shape == returned.shape and len(sources) > 1 and meets_others
 
+    def is_count(pair: State) -> bool:
+        """A single integer that comes back with a constant added, beside other results."""
+        x, result = program.inputs[pair.given.name], program.outputs[pair.returned.name]
+        is_step = isinstance(result, ops.Add) and x in result.inputs and any(y.is_constant for y in result.inputs)
+        return is_step and x.is_discrete and x.size == 1 and pair.given not in roles and len(sources) > 1
+
     def rank(pair: State) -> tuple[bool, int, bool]:
         return buffers[pair.returned] is program.inputs[pair.given.name], likeness(pair), is_evident(pair)
 
@@ -141,7 +147,7 @@ def _states(
     ]
     states, taken = [], set[Port]()
     for pair in sorted(candidates, key=rank, reverse=True):
-        if taken.isdisjoint(pair) and (is_evident(pair) or is_recurrent(pair)):
+        if taken.isdisjoint(pair) and (is_evident(pair) or is_recurrent(pair) or is_count(pair)):
             states.append(pair)
             taken.update(pair)
     # In (x, h) -> (y, h) all four may have one shape. The first input is then data, and not a second state.

@@ -11,14 +11,16 @@ from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.frontend.importer import Index
 from jax2tflite.emitter.frontend.ports import states_of
 from jax2tflite.emitter.ir import Array
-from jax2tflite.emitter.parity import generation, probes, state
+from jax2tflite.emitter.parity import generation, messages, probes, sizes as sizing, state
 from jax2tflite.emitter.parity.reference import LIGHT, NotRunnable, Reference, TimedOut
-from jax2tflite.emitter.parity.samples import EXPECTED, Sample
+from jax2tflite.emitter.parity.samples import EXPECTED, Sample, format_sizes
+from jax2tflite.schemas import Origin
 
 _SEND_EXPECTED = f"Send samples that hold each output as `{EXPECTED}NAME`, or accept the model with parity=report."
 _SEND_SAMPLES = "Send samples on which the function is defined, or accept the model with parity=report."
 _PROBED_ELEMENTS, _FEWEST_PROBES, _MOST_PROBES = 1 << 29, 3, 48
 _CHEAP_ELEMENTS = 1 << 19
+_MARKS = 16
 _PROBED_OPS, _MOST_SIZES = 4000, 5
 """A probe of new values costs one run, and a probe of new sizes costs a compilation."""
 
@@ -32,8 +34,10 @@ class Case:
     """How a generated sample was drawn."""
     taken: Mapping[Index, int] = dataclasses.field(default_factory=dict)
     """For each instrumented condition, a bit for each branch that JAX took."""
-    steps: Sequence[Sample] = ()
-    """The steps of the stream that ends in this sample. The model runs them on its own state."""
+    stream: state.Stream | None = None
+    """The stream that ends in this sample. The model runs it on its own state."""
+    marks: Mapping[int, Mapping[str, Array]] = dataclasses.field(default_factory=dict)
+    """For a quantized model, the expected outputs at some of the stream's steps."""
 
     @property
     def is_finite(self) -> bool:
@@ -61,14 +65,14 @@ class Cases:
     def __init__(self, entry: Entry, samples: Sequence[Sample], keeps_nan: bool, seconds: float) -> None:
         self.entry, self._samples, self._keeps_nan = entry, samples, keeps_nan
         self.reference = Reference(entry, seconds)
-        self.states = states_of(entry)
         self.ordinary: list[Case] = []
         self.probes: list[Case] = []
         self.notes: list[str] = []
         self.unverified: str | None = None
         """Why these cases cannot verify the model, and the remedy."""
 
-    def gather(self, probing: bool) -> None:
+    def gather(self, is_float: bool, signatures: Sequence["Cases"]) -> None:
+        """The other `signatures` of the model may make this one's state."""
         try:
             self.ordinary = [self._given(sample) for sample in self._samples] or list(self._generated())
         except TimedOut as reason:
@@ -80,25 +84,56 @@ class Cases:
             return
         if all(case.is_all_nan for case in self.ordinary):
             self.unverified = f"JAX itself gives only NaN on the inputs tried, which proves nothing. {_SEND_SAMPLES}"
-        self._add_streams(probing)
-        for sample in self._probes() if probing else probes.of_missing_data(self.entry, self.ordinary[0].sample):
+        with contextlib.suppress(NotRunnable):
+            self._add_streams(is_float, signatures)
+        for sample in self._probes() if is_float else self._probes_if_quantized():
             with contextlib.suppress(NotRunnable):
                 self.probes.append(self._run(sample))
         if not self.unverified and self.entry.inputs and all(case.is_constant for case in self.ordinary + self.probes):
             self.notes.append("Each of JAX's outputs is constant on the inputs tried, so they prove little.")
         if self.reference.work(self.ordinary[0].sample.sizes) > LIGHT:
-            self.reference.release()
+            for each in signatures:
+                each.reference.release()
 
-    def _add_streams(self, is_float: bool) -> None:
+    def _add_streams(self, is_float: bool, signatures: Sequence["Cases"]) -> None:
         """A quantized model is calibrated for realistic state, so its streams replace samples of random state."""
-        replacing, streams = not is_float and not self._samples, []
-        for number in range(1, 2 + replacing) if self.states else ():
-            steps = state.inputs_of_a_stream(self.entry, self.states, self._samples, number)
-            with contextlib.suppress(NotRunnable):
-                case = self._run(state.fed_back(self.states, steps, lambda sample: self._run(sample).want))
-                if case.is_finite and not case.is_constant:
-                    streams.append(dataclasses.replace(case, steps=steps))
-        self.ordinary = streams if replacing and streams else self.ordinary + streams
+        if not any(port.partners for port in self.entry.inputs):
+            return
+        by_name, given = {x.entry.name: x for x in signatures}, [x.inputs for x in self._samples]
+        origin: Origin = "user" if given else "generated"
+
+        def run(entry: Entry, inputs: state.Arrays) -> state.Arrays:
+            return by_name[entry.name]._run(Sample("", origin, inputs, sizing.of_inputs(entry, inputs))).want
+
+        first, streams = state.from_zero(self.entry, given), list[state.Stream]()
+        if states_of(self.entry) and is_float:
+            streams = [first]
+        elif states_of(self.entry):
+            first, is_steady = state.until_steady(first, run)
+            streams = [first, *state.slower(first, given, run)]
+            streams += [] if given else [dataclasses.replace(state.from_zero(self.entry, [], 2), length=first.length)]
+            self.notes += [] if is_steady else [messages.not_steady(self.entry.name, first.length)]
+        streams += state.after_others(first, [(x.entry, [each.inputs for each in x._samples]) for x in signatures])
+
+        found = []
+        for stream in streams:
+            steps = stream.marked(run, 1 if is_float else _MARKS)
+            last, name = steps[stream.length - 1][0], f"{stream.length} steps of {stream.name}"
+            case = self._run(Sample(name, origin, last, sizing.of_inputs(self.entry, last)))
+            if case.is_finite and not case.is_constant:
+                found.append(dataclasses.replace(case, stream=stream, marks={n: x for n, (_, x) in steps.items()}))
+        self.ordinary = found if found and not is_float and not given else self.ordinary + found
+
+    def _probes_if_quantized(self) -> Iterator[Sample]:
+        """Missing values and other sizes. The other probes lie outside the ranges that the model was made for."""
+        yield from probes.of_missing_data(self.entry, self.ordinary[0].sample)
+        allowed = sizing.Range(
+            self.entry, [x.sample.inputs for x in self.ordinary[::-1] if not x.stream or not self._samples]
+        )
+        self.notes += [messages.unreached(name, *sizes) for name, sizes in allowed.unreached.items()]
+        for inputs in allowed.samples(1):
+            sizes = sizing.of_inputs(self.entry, inputs)
+            yield Sample(f"the sizes {format_sizes(sizes)}", "probe", inputs, sizes)
 
     def _probes(self) -> Iterator[Sample]:
         first = self.ordinary[0].sample

@@ -9,6 +9,7 @@ NOTHING_COMPARED = (
     "No result of the model could be compared with JAX's. "
     "Send samples on which the function is finite, or accept the model with parity=report."
 )
+NOTHING_FINITE = "the model runs, and JAX gives no finite result to compare"
 AT_A_TIE = "the model breaks a rounding tie the other way"
 
 
@@ -147,6 +148,14 @@ def untried(conditions: Sequence[Condition]) -> list[str]:
         lines.setdefault(f"{each.source.file}:{each.source.line}", {})[clause] = None
     places = [f"{line} ({listed(list(clauses), '; ', most=5)})" for line, clauses in lines.items()]
     return [f"These conditions have untested branches, so send samples for them: {listed(places)}."] if places else []
+
+
+def not_steady(signature: str, steps: int) -> str:
+    return f"The state of {signature} was not yet steady after {steps} steps, so a longer stream may lose more."
+
+
+def unreached(name: str, tried: int, bound: int) -> str:
+    return f"{name} may be up to {bound}, and was tried only up to {tried}. Send a sample of the largest size in use."
 
 
 def _count(number: int, noun: str) -> str:

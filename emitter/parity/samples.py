@@ -1,7 +1,8 @@
 """Samples, which are the inputs of one signature, and the reading of the user's sample files."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -15,7 +16,7 @@ from jax2tflite.schemas import InvalidSamples, LimitExceeded, Limits, Origin, li
 from jax2tflite.schemas.problem import concerning
 from jax2tflite.schemas.signature import RENAMED_INPUTS
 
-EXPECTED = "expected_"
+EXPECTED, LABELS = "expected_", "labels"
 
 _MOST_STACKED = 1000
 
@@ -32,6 +33,8 @@ class Sample:
     """The outputs that the user gave, which replace the reference's."""
     scale: float = 1
     """The magnitude of a probe's floats, relative to an ordinary sample's."""
+    labels: Mapping[str, Array] = dataclasses.field(default_factory=dict)
+    """By output, the right classes. A negative one stands for no label."""
 
 
 class Interface(Protocol):
@@ -69,7 +72,9 @@ def read_samples(
             room -= sum(array.nbytes for array in arrays.values())
             if not with_expected:
                 inputs = {port.name for entry in entries for port in entry.inputs}
-                arrays = {key: x for key, x in arrays.items() if key in inputs or not key.startswith(EXPECTED)}
+                arrays = {
+                    key: x for key, x in arrays.items() if key in inputs or not key.startswith((EXPECTED, LABELS))
+                }
             mismatches = []
             for entry in entries:
                 try:
@@ -131,13 +136,15 @@ def _in_batches(arrays: Mapping[str, Array], keys: Sequence[str], entry: Interfa
     """
     given = {key: port for port, key in zip(entry.inputs, keys)}
     given |= {key: port for port in entry.outputs if (key := EXPECTED + port.name) in arrays}
-    if given.keys() != arrays.keys() or any(arrays[key].ndim != len(port.shape) for key, port in given.items()):
+    labels = [key for key in arrays if key.startswith(LABELS) and key not in given]
+    if {*given, *labels} != arrays.keys() or any(arrays[key].ndim != len(port.shape) for key, port in given.items()):
         return arrays
     batches = {key: len(arrays[key]) / x.shape[0] if _has_fixed_batch(x) else 1 for key, x in given.items()}
     count = int(max((batches[key] for key in keys), default=1))
     is_unsplit = any(port.shape and dims.is_symbolic(port.shape[0]) for port in entry.inputs)
     if count < 2 or is_unsplit or not set(batches.values()) <= {1, count}:
         return arrays
+    batches |= {key: count if arrays[key].ndim and not len(arrays[key]) % count else 1 for key in labels}
     return {
         key: x.reshape(count, len(x) // count, *x.shape[1:])
         if batches[key] > 1
@@ -158,7 +165,8 @@ def _fitted(name: str, arrays: Mapping[str, Array], entry: Interface) -> Sample:
     others = arrays.keys() - keys.values()  # an input's own name may start with `expected_`
     expected_keys = {port.name: EXPECTED + port.name for port in entry.outputs if EXPECTED + port.name in others}
     missing = [port for port, key in keys.items() if key not in arrays]
-    spare = [key for key in arrays if key not in (*keys.values(), *expected_keys.values())]
+    labelled = _labelled(others, entry)
+    spare = [key for key in arrays if key not in (*keys.values(), *expected_keys.values(), *labelled.values())]
     if missing or spare:
         raise _Mismatch(_wrong_keys(missing, spare, entry))
     given = [(port, arrays[keys[port.name]]) for port in entry.inputs]
@@ -170,7 +178,39 @@ def _fitted(name: str, arrays: Mapping[str, Array], entry: Interface) -> Sample:
     if violated := entry.constraints.violated(sizes):
         raise _Mismatch(f"Its sizes, {format_sizes(sizes)}, break a constraint. {violated[0]}")
     inputs, expected = ({port.name: _converted(array, port) for port, array in side} for side in (given, wanted))
-    return Sample(name, "user", inputs, sizes, expected)
+    labels = {port.name: _labels(key, arrays[key], port, sizes) for port, key in labelled.items()}
+    return Sample(name, "user", inputs, sizes, expected, labels=labels)
+
+
+def _labelled(keys: Collection[str], entry: Interface) -> dict[Port, str]:
+    """The outputs that have labels, with their arrays' keys. The plain key is for the logits or the only output."""
+    found = {port: key for port in entry.outputs if (key := f"{LABELS}_{port.name}") in keys}
+    if LABELS in keys:
+        results = [port for port in entry.outputs if port.role != "state"] or entry.outputs
+        results = [port for port in results if port.role == "logits"] or results
+        if len(results) != 1:
+            names = listed([f"{LABELS}_{port.name}" for port in results])
+            raise _Mismatch(f"`{LABELS}` could be for several outputs. Name it after its output: {names}.")
+        found[results[0]] = LABELS
+    return found
+
+
+def _labels(key: str, array: Array, port: Port, sizes: Mapping[str, int]) -> Array:
+    """A class for each row of scores, or for each element of an integer output. Axes of size 1 may be left out."""
+    shape, classes = shape_at(port, sizes), math.inf
+    if port.dtype.kind not in "biu":
+        if port.dtype.kind != "f" or not shape or shape[-1] < 2:
+            raise _Mismatch(
+                f"{key} needs an output of integers, or of two or more scores in a row. {port.name} is neither."
+            )
+        shape, classes = shape[:-1], shape[-1]
+    if array.squeeze().shape != tuple(size for size in shape if size != 1):
+        raise _Mismatch(
+            f"{key} has the shape {list(array.shape)}, and {port.name} needs {list(shape)}: one class each."
+        )
+    if array.dtype.kind not in "biuf" or (array % 1).any() or (array >= classes).any():
+        raise _Mismatch(f"{key} must hold the numbers of classes of {port.name}, from 0, or -1 where there is none.")
+    return array.reshape(shape).astype(np.int64)
 
 
 def _wrong_keys(missing: Sequence[str], spare: Sequence[str], entry: Interface) -> str:
@@ -179,7 +219,7 @@ def _wrong_keys(missing: Sequence[str], spare: Sequence[str], entry: Interface) 
     inputs, outputs = (listed([port.name for port in side]) for side in (entry.inputs, entry.outputs))
     return (
         f"{' '.join(problems)} Give each input by name ({inputs}) or by position (arr_0, ...), "
-        f"and any output ({outputs}) as {EXPECTED}NAME."
+        f"and any output ({outputs}) as {EXPECTED}NAME, or its right classes as {LABELS}_NAME."
     )
 
 

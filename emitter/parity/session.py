@@ -11,12 +11,12 @@ from jax2tflite.emitter.parity import conditions, culprit, divergence, messages,
 from jax2tflite.emitter.parity.cases import Cases
 from jax2tflite.emitter.parity.comparison import Closeness
 from jax2tflite.emitter.parity.conditioning import Conditioning
-from jax2tflite.emitter.parity.samples import Sample, is_zero, read_samples, write_sample
+from jax2tflite.emitter.parity.samples import LABELS, Sample, is_zero, read_samples, write_sample
 from jax2tflite.emitter.parity.tracing import Replay, Tracer
 from jax2tflite.emitter.parity.trial import Trial
 from jax2tflite.emitter.runtimes import Interpreter, Runtime, RuntimeMissing
 from jax2tflite.files.folders import StrPath
-from jax2tflite.schemas import Culprit, Limits, Options, Report
+from jax2tflite.schemas import Culprit, InvalidSamples, Limits, Options, Report
 
 Tracers = Callable[[Replay, Interpreter], Tracer]
 
@@ -43,6 +43,9 @@ class Session(contextlib.ExitStack):
         """Returns the entries with their final roles, since samples can show which inputs are state."""
         if self.is_on or self.options.uses_samples:
             self.samples = read_samples(samples, entries, self.limits)
+        is_labelled = any(sample.labels for each in self.samples.values() for sample in each)
+        if self.is_on and self.options.max_accuracy_drop is not None and not is_labelled:
+            raise InvalidSamples(f"`max_accuracy_drop` needs labels. Add an array `{LABELS}` to the samples.")
         arrays = {name: [sample.inputs for sample in each] for name, each in self.samples.items()}
         zeros = [(x.name, port) for x in entries for port in x.inputs if is_zero(port, arrays.get(x.name, []))]
         entries = with_roles(entries, self.options, zeros) if zeros else list(entries)
@@ -52,7 +55,7 @@ class Session(contextlib.ExitStack):
             given, keeps_nan, is_float = self.samples, self.options.keeps_nan, self.options.quantize == "none"
             self._cases = [Cases(entry, given[entry.name], keeps_nan, self.limits.run_seconds) for entry in entries]
             background = self.enter_context(ThreadPoolExecutor(1))
-            self._gathering = [background.submit(cases.gather, is_float) for cases in self._cases]
+            self._gathering = [background.submit(cases.gather, is_float, self._cases) for cases in self._cases]
         return entries
 
     def cases(self) -> list[Cases]:
@@ -115,7 +118,9 @@ class Session(contextlib.ExitStack):
         return Trial(cases, judge, diagnose, self.options.keeps_nan, Conditioning(cases, seconds))
 
 
-def _run(trials: Sequence[Trial], runtimes: Sequence[Runtime]) -> tuple[list[Runtime], list[str]]:
+def _run(
+    trials: Sequence[Trial | quantized.QuantizedTrial], runtimes: Sequence[Runtime]
+) -> tuple[list[Runtime], list[str]]:
     """Returns the runtimes that ran, and what is wrong with any that does not start."""
     working, missing = [], []
     for runtime in runtimes:

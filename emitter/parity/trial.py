@@ -1,4 +1,4 @@
-"""Runs a model on the cases of one signature, on each runtime, and compares the outputs."""
+"""Runs a float model on the cases of one signature, on each runtime, and compares the outputs."""
 
 import dataclasses
 import itertools
@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from jax2tflite.emitter.ir import Array
-from jax2tflite.emitter.parity import messages, state
+from jax2tflite.emitter.parity import messages
 from jax2tflite.emitter.parity.cases import Case, Cases
 from jax2tflite.emitter.parity.comparison import Judge
 from jax2tflite.emitter.parity.conditioning import Conditioning, Review
@@ -23,9 +23,9 @@ _REDRAWS = 3
 
 class Trial:
     def __init__(
-        self, cases: Cases, judge: Judge, diagnose: Diagnose, keeps_nan: bool, conditioning: Conditioning | None = None
+        self, cases: Cases, judge: Judge, diagnose: Diagnose, keeps_nan: bool, conditioning: Conditioning
     ) -> None:
-        """With `keeps_nan`, NaN and infinity must match too. Without `conditioning`, no difference is excused."""
+        """With `keeps_nan`, NaN and infinity must match too."""
         self._cases, self._judge, self._diagnose, self._keeps_nan = cases, judge, diagnose, keeps_nan
         self._conditioning = conditioning
         self.checks: list[Check] = []
@@ -79,7 +79,7 @@ class Trial:
     def _out_of_range(self, case: Case, runtime: Runtime) -> str | None:
         if not runtime.keeps_infinity:
             return "NaN or infinity arises in JAX"
-        return self._conditioning.out_of_range(case, self._keeps_nan) if self._conditioning else None
+        return self._conditioning.out_of_range(case, self._keeps_nan)
 
     def _redrawn(self, case: Case, excuse: str, runtimes: Sequence[Runtime]) -> bool:
         if other := self._cases.another(case, next(self._numbers)):
@@ -107,8 +107,8 @@ class Trial:
         check = new_check(self._cases, case, runtime)
         try:
             failure = self._compare(check, case, runtime, got := runtime.run(self._cases.entry, sample.inputs))
-            if case.steps and check.status == "pass":
-                failure = self._on_its_own_state(check, case, runtime)
+            if case.stream and check.status == "pass":
+                self._on_its_own_state(check, case, runtime)
         except RunFailed as reason:
             check.status, check.detail = reason.status, f"the model {reason}"
         is_failed_probe = check.failed and check.decisive and sample.origin == "probe"
@@ -120,29 +120,25 @@ class Trial:
             self._failures.append((check, case, runtime, failure))
         return check
 
-    def _on_its_own_state(self, check: Check, case: Case, runtime: Runtime) -> Failure | None:
-        """Reruns a passing stream on the model's own state. For a float model, drift only adds a note."""
-        entry = self._cases.entry
-        last = state.fed_back(self._cases.states, case.steps, lambda sample: runtime.run(entry, sample.inputs))
-        got = runtime.run(entry, last.inputs)
-        if not self._conditioning:
-            return self._compare(check, case, runtime, got)
+    def _on_its_own_state(self, check: Check, case: Case, runtime: Runtime) -> None:
+        """Reruns a passing stream on the model's own state. Drift only adds a note."""
+        assert case.stream
+        *_, (_, got) = case.stream.play(runtime.run)
         outputs = [self._judge(x.name, got[x.name], case.want[x.name], finite_only=True) for x in check.outputs]
         if wrong := [output for output in outputs if not output.passed]:
             note = f"Rounding builds up in the state: at {case.sample.name}, {messages.difference(wrong)}."
             self.notes += [note] if runtime.name == self.checks[0].runtime else []
         else:
             check.outputs = outputs
-        return None
 
     def _excuse(self, check: Check, case: Case, runtime: Runtime, got: Mapping[str, Array]) -> str | None:
         """Why a probe that failed does not show the model to be wrong."""
-        if check.status == "hang" and self._conditioning and self._conditioning.may_not_terminate(case):
+        if check.status == "hang" and self._conditioning.may_not_terminate(case):
             return "the loop's termination depends on rounding in JAX too"
         if check.status != "fail" or any(output.mismatch for output in check.outputs):
             return None
         wrong = [output for output in check.outputs if not output.passed]
-        if self._conditioning and (reason := self._conditioning.ambiguity(case, got, wrong)):
+        if reason := self._conditioning.ambiguity(case, got, wrong):
             return reason
         return self._out_of_range(case, runtime) if runtime.keeps_infinity else None
 
@@ -160,19 +156,19 @@ class Trial:
             check.status, check.detail = "fail", messages.difference(wrong)
             failure = Failure(entry, case, wrong[0], got[wrong[0].name], review.is_ill_conditioned)
             return None if wrong[0].mismatch else failure
-        if review.is_tie and self._conditioning:
+        if review.is_tie:
             check.detail = messages.AT_A_TIE
             self._accept_tie(case, None if self._has_tie else self._conditioning.tie_in(case.sample))
         elif review.proves_little and check.origin == "probe":
             check.status, check.detail = "inconclusive", "the model runs, but this probe is ill-conditioned in JAX"
         elif not any(output.elements + output.excused for output in check.outputs) and not case.is_empty(entry):
-            check.status, check.detail = "inconclusive", "the model runs, and JAX gives no finite result to compare"
+            check.status, check.detail = "inconclusive", messages.NOTHING_FINITE
         return None
 
     def _reviewed(self, check: Check, case: Case, got: Mapping[str, Array], finite_only: bool) -> Review:
         """Compares again, without the elements that are ill-conditioned in JAX."""
         wrong = [output for output in check.outputs if not output.passed]
-        if not self._conditioning or not check.decisive or not wrong or any(output.mismatch for output in wrong):
+        if not check.decisive or not wrong or any(output.mismatch for output in wrong):
             return Review({})
         review = self._conditioning.review(case, got, wrong, finite_only)
         for i, name in enumerate(output.name for output in check.outputs):

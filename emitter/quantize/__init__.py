@@ -13,10 +13,11 @@ from functools import partial
 from jax2tflite.emitter import compiler
 from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.ir import Program, Value
+from jax2tflite.emitter.parity import sizes
 from jax2tflite.emitter.passes.quantize import passes, track_values, whole_integer
 from jax2tflite.emitter.passes.quantize.statistics import Moments, Statistics
 from jax2tflite.emitter.quantize import calibration, holding_out, losses, names, scales, search, stand_ins
-from jax2tflite.emitter.quantize import state, summary, trained_ranges, widths
+from jax2tflite.emitter.quantize import protection, state, summary, trained_ranges, widths
 from jax2tflite.emitter.quantize.building import build
 from jax2tflite.emitter.quantize.calibration import Inputs, Progress, Samples
 from jax2tflite.emitter.quantize.graph import Graph, data_of
@@ -27,6 +28,9 @@ from jax2tflite.emitter.tflite import ModelFile
 from jax2tflite.schemas import Candidate, LayerLoss, Options, Quantization
 
 __all__ = ["Quantized", "Quantizer", "with_integer_weights"]
+
+_RESIZED = 4
+"""How many samples are calibrated on at each end of the range of symbolic sizes."""
 
 
 @dataclasses.dataclass
@@ -43,10 +47,18 @@ class Quantized:
 class Quantizer:
     """Give its `passes` to `compiler.optimize`, and then the emitted model to `quantize`."""
 
-    def __init__(self, entries: Sequence[Entry], options: Options, samples: Samples, progress: Progress) -> None:
+    def __init__(
+        self,
+        entries: Sequence[Entry],
+        options: Options,
+        samples: Samples,
+        progress: Progress,
+        labels: search.Labels | None = None,
+    ) -> None:
         self._entries, self._options, self._progress = entries, options, progress
         self._samples: Samples = samples if options.uses_samples else {}
         self._held_out: Samples = {}
+        self._labels = labels or {}
         self._moments: dict[Value, list[Moments]] = {}
         self._avoids_float = options.is_calibrated and whole_integer.is_worth_it([x.program for x in entries], options)
         self.passes = passes(self._calibrate) if options.quantize != "none" else []
@@ -61,6 +73,9 @@ class Quantizer:
         """Measures a temporary model from the direct back end, which is quick to emit."""
         options = self._options.model_copy(update={"backend": "direct"})
         tell = calibration.throttled(self._progress, "optimize")
+        if options.skipped_layers or options.recipe:  # a bad name is refused before the slow work
+            fitted = compiler.fit(compiler.guard(programs, options), options)
+            names.overrides_of(Graph(compiler.emit(self._entries, fitted, options)), options)
         # XNNPACK packs the weights anew for each signature, even for one that never runs.
         pairs = list(zip(self._entries, map(track_values, programs)))
         entries, programs = zip(*([pair for pair in pairs if self._samples.get(pair[0].name)] or pairs))
@@ -92,20 +107,29 @@ class Quantizer:
         low_snr = {place for place, each in moments.items() if any(x.has_low_snr for x in each)}
         planner = Planner(graph, options, streams.unknown_ranges, low_snr, self._avoids_float)
         rounder = Rounder(graph, moments if any(samples.values()) else {}, lambda text: tell(f"rounding, {text}"))
-        plan, tried = planner.plan(overrides), list[Candidate]()
+        plan, tried, notes = planner.plan(overrides), list[Candidate](), list(streams.notes)
         if options.is_calibrated:
             places = scales.rounded_places(planner, plan)
             bare = {graph.mains[i] for i, entry in enumerate(self._entries) if not samples.get(entry.name)}
             samples = {name: each for name, each in samples.items() if each}
-            seen = calibration.distributions_of(graph, places, samples, lambda text: tell(f"ranges, {text}"))
+            sampled = [entry for entry in self._entries if entry.name in samples]
+            ranged = {x.name: [*samples[x.name], *sizes.Range(x, samples[x.name]).samples(_RESIZED)] for x in sampled}
+            seen = calibration.distributions_of(graph, places, ranged, lambda text: tell(f"ranges, {text}"))
             distributions = trained_ranges.completed(planner, plan, places, seen, bare)
             scaler = scales.Scaler(planner, distributions, streams.pairs)
+            notes += protection.protect(
+                planner,
+                lambda: widths.built(scaler, rounder, *scaler.settle(overrides)).model,
+                sampled,
+                samples,
+                streams,
+            )
             result, plan, _ = widths.narrowest(
                 scaler, rounder, overrides, samples, lambda text: tell(f"widths, {text}")
             )
         else:
             if options.quantize == "auto":
-                searcher = search.Search(planner, rounder, samples, self._held_out, self._entries, tell)
+                searcher = search.Search(planner, rounder, samples, self._held_out, self._entries, self._labels, tell)
                 plan, tried = searcher.run(overrides)
             result = build(model, plan, rounder, options, {})
         facts = Quantization(
@@ -117,5 +141,5 @@ class Quantizer:
             recipe={label: plan[place].method.precision for place, label in labels.items()},
             tried=tried,
         )
-        notes = streams.notes + summary.nothing_quantized(graph, plan)
+        notes += summary.nothing_quantized(graph, plan)
         return Quantized(result, facts, notes, self._held_out, partial(losses.rank_layers, model, result, labels))

@@ -15,7 +15,7 @@ from jax2tflite.emitter.passes.quantize.statistics import Moments
 from jax2tflite.emitter.quantize import saturation
 from jax2tflite.emitter.quantize.editing import copy_of
 from jax2tflite.emitter.quantize.graph import Graph, Place, data_of, keeps_channels, place_of
-from jax2tflite.emitter.tflite import ModelFile, Operator, shape_of, text_of
+from jax2tflite.emitter.tflite import ModelFile, Operator, as_real, as_stored, shape_of, text_of
 from jax2tflite.files.scratch import scratch_folder
 
 Inputs = Mapping[str, Array]
@@ -47,6 +47,7 @@ class Observer:
 
     def __init__(self, model: ModelFile, watched: Iterable[Place] | None = ()) -> None:
         keeping: dict[str, Any] = {}
+        self._model = model
         if watched is None:
             kernels = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
             keeping = {"experimental_op_resolver_type": kernels, "experimental_preserve_all_tensors": True}
@@ -63,6 +64,13 @@ class Observer:
 
     def run(self, signature: str, inputs: Inputs) -> Mapping[str, Array]:
         return self._interpreter.get_signature_runner(signature)(**inputs)
+
+    def run_real(self, signature: str, inputs: Inputs) -> Mapping[str, Array]:
+        """Like `run`, but takes and gives real numbers where the model's inputs and outputs are quantized."""
+        tensors = self._model.subgraphs[self._subgraphs[signature]].tensors
+        given, taken = self._model.ports(signature)
+        results = self.run(signature, {name: as_stored(x, tensors[given[name][1]]) for name, x in inputs.items()})
+        return {name: as_real(x, tensors[taken[name][1]]) for name, x in results.items()}
 
     def read(self, subgraph: int, index: int) -> Array | None:
         """What a tensor holds after a run. None if it is empty, or in a block that did not run."""

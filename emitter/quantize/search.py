@@ -11,7 +11,7 @@ import numpy as np
 
 from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.ir import Array
-from jax2tflite.emitter.parity.fidelity import Fidelity
+from jax2tflite.emitter.parity.scoring import Scorer
 from jax2tflite.emitter.quantize.building import build
 from jax2tflite.emitter.quantize.calibration import Inputs, Observer, Progress, Samples
 from jax2tflite.emitter.quantize.graph import Place, weights_of
@@ -34,6 +34,8 @@ Unit = tuple[Place, ...]
 """The layers that share one buffer of weights."""
 Choices = Mapping[Unit, Precision]
 Run = tuple[str, Inputs]
+Labels = Mapping[int, Mapping[str, Array]]
+"""By the `id` of a sample's inputs, the labels of its outputs."""
 
 
 class Search:
@@ -50,6 +52,7 @@ class Search:
         seen: Samples,
         unseen: Samples,
         entries: Sequence[Entry],
+        labels: Labels,
         tell: Progress,
     ) -> None:
         self._planner, self._graph, self._rounder, self._tell = planner, planner.graph, rounder, tell
@@ -59,7 +62,7 @@ class Search:
         )
         self._probes = [(name, inputs) for name, each in unseen.items() for inputs in in_fixed_order(each)[:_PROBES]]
         self._lacking = [name for name, each in unseen.items() if not each]
-        self._judges = {entry.name: Fidelity.of(planner.options, entry.outputs) for entry in entries}
+        self._entries, self._labels = entries, labels
         self._tried: dict[frozenset[tuple[Unit, Precision]], Candidate] = {}
 
     def run(self, overrides: Mapping[Place, Override]) -> tuple[Plan, list[Candidate]]:
@@ -80,6 +83,13 @@ class Search:
         observer = Observer(self._graph.model)
         self._wanted = {id(inputs): observer.run(name, inputs) for name, inputs in self._seen + self._unseen}
         del observer
+        wanted = {
+            x.name: [self._wanted[id(each)] for name, each in self._seen + self._unseen if name == x.name]
+            for x in self._entries
+        }
+        self._scorers = {
+            x.name: Scorer(x, self._planner.options, wanted[x.name]) for x in self._entries if wanted[x.name]
+        }
 
         pair = next(
             (each for each in _PRECISION_PAIRS if self._meets(dict.fromkeys(units, each[0]))), _PRECISION_PAIRS[-1]
@@ -135,8 +145,11 @@ class Search:
         for signature, inputs in runs:
             wanted: Mapping[str, Array] = self._wanted[id(inputs)]
             for name, got in observer.run(signature, inputs).items():
-                outputs[signature, name].append(self._judges[signature].measured(name, got, wanted[name]))
-        return observer.size, list(outputs.values())
+                labels = self._labels.get(id(inputs), {}).get(name)
+                outputs[signature, name].append(self._scorers[signature].score(name, got, wanted[name], labels))
+        for (signature, _), scores in outputs.items():
+            self._scorers[signature].pool_channels_and_labels(scores)
+        return observer.size, [[x.comparison for x in scores] for scores in outputs.values()]
 
     def _probe(self, choices: Choices) -> float:
         every = [each for output in self._compared(choices, self._probes)[1] for each in output]
@@ -168,7 +181,10 @@ def _means(outputs: Sequence[Sequence[Comparison]], name: str) -> list[float]:
 
 def _is_within(output: Sequence[Comparison], sure: bool = True) -> bool:
     """To be `sure` of further samples, the mean divergence must keep two standard errors from its limit."""
-    if any(x.snr is not None and x.min_snr is not None and x.snr < x.min_snr + _SPARE_DB for x in output):
+    ratios = [*output, *(x.channels for x in output[:1] if x.channels)]
+    if any(x.snr is not None and x.min_snr is not None and x.snr < x.min_snr + _SPARE_DB for x in ratios):
+        return False
+    if any(x.accuracy and x.accuracy.is_over_budget for x in output):
         return False
     if any(mean < max(x.min_top1 or 0 for x in output) for mean in _means([output], "top1")):
         return False

@@ -17,7 +17,7 @@ from jax2tflite.emitter.quantize.graph import Graph, Place
 from jax2tflite.emitter.quantize.plan import Override, Plan
 from jax2tflite.emitter.quantize.rounding import Rounder
 from jax2tflite.emitter.quantize.scales import Scaler, Scales
-from jax2tflite.emitter.tflite import ModelFile, Operator, as_real, as_stored, shape_of, size_of
+from jax2tflite.emitter.tflite import ModelFile, Operator, shape_of, size_of
 
 _STEPS_DB = (24.0, 30.0, 34.0, 38.0, math.inf)
 """At each step, a tensor that would keep less than this in int8 gets 16 bits."""
@@ -37,6 +37,12 @@ class Built(NamedTuple):
     scales: Scales
 
 
+def built(scaler: Scaler, rounder: Rounder, plan: Plan, scales: Scales) -> Built:
+    planner, graph = scaler.planner, scaler.planner.graph
+    rounder.least_scales = integers.least_scales(graph, plan, scales)
+    return Built(build(graph.model, plan, rounder, planner.options, scales, planner.port_types), plan, scales)
+
+
 def narrowest(
     scaler: Scaler, rounder: Rounder, overrides: Mapping[Place, Override], samples: Samples, tell: Progress
 ) -> Built:
@@ -44,11 +50,7 @@ def narrowest(
     planner = scaler.planner
     graph, options = planner.graph, planner.options
 
-    def built(plan: Plan, scales: Scales) -> Built:
-        rounder.least_scales = integers.least_scales(graph, plan, scales)
-        return Built(build(graph.model, plan, rounder, options, scales, planner.port_types), plan, scales)
-
-    best = built(*scaler.settle(overrides))
+    best = built(scaler, rounder, *scaler.settle(overrides))
     if not planner.avoids_float or not any(samples.values()):
         return best
     samples = {name: each[:_MOST_SAMPLES] for name, each in samples.items()}
@@ -67,7 +69,7 @@ def narrowest(
         if plan not in tried:
             tell(f"{kept:g} dB so far")
             tried.append(plan)
-            if (ratio := measured((other := built(plan, scales)).model)) >= kept + _LEAST_GAIN_DB:
+            if (ratio := measured((other := built(scaler, rounder, plan, scales)).model)) >= kept + _LEAST_GAIN_DB:
                 best, kept = other, ratio
     return best
 
@@ -82,13 +84,11 @@ def _wider(scaler: Scaler, overrides: Mapping[Place, Override]) -> Iterator[tupl
 
 def _outputs(model: ModelFile, samples: Samples) -> dict[tuple[str, str], np.ndarray]:
     """Each float output's elements, over all the samples."""
-    observer, graph, found = Observer(model), Graph(model), dict[tuple[str, str], list[np.ndarray]]()
+    observer, found = Observer(model), dict[tuple[str, str], list[np.ndarray]]()
     for signature, each in samples.items():
-        inputs, outputs = model.ports(signature)
         for sample in each:
-            stored = {name: as_stored(x, graph.tensor(inputs[name])) for name, x in sample.items()}
-            for name, x in observer.run(signature, stored).items():
-                found.setdefault((signature, name), []).append(as_real(x, graph.tensor(outputs[name])).ravel())
+            for name, x in observer.run_real(signature, sample).items():
+                found.setdefault((signature, name), []).append(x.ravel())
     return {key: np.concatenate(parts) for key, parts in found.items() if parts[0].dtype.kind == "f"}
 
 

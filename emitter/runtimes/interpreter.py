@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,6 +15,7 @@ import numpy as np
 
 from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.ir import Array
+from jax2tflite.emitter.runtimes import interpreter_worker
 from jax2tflite.emitter.runtimes.binding import Binding, Mismatch, bind
 from jax2tflite.emitter.runtimes.runtime import RunFailed, RuntimeMissing
 from jax2tflite.emitter.tflite import StoredModel
@@ -193,6 +194,26 @@ class Interpreter:
 
     def run(self, entry: Entry, inputs: Mapping[str, Array]) -> dict[str, Array]:
         return self.timed(entry, inputs, 0).outputs
+
+    def in_process(self) -> Callable[[Entry, Mapping[str, Array]], dict[str, Array]] | None:
+        """A `run` without the worker, whose round trip is most of a small model's time. Nothing guards it against a
+        crash or a hang, so it is for a model that has run already. None if this interpreter needs another process."""
+        if type(self) is not Interpreter or self.worker.package != "ai_edge_litert":
+            return None
+        mode = "xnnpack" if self.delegated else "builtin"
+        model = interpreter_worker.load(self.worker.package, {"model": str(self.model.path), "mode": mode})
+        bindings: dict[str, Binding] = {}
+
+        def run(entry: Entry, inputs: Mapping[str, Array]) -> dict[str, Array]:
+            binding = bindings.get(entry.name) or bindings.setdefault(entry.name, bind(self.model, entry))
+            try:
+                model.feed(binding.subgraph, {index: inputs[name] for name, index in binding.inputs.items()})
+                model.invoke(binding.subgraph)
+            except (RuntimeError, ValueError) as error:
+                raise RunFailed.error(str(error)) from None
+            return {name: model.read(binding.subgraph, index) for name, index in binding.outputs.items()}
+
+        return run
 
     def timed(self, entry: Entry, inputs: Mapping[str, Array], seconds: float) -> Run:
         """Repeats the run for `seconds`."""

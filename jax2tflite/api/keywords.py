@@ -29,6 +29,7 @@ class OptionKeywords(TypedDict, total=False):
     min_snr: float | None
     min_top1: float | None
     max_kl: float | None
+    max_accuracy_drop: float | None
     format: FormatName | None
     c_name: str | None
     gradient: bool | None

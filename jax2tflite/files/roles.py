@@ -86,7 +86,8 @@ def _role_of_arrays(members: Sequence[str]) -> Role:
 def are_samples(members: Sequence[str], signatures: Iterable[Sequence[str]], has_weights: bool) -> bool:
     """Decides an ambiguous .npz by the names of each artifact's inputs: it has them all, or weights give the rest."""
     arrays = set(_array_names(members))
-    return bool(arrays) and any(arrays <= {*each} if has_weights else arrays == {*each} for each in signatures)
+    inputs = {name for name in arrays if not re.match(r"labels(_|$)", name)}
+    return bool(arrays) and any(inputs <= {*each} and (has_weights or {*each} <= arrays) for each in signatures)
 
 
 def _array_names(members: Iterable[str]) -> list[str]:

@@ -117,6 +117,8 @@ def _errors(output: Comparison) -> str:
     measures = {"error": output.max_abs_error, "passes at rtol": output.passing_rtol, "cosine": output.cosine}
     if output.is_quantized:
         measures = {"dB": output.snr, "top-1": output.top1, "KL": output.kl, "cosine": output.cosine}
+        measures |= {"worst channels' dB": output.channels.snr} if output.channels else {}
+        measures |= {"accuracy": output.accuracy.model, "JAX's": output.accuracy.jax} if output.accuracy else {}
     return output.mismatch or ", ".join(f"{name} {x:.6g}" for name, x in measures.items() if x is not None)
 
 

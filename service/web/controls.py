@@ -69,6 +69,7 @@ _GROUPS = {
         "min_snr": "Least signal to noise",
         "min_top1": "Least agreement",
         "max_kl": "Most KL divergence",
+        "max_accuracy_drop": "Most loss of accuracy",
     },
 }
 _CHOICES = {

@@ -34,7 +34,8 @@ class TfLite(Format):
                 + (f", or use {other}, which needs none." if other else ".")
             )
         inputs = {name: [sample.inputs for sample in each] for name, each in self.parity.samples.items()}
-        self.quantizer = quantize.Quantizer(self.entries, self.options, inputs, self.stage)
+        labels = {id(sample.inputs): sample.labels for each in self.parity.samples.values() for sample in each}
+        self.quantizer = quantize.Quantizer(self.entries, self.options, inputs, self.stage, labels)
         self.passes = self.quantizer.passes
         return programs
 

@@ -1,7 +1,6 @@
 """Computes JAX's outputs for a sample, by running the artifact itself with XLA on the CPU."""
 
 import threading
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
@@ -11,9 +10,10 @@ import numpy as np
 
 from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.frontend.importer import Index, Place
-from jax2tflite.emitter.ir import Array, dims
+from jax2tflite.emitter.ir import Array
 from jax2tflite.emitter.ir.ops import While
 from jax2tflite.emitter.lowering.registry import RULES
+from jax2tflite.emitter.parity import sizes as sizing
 from jax2tflite.emitter.parity.reference import perturbation, weights
 from jax2tflite.emitter.parity.reference.flattened import Entered
 from jax2tflite.emitter.parity.reference.mlir import NotRunnable
@@ -23,8 +23,8 @@ from jax2tflite.emitter.parity.samples import Sample, as_port
 if TYPE_CHECKING:
     from jax2tflite.emitter.parity.reference.runnable import Compiled, Outcome, Runnable, Variant
 
-LIGHT, _ITERATIONS = 1 << 22, 32
-"""Up to this many elements, assuming this many loop iterations, compiling takes longer than running."""
+LIGHT = 1 << 22
+"""Up to this much work, compiling takes longer than running."""
 PERTURBATIONS = range(1, 5)
 """The seeds of the perturbed runs. Seed 0 perturbs nothing, and only prevents fusion."""
 _PROBE_ITERATIONS, _ANY_ITERATIONS = 2000, 2**31 - 1
@@ -51,7 +51,7 @@ class Reference:
     ) -> None:
         self._entry, self._seconds, self._taps, self._entered = entry, seconds, taps, entered or {}
         self._repaired = repaired
-        self._sizes = Counter((x.size, _ITERATIONS if x.free else 1) for x in entry.program.values)
+        self._counts = sizing.element_counts(entry)
         self.has_loop = "while" in entry.ops or any(isinstance(x, While) for x in entry.program.values)
         self.branches: Mapping[Index, int] = {}
         """The number of branches of each instrumented condition."""
@@ -65,8 +65,7 @@ class Reference:
 
     def work(self, sizes: Mapping[str, int]) -> int:
         """Roughly how many elements one run reads and makes."""
-        known = {"unknown": 1, **sizes}
-        return sum(n * runs * max(0, int(dims.evaluate(size, known))) for (size, runs), n in self._sizes.items())
+        return sizing.work(self._counts, sizes)
 
     def named(self, results: Sequence[Array]) -> dict[str, Array]:
         """The outputs by name, and in the model's types."""
@@ -94,11 +93,13 @@ class Reference:
         }
         arguments = [bound[i] if i in bound else given[i] for i in artifact.kept]
         shapes = tuple(x.shape for x in arguments)
+        is_light = self.work(sample.sizes) < LIGHT
         if (variant, shapes) not in self._compiled:
-            self._compiled[variant, shapes] = runnable.compile(shapes, self.work(sample.sizes) < LIGHT, variant)
+            self._compiled[variant, shapes] = runnable.compile(shapes, is_light, variant)
         iterations = _PROBE_ITERATIONS if sample.origin == "probe" else _ANY_ITERATIONS
         try:
-            outcome = _in_time(partial(self._compiled[variant, shapes], arguments, iterations, draw), self._seconds)
+            call = partial(self._compiled[variant, shapes], arguments, iterations, draw)
+            outcome = call() if is_light and not self.has_loop else _in_time(call, self._seconds)
         except TimeoutError:
             how = ", as if in an endless loop" if self.has_loop else ""
             self._obstacle = TimedOut(f"JAX itself had not finished after {self._seconds:g} s{how}")

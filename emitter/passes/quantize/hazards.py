@@ -28,7 +28,12 @@ def unknown_ranges(values: Values, inputs: Mapping[Value, str]) -> dict[Value, s
         if reason := _DYNAMIC if is_dynamic else next((unknown[x] for x in node.inputs if x in unknown), ""):
             found[node] = reason
             is_norm = kind_of(node) is ops.Mul and any(isinstance(x, ops.Rsqrt) for x in node.inputs)
-            if isinstance(node, ops.Control) or not (node.is_discrete or is_norm or isinstance(node, _Bounded)):
+            is_count = isinstance(node, ops.Add | ops.Sub | ops.Reshape | ops.Broadcast) and node.dtype != BOOL
+            if (
+                isinstance(node, ops.Control)
+                or is_count
+                or not (node.is_discrete or is_norm or isinstance(node, _Bounded))
+            ):
                 unknown[node] = reason
     return found
 

@@ -5,9 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax2tflite.emitter.frontend.loading import load_entries
-from jax2tflite.emitter.frontend.ports import states_of
 from jax2tflite.emitter.ir import workspace
-from jax2tflite.emitter.parity.state import inputs_of_a_stream
+from jax2tflite.emitter.parity.state import from_zero
 from jax2tflite.schemas import Limits, Options
 from tests.support import rand
 
@@ -20,7 +19,7 @@ def test_a_bug_that_only_a_grown_state_shows(bench):
 
     bench.export(lambda x, count: step(x, count, 1e9), X, np.float32(0)).convert(options={"parity": "off"})
     report = bench.export(lambda x, count: step(x, count, 650), X, np.float32(0)).verify()
-    assert {x.sample for x in report.checks if x.failed and x.origin != "probe"} == {"step 8 of stream 1"}
+    assert {x.sample for x in report.checks if x.failed and x.origin != "probe"} == {"8 steps of stream 1"}
     assert np.load(bench.failing)["count"] == 700
 
 
@@ -29,7 +28,8 @@ def chaotic(gain):
     return lambda x, h: {"h": jnp.sin(h @ weights + x)}
 
 
-def test_noise_that_builds_up_fails_a_quantized_model(bench):
+def test_noise_that_builds_up_fails_a_quantized_model(bench, monkeypatch):
+    monkeypatch.setattr("jax2tflite.emitter.parity.state._MOST_STEPS", 64)  # a chaotic state is never steady
     options = {"quantize": "int8_weights"}
     assert bench.export(chaotic(0.1), X, X).convert(options=options).verdict == "pass"
     report = bench.export(chaotic(0.6), X, X).convert(options=options)
@@ -48,5 +48,5 @@ def test_positions_count_up(bench):
     with workspace():
         artifact = bench.export(step, X[:1], np.int32(0), rand(16, 48)).artifact
         [entry] = load_entries(artifact, Options(), [], Limits(), lambda _: None)
-        steps = inputs_of_a_stream(entry, states_of(entry), [], 1)
-    assert [int(x.inputs["position"]) for x in steps] == list(range(8)) and not steps[0].inputs["cache"].any()
+        steps = [inputs for inputs, _ in from_zero(entry, []).play(lambda _, inputs: inputs)]
+    assert [int(x["position"]) for x in steps] == list(range(8)) and not steps[0]["cache"].any()

@@ -40,7 +40,7 @@ def test_a_mean_too_large_for_its_accumulator():
 
 
 def cell(x, h):
-    h = jnp.tanh(x @ FIRST + h @ SECOND) * 2
+    h = jnp.tanh(x @ FIRST + h @ SECOND / 2) * 2
     return h @ SECOND, h
 
 

@@ -81,7 +81,7 @@ def test_the_layer_that_loses_most_is_named_and_leaving_it_out_helps():
     assert worst.snr < 3
     assert [each.snr > 35 for each in others] == [True, True]
     assert "`min_snr` is 20" in report.summary
-    assert f"quantize_skip={worst.layer}" in report.summary
+    assert f"Converted with quantize_skip={worst.layer} (" in report.summary
     assert worst.source.name in evidence(report)
     assert worst.source.name in report_html(report)
 

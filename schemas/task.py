@@ -51,10 +51,6 @@ class Task(BaseModel, frozen=True):
         return [file.path for file in self.inputs if file.part == part]
 
     @property
-    def names_by_part(self) -> dict[str, list[str]]:
-        return {x.part: [file.filename for file in self.inputs if file.part == x.part] for x in self.inputs}
-
-    @property
     def signatures(self) -> Mapping[str, Path]:
         return {file.stem: file.path for file in self.inputs if file.part == "artifact"}
 

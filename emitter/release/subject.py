@@ -12,6 +12,7 @@ from jax2tflite.emitter.runtimes.interpreter import Run
 from jax2tflite.emitter.tflite import StoredModel, is_resizable, memory, scale_of, shape_of, sizes_of, text_of, type_of
 from jax2tflite.files import digests, file_types
 from jax2tflite.schemas import InvalidModel, Limits
+from jax2tflite.schemas.problem import concerning
 from jax2tflite.schemas.release import DeclaredSignature, DeclaredTensor, ModelDescription
 
 
@@ -20,15 +21,16 @@ class Subject(contextlib.ExitStack):
         """`title` names it in messages, as the subject of a sentence."""
         super().__init__()
         self.title, self._limits = title, limits
-        if not file_types.is_tflite(path):
-            raise InvalidModel(
-                f"{title} is not a .tflite file. Give a converted model. If it is in Git LFS, run `git lfs pull`."
-            )
-        try:
-            self.stored = StoredModel(path)
-            self.graphs = self.stored.unpacked()
-        except InvalidModel:
-            raise InvalidModel(f"{title} is truncated or corrupted. Copy it again, as binary.") from None
+        with concerning(path):
+            if not file_types.is_tflite(path):
+                raise InvalidModel(
+                    f"{title} is not a .tflite file. Give a converted model. If it is in Git LFS, run `git lfs pull`."
+                )
+            try:
+                self.stored = StoredModel(path)
+                self.graphs = self.stored.unpacked()
+            except InvalidModel:
+                raise InvalidModel(f"{title} is truncated or corrupted. Copy it again, as binary.") from None
         self.bindings = {key: self._binding(key) for key in self.stored.signature_keys}
         self.signatures = {key: self._declared(key, binding) for key, binding in self.bindings.items()}
 

@@ -52,6 +52,13 @@ def problem_of(refusal: Refusal, task: Task) -> Problem:
     return problem
 
 
+def names_by_part(inputs: Sequence[Input]) -> dict[str, list[str]]:
+    names: dict[str, list[str]] = {}
+    for file in inputs:
+        names.setdefault(file.part, []).append(file.filename)
+    return names
+
+
 def rename_in_report(report: Report, names: Names) -> None:
     """For a request that shares the run of one with the same files under other names."""
     for part, each in names.items():

@@ -21,7 +21,7 @@ import structlog
 
 from jax2tflite.execution.fingerprint import fingerprint
 from jax2tflite.execution.settings import PREFIX
-from jax2tflite.reports.provenance import rename_in_problem, rename_in_report
+from jax2tflite.reports.provenance import names_by_part, rename_in_problem, rename_in_report
 from jax2tflite.reports.snippets import name_files
 from jax2tflite.schemas import VERSION
 from jax2tflite.schemas.job import UNFINISHED, Job, JobPage, Readiness, Status, StoredFile
@@ -242,7 +242,7 @@ class JobStore:
     def _add_job(self, transaction: sa.Connection, submission: Submission, run: str, *, cached: bool) -> Job:
         job_id, task = new_id(), submission.on_finish and submission.on_finish.model_dump()
         row: dict[str, Any] = {"id": job_id, "run_id": run, "artifacts": submission.task.filenames, "errand": task}
-        row["names_by_part"] = submission.task.names_by_part
+        row["names_by_part"] = names_by_part(submission.task.inputs)
         times = {"created_at": time.time(), "retention_seconds": self._settings.retention_seconds}
         transaction.execute(jobs.insert().values(**row, **times, cached=cached))
         log.info("job accepted", job=job_id, run=run, kind=submission.task.kind, cached=cached)
@@ -314,7 +314,7 @@ def _delete(transaction: sa.Connection, job_id: str) -> str | None:
 
 
 def _names_in_run(row: sa.Row[Any]) -> dict[str, list[str]]:
-    return Task.model_construct(inputs=[Input(**file) for file in row.task["inputs"]]).names_by_part
+    return names_by_part([Input(**file) for file in row.task["inputs"]])
 
 
 def _is_renamed(row: sa.Row[Any]) -> bool:

@@ -1,5 +1,6 @@
 """Classifies the page's files into the parts of a request. The page's script only describes the files."""
 
+from collections.abc import Sequence
 from pathlib import PurePosixPath
 
 from pydantic import BaseModel
@@ -55,8 +56,12 @@ def classify(file_list: FileList) -> list[Classification]:
     checkpoints = set(map(roles.checkpoint_name, weights))
     names = [[x.name for x in inputs] for inputs in file_list.signatures]
 
+    models = [file for file, role in found if role in ("baseline", "model")]
+
     def part_and_fault(file: Dropped, role: str) -> tuple[str, str]:
         match role:
+            case "model" if models[1:]:
+                return _old_or_new(file, models), ""
             case "weights" if file.path not in weights:
                 return UNUSED, "It is a copy of the .safetensors."
             case "weights":
@@ -79,6 +84,16 @@ def classify(file_list: FileList) -> list[Classification]:
         checkpoint = roles.checkpoint_name(file.path).name
         results.append(Classification(part=file.chosen or part, fault=fault, checkpoint=checkpoint))
     return results
+
+
+def _old_or_new(file: Dropped, models: Sequence[Dropped]) -> str:
+    """Of two models, the first is the baseline, unless the user has said what the other one is."""
+    if len(models) > 2:
+        return ASK
+    first, second = models
+    other = second if file is first else first
+    is_old = other.chosen == "model" if other.chosen else file is first
+    return "baseline" if is_old else "model"
 
 
 def _fault(file: Dropped, part: str, file_list: FileList, has_weights: bool) -> str:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Literal, NamedTuple, get_args, get_origin
 
-from jax2tflite.schemas.options import Options
+from jax2tflite.schemas.options import BASELINE_OPTIONS, GATE_OPTIONS, Options
 from jax2tflite.schemas.problem import InvalidOption, Problem
 
 
@@ -22,7 +22,10 @@ class Control(NamedTuple):
     choices: Mapping[str, str]
     """What each value is called. Empty where the value is typed."""
     needs: Mapping[str, tuple[str, ...]]
-    """The control is offered only while each of these options has one of the listed values."""
+    """The control is offered only while each of these options has one of the listed values.
+
+    `kind` stands for the kind of task, and `baseline` for whether there is one.
+    """
 
 
 PURPOSES = (
@@ -70,6 +73,14 @@ _GROUPS = {
         "min_top1": "Least agreement",
         "max_kl": "Most KL divergence",
         "max_accuracy_drop": "Most loss of accuracy",
+    },
+    "Budgets": {
+        "max_size": "Largest size",
+        "max_memory": "Most memory",
+        "oldest_runtime": "Oldest runtime",
+        "max_slowdown": "Largest slowdown",
+        "max_drift": "Largest drift",
+        "allow_signature_change": "Allow another signature",
     },
 }
 _CHOICES = {
@@ -124,7 +135,9 @@ def _values(name: str) -> tuple[str, ...]:
 
 def _needs(name: str) -> dict[str, tuple[str, ...]]:
     """Derived from `Options.inapplicable`, by trying each value of each other option."""
-    needs: dict[str, tuple[str, ...]] = {"kind": ("convert",)} if name in _ONLY_CONVERTING else {}
+    needs: dict[str, tuple[str, ...]] = {"baseline": ("True",)} if name in BASELINE_OPTIONS else {}
+    if name not in GATE_OPTIONS:
+        needs["kind"] = ("convert",) if name in _ONLY_CONVERTING else ("convert", "verify")
     for other in Options.model_fields:
         values = _values(other)
         fitting = tuple(x for x in values if name not in Options().model_copy(update={other: x}).inapplicable)

@@ -17,8 +17,9 @@ from jax2tflite.reports.html import REPORT_POLICY, report_html
 from jax2tflite.schemas import VERSION, problem
 from jax2tflite.schemas.inspection import Inspection
 from jax2tflite.schemas.job import Job
+from jax2tflite.schemas.release import ModelComparison
 from jax2tflite.schemas.report import Report
-from jax2tflite.schemas.task import INSPECTION, REPORT
+from jax2tflite.schemas.task import COMPARISON, INSPECTION, REPORT
 from jax2tflite.service.http import problems, upload
 from jax2tflite.service.http.context import Context, Service, authorize
 from jax2tflite.service.web import classify, controls
@@ -33,6 +34,7 @@ _REFUSALS = (problem.Unauthorized, problem.Unavailable, problem.NotFound, proble
 _STAGES = {
     "convert": ("read", "import", "optimize", "emit", "quantize", "check", "gate"),
     "verify": ("read", "import", "check", "gate"),
+    "compare": ("compare",),
 }
 _JOBS_PER_PAGE = 15
 _LIST_BYTES = 4 << 20
@@ -82,7 +84,7 @@ async def check_options(request: Request, service: Service) -> dict[str, object]
 @router.get("/page/jobs", include_in_schema=False, **_GUARDED)
 def recent_jobs(service: Service, before: Annotated[int | None, Query(ge=0, le=2**53)] = None) -> HTMLResponse:
     """Inspections are left out, since the page makes one for every artifact that is dropped on it."""
-    jobs = service.node.jobs.page(_JOBS_PER_PAGE, before, None, ("convert", "verify"))
+    jobs = service.node.jobs.page(_JOBS_PER_PAGE, before, None, list(_STAGES))
     return _fragment(service, "jobs.html", page=jobs, before=before)
 
 
@@ -97,6 +99,7 @@ def job_view(id: str, service: Service) -> HTMLResponse:
         fault=job.problem and controls.fault(job.problem),
         report=_stored(service, job, REPORT, Report),
         inspection=_stored(service, job, INSPECTION, Inspection),
+        compared=_stored(service, job, COMPARISON, ModelComparison),
     )
 
 

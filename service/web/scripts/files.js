@@ -13,6 +13,8 @@ const choice = (row) => row.querySelector("select");
 const fileOf = (row) => entries.get(row).file;
 const inspection = (row) => row.querySelector(".inspection");
 const note = (row) => row.querySelector(".fault");
+const isModel = (part) => ["baseline", "model"].includes(part);
+const isSameFile = (a, b) => a.lastModified === b.lastModified && a.size === b.size;
 const announce = (name) => list.dispatchEvent(new Event(name));
 
 export const has = (part) => rows(part).length > 0;
@@ -36,11 +38,9 @@ async function takeNow(files) {
     .filter(({ part }) => part !== "hidden");
   const earlier = rows(), notices = [];
   for (const each of found) {
-    const isRival = (row) => each.part === "model" || entries.get(row).checkpoint !== each.checkpoint;
-    const rivals = ["model", "weights"].includes(each.part) && !each.fault ? rows(each.part).filter(isRival) : [];
-    const namesake = earlier.find((row) => entries.has(row) && fileOf(row).name === each.file.name);
-    const chosen = entries.get(namesake)?.chosen;
-    for (const row of earlier.filter((row) => row === namesake || rivals.includes(row))) {
+    const replaced = await replacedBy(each, earlier.filter((row) => entries.has(row)));
+    const namesake = replaced.find((row) => fileOf(row).name === each.file.name), chosen = entries.get(namesake)?.chosen;
+    for (const row of replaced) {
       notices.push(`${each.file.name} replaced ${row === namesake ? "the file of that name" : fileOf(row).name}.`);
       remove(row);
     }
@@ -49,6 +49,19 @@ async function takeNow(files) {
   element("files-notice").textContent = notices.join(" ");
   announce("chosen");
   await sortNow();
+}
+
+/** An old and a new model often have the same name, so a model replaces only itself, or the new one of two. */
+async function replacedBy({ file, part, fault, checkpoint }, earlier) {
+  const namesakes = earlier.filter((row) => fileOf(row).name === file.name);
+  if (isModel(part)) {
+    for (const row of namesakes) {
+      if (isSameFile(fileOf(row), file) || (await isStale(fileOf(row)))) return [row];
+    }
+    return has("baseline") ? earlier.filter((row) => choice(row).value === "model") : [];
+  }
+  const isRival = (row) => part === "weights" && !fault && choice(row).value === part && entries.get(row).checkpoint !== checkpoint;
+  return earlier.filter((row) => namesakes.includes(row) || isRival(row));
 }
 
 export function clear() {
@@ -139,7 +152,7 @@ export async function settle(signal) {
   const undecided = rows().filter((row) => !choice(row).value), names = undecided.map((row) => fileOf(row).name).join(", ");
   if (!names) return;
   bringIntoView(choice(undecided[0]));
-  throw new Error(`These may be samples, weights or a second checkpoint: ${names}. Choose beside each what it is, or remove it.`);
+  throw new Error(`It is not clear what these files are for: ${names}. Choose beside each what it is, or remove it.`);
 }
 
 /** Sends the files that are used, with the options, and gives the job's id. */
@@ -157,9 +170,11 @@ async function upload(kind, chosen, fields, signal, status) {
 }
 
 /** A browser refuses to read a file that has changed since it was chosen. */
+const isStale = (file) => file.slice(0, 1).arrayBuffer().then(() => false, () => true);
+
 async function checkUnchanged(sent) {
-  const stale = await Promise.all(sent.map((file) => file.slice(0, 1).arrayBuffer().then(() => [], () => [file.name])));
-  const names = stale.flat().join(", ");
+  const stale = await Promise.all(sent.map(isStale));
+  const names = sent.filter((_, at) => stale[at]).map((file) => file.name).join(", ");
   if (names) throw new Error(`Changed or moved on disk since it was chosen: ${names}. Choose it again; the rest is kept.`);
 }
 

@@ -6,15 +6,17 @@ import { afterClick, bringIntoView, element, mark, takeOver, telling, write } fr
 const form = element("options");
 const controls = [...form.querySelectorAll("[data-default]")];
 const byHand = new Map(); // The user's own values, which come back when a purpose no longer overrides them.
-let kind = "convert";
+let task = { kind: "convert", baseline: "False" };
 
 function update() {
-  const valueOf = (name) => (name === "kind" ? kind : form.elements[name].value);
+  const suitsTask = (control) => JSON.parse(control.parentElement.dataset.needs).kind?.includes(task.kind) ?? true;
+  const sentValue = (control) => (suitsTask(control) ? control.value : control.dataset.default);
+  const valueOf = (name) => task[name] ?? sentValue(form.elements[name]);
   for (const part of form.querySelectorAll("[data-needs]")) {
     part.hidden = !Object.entries(JSON.parse(part.dataset.needs)).every(([name, values]) => values.includes(valueOf(name)));
     for (const control of part.querySelectorAll("[name]")) control.disabled = part.hidden;
   }
-  element("start").textContent = kind[0].toUpperCase() + kind.slice(1);
+  element("start").textContent = task.kind[0].toUpperCase() + task.kind.slice(1);
 }
 
 function adopt(purpose) {
@@ -30,8 +32,8 @@ function adopt(purpose) {
   write(element("options-notice"), notes.join(" "));
 }
 
-export function offerFor(task) {
-  kind = task;
+export function offerFor(kind, hasBaseline) {
+  task = { kind, baseline: hasBaseline ? "True" : "False" };
   update();
 }
 

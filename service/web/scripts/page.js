@@ -7,7 +7,8 @@ import { bringIntoView, copyOf, element, fill, keepingFocus, pause, takeOver, te
 
 const LIST_MS = 2000;
 const place = element("job");
-const kind = () => (files.has("model") ? "verify" : "convert");
+const isComparison = () => !files.has("artifact") && files.has("baseline") && files.has("model");
+const kind = () => (isComparison() ? "compare" : files.has("model") ? "verify" : "convert");
 const reveal = () => place.scrollIntoView({ block: "start" });
 
 let listQuery = ""; // Which page of the recent jobs is shown.
@@ -92,7 +93,7 @@ async function save(link) {
     if (error.status !== 404) throw error;
     closeJob();
     telling(showJobs)();
-    throw new Error(`${link.download} is gone: its job has been deleted, or has expired. Convert it again.`);
+    throw new Error(`${link.download} is gone: its job has been deleted, or has expired. Send the files again.`);
   });
 }
 
@@ -134,10 +135,11 @@ async function onDrop(event) {
 }
 
 function showForm() {
-  options.offerFor(kind());
+  const isReady = files.has("artifact") || isComparison();
+  options.offerFor(kind(), files.has("baseline"));
   element("chosen").hidden = !files.has();
-  element("options").hidden = !files.has("artifact");
-  element("no-artifact").hidden = files.has("artifact");
+  element("options").hidden = !isReady;
+  element("no-artifact").hidden = isReady;
 }
 
 element("files").addEventListener("sorted", showForm);

@@ -1,5 +1,6 @@
 """From files to a model."""
 
+import hashlib
 import io
 import itertools
 import json
@@ -56,6 +57,48 @@ def test_verifying_a_wrong_model(page, service, scaler):
     np.testing.assert_array_equal(np.load(started.value.path())["x"], X)
 
 
+def test_comparing_two_models_of_one_name(page, service):
+    old, new = (service.convert(export(f, X), parity="off").content for f in (lambda x: 4 * x, lambda x: 5 * x))
+    page.goto(service.url)
+    drop(page, {"m.tflite": old})
+    expect(page.locator("#no-artifact")).to_be_visible()
+    drop(page, {"m.tflite": new, "samples.npz": npz(x=X)})
+    expect(page.locator("#files select").first).to_have_value("baseline")
+    convert(page, "Compared", press="Compare")
+    expect(page.locator("#changes")).to_contain_text("drift 25% on 1 sample")
+    expect(page.locator("#changes")).to_contain_text("Latency")
+    assert json.loads(download(page, "comparison.json")[1])["new"]["sha256"] == hashlib.sha256(new).hexdigest()
+
+    page.locator("#files select").first.select_option("model")
+    expect(page.locator("#files select").nth(1)).to_have_value("baseline")
+    choose(page, max_drift="0.1")
+    assert page.locator("#options h3:visible").all_inner_texts() == ["Budgets"]
+    button(page, "Compare").click()
+    expect(page.locator("#gate")).to_contain_text(re.compile("The gate fails.*20%", re.DOTALL))
+    expect(page.locator("#jobs tbody tr").first).to_contain_text(
+        re.compile("m.tflite → m.tflite.*gate failed", re.DOTALL)
+    )
+
+    drop(page, {"cut.tflite": new[:60]})
+    expect(page.locator("#files-notice")).to_have_text("cut.tflite replaced m.tflite.")
+    row(page, "cut.tflite").locator("select").select_option("baseline")
+    expect(row(page, "m.tflite").locator("select")).to_have_value("model")
+    button(page, "Compare").click()
+    expect(row(page, "cut.tflite").locator(".fault")).to_contain_text("cut.tflite: The old model is truncated")
+
+
+def test_a_conversion_that_fails_the_gate_against_its_baseline(page, service, scaler):
+    old = service.convert(export(lambda other: {"y": 2 * other}, X), parity="off").content
+    page.goto(service.url)
+    drop(page, {"f.jaxexport": scaler.artifact, "old.tflite": old})
+    row(page, "old.tflite").locator("select").select_option("baseline")
+    button(page, "Convert").click()
+    expect(page.locator("#gate h1")).to_have_text("The gate fails")
+    expect(page.locator("#changes")).to_contain_text("other")
+    expect(page.locator("#warning")).to_contain_text("This model fails the gate")
+    expect(page.locator("#jobs tbody tr").first).to_contain_text("gate failed")
+
+
 def test_files_are_classified_by_content(page, service):
     artifact, weights, expected = affine()
     page.goto(service.url)
@@ -89,7 +132,7 @@ def test_an_archive_that_may_be_weights_is_asked_about(page, service):
     assert [each.input_value() for each in page.locator("#files select").all()] == ["artifact", "", *["samples"] * 3]
     choose(page, parity="off")
     button(page, "Convert").click()
-    expect(page.get_by_role("alert")).to_contain_text("second checkpoint: a. Choose")
+    expect(page.get_by_role("alert")).to_contain_text("are for: a. Choose")
 
     row(page, "b").get_by_role("button", name="Remove").click()
     row(page, "a").locator("select").select_option("weights")
@@ -287,7 +330,7 @@ def test_an_option_is_offered_just_while_it_has_an_effect():
     deciding = ("quantize", "target", "format", "parity")
     for values in itertools.product(*(offered[name].choices for name in deciding)):
         chosen = Options().model_copy(update=dict(zip(deciding, values)))
-        state = {"kind": "convert", **chosen.model_dump()}
+        state = {"kind": "convert", "baseline": "True", **chosen.model_dump()}
         hidden = {name for name, x in offered.items() if any(state[key] not in x.needs[key] for key in x.needs)}
         assert hidden == set(chosen.inapplicable), values
 

@@ -1,5 +1,6 @@
 """Measures how each general lowering scales, at two sizes ten times apart: the exponents of time, memory and file size.
 
+Then it does the same for the CPU time of compiling and of checking, as programs grow in each direction.
 It fails if an exponent is more than 0.2 above the algorithm's. A pattern picks the programs. See docs/benchmarks.md.
 """
 
@@ -17,6 +18,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from conversions import FAMILIES, seconds_to_convert
 from jax import lax
 
 from jax2tflite import emitter
@@ -158,6 +160,12 @@ def main(pattern: str = "") -> int:
             excess += [name] * any(found > due + SLACK for found, due in pairs)
             exponents = "  ".join(f"{found:5.2f} ({due:.1f})" for found, due in pairs)
             print(f"{name:24} {program.size:7} {small[0] * 1e3:8.2f} {large[0] * 1e3:8.1f}  {exponents}", flush=True)
+        print(f"\n{'':24} {'size':>7}  CPU seconds at that size and at 10 x, and the exponent, to compile and to check")
+        for name, family in ((name, each) for name, each in FAMILIES.items() if re.search(pattern, name)):
+            costs = [seconds_to_convert(family, family.size * times, Path(scratch)) for times in (1, 1, 10)]
+            rows = [(a, b, math.log10(b / a)) for a, b in zip(*costs[1:])]  # the first run loads the libraries
+            excess += [name] * any(found > 1 + SLACK for *_, found in rows)
+            print(f"{name:24} {family.size:7}", *("{:8.2f} {:6.2f} {:5.2f}".format(*row) for row in rows), flush=True)
     print("Too steep:", "; ".join(excess) or "none")
     return bool(excess)
 

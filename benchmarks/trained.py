@@ -4,6 +4,7 @@ Each function gives a model, the samples to quantize it with, and as many to sco
 different photographs, or from different pages of text.
 """
 
+from functools import partial
 from pydoc_data.topics import topics
 
 import jax
@@ -125,6 +126,41 @@ def distilgpt2():
         return {"logits": net.layer_norm("transformer.ln_f", x[:, -16:], 1e-5) @ table.T}
 
     return predict, *passages(repository, length)
+
+
+def wav2vec2_base():
+    """Speech of any length from 400 samples, at 16 kHz, to the logits of its letters. It comes without inputs."""
+    net, gelu = Checkpoint("facebook/wav2vec2-base-960h"), partial(jax.nn.gelu, approximate=False)
+
+    def conv(x, filters, stride=1, padding="VALID", groups=1):
+        axes = ("NWC", "OIW", "NWC")
+        return jax.lax.conv_general_dilated(x, filters, [stride], padding, None, None, axes, groups)
+
+    def transcribe(sound):
+        x, layers = sound[..., None], "wav2vec2.feature_extractor.conv_layers"
+        for number, stride in enumerate((5, 2, 2, 2, 2, 2, 2)):
+            x = conv(x, net[f"{layers}.{number}.conv.weight"], stride)
+            if number == 0:
+                x = jax.nn.standardize(x, 1, epsilon=1e-5)
+                x = x * net[f"{layers}.0.layer_norm.weight"] + net[f"{layers}.0.layer_norm.bias"]
+            x = gelu(x)
+        x = net.layer_norm("wav2vec2.feature_projection.layer_norm", x, 1e-5)
+        x = net.dense("wav2vec2.feature_projection.projection", x)
+        gain, direction, bias = (
+            net[f"wav2vec2.encoder.pos_conv_embed.conv.{part}"] for part in ("weight_g", "weight_v", "bias")
+        )
+        filters = gain * direction / np.linalg.norm(direction, axis=(0, 1), keepdims=True)
+        x += gelu(conv(x, filters, padding=[(64, 64)], groups=16)[:, :-1] + bias)
+        x = net.layer_norm("wav2vec2.encoder.layer_norm", x, 1e-5)
+        for layer in (f"wav2vec2.encoder.layers.{number}" for number in range(12)):
+            y = attention([net.dense(f"{layer}.attention.{part}_proj", x) for part in "qkv"])
+            x = net.layer_norm(f"{layer}.layer_norm", x + net.dense(f"{layer}.attention.out_proj", y), 1e-5)
+            y = gelu(net.dense(f"{layer}.feed_forward.intermediate_dense", x))
+            y = net.dense(f"{layer}.feed_forward.output_dense", y)
+            x = net.layer_norm(f"{layer}.final_layer_norm", x + y, 1e-5)
+        return {"logits": net.dense("lm_head", x)}
+
+    return transcribe
 
 
 MODELS = {model.__name__: model for model in (resnet18, dinov2_small, distilgpt2)}

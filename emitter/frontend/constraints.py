@@ -53,6 +53,15 @@ class Constraints:
                 return sizes
         return None
 
+    def enlarged(self, sizes: Mapping[str, int]) -> Mapping[str, int]:
+        """These sizes or a small multiple, whichever leaves the fewest axes of one element after strided layers."""
+        larger = (self.near({name: size * times for name, size in sizes.items()}) for times in (2, 4))
+
+        def single(each: Mapping[str, int]) -> int:
+            return sum(dims.evaluate(size, each) == 1 for size in self._sizes)
+
+        return min([sizes, *filter(None, larger)], key=single) if single(sizes) else sizes
+
     def _violations(self, sizes: Mapping[str, int]) -> tuple[int, int]:
         return len(self.violated(sizes)), sum(dims.evaluate(size, sizes) < 1 for size in self._sizes)
 

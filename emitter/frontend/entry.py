@@ -45,7 +45,7 @@ class Port:
         return self.dtype == other.dtype and dims.may_equal(self.shape, other.shape)
 
     def described(self) -> Tensor:
-        shape = [str(size) if dims.is_symbolic(size) else size for size in self.shape]
+        shape = [dims.written(size, text) for size, text in zip(self.shape, self.leaf.shape)]
         types = {"dtype": self.dtype.name, "jax_dtype": self.leaf.jax_dtype}
         return Tensor(name=self.name, shape=shape, role=self.role, partners=list(self.partners), **types)
 

@@ -1,21 +1,21 @@
-"""Dimensions: integers, or expressions in the artifact's variables, in JAX's own algebra.
+"""Dimensions: integers, or expressions in the artifact's variables.
 
 `==` on expressions is syntactic: True is reliable, but two that compare unequal may still have the same value.
-JAX is loaded with the first variable, so a program of static shapes converts without it.
 """
 
 import ast
-import importlib
 import itertools
 import math
 import operator
 import re
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache
+from functools import cache, reduce
 from typing import Any, TypeAlias
 
 import numpy as np
+
+from jax2tflite.emitter.ir import inequalities
+from jax2tflite.emitter.ir.expressions import Atom, Expression, atom, split_constant
 
 Dim: TypeAlias = Any
 Shape: TypeAlias = tuple[Dim, ...]
@@ -26,26 +26,20 @@ _ON_ARRAYS = {"floordiv": operator.floordiv, "mod": operator.mod, "max": np.maxi
 _LARGEST_POWER, _MOST_COMPARED = 16, 1 << 20
 
 
-@cache
-def _jax() -> Any:
-    return importlib.import_module("jax")
-
-
-@cache
-def _scope() -> Any:
-    return _jax().export.SymbolicScope()
-
-
 def is_symbolic(size: Dim) -> bool:
-    return type(size) is not int and "jax" in sys.modules and _jax().export.is_symbolic_dim(size)
+    return type(size) is Expression
+
+
+def _normalized(size: Dim) -> Dim:
+    return size if is_symbolic(size) else operator.index(size)
 
 
 def maximum(a: Dim, b: Dim) -> Dim:
-    return max(a, b) if is_static((a, b)) else _jax().core.max_dim(a, b)
+    return max(a, b) if is_static((a, b)) else inequalities.maximum(_normalized(a), _normalized(b))
 
 
 def minimum(a: Dim, b: Dim) -> Dim:
-    return min(a, b) if is_static((a, b)) else _jax().core.min_dim(a, b)
+    return min(a, b) if is_static((a, b)) else inequalities.minimum(_normalized(a), _normalized(b))
 
 
 _ARITHMETIC: Mapping[str, Callable[..., Dim]] = {
@@ -58,15 +52,17 @@ _ARITHMETIC: Mapping[str, Callable[..., Dim]] = {
 
 
 def variable(name: str) -> Dim:
-    return _jax().export.symbolic_shape(name, scope=_scope())[0]
+    return atom(name)
 
 
 def variables(*sizes: Dim | str) -> list[str]:
-    return sorted({name for size in sizes for name in _VARIABLE.findall(str(size))})
+    """The names in some dimensions, or in their text."""
+    found = (size.variables if is_symbolic(size) else _VARIABLE.findall(str(size)) for size in sizes)
+    return sorted(set[str]().union(*found))
 
 
 def is_static(sizes: Iterable[Dim]) -> bool:
-    return "jax" not in sys.modules or not any(is_symbolic(size) for size in sizes if type(size) is not int)
+    return Expression not in map(type, sizes)
 
 
 def declared(shape: Shape) -> tuple[int, ...]:
@@ -80,10 +76,7 @@ def product(sizes: Iterable[Dim]) -> Dim:
 
 def at_most(a: Dim, b: Dim) -> bool:
     """Whether `a <= b` is provable."""
-    try:
-        return bool(a <= b)
-    except _jax().errors.InconclusiveDimensionOperation:
-        return False
+    return bool(a <= b if is_static((a, b)) else inequalities.least(b - a) >= 0)
 
 
 def may_equal(a: Sequence[Dim], b: Sequence[Dim]) -> bool:
@@ -97,30 +90,51 @@ def ceil_div(a: Dim, b: Dim) -> Dim:
 
 def evaluate(size: Dim | str, values: Mapping[str, Any], functions: Mapping[str, Any] = _ARITHMETIC) -> Any:
     """Substitute `values` for the variables. They may be integers, dimensions or, given `functions`, tensors."""
+    done: dict[Atom, Any] = {}
 
-    def visit(node: ast.expr) -> Any:
+    def of_atom(x: Atom) -> Any:
+        if x not in done:
+            done[x] = functions[x.name](*map(visit, x.operands)) if x.operands else values[x.name]
+        return done[x]
+
+    def visit(x: Dim) -> Any:
+        if not is_symbolic(x):
+            return x
+        summands, number = split_constant(x)
+        products = ((reduce(operator.mul, map(of_atom, monomial)), k) for monomial, k in summands)
+        found = reduce(operator.add, (each if k == 1 else each * k for each, k in products))
+        return found + number if number else found
+
+    return visit(_parsed(size) if isinstance(size, str) else size)
+
+
+@cache
+def _parsed(text: str) -> Dim:
+    """A dimension from its text in an artifact."""
+
+    def visit(node: ast.expr) -> Dim:
         match node:
             case ast.Constant(value=int(number)):
                 return number
             case ast.Name(id=name):
-                return values[name[1:]]
+                return variable(name[1:])
             case ast.UnaryOp(op=ast.USub()):
                 return -visit(node.operand)
             case ast.BinOp(op=ast.Pow(), right=ast.Constant(value=int(power))) if power <= _LARGEST_POWER:
                 return product([visit(node.left)] * power)
             case ast.BinOp() if type(node.op) in _OPERATORS:
                 return _OPERATORS[type(node.op)](visit(node.left), visit(node.right))
-            case ast.Call(func=ast.Name(id=name)) if name in functions:
-                return functions[name](*map(visit, node.args))
-        raise ValueError(f"{size!r} is not a dimension")
+            case ast.Call(func=ast.Name(id=name)) if name in _ARITHMETIC:
+                return _ARITHMETIC[name](*map(visit, node.args))
+        raise ValueError(f"{text!r} is not a dimension")
 
-    return size if isinstance(size, int) else visit(_syntax(str(size)))
-
-
-@cache
-def _syntax(text: str) -> ast.expr:
     # The prefix lets a variable be a Python keyword.
-    return ast.parse(_VARIABLE.sub(r"_\g<0>", text).replace("^", "**").strip(), mode="eval").body
+    return visit(ast.parse(_VARIABLE.sub(r"_\g<0>", text).replace("^", "**").strip(), mode="eval").body)
+
+
+def written(size: Dim, text: str) -> int | str:
+    """A size for users to read: `text`, as they know it from JAX, if that says the same."""
+    return size if not is_symbolic(size) else text if _parsed(text) is size else str(size)
 
 
 def estimate(size: Dim) -> int:
@@ -129,11 +143,12 @@ def estimate(size: Dim) -> int:
 
 
 def shifted(size: Dim, least: Mapping[str, int]) -> Dim:
-    """`size` in variables shifted so that 1 stands for their `least` value. JAX's algebra then knows those bounds."""
+    """`size` in variables shifted so that 1 stands for their `least` value. Proofs then use those bounds."""
     names = variables(size) if least and is_symbolic(size) else []
     return evaluate(size, {name: variable(name) + least.get(name, 1) - 1 for name in names}) if names else size
 
 
+@cache
 def provably_equal(a: Dim, b: Dim) -> bool:
     """Whether two expressions are equal at every size, however they are written.
 
@@ -142,32 +157,30 @@ def provably_equal(a: Dim, b: Dim) -> bool:
     """
     if a == b or len(names := variables(a, b)) != 1:
         return bool(a == b)
-    period, offset = _periodicity(_syntax(f"({a}) - ({b})"))
+    period, offset = _periodicity(a - b)
     if (last := 2 * period * (offset + 1)) > _MOST_COMPARED:
         return False
-    sizes = {names[0]: np.arange(1, last + 2)}
+    sizes = {names[0]: np.arange(1, int(last) + 2)}
     return bool(np.all(evaluate(a, sizes, _ON_ARRAYS) == evaluate(b, sizes, _ON_ARRAYS)))
 
 
-def _periodicity(node: ast.expr) -> tuple[int, float]:
+@cache
+def _periodicity(size: Dim) -> tuple[int, float]:
     """The period of an expression, and a bound on how far it and each subexpression stray from a line through 0."""
-    match node:
-        case ast.Constant(value=int(number)):
-            return 1, number
-        case ast.Name():
-            return 1, 0
-        case ast.UnaryOp(operand=x):
-            return _periodicity(x)
-        case ast.BinOp(ast.Constant(value=int(n)) | ast.UnaryOp(operand=ast.Constant(value=int(n))), ast.Mult(), x):
-            period, offset = _periodicity(x)
-            return period, offset * n
-        case ast.Call(ast.Name("floordiv" | "mod"), [x, ast.Constant(value=int(n))]):
-            period, offset = _periodicity(x)
-            return period * n, offset + n
-        case ast.BinOp(x, ast.Add() | ast.Sub(), y) | ast.Call(ast.Name("max" | "min"), [x, y]):
-            (period, offset), (other_period, other_offset) = _periodicity(x), _periodicity(y)
-            return math.lcm(period, other_period), offset + other_offset
-    return 1, math.inf
+    summands, number = split_constant(size)
+    period, offset = 1, float(abs(number))
+    for monomial, k in summands:
+        match monomial:
+            case [Atom(_, [])]:
+                continue
+            case [Atom("floordiv" | "mod", [x, int(n)])] if n > 0:
+                own = _periodicity(x)[0] * n, _periodicity(x)[1] + n
+            case [Atom("max" | "min", [x, y])]:
+                own = math.lcm(_periodicity(x)[0], _periodicity(y)[0]), _periodicity(x)[1] + _periodicity(y)[1]
+            case _:
+                return 1, math.inf
+        period, offset = math.lcm(period, own[0]), offset + abs(k) * own[1]
+    return period, offset
 
 
 def broadcast(*shapes: Shape) -> Shape:

@@ -43,7 +43,8 @@ def planned_sizes(entry: Entry) -> list[Mapping[str, int]]:
         {name: entry.example[name] + step + i % 4 for i, name in enumerate(names)}
         for step in ((1, 2) if is_large or len(names) > 4 else (1, 4, 16))
     )
-    return [_apart(entry.constraints, entry.constraints.near(target) or entry.example) for target in targets]
+    *first, last = (entry.constraints.near(target) or entry.example for target in targets)
+    return [_apart(entry.constraints, sizes) for sizes in (*first, entry.constraints.enlarged(last))]
 
 
 def _apart(constraints: Constraints, sizes: Mapping[str, int]) -> Mapping[str, int]:

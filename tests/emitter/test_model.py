@@ -1,6 +1,7 @@
 """The model as a user meets it: names, types, signatures, weights, metadata and the file itself."""
 
 import collections
+import dataclasses
 import json
 import pickle
 import subprocess
@@ -14,9 +15,11 @@ import pytest
 import safetensors.numpy
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
+from jaxlib.mlir.dialects import stablehlo
 from safetensors.numpy import save_file
 
 from jax2tflite import emitter
+from jax2tflite.emitter import lowering
 from jax2tflite.emitter.lowering.registry import RULES
 from jax2tflite.emitter.tflite import model_file
 from jax2tflite.schemas.limits import Limits
@@ -259,6 +262,33 @@ def test_limits(limits, message, saved):
     )
     with pytest.raises(LimitExceeded, match=message):
         emitter.inspect(path, limits=Limits(**limits))
+
+
+def test_calls_are_counted_before_they_are_inlined(saved, monkeypatch):
+    """Each of 40 functions calls the next twice."""
+    module = ["func.func private @f0(%x: T) -> T { %y = stablehlo.sine %x : T  return %y : T }"]
+    for i in range(1, 41):
+        name = f"private @f{i}" if i < 40 else "public @main"
+        calls = " ".join(f"%{new} = call @f{i - 1}(%{old}) : (T) -> T" for old, new in ("xy", "yz"))
+        module.append(f"func.func {name}(%x: T) -> T {{ {calls} return %z : T }}")
+    code = stablehlo.serialize_portable_artifact_str("\n".join(module).replace("T", "tensor<3xf32>"), "1.0.0")
+    exported = dataclasses.replace(jax.export.export(jax.jit(jnp.sin))(rand(3)), mlir_module_serialized=code)
+    monkeypatch.delitem(RULES, "sine")
+    monkeypatch.setattr(lowering, "why_not", lambda _: pytest.fail("an op was lowered"))
+    with pytest.raises(LimitExceeded, match="over 1000000 ops"):
+        emitter.inspect(saved(exported.serialize()))
+
+
+def test_the_arithmetic_of_a_size_is_imported_once(saved):
+    def divisions(layers):
+        def network(x):
+            for _ in range(layers):
+                x = x + jnp.arange(x.shape[0] // 2 + 1).sum()
+            return x
+
+        return emitter.inspect(saved(export(network, rand(5), shapes=["n"]))).ops["remainder"]
+
+    assert divisions(10) == divisions(1)
 
 
 MISTAKES = {

@@ -13,9 +13,10 @@ from jax2tflite.emitter import lowering
 from jax2tflite.emitter.frontend.artifact import Artifact
 from jax2tflite.emitter.frontend.artifact.names import symbols
 from jax2tflite.emitter.frontend.importer import attributes
+from jax2tflite.emitter.frontend.importer.limits import check_count, check_depth, check_inlined_size
 from jax2tflite.emitter.frontend.importer.sites import Site
 from jax2tflite.emitter.ir import BOOL, I32, Value, b, constant, dims, with_origin
-from jax2tflite.emitter.ir.ops import Unknown
+from jax2tflite.emitter.ir.ops import Sizes, Unknown
 from jax2tflite.emitter.lowering.registry import FUNCTIONS, RULES, Mesh, ResultType, Rule, Unlowerable
 from jax2tflite.schemas import InvalidArtifact, LimitExceeded, Limits, Obstacle
 from jax2tflite.schemas.problem import Refusal
@@ -41,6 +42,7 @@ class Imported:
 def import_artifact(artifact: Artifact, arguments: Sequence[Value], limits: Limits) -> Imported:
     """Lower the artifact on these arguments. An op that does not convert is noted, and the walk goes on."""
     importer = _Importer(artifact, limits)
+    check_inlined_size(importer.functions, limits)
     main = importer.functions["main"].regions[0].blocks[0]
     given = [constant(artifact.platforms.index(artifact.platform), I32)] if len(artifact.platforms) > 1 else []
     tokens = len(main.arguments) - len(given) - len(artifact.kept)
@@ -103,6 +105,7 @@ class _Importer:
         self.functions = symbols(artifact.module, "func.func")
         self.meshes = {name: op.attributes["mesh"] for name, op in symbols(artifact.module, "sdy.mesh").items()}
         self.first_calls: dict[str, Site] = {}
+        self.size_calls: dict[tuple[Any, ...], list[Value]] = {}
         self.visits = 0
         self.result_type = functools.cache(attributes.result_type)
 
@@ -112,13 +115,11 @@ class _Importer:
             raise InvalidArtifact("The artifact is corrupted: its module and its arguments disagree. Export it again.")
 
     def run(self, block: Any, arguments: Sequence[Value], scope: Scope, place: _Place) -> list[Value]:
-        if place.depth > self.limits.nesting:
-            raise LimitExceeded(f"Calls and regions nest deeper than the limit of {self.limits.nesting}. Flatten them.")
+        check_depth(place.depth, self.limits)
         scope.update(zip(block.arguments, arguments))
         *steps, last = (view.operation for view in block.operations)
         self.visits += len(steps) * (self.artifact.devices if place.is_per_device else 1)
-        if self.visits > self.limits.ops:
-            raise LimitExceeded(f"The program has over {self.limits.ops} ops, the limit. Roll repeats into `lax.scan`.")
+        check_count(self.visits, self.limits)  # a region may be built many times
         for position, op in enumerate(steps):
             site = Site(_name(op), (*place.path, position), op.location, place.call, place.first_call)
             with with_origin(site):
@@ -188,6 +189,16 @@ class _Importer:
         return results
 
     def _call(self, name: str, site: Site, operands: Sequence[Value], place: _Place) -> list[Value]:
+        """JAX computes a size anew wherever it needs one, so a deep model repeats such calls thousands of times."""
+        is_on_sizes = any(isinstance(x, Sizes) for x in operands) and all(map(_is_size, operands))
+        if is_on_sizes and (key := (name, *operands)) in self.size_calls:
+            return self.size_calls[key]
+        results = self._inlined(name, site, operands, place)
+        if is_on_sizes and all(map(_is_size, results)):
+            self.size_calls[key] = results
+        return results
+
+    def _inlined(self, name: str, site: Site, operands: Sequence[Value], place: _Place) -> list[Value]:
         first_call = self.first_calls.setdefault(name, site)
         inside = place._replace(path=site.index, call=site, first_call=first_call, depth=place.depth + 1)
         block = self.functions[name].regions[0].blocks[0]
@@ -235,6 +246,10 @@ def _message(op: Any, sizes: Sequence[Value]) -> str:
     text = op.attributes["error_message"].value.split(" Using the following")[0]
     values: Mapping[str, Any] = {str(i): x.known for i, x in enumerate(sizes)}
     return re.sub(r"\{(\d+)\}", lambda match: str(values.get(match[1])), text)
+
+
+def _is_size(x: Value) -> bool:
+    return not x.rank and x.known is not None
 
 
 def _fits(x: Value, wanted: ResultType) -> bool:

@@ -24,6 +24,7 @@ class Flattened:
     def __init__(self, artifact: Artifact, module: ir.Module, known: Container[str], entered: Entered) -> None:
         self.module, self._known, self._entered = ir.Module.create(), known, entered
         self._end, self._devices = ir.InsertionPoint(self.module.body), artifact.devices
+        self._is_symbolic = bool(artifact.variables)
         self._meshes = {name: op.attributes["mesh"] for name, op in symbols(module, "sdy.mesh").items()}
         self._functions = {name: op.operation.clone(self._end) for name, op in symbols(module, "func.func").items()}
         self.values: dict[Place, Any] = {}
@@ -108,7 +109,9 @@ class Flattened:
             function.attributes["sym_visibility"] = ir.StringAttr.get("private")
         self.main.attributes["sym_name"] = ir.StringAttr.get("main")
         mlir.update_type(self.main)
-        passmanager.PassManager.parse("builtin.module(symbol-dce,strip-debuginfo)").run(self.module.operation)
+        # JAX repeats the arithmetic of symbolic sizes, which each compilation would have to evaluate.
+        passes = "symbol-dce,strip-debuginfo" + ",cse" * self._is_symbolic
+        passmanager.PassManager.parse(f"builtin.module({passes})").run(self.module.operation)
         return mlir.to_bytecode(self.module)
 
 

@@ -139,8 +139,9 @@ def joined(x: Any) -> Any:
 def gathered(block: Any, observe: Callable[[Any], Words]) -> Words:
     """The words that `observe` builds for each op, as values at the end of the block."""
     words: Words = {}
-    for op in [view.operation for view in block.operations][:-1]:
-        with ir.InsertionPoint(mlir.terminator(block)):
+    *ops, end = (view.operation for view in block.operations)
+    for op in ops:
+        with ir.InsertionPoint(end):
             found = [observe(op)]
             if op.name in CONTROL:
                 found.append((_out_of_loop if op.name == "stablehlo.while" else _out_of_branch)(op, observe))

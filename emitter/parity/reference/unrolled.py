@@ -20,12 +20,14 @@ _INDEXING = {
 """Each with its operands that are offsets."""
 _STEPS = 24
 """Up to this many are left alone. The time to fuse updates of one array grows with the square of their number."""
+_RESULTS = 256
+"""Fused, each result is a kernel with its own constants, which takes XLA tens of milliseconds and a megabyte."""
 
 
 def share_kernels(main: Any) -> bool:
-    """Whether the function has such a loop."""
+    """Whether the function has such a loop, which may also show as a great many results."""
     slices = _stepping_slices(main)
-    if not slices and _longest_chain(main) <= _STEPS:
+    if not slices and _longest_chain(main) <= _STEPS and len(mlir.terminator(mlir.body(main)).operands) <= _RESULTS:
         return False
     for op in slices:
         with ir.InsertionPoint(op):

@@ -130,6 +130,23 @@ def test_the_steps_of_an_unrolled_loop_share_their_kernels(bench, monkeypatch):
     assert len(set(re.findall(r"slice=\{.*?\}", made[0].hlo_modules()[0].to_string()))) < 5
 
 
+@pytest.mark.slow
+def test_a_great_many_outputs_share_their_kernels(cold_bench, monkeypatch):
+    compiled, made, x = xla.compiled, [], rand(8)
+    monkeypatch.setattr(xla, "compiled", lambda *given: made.append(x := compiled(*given)) or x)
+    runnable = runnable_of(cold_bench.export(lambda x: [jnp.tanh(x * i) for i in range(2, 302)], x).artifact)
+    np.testing.assert_allclose(runnable.compile([x.shape], quickly=True)([x], 9, 0).results[7], np.tanh(x * 9), 1e-5)
+    assert "multiply_tanh_fusion" not in made[0].hlo_modules()[0].to_string()
+
+
+def test_some_sample_has_several_frames_after_strided_layers(bench):
+    def frames(x):
+        return lax.reduce_window(x, -jnp.inf, lax.max, [400], [320], "VALID")
+
+    report = bench.export(frames, rand(400), shapes=["n"], constraints=["n >= 400"]).convert()
+    assert max(check.outputs[0].shape[0] for check in report.checks) > 1
+
+
 def test_large_constants_stay_out_of_what_xla_compiles(cold_bench):
     def function(x):
         return lax.fori_loop(0, 3, lambda _, h: jax.jit(lambda h: jnp.tanh(h @ LARGE))(h), x)

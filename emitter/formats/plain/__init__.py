@@ -17,7 +17,7 @@ from jax2tflite.schemas import Report
 
 
 class PlainFormat(Format):
-    adapt = staticmethod(for_tensorflow.adapt)
+    rewrite = staticmethod(for_tensorflow.adapt)
     """Rewrites an optimized program in the ops that the format's runtimes have, or raises `Unsupported`."""
 
     @abstractmethod
@@ -28,7 +28,7 @@ class PlainFormat(Format):
         return list(program.outputs)
 
     def write(self, programs: list[Program], report: Report, output: Path, source: Provenance) -> Path:
-        self.output, programs = output, [self.adapt(program) for program in programs]
+        self.output, programs = output, [self.rewrite(program) for program in programs]
         self.save(programs)
         for entry, program in zip(self.entries, programs):
             report.signatures.append(signatures.of_plain_tensorflow(entry, program, self.output_names(program)))

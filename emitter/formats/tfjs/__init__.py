@@ -34,7 +34,7 @@ _WITHOUT_NODE = (
 
 
 class TfJs(PlainFormat):
-    adapt = staticmethod(rewrites.adapt)
+    rewrite = staticmethod(rewrites.adapt)
 
     def save(self, programs: list[Program]) -> None:
         frozen, program = freeze(programs, "tfjs"), programs[0]

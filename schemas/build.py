@@ -9,7 +9,7 @@ from jax2tflite.schemas.release import BudgetCheck, ModelComparison, ModelFacts
 class VariantResult(BaseModel):
     name: str
     file: str
-    """The model's path, relative to the project file if it can be."""
+    """The model's path."""
     problem: Problem | None = None
     is_unchanged: bool = False
     """Whether this run skipped it. The figures are then those of the run that made it."""

@@ -16,8 +16,11 @@ Statics = Mapping[int | str, Any]
 
 def statics_of(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Statics:
     declared = _declared(function)
-    given: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}
-    return {place: x for place, x in given.items() if place in declared or _is_not_data(x)}
+    return {place: x for place, x in by_place(args, kwargs) if place in declared or _is_not_data(x)}
+
+
+def by_place(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tuple[int | str, Any]]:
+    return [*enumerate(args), *kwargs.items()]
 
 
 def split(args: Sequence[Any], kwargs: Mapping[str, Any], statics: Statics) -> tuple[tuple[Any, ...], dict[str, Any]]:

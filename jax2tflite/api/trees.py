@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from jax2tflite.api.statics import Statics, split
+from jax2tflite.api.statics import Statics, by_place, split
 
 OWN_WEIGHTS = "jax2tflite_weights"
 """The keyword argument through which a module is given its own weights. Callers never see it."""
@@ -40,8 +40,8 @@ class Trees:
     ) -> tuple[Sequence[Any], Mapping[str, Any]]:
         """A call may repeat the static arguments or leave them out, but the model cannot follow another value."""
         count = len(self.positional) + sum(isinstance(place, int) for place in self.statics)
-        given: dict[int | str, Any] = {**dict(enumerate(args) if len(args) == count else ()), **kwargs}
-        repeated = {place: x for place, x in given.items() if place in self.statics}
+        given = by_place(args if len(args) == count else (), kwargs)
+        repeated = {place: x for place, x in given if place in self.statics}
         for place, x in repeated.items():
             if np.any(x != self.statics[place]):
                 raise ValueError(

@@ -60,6 +60,7 @@ class Project:
         top = self._settings((), project)
         for name, model in project.models.items():
             shared = top | self._settings(key := ("models", name), model)
+            tables: dict[str, tuple[Key, Table]]
             tables = {f"{name}/{x}": ((*key, "variants", x), table) for x, table in model.variants.items()}
             for label, (place, table) in (tables or {name: (key, Table())}).items():
                 variant = self._variant(label, place, shared | self._settings(place, table))
@@ -105,9 +106,9 @@ class Project:
                 self._unused[keys[name]] = f"It has no effect without {need}, which no variant has."
                 del given[name]
         self._used.update(keys[name] for name in given)
-        for name, message in Options.mistakes(given):
-            named = [x for x in re.findall(r"\w+", message) if x in given]
-            self._mistakes.append((keys[name] if name else keys[named[0]] if named else place, message))
+        for option, message in Options.mistakes(given):
+            named = [option] if option else [x for x in re.findall(r"\w+", message) if x in given]
+            self._mistakes.append((keys[named[0]] if named else place, message))
         return given
 
     def _line_of(self, key: Key) -> int:

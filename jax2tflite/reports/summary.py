@@ -94,7 +94,7 @@ def _escaped(prose: str, *, keeps_code: bool = True) -> str:
 
     def escape(found: re.Match[str]) -> str:
         if found[0] == "@":
-            return "@&#8203;"
+            return "@&#8203;"  # GitHub notifies a user even if the sign is escaped.
         return found[0] if found[0][1:] else f"\\{found[0]}"
 
     code = r"(?<!`)`[^`]+`(?!`)|" if keeps_code else ""

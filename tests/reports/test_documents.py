@@ -184,7 +184,7 @@ def test_the_command_line_writes_every_form_though_parity_fails(tmp_path, scaler
         *["convert", "a", "-o", "m", "--samples", "s", "--report-html", "r.html", "--junit-xml", "r.xml"], cwd=tmp_path
     )
     assert result.returncode == 1
-    assert result.stderr.startswith("  FAIL  y  float32[2, 3]  error ")
+    assert "s  check\n  FAIL  y  float32[2, 3]  error " in result.stderr
     assert "Parity fails" in (tmp_path / "r.html").read_text()
     failed = [x.get("name") for x in ElementTree.parse(tmp_path / "r.xml").iterfind(".//testcase[failure]")]
     assert failed[0] == "verdict"

@@ -77,7 +77,7 @@ def test_a_small_first_layer_and_a_small_head_get_more_bits_unless_a_recipe_says
 
 
 def test_what_auto_and_recipes_refuse():
-    with pytest.raises(InvalidSamples, match="has only one"):
+    with pytest.raises(InvalidSamples, match=r"has only one\. A sample is one call"):
         subject().convert(subject().samples[:1] * 3, quantize="auto")
     with pytest.raises(InvalidOption, match=r"`quantize_recipe` names 'head#3'.*head/dot_general#2"):
         subject().convert(quantize="int8_weights", quantize_recipe='{"head#3": "int8"}')

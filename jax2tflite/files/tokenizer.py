@@ -2,15 +2,19 @@
 
 import json
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import jinja2
 import tokenizers
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from jax2tflite.files.chat_templates import JINJA, Message, conversation
 from jax2tflite.schemas import InvalidTokenizer
 
+MARK = "7310958264"
+"""Stands for an answer, to show where a template puts it. Filters such as `upper` and `trim` leave it as it is."""
+_SPECIAL = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _LENGTHS = ("max_position_embeddings", "n_positions", "model_max_length")
 _UNLIMITED = 1 << 24
 _PLAIN_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
@@ -28,12 +32,13 @@ class Tokenizer:
         self._tokenizer.no_padding()
         self._settings = self._json("special_tokens_map.json") | self._json("tokenizer_config.json")
         self._configs = [self._json("generation_config.json"), self._json("config.json")]
-        self.special = {name: text for name in ("bos_token", "eos_token") if (text := self._special_token(name))}
+        self.special = {name: text for name in _SPECIAL if (text := self._special_token(name))}
         self._template = self._chat_template()
         self.template = self._template or _PLAIN_TEMPLATE
         self.size = 1 + max(self._tokenizer.get_vocab().values(), default=0)
         self.start = self._start()
         """The token that begins every sequence, if there is one."""
+        self.start_text = "" if self.start is None else self.text_of(self.start)
 
     @property
     def json(self) -> str:
@@ -53,11 +58,15 @@ class Tokenizer:
     def decode(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens))
 
+    def text_of(self, token: int) -> str:
+        return str(self._tokenizer.decode([token], skip_special_tokens=False))
+
     @property
     def stops(self) -> list[int]:
         found = [self._tokenizer.token_to_id(self.special.get("eos_token", ""))]
         for given in (config.get("eos_token_id") for config in self._configs):
             found += given if isinstance(given, list) else [given]
+        found.append(self._end_of_turn())
         if not (stops := [x for x in dict.fromkeys(found) if type(x) is int and 0 <= x < self.size]):
             raise InvalidTokenizer(
                 "Nothing says which token ends an answer. Add tokenizer_config.json with its `eos_token`, or "
@@ -72,33 +81,38 @@ class Tokenizer:
 
     def prompt(self, question: str) -> list[int]:
         """The tokens of a chat with one question, as Hugging Face would make them."""
-        tokens = self.encode(self._rendered(question))
-        return tokens if tokens[:1] == [self.start] else self.begun(tokens)
+        return self.begun(self.encode(self.render(conversation(question)).removeprefix(self.start_text)))
 
-    def _rendered(self, question: str) -> str:
-        def raise_exception(message: str) -> NoReturn:
-            raise jinja2.TemplateError(message)
-
-        jinja = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        given = {"messages": [{"role": "user", "content": question}], "raise_exception": raise_exception}
+    def render(self, messages: list[Message], template: jinja2.Template | None = None) -> str:
+        """The text that asks for the next answer, by the chat template or by the one given."""
         try:
-            template = jinja.from_string(self.template)
-            return template.render(**given, **self.special, add_generation_prompt=True)
+            return (template or self._compiled).render(messages=messages, add_generation_prompt=True, **self.special)
         except Exception as error:  # a template is a program
+            what = "a conversation" if messages[1:] else "one message of a user"
             raise InvalidTokenizer(
-                f"The chat template fails on one message of a user: {error}. Put one that works in chat_template.jinja."
+                f"The chat template fails on {what}: {error}. Put one that works in chat_template.jinja."
             ) from None
+
+    @cached_property
+    def _compiled(self) -> jinja2.Template:
+        return JINJA.from_string(self.template)
 
     def _start(self) -> int | None:
         """A chat model has one if its template writes `bos_token`, and any other if its tokenizer adds it."""
         text = self.special.get("bos_token", "")
         if self._template is not None:
-            is_written = text and "bos_token" in self._template and self._rendered("a").startswith(text)
+            is_written = text and "bos_token" in self._template and self.render(conversation("a")).startswith(text)
             return self._tokenizer.token_to_id(text) if is_written else None
         first = self._tokenizer.encode("a").ids[:1]
         return int(first[0]) if first != self.encode("a")[:1] else None
+
+    def _end_of_turn(self) -> int | None:
+        """The special token with which the template closes an answer. Not every model's files list it as a stop."""
+        if not self.chats:
+            return None
+        after = self.render(conversation("a", MARK, "b")).partition(MARK)[2]
+        added = self._tokenizer.get_added_tokens_decoder()
+        return next((x for x in self.encode(after.lstrip())[:1] if x in added and added[x].special), None)
 
     def _chat_template(self) -> str | None:
         if "chat_template.jinja" in self._files:

@@ -1,8 +1,8 @@
 """A chat model that LiteRT-LM runs, made from one step function.
 
 `contract` finds the function's parts, `entries` derives the runtime's signatures, and `storage` lays out their cache.
-`bundle` packs the model with its tokenizer. The quantizer is calibrated on `text`, and `check` compares the model
-with the `reference` on that text.
+`bundle` packs the model with its tokenizer and its translated chat `template`. The quantizer is calibrated on `text`,
+and `check` compares the model with the `reference` on that text, and then holds a `conversation`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -14,6 +14,7 @@ from jax2tflite.emitter import compiler, quantize
 from jax2tflite.emitter.formats import Format
 from jax2tflite.emitter.formats.litertlm import bundle, contract, entries as derived, storage
 from jax2tflite.emitter.formats.litertlm.check import Examiner, with_a_budget
+from jax2tflite.emitter.formats.litertlm.template import Template
 from jax2tflite.emitter.formats.litertlm.text import Text
 from jax2tflite.emitter.formats.tflite import TfLite
 from jax2tflite.emitter.frontend.entry import Entry
@@ -37,6 +38,7 @@ class Chat(TfLite):
         for entry in entries:
             divergence.check(entry, [], self.limits.run_seconds)
         self.tokenizer, self.steps = Tokenizer(tokenizer), contract.steps_of(entries, self.limits)
+        self.template = Template.of(self.tokenizer)
         self.facts = _facts(self.steps, self.tokenizer)
         self.text = Text(samples, self.tokenizer, self.facts.most_tokens)
         self.entries = derived.served(self.steps, options, self.limits)
@@ -54,11 +56,11 @@ class Chat(TfLite):
         safe = list(map(storage.safe_in_place, programs))
         copied = [entry.name for entry, before, after in zip(self.entries, programs, safe) if after is not before]
         report.language = self.facts
-        report.notes += _advice(self.entries, copied, self.facts, self.tokenizer)
+        report.notes += _advice(self.entries, copied, self.facts, self.tokenizer) + self.template.notes
         self.build(self.entries + self.extra, safe, report, source)
         path, self.packed = self.save(report, self.scratch / "model.tflite"), self.scratch / "model.litertlm"
         del self.model  # frees the weights before the check
-        bundle.write(path, self.tokenizer, self.facts.most_tokens, self.packed)
+        bundle.write(path, self.template, self.facts.most_tokens, self.packed)
         report.model = self.stored.facts.model_copy(update={"size": self.packed.stat().st_size})
         return self.packed  # LiteRT-LM loads only a file with this suffix
 
@@ -73,7 +75,7 @@ class Chat(TfLite):
     def check(self, report: Report) -> None:
         options = self.parity.options if self.is_dynamic else self.options
         examiner = Examiner(
-            self.steps, self.entries, self.tokenizer, self.text, options, self.limits, report, self.facts
+            self.steps, self.entries, self.template, self.text, options, self.limits, report, self.facts
         )
         examiner.check(self.stored.path, self.packed)
 

@@ -1,7 +1,6 @@
 """The .litertlm file: the model, its tokenizer, and what the runtime must know to chat with it."""
 
 import hashlib
-import json
 import re
 import uuid
 from pathlib import Path
@@ -10,31 +9,17 @@ import litert_lm_builder as builder
 from litert_lm_builder.litertlm_core import BLOCK_SIZE
 from litert_lm_builder.runtime.proto.llm_metadata_pb2 import LlmMetadata
 
-from jax2tflite.files.tokenizer import Tokenizer
+from jax2tflite.emitter.formats.litertlm.template import Template
 
 _UUID = re.compile(rb"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _TIME = re.compile(rb"\d{4}-\d\d-\d\dT[\d:.]+")
 _EPOCH = b"1970-01-01T00:00:00.000000"
 
 
-_TEXT_OF_PARTS = """\
-{%- set plain = namespace(messages=[]) -%}
-{%- for message in messages -%}
-{%- if message.content is string or not message.content -%}
-{%- set plain.messages = plain.messages + [message] -%}
-{%- else -%}
-{%- set text = message.content | selectattr("text") | map(attribute="text") | join -%}
-{%- set plain.messages = plain.messages + [dict(message, content=text)] -%}
-{%- endif -%}
-{%- endfor -%}
-{%- set messages = plain.messages -%}
-"""
-"""LiteRT-LM gives a message's content as a list of parts, and Hugging Face's templates expect text."""
-
-
-def write(model: Path, tokenizer: Tokenizer, most_tokens: int, output: Path) -> None:
+def write(model: Path, template: Template, most_tokens: int, output: Path) -> None:
     """Leaves the other sections' files beside `model`."""
-    metadata = LlmMetadata(max_num_tokens=most_tokens, jinja_prompt_template=_runtime_template(tokenizer))
+    tokenizer = template.tokenizer
+    metadata = LlmMetadata(max_num_tokens=most_tokens, jinja_prompt_template=template.source)
     metadata.llm_model_type.generic_model.SetInParent()
     if tokenizer.start is not None:
         metadata.start_token.token_ids.ids.append(tokenizer.start)
@@ -50,13 +35,6 @@ def write(model: Path, tokenizer: Tokenizer, most_tokens: int, output: Path) -> 
     with output.open("wb") as file:
         bundle.build(file)
     _make_reproducible(output)
-
-
-def _runtime_template(tokenizer: Tokenizer) -> str:
-    """The runtime puts the start token first by itself, so the template must not."""
-    special = tokenizer.special | ({} if tokenizer.start is None else {"bos_token": ""})
-    names = "".join(f"{{%- set {name} = {json.dumps(x, ensure_ascii=False)} -%}}" for name, x in special.items())
-    return f"{names}{_TEXT_OF_PARTS}{{{{- '' }}}}{tokenizer.template}"
 
 
 def _make_reproducible(path: Path) -> None:

@@ -9,9 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
+from jax2tflite.emitter.formats.litertlm import conversation
 from jax2tflite.emitter.formats.litertlm.contract import Steps
 from jax2tflite.emitter.formats.litertlm.entries import DECODE
 from jax2tflite.emitter.formats.litertlm.reference import Reader
+from jax2tflite.emitter.formats.litertlm.template import Template
 from jax2tflite.emitter.formats.litertlm.text import Passage, Text
 from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.ir import Array, dims
@@ -20,7 +22,6 @@ from jax2tflite.emitter.parity.comparison import Closeness
 from jax2tflite.emitter.parity.fidelity import EXACT, Fidelity, divergence, log_softmax, shortfall
 from jax2tflite.emitter.parity.reference import NotRunnable
 from jax2tflite.emitter.runtimes import RunFailed, RuntimeMissing, Worker
-from jax2tflite.files.tokenizer import Tokenizer
 from jax2tflite.schemas import Check, Comparison, Culprit, Language, Limits, Options, Report
 
 DEFAULT_KL = {"float16": 0.01, "int8_weights": 0.05, "int4_weights": 0.3, "auto": 0.05}
@@ -36,7 +37,7 @@ class Examiner:
     steps: Steps
     entries: Sequence[Entry]
     """The model's signatures, `decode` first."""
-    tokenizer: Tokenizer
+    template: Template
     text: Text
     options: Options
     limits: Limits
@@ -69,7 +70,7 @@ class Examiner:
 
     def _in_jax(self) -> Array:
         """The logits that predict each passage's rest."""
-        tokenizer, passages = self.tokenizer, self.text.passages
+        tokenizer, passages = self.template.tokenizer, self.text.passages
         prompt = tokenizer.prompt(question := _QUESTION if tokenizer.chats else _OPENING)
         rows = max(len(prompt) + _ANSWER_TOKENS, *(len(x.tokens) for x in passages))
         reader = Reader(self.steps, min(rows, self.facts.most_tokens), self.limits.run_seconds)
@@ -115,15 +116,17 @@ class Examiner:
             if not error <= allowed:
                 check.status = "fail"
                 check.detail = f"a token's log-probability is {error:.3g} from JAX's, where {allowed:.3g} is allowed"
-            if question := self.facts.question:
-                _, answer = worker.exchange([], model=str(bundle), question=question, most=_ANSWER_TOKENS)
-                self.facts.answers[_ENGINE] = answer["answer"]
-                if answer["prompt_tokens"] != (count := len(self.tokenizer.prompt(question))):
-                    check.status = "fail"
-                    check.detail = (
-                        f"the chat template makes {answer['prompt_tokens']} tokens of a question, and {count} in "
-                        "Jinja. Put a simpler one in chat_template.jinja"
-                    )
+            elif detail := conversation.fault(worker, bundle, self.template, self.facts.most_tokens):
+                check.status, check.detail = "fail", detail
+            elif question := self.facts.question:
+                request = {
+                    "history": [],
+                    "questions": [question],
+                    "most": _ANSWER_TOKENS,
+                    "room": self.facts.most_tokens,
+                }
+                _, answer = worker.exchange([], model=str(bundle), context=conversation.CONTEXT, **request)
+                self.facts.answers[_ENGINE] = answer["turns"][0].get("answer", "")
 
     @contextlib.contextmanager
     def _trying(self, name: str, package: str, description: str) -> Iterator[tuple[Worker, Check]]:

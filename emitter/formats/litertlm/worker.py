@@ -6,6 +6,7 @@ With `ai_edge_litert` it calls the signatures as LiteRT-LM would, and so can giv
 
 import importlib
 import importlib.metadata
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -58,14 +59,24 @@ class _Engine:
 
     def run(self, _: list[Any], request: dict[str, Any]) -> tuple[list[Any], Any]:
         greedy = self.api.SamplerConfig(top_k=1)
-        if "question" in request:
-            with self.engine.create_conversation(max_output_tokens=request["most"], sampler_config=greedy) as talk:
-                parts = talk.send_message(request["question"]).get("content", [])
-                counted = talk.get_benchmark_info().last_prefill_token_count
-            return [], {"answer": "".join(part.get("text", "") for part in parts), "prompt_tokens": counted}
+        if "questions" in request:
+            given = {"messages": request["history"], "extra_context": request["context"], "sampler_config": greedy}
+            with self.engine.create_conversation(max_output_tokens=request["most"], **given) as talk:
+                return [], {"turns": list(self._turns(talk, request["questions"], request["room"]))}
         with self.engine.create_session(apply_prompt_template=False, sampler_config=greedy) as session:
             session.run_prefill(request["opening"])
             return [], {"scores": session.run_text_scoring([request["rest"]]).token_scores[0]}
+
+    def _turns(self, talk: Any, questions: list[str], room: int) -> Iterator[dict[str, Any]]:
+        """What each question is rendered as. It is sent too, unless the conversation would exceed `room` tokens."""
+        for question in questions:
+            text = talk.render_message_to_string(question)  # empty if the template fails
+            turn = {"text": text, "tokens": self.engine.tokenize(text) if text else []}
+            if not text or talk.token_count + len(turn["tokens"]) > room:
+                yield turn
+                return
+            answer = "".join(part.get("text", "") for part in talk.send_message(question).get("content", []))
+            yield turn | {"answer": answer, "read": talk.get_benchmark_info().last_prefill_token_count}
 
 
 def start(package: str) -> str:

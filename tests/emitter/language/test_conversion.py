@@ -44,7 +44,7 @@ def tokenizer_in(folder):
             (*inputs(1), ROWS, spec((1, 3, 3), np.float32)),
             "a row for each",
         ),
-        (counting, (*inputs(1), spec((1, sizes(())[1], 4), np.float32)), "dims=c=1024"),
+        (counting, (*inputs(1), spec((1, sizes(())[1], 4), np.float32)), "`c=1024`"),
         (counting, (*inputs((both := sizes(["c >= t + 4"]))[0]), spec((1, both[1], 4), np.float32)), "as it grows"),
     ],
 )

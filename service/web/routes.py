@@ -19,7 +19,7 @@ from jax2tflite.schemas.inspection import Inspection
 from jax2tflite.schemas.job import Job
 from jax2tflite.schemas.release import ModelComparison
 from jax2tflite.schemas.report import Report
-from jax2tflite.schemas.task import COMPARISON, INSPECTION, REPORT
+from jax2tflite.schemas.task import COMPARISON, INSPECTION, REPORT, Kind
 from jax2tflite.service.http import problems, upload
 from jax2tflite.service.http.context import Context, Service, authorize
 from jax2tflite.service.web import classify, controls
@@ -31,7 +31,7 @@ router = APIRouter(default_response_class=HTMLResponse)
 
 _GUARDED: dict[str, Any] = {"dependencies": [Depends(authorize)]}
 _REFUSALS = (problem.Unauthorized, problem.Unavailable, problem.NotFound, problem.NotReady, problem.NoResult)
-_STAGES = {
+_STAGES: dict[Kind, tuple[str, ...]] = {
     "convert": ("read", "import", "optimize", "emit", "quantize", "check", "gate"),
     "verify": ("read", "import", "check", "gate"),
     "compare": ("compare",),

@@ -25,7 +25,7 @@ def _misfit(arrays: Shapes, inputs: Sequence[Tensor], has_weights: bool) -> str:
         return ""
     keys = {x.name: x for x in inputs} | ({} if has_weights else {f"arr_{i}": x for i, x in enumerate(inputs)})
     given = {key: keys.get(key) or keys.get(RENAMED_INPUTS.get(key, key)) for key in arrays}
-    if spare := [key for key, x in given.items() if not (x or re.fullmatch(r"arr_\d+|expected_.*", key))]:
+    if spare := [key for key, x in given.items() if not (x or re.fullmatch(r"arr_\d+|expected_.*|labels.*", key))]:
         return f"There is no input for {listed(spare, most=5)}. The inputs are {listed([x.name for x in inputs])}."
     if not has_weights and (missing := [x.name for x in inputs if x not in given.values()]):
         return f"It lacks {listed(missing, most=5)}. If those are weights, add their checkpoint."

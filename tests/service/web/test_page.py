@@ -208,8 +208,8 @@ def files_in_the_report(page):
 @pytest.mark.parametrize("shape", [(), (3,), (1, 3), (2, 3), (4, 3), (2, 4), (5, 2, 3), (5, 1, 3), (2, 2, 2, 3)])
 def test_the_page_rejects_no_samples_that_a_conversion_takes(shape, tmp_path):
     (tmp_path / "f").write_bytes(export(lambda x: x + 1, X[:1]))
-    (tmp_path / "s").write_bytes(npz(x=np.ones(shape)))
-    if samples.misfit({"x": shape}, [emitter.inspect(tmp_path / "f").inputs], has_weights=False):
+    (tmp_path / "s").write_bytes(npz(x=np.ones(shape), labels=np.ones(shape[:-1], int)))
+    if samples.misfit({"x": shape, "labels": shape[:-1]}, [emitter.inspect(tmp_path / "f").inputs], has_weights=False):
         with pytest.raises(InvalidSamples):
             emitter.convert(tmp_path / "f", tmp_path / "m", Options(backend="direct"), samples=[tmp_path / "s"])
     else:

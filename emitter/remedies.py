@@ -21,7 +21,8 @@ def add_remedies(report: Report, options: Options, convert: Callable[[Options], 
     if not (found and culprit and culprit.cause == "quantization") or report.language:
         return
     affordable = int(seconds // max(sum(report.seconds.values()), 1e-3))
-    for changes, changed in itertools.islice(_candidates(options, found.losses), min(affordable, _MOST_TRIED)):
+    losses = found.losses if culprit.op else []  # or no layer is to blame
+    for changes, changed in itertools.islice(_candidates(options, losses), min(affordable, _MOST_TRIED)):
         try:
             other = convert(changed)
         except Refusal:

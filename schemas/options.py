@@ -215,7 +215,8 @@ class Options(BaseModel):
         needs = {
             "quantize_io": (self.is_calibrated, "quantize=int8 or quantize=int16x8"),
             **dict.fromkeys(("quantize_skip", "quantize_recipe"), (is_quantized, "`quantize`")),
-            **dict.fromkeys(("min_snr", "min_top1", "max_kl", "max_accuracy_drop"), (is_quantized, "`quantize`")),
+            **dict.fromkeys(("min_snr", "min_top1", "max_kl"), (is_quantized, "`quantize`")),
+            "max_accuracy_drop": (is_quantized and not self.is_chat_model, "`quantize`, and samples with labels"),
             **dict.fromkeys(("rtol", "atol"), (not is_quantized, "quantize=none; `min_snr` takes its place")),
         }
         for kind, declarations in _DECLARED.items():

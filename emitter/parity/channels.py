@@ -20,8 +20,8 @@ _MOST_SINGLES, _FEWEST_VALUES = 256, 8
 """Channels are judged one by one on an axis up to this long, if there are this many values of each."""
 _ALLOWANCE = 10
 """In dB, how far one channel may fall below `min_snr`. Some channel of a right model is always below the average."""
-_FEWEST_SAMPLES = 4
-"""With fewer, a quiet row or frame could not be told from a channel, so only the last axis is judged."""
+_FEWEST_SAMPLES, _WIDE_GAP = 4, 30
+"""With fewer samples, a quiet row looks like a channel. Only groups this far apart then count, but on the last axis."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,10 +43,9 @@ class Channels:
         """`units` is from `units_of`, and `wants` are JAX's results."""
         wants = [x for x in wants if x.size]
         is_probability = bool((units == OPAQUE).all()) and all(0 <= x.min() <= x.max() <= 1 for x in wants)
-        axes = range(len(port.shape))[0 if len(wants) >= _FEWEST_SAMPLES else -1 :]
-        axes_judged = [axis for axis in axes if not dims.is_symbolic(port.shape[axis]) and port.shape[axis] > 1]
+        axes = [axis for axis, size in enumerate(port.shape) if not dims.is_symbolic(size) and size > 1]
         has_channels = wants and units.size and not is_probability
-        self._groups = [x for axis in axes_judged if has_channels for x in _groups(axis, units, wants)]
+        self._groups = [x for axis in axes if has_channels for x in _groups(axis, units, wants)]
 
     def energies(self, got: Array, want: Array) -> Array:
         """Of one sample: a row with the mean square of each group's errors, and a row with that of JAX's values."""
@@ -90,20 +89,20 @@ def _mean_squares(x: Array, axis: int) -> Array:
 
 
 def _groups(axis: int, units: Array, wants: Sequence[Array]) -> Iterator[_Group]:
-    count = 0
-    squares, filled, lows, highs = 0.0, 0, np.inf, -np.inf
+    squares, filled, count = np.zeros(units.shape[axis]), np.zeros(units.shape[axis]), 0
+    lows, highs = squares + np.inf, squares - np.inf
     for want in wants:
         rows = _rows(np.where(ordinary(want), want, 0), axis)
         squares, filled = squares + np.square(rows).sum(0, np.float64), filled + np.count_nonzero(rows, 0)
         lows, highs, count = np.minimum(lows, rows.min(0)), np.maximum(highs, rows.max(0)), count + len(rows)
-    energy = np.asarray(squares) / count
-    varies = np.subtract(highs, lows) > _DEAD * math.sqrt(energy.max())
+    energy = squares / count
+    varies = highs - lows > _DEAD * math.sqrt(energy.max())
 
     # Channels that share a unit count as one. A channel that is seldom other than zero shows too little of its size.
     rows = _rows(units, axis)
     is_shared = (rows > 0).all(0)
     keys = np.where(is_shared, rows.mean(0), -1.0 - np.arange(len(energy)))
-    judged = np.flatnonzero(varies & (is_shared | (np.asarray(filled) >= min(count / 2, 4 * _FEWEST_VALUES))))
+    judged = np.flatnonzero(varies & (is_shared | (filled >= min(count / 2, 4 * _FEWEST_VALUES))))
     _, unit_of = np.unique(keys[judged], return_inverse=True)
     unit_energy = np.bincount(unit_of, energy[judged]) / np.bincount(unit_of)
     if len(unit_energy) < 2:
@@ -115,10 +114,11 @@ def _groups(axis: int, units: Array, wants: Sequence[Array]) -> Iterator[_Group]
         return _Group(axis, channels, own, stands_apart, own * _LEAST_GAP**2 < energy.mean())
 
     # The fewer values there are, the smaller a channel may be by chance.
-    gap, order = max(_LEAST_GAP, 10 ** (4 / count)), np.argsort(unit_energy)
+    may_be_rows = len(wants) < _FEWEST_SAMPLES and axis < units.ndim - 1
+    gap, order = max(_WIDE_GAP if may_be_rows else _LEAST_GAP, 10 ** (4 / count)), np.argsort(unit_energy)
     *smaller, _ = np.split(order, 1 + np.flatnonzero(np.diff(np.log(unit_energy[order])) > 2 * math.log(gap)))
     yield from (group(chosen, True) for chosen in smaller)
-    if len(order) <= _MOST_SINGLES and count >= _FEWEST_VALUES:
+    if len(order) <= _MOST_SINGLES and count >= _FEWEST_VALUES and not may_be_rows:
         yield from (group(unit, False) for unit in order)
 
 

@@ -55,7 +55,8 @@ class Range:
     def _find_ends(self) -> None:
         entry, base = self._entry, max(self._seen, key=lambda x: work(self._counts, x))
         budget, tables = max(_AFFORDABLE, 2 * work(self._counts, base)), _table_lengths(entry)
-        found, joint = [entry.example], base
+        found: list[Sizes] = [entry.example]
+        joint: Sizes = base
         for name in entry.constraints.names:
             bound = self._grown(base, name, _UNBOUNDED)[name]
             if bound > _UNBOUNDED - _LONGEST_STRIDE:

@@ -9,9 +9,9 @@ import math
 import numpy as np
 
 from jax2tflite.emitter.frontend.entry import Entry, Port
-from jax2tflite.emitter.ir import Array, Value, dims, ops
+from jax2tflite.emitter.ir import Array, Value, dims, ops, walk
 
-_DEEPEST = 32
+_DEEPEST, _LOG_SUM_EXP_OPS = 32, 4
 OWN, OPAQUE = 0.0, -1.0
 """An element that may have a unit of its own, and one that comes out of a loop or a branch."""
 
@@ -68,12 +68,15 @@ def _scaled(units: Array, factor: Array) -> Array:
 
 
 def _is_switch(node: Value) -> bool:
-    """Whether it is a sigmoid, a softmax, an exponential or a gated activation such as GELU, as JAX writes them."""
+    """Whether it is a sigmoid, a softmax or its logarithm, an exponential, or a gated activation such as GELU."""
     match node:
         case ops.Exp() | ops.Logistic() | ops.Softmax():
             return True
         case ops.Div(_, ops.Add(x, y)):
             return isinstance(x, ops.Exp) or isinstance(y, ops.Exp)
+        case ops.Sub(_, total) if not _is_signal(total, node):
+            near = walk([total], lambda x: x.height < total.height - _LOG_SUM_EXP_OPS)
+            return any(isinstance(x, ops.Log) for x in near)
         case ops.Mul(x, y) | ops.Select(_, x, y):
             return _is_signal(x, node) and _is_signal(y, node)
     return False

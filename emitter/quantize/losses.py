@@ -29,8 +29,8 @@ def rank_layers(
     layers = [op for op in layers if all(place in seen for place in needed[op])]
     want, got = (_run_pieces(model, original, layers, seen) for model in (original, quantized))
     losses = (
-        LayerLoss(op=op.name, source=op.source, snr=snr(*pair), layer=labels.get(place_of(op)))
-        for op, *pair in zip(layers, got, want)
+        LayerLoss(op=op.name, source=op.source, snr=snr(result, wanted), layer=labels.get(place_of(op)))
+        for op, result, wanted in zip(layers, got, want)
     )
     return sorted((each for each in losses if each.snr < EXACT), key=lambda each: each.snr)[:_LISTED]
 

@@ -20,7 +20,7 @@ from jax2tflite.emitter.quantize.plan import Override, Plan, Planner
 from jax2tflite.emitter.quantize.rounding import Rounder
 from jax2tflite.emitter.quantize.sensitivity import on_few_rows
 from jax2tflite.emitter.tflite import shape_of, size_of
-from jax2tflite.schemas import Candidate, Comparison, InvalidSamples, Precision
+from jax2tflite.schemas import Candidate, ChannelLoss, Comparison, InvalidSamples, Precision
 
 _PRECISION_PAIRS: list[tuple[Precision, Precision]] = [("int8", "int4"), ("float16", "int8"), ("float32", "float16")]
 _GROUPS, _PROBES = 16, 4
@@ -181,7 +181,7 @@ def _means(outputs: Sequence[Sequence[Comparison]], name: str) -> list[float]:
 
 def _is_within(output: Sequence[Comparison], sure: bool = True) -> bool:
     """To be `sure` of further samples, the mean divergence must keep two standard errors from its limit."""
-    ratios = [*output, *(x.channels for x in output[:1] if x.channels)]
+    ratios: list[Comparison | ChannelLoss] = [*output, *(x.channels for x in output[:1] if x.channels)]
     if any(x.snr is not None and x.min_snr is not None and x.snr < x.min_snr + _SPARE_DB for x in ratios):
         return False
     if any(x.accuracy and x.accuracy.is_over_budget for x in output):

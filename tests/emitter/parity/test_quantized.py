@@ -57,11 +57,18 @@ def test_channels_that_one_integer_tensor_cannot_hold_stop_the_model(bench, no_r
     assert "Return two outputs" in report.summary
 
 
+def test_one_sample_is_enough_for_channels_that_are_far_apart(bench, no_remedies):
+    bench.export(TWO_UNITS["channels first"][0], X[0])
+    assert "4 to 7 of axis 0" in bench.convert(options=INTEGER, samples=[bench.npz(x=X[0])]).summary
+
+
 ONE_UNIT = {
     "softmax": lambda x: jax.nn.softmax(x @ W + RARE),
     "percentages": lambda x: 100 * jax.nn.softmax(x @ W + RARE).mean(0),
     "softmax on another axis": lambda x: jax.nn.softmax((x @ W + RARE).T, 0),
     "softmax in a loop": lambda x: jax.lax.map(lambda row: jax.nn.softmax(row @ W + RARE), jnp.tile(x, (20, 1))),
+    "log-softmax": lambda x: jax.nn.log_softmax(x @ W + 12 * np.eye(8, dtype=np.float32)[0]),
+    "logsumexp": lambda x: (y := x @ W + 12 * np.eye(8, dtype=np.float32)[0]) - jax.nn.logsumexp(y, -1, keepdims=True),
     "sigmoid": lambda x: sigmoid(x @ W + RARE),
     "silu": lambda x: jax.nn.silu(x @ W + RARE / 2),
     "relu": lambda x: jax.nn.relu(x @ W + RARE / 4),
@@ -139,6 +146,15 @@ def test_labels_give_both_accuracies_and_a_budget_bounds_the_drop(bench, no_reme
         report = bench.convert(options={"quantize": "int8", "max_accuracy_drop": budget}, samples=samples)
         assert report.verdict == verdict
     assert "raise `max_accuracy_drop`" in report.summary
+
+
+def test_auto_keeps_within_the_accuracy_budget(bench):
+    head, inputs = weight(64, 32), rand(8, 64, 64)
+    samples = [bench.export(lambda x: x @ head, inputs[0]).npz(x=inputs, labels=(inputs @ head).argmax(-1))]
+    for budget, precision in ((0.5, "int4"), (0.04, "int8")):
+        options = {"quantize": "auto", "max_accuracy_drop": budget, "min_top1": 0}
+        report = bench.convert(options=options, samples=samples)
+        assert (report.verdict, *report.quantization.recipe.values()) == ("pass", precision)
 
 
 @pytest.mark.parametrize(

@@ -217,3 +217,10 @@ def constant_condition(node: ops.Result) -> Value | None:
     match node:
         case ops.Result(ops.If(condition, yes, no), i) if condition.scalar is not None or yes[i] is no[i]:
             return yes[i] if condition.scalar else no[i]
+
+
+@rule
+def slice_of_padding(node: ops.Slice) -> Value | None:
+    match node:
+        case ops.Slice(ops.Pad(x, low=low), start, _, step) if (start, node.shape) == (low, x.shape):
+            return x if set(step) == {1} else None

@@ -34,12 +34,14 @@ def _product_as_select(node: ops.Mul, *, facts: Analysis) -> Value | None:
 
 
 @rule
-def _select_as_arithmetic(node: ops.Select, *, facts: Analysis) -> Value | None:
+def _select_as_arithmetic(node: ops.Select, *, facts: Analysis, program: Program) -> Value | None:
     mask, yes, no = node.inputs
     keep, x, fill = (mask, yes, no.scalar) if no.scalar is not None else (~mask, no, yes.scalar)
     is_cheap_mask = keep.shape != node.shape or keep.is_constant
     if node.dtype != F32 or fill is None or x.shape != node.shape or not is_cheap_mask:
         return None
+    if fill == 0 and any(isinstance(y, ops.FakeQuantize) for y in program.values):
+        return None  # a select keeps its operand's trained scale
     if math.isnan(fill):
         return x + b.where(keep, -0.0, fill)
     # It is not enough that `x` is assumed finite: the masked padding of an input may well not be.

@@ -53,7 +53,7 @@ def _unrounded(value: Value) -> _Scaled | None:
     """Follows linear ops back to the rounding, and rebuilds them without it. The factor moves with its rows."""
     if isinstance(value, Maximum | Minimum | Round):
         return _rounded_rows(value)
-    is_linear = isinstance(value, ops.Reshape | ops.Transpose | Cast | ops.Matmul | Mul | Div)
+    is_linear = isinstance(value, ops.Reshape | ops.Transpose | ops.Pad | ops.Slice | Cast | ops.Matmul | Mul | Div)
     if not is_linear or value.dtype not in (F32, I32) or not all(x.is_fixed for x in value.inputs[1:]):
         return None
     if not (found := _unrounded(value.inputs[0])):
@@ -68,6 +68,11 @@ def _unrounded(value: Value) -> _Scaled | None:
                 return _Scaled(b.transpose(plain, order), found.op, moved, sums and b.transpose(sums, order))
             case ops.Reshape(_, shape) if fitted := _reshaped_factor(factor, plain.shape, shape):
                 return _Scaled(b.reshape(plain, shape), found.op, fitted, sums and b.reshape(sums, fitted.shape))
+            # Keras pads a single row to two, and slices the product.
+            case ops.Pad(_, fill) if fill.scalar == 0 and factor.size == 1:
+                return found._replace(plain=value.on([plain, b.cast(fill, F32)]))
+            case ops.Slice() if factor.size == 1:
+                return found._replace(plain=value.on([plain]))
             case ops.Matmul(_, weights) if not sums and factor.shape[-1] == 1 and _is_exact(value):
                 sums = b.reduce(ops.Sum, plain, [axis for axis, n in enumerate(factor.shape) if n == 1], keepdims=True)
                 return found._replace(plain=b.matmul(plain, b.cast(weights, F32)), sums=sums)

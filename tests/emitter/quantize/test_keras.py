@@ -51,6 +51,15 @@ def test_int8_layers_multiply_in_int8_and_the_verdict_says_how_close_they_are(ba
 
 
 @pytest.mark.slow
+def test_so_do_they_on_a_single_row_which_keras_pads():
+    _, layers = quantized("int8")
+    subject = Subject(lambda x: layers(x), (TOKENS[:1, :1],))
+    model, _ = subject.model()
+    assert (int8_layers(model), model.counts["ROUND"]) == (4, 0)
+    assert subject.snr(model) > 30
+
+
+@pytest.mark.slow
 def test_they_keep_their_integers_and_give_nan_for_a_token_out_of_range():
     subject, layers = quantized("int8")
     model, _ = subject.model(target="litert")

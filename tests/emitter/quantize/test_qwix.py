@@ -35,10 +35,19 @@ class Convolutional(nn.Module):
         return jax.nn.softmax(nn.Dense(10)(nn.gelu(nn.Dense(64)(x))))
 
 
+class Embedding(nn.Module):
+    @nn.compact
+    def __call__(self, tokens):
+        return nn.Dense(8)(nn.relu(nn.Dense(64)(nn.Embed(600, 32)(tokens))).mean(1))
+
+
+INPUTS = {Perceptron: rand(4, 128), Convolutional: rand(1, 16, 16, 3), Embedding: np.int32([[5, 599, 0, 77]])}
+
+
 @functools.cache
 def trained(network=Perceptron, provider="conversion", per_tensor=False, **rule):
     """The subject, its variables, and the statistics that one batch gave."""
-    model, x = network(), rand(4, 128) if network is Perceptron else rand(1, 16, 16, 3)
+    model, x = network(), INPUTS[network]
     rules = [qwix.QuantizationRule(**{"weight_qtype": "int8", "act_qtype": "int8", **rule})]
     shapes = jax.eval_shape(model.init, jax.random.key(0), x)
     seeds = itertools.count()
@@ -92,6 +101,12 @@ def test_16_bit_activations_stay_16_bits(method, backend):
 @pytest.mark.parametrize("options", [{}, {"backend": "tf"}, {"target": "micro"}], ids=str)
 def test_a_convolutional_network_has_no_float_op_and_needs_no_samples(options):
     model, report = trained(Convolutional)[0].model(**INTEGER, **options, min_snr=25)
+    assert report.verdict == "pass", report.summary
+    assert not has_floats(model)
+
+
+def test_a_table_has_the_range_of_its_rows():
+    model, report = trained(Embedding)[0].model(**INTEGER, min_snr=30)
     assert report.verdict == "pass", report.summary
     assert not has_floats(model)
 

@@ -13,7 +13,7 @@ from jax2tflite.emitter.passes import FITTED, IMPORTED, LEGALIZED, OPTIMIZED, SE
 from jax2tflite.emitter.passes.fuse import activations, attention, demand, integer_weights, layers, layout, masks
 from jax2tflite.emitter.passes.fuse import norms, packed_weights, patterns, pools, products, resizing, sharing
 from jax2tflite.emitter.passes.legalize import carriers, complex_pairs, empty_tensors, guards, integers, narrowing
-from jax2tflite.emitter.passes.legalize import ranks, results, sizes
+from jax2tflite.emitter.passes.legalize import results, sizes
 from jax2tflite.emitter.passes.loops import cleanup, induction, writes
 from jax2tflite.emitter.passes.quantize.dynamic_quantization import import_dynamic_quantization
 from jax2tflite.emitter.passes.quantize.fake_quantization import fake_quantization, without_zero_point
@@ -73,7 +73,7 @@ _CHOOSE_KERNELS = [
     Pass("sink tables and merge concatenations", LEGALIZED, Rules(demand)),
     Pass("compute only demanded elements", LEGALIZED, demand.compute_only_demanded),
     # The analysis can only now tell which NaNs would reach an output.
-    Pass("mask by arithmetic", LEGALIZED, masks.mask_by_arithmetic, when=is_fast),
+    Pass("mask by arithmetic", LEGALIZED, masks.mask_by_arithmetic, when=lambda x: is_fast(x) and not x.is_calibrated),
     # Last, since no slice can be moved past the merged axis of tokens and heads.
     Pass("fold grouped-query heads", LEGALIZED, Rules(attention.shared_heads_as_rows), leaves=SELECTED),
 ]
@@ -124,7 +124,7 @@ def optimize(programs: Sequence[Program], options: Options, quantizing: Sequence
         *_CHOOSE_KERNELS,
         Pass("find exclusive weights", SELECTED, partial(sharing.find_exclusive_weights, _FOLD_LAYERS), jointly=True),
         *_FOLD_LAYERS,
-        Pass("hoist input projections", SELECTED, Rules(cleanup.hoist_input_projection)),
+        Pass("hoist input projections", SELECTED, Rules(cleanup.hoist_input_projection), lambda x: not x.is_calibrated),
         *targets.named(options.target).tuning,
         Pass("pad tensors that may be empty", SELECTED, Rules(empty_tensors, once=True)),
         Pass("fold transposes into products", SELECTED, Rules(attention.transposed_operand)),
@@ -145,8 +145,6 @@ def fit(programs: Sequence[Program], options: Options) -> list[Program]:
         Pass("copy aliased results", OPTIMIZED, Rules(results, once=True)),
         *targets.named(options.target).fitting,
         *workarounds.AFTER_THE_TARGET,
-        # On int16 data of more than two axes, tflite-runtime 2.14 computes only part of a FULLY_CONNECTED.
-        Pass("flatten rows", OPTIMIZED, Rules(ranks.flat_rows, once=True), when=lambda x: x.quantize == "int16x8"),
         Pass("add size operands", OPTIMIZED, sizes.add_sizes, leaves=FITTED),
     ]
     return run(passes, programs, options)

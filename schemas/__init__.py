@@ -10,6 +10,7 @@ from jax2tflite.schemas.devices import (
     Gpu,
     LayerLoss,
     Microcontroller,
+    Npu,
     Quantization,
     Remedy,
 )

@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args
 from pydantic import BaseModel
 
 FormatName = Literal["tflite", "saved_model", "graph_def", "tfjs", "c_header", "litertlm"]
-TargetName = Literal["portable", "litert", "gpu", "micro", "web"]
+TargetName = Literal["portable", "litert", "gpu", "micro", "ethos_u", "web"]
 
 
 class Declaration(BaseModel, frozen=True, extra="forbid"):

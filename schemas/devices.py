@@ -1,4 +1,4 @@
-"""The parts of the report that are about quantization, a microcontroller and a GPU."""
+"""The parts of the report that are about quantization, a microcontroller, an NPU and a GPU."""
 
 from __future__ import annotations
 
@@ -94,6 +94,23 @@ class Microcontroller(BaseModel):
     arena_bytes: int | None = Field(
         None, description="An arena that sufficed for the reference kernels on this machine. Null if none could run."
     )
+
+
+class Npu(BaseModel):
+    """What Arm's Vela compiler made of the model. The figures are its estimates."""
+
+    accelerator: str
+    vela_version: str
+    vela_flags: str
+    cpu_ops: list[Obstacle] = Field(description="The ops that it left to the CPU.")
+    cycles: int = Field(description="For one call, without the ops on the CPU.")
+    sram_bytes: int
+    compiled_bytes: int = Field(description="The size of the compiled model.")
+    is_compiled: bool = Field(description="Whether the returned file is the compiled model, as with `npu_compile`.")
+
+    def __str__(self) -> str:
+        left = f"{len(self.cpu_ops)} left to the CPU" if self.cpu_ops else "none left to the CPU"
+        return f"{self.cycles:,} cycles and {self.sram_bytes:,} bytes of SRAM; of its ops, {left}"
 
 
 class Gpu(BaseModel):

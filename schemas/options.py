@@ -22,6 +22,10 @@ PROVENANCE_ENTRY = "jax2tflite"
 _RESERVED_ENTRIES = ("", PROVENANCE_ENTRY, "min_runtime_version", "buffer_location", "TFLITE_METADATA")
 _ENTRIES = TypeAdapter(dict[str, str])
 Precision = Literal["int4", "int8", "float16", "float32"]
+Accelerator = Literal[
+    "ethos-u55-32", "ethos-u55-64", "ethos-u55-128", "ethos-u55-256", "ethos-u65-256", "ethos-u65-512",
+    "ethos-u85-128", "ethos-u85-256", "ethos-u85-512", "ethos-u85-1024", "ethos-u85-2048",
+]  # fmt: skip
 _RECIPE = TypeAdapter(dict[str, Precision])
 _SIZE = r"(\d+(?:\.\d+)?) *(?:([kmg])(i?))?b?"
 BASELINE_OPTIONS = ("max_slowdown", "max_drift", "allow_signature_change")
@@ -70,10 +74,17 @@ class Options(BaseModel):
     target: TargetName = Field(
         "portable",
         description="`portable` uses only what tflite-runtime 2.14 runs; `litert` needs a current LiteRT; "
-        "`gpu` suits its GPU accelerator, `micro` TFLite Micro, and `web` LiteRT.js.",
+        "`gpu` suits its GPU accelerator, `micro` TFLite Micro, `ethos_u` Arm's NPUs, and `web` LiteRT.js.",
     )
     cpu_fallback: bool = Field(
         False, description="With `target=gpu`, leave to the CPU what does not fit, instead of refusing it."
+    )
+    npu: Accelerator = Field("ethos-u55-128", description="With `target=ethos_u`, the NPU and its number of MAC units.")
+    npu_memory: Literal["Shared_Sram", "Sram_Only", "Dedicated_Sram"] = Field(
+        "Shared_Sram", description="With `target=ethos_u`, the board's memory mode, as Vela names it."
+    )
+    npu_compile: bool = Field(
+        False, description="With `target=ethos_u`, return the file that Vela compiles, which runs only on the board."
     )
     quantize: Literal["none", "float16", "int8_weights", "int4_weights", "int8", "int16x8", "auto"] = Field(
         "none",

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
-from jax2tflite.schemas.devices import Accuracy, ChannelLoss, Gpu, Microcontroller, Quantization
+from jax2tflite.schemas.devices import Accuracy, ChannelLoss, Gpu, Microcontroller, Npu, Quantization
 from jax2tflite.schemas.language import Language
 from jax2tflite.schemas.problem import Source, listed
 from jax2tflite.schemas.release import BudgetCheck, ModelComparison, ModelFacts
@@ -227,7 +227,8 @@ class Report(BaseModel):
     notes: list[str] = Field([], description="What limits the check, or deserves a look whatever the verdict.")
     deployment: Deployment | None = None
     quantization: Quantization | None = None
-    micro: Microcontroller | None = Field(None, description="With `target=micro`.")
+    micro: Microcontroller | None = Field(None, description="With `target=micro`, or `npu_compile`.")
+    npu: Npu | None = Field(None, description="With `target=ethos_u`, if Vela is installed.")
     gpu: Gpu | None = Field(None, description="With `target=gpu` or `web`, unless parity is off.")
     language: Language | None = Field(None, description="With `format=litertlm`.")
     gate: list[BudgetCheck] = Field([], description="Each budget. Breaking one fails the job, whatever the verdict.")

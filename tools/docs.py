@@ -60,6 +60,7 @@ _GUIDES = {
     "quantization.md#labels": ["max_accuracy_drop"],
     "from-jax2tf.md": ["format"],
     "microcontroller.md#the-header": ["c_name"],
+    "ethos-u.md": ["npu", "npu_memory", "npu_compile"],
     "models.md#several-signatures": ["gradient"],
     "models.md#metadata": ["metadata"],
     "parity.md#tolerance": ["rtol", "atol"],

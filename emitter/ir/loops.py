@@ -37,7 +37,7 @@ def fori_loop(count: Dim | Value, body: Callable[..., Values], initial: Values) 
 
 
 def _unrolled_if_cheap(loop: While) -> Values | None:
-    body = _body(loop)
+    body = body_of(loop)
     limit, most = (_UNROLLED_LAYERS, _UNROLLED_LAYER_OPS) if _scans_layers(body) else (_UNROLLED_STEPS, _UNROLLED_OPS)
     return unrolled(loop, min(limit, most // (1 + len(body))))
 
@@ -54,10 +54,10 @@ def unrolled(loop: While, most_iterations: int) -> Values | None:
     return None
 
 
-def _body(loop: While) -> list[Value]:
+def body_of(loop: While) -> list[Value]:
     """The ops of the loop's body, including those of nested loops, which unrolling would duplicate too."""
     own = walk([loop.condition, *loop.following], lambda x: x.free.isdisjoint(loop.variables))
-    return list(dict.fromkeys([*own, *(x for inner in own if isinstance(inner, While) for x in _body(inner))]))
+    return list(dict.fromkeys([*own, *(x for inner in own if isinstance(inner, While) for x in body_of(inner))]))
 
 
 def _scans_layers(body: Values) -> bool:

@@ -17,7 +17,7 @@ def normalized_bound(node: Value) -> float:
                 case ops.Mean(ops.Square(x)), _ if x is deviation:
                     return 2 * math.sqrt(_count(variance))
                 case _, ops.Sub(x, ops.Mean(same, axes) as mean) if same is x:
-                    match _clipped_difference(variance):
+                    match clipped_difference(variance):
                         case ops.Mean(ops.Square(y)) as squares, ops.Square(also) if y is x and also is mean:
                             return _CANCELLATION * math.sqrt(_count(mean)) if squares.axes == axes else math.inf
     return math.inf
@@ -32,7 +32,7 @@ def averaged_terms(x: Value) -> int:
             return averaged_terms(inner)
         case ops.Mean(inner):
             return int(_count(x)) * averaged_terms(inner) if _count(x) < math.inf else 1
-    match _clipped_difference(x):
+    match clipped_difference(x):
         case squares, ops.Square():
             return averaged_terms(squares)
     return 1
@@ -44,7 +44,8 @@ def _count(mean: Value) -> float:
     return math.inf if dims.is_symbolic(count) else count
 
 
-def _clipped_difference(x: Value) -> tuple[Value, Value] | None:
+def clipped_difference(x: Value) -> tuple[Value, Value] | None:
+    """The operands of relu(first - second)."""
     match x:
         case ops.Relu(ops.Sub(first, second)) | ops.Activated(first, second, ops.Sub, ops.Relu):
             return first, second

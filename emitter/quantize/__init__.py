@@ -10,9 +10,9 @@ import dataclasses  # noqa: I001
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-from jax2tflite.emitter import compiler
+from jax2tflite.emitter import compiler, targets
 from jax2tflite.emitter.frontend.entry import Entry
-from jax2tflite.emitter.ir import Program, Value
+from jax2tflite.emitter.ir import Array, Program, Value
 from jax2tflite.emitter.parity import sizes
 from jax2tflite.emitter.passes.quantize import passes, track_values, whole_integer
 from jax2tflite.emitter.passes.quantize.statistics import Moments, Statistics
@@ -21,10 +21,12 @@ from jax2tflite.emitter.quantize import protection, state, summary, trained_rang
 from jax2tflite.emitter.quantize.building import build
 from jax2tflite.emitter.quantize.calibration import Inputs, Progress, Samples
 from jax2tflite.emitter.quantize.graph import Graph, data_of
-from jax2tflite.emitter.quantize.plan import Method, Planner
+from jax2tflite.emitter.quantize.integer_inputs import read_integer_inputs
+from jax2tflite.emitter.quantize.plan import Method, Planner, integer_type
 from jax2tflite.emitter.quantize.prequantized import convert_fake_quantization, with_integer_weights
 from jax2tflite.emitter.quantize.rounding import Rounder
 from jax2tflite.emitter.tflite import ModelFile
+from jax2tflite.emitter.tflite.kernels import kernel_named
 from jax2tflite.schemas import Candidate, LayerLoss, Options, Quantization
 
 __all__ = ["Quantized", "Quantizer", "with_integer_weights"]
@@ -61,26 +63,42 @@ class Quantizer:
         self._labels = labels or {}
         self._moments: dict[Value, list[Moments]] = {}
         self._avoids_float = options.is_calibrated and whole_integer.is_worth_it([x.program for x in entries], options)
-        self.passes = passes(self._calibrate) if options.quantize != "none" else []
+        rewrites = passes(self._calibrate, self._observe, self._computes, self._avoids_float)
+        self.passes = rewrites if options.quantize != "none" else []
+
+    def _computes(self, kernel: str) -> bool:
+        return targets.named(self._options.target).computes(kernel_named(kernel), integer_type(self._options))
 
     def _prepared(self, model: ModelFile, programs: Sequence[Program]) -> tuple[Graph, state.Streams, Samples]:
         """Also returns the samples to calibrate on."""
         convert_fake_quantization(model)
+        if self._options.is_calibrated:
+            read_integer_inputs(model)
         streams = state.streams_of(graph := Graph(model, programs), self._entries, self._samples, self._options)
         return graph, streams, {name: holding_out.in_fixed_order(each) for name, each in streams.samples.items()}
 
-    def _calibrate(self, programs: Sequence[Program]) -> Statistics:
-        """Measures a temporary model from the direct back end, which is quick to emit."""
+    def _temporary_model(self, programs: Sequence[Program]) -> tuple[ModelFile, list[Program]]:
+        """From the direct back end, which is quick to emit. Also returns its fitted programs."""
         options = self._options.model_copy(update={"backend": "direct"})
-        tell = calibration.throttled(self._progress, "optimize")
-        if options.skipped_layers or options.recipe:  # a bad name is refused before the slow work
-            fitted = compiler.fit(compiler.guard(programs, options), options)
-            names.overrides_of(Graph(compiler.emit(self._entries, fitted, options)), options)
         # XNNPACK packs the weights anew for each signature, even for one that never runs.
         pairs = list(zip(self._entries, map(track_values, programs)))
         entries, programs = zip(*([pair for pair in pairs if self._samples.get(pair[0].name)] or pairs))
-        programs = compiler.fit(compiler.guard(programs, options), options)
-        model = compiler.emit(entries, programs, options)
+        fitted = compiler.fit(compiler.guard(programs, options), options)
+        return compiler.emit(entries, fitted, options), fitted
+
+    def _observe(self, programs: Sequence[Program], values: Sequence[Value]) -> dict[Value, Array]:
+        if not any(self._samples.values()):
+            return {}
+        graph, _, samples = self._prepared(*self._temporary_model(programs))
+        return calibration.elements_of(graph, values, samples, calibration.throttled(self._progress, "optimize"))
+
+    def _calibrate(self, programs: Sequence[Program]) -> Statistics:
+        options, tell = self._options, calibration.throttled(self._progress, "optimize")
+        if options.skipped_layers or options.recipe:  # a bad name is refused before the slow work
+            direct = options.model_copy(update={"backend": "direct"})
+            fitted = compiler.fit(compiler.guard(programs, direct), direct)
+            names.overrides_of(Graph(compiler.emit(self._entries, fitted, direct)), options)
+        model, programs = self._temporary_model(programs)
         self._samples, self._held_out = holding_out.split(self._samples, model if options.quantize == "auto" else None)
         graph, streams, samples = self._prepared(model, programs)
         plan = Planner(graph, options, streams.unknown_ranges, avoids_float=self._avoids_float).plan({})

@@ -9,7 +9,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-from jax2tflite.emitter.ir import Array
+from jax2tflite.emitter.ir import Array, Value
 from jax2tflite.emitter.ir.windows import Slide
 from jax2tflite.emitter.passes.quantize.statistics import Moments
 from jax2tflite.emitter.quantize import saturation
@@ -129,6 +129,17 @@ def _rows(op: Operator, data: Array, random: np.random.Generator) -> Array:
     down, across = (at[:, None] * x.stride + np.arange(n) * x.dilation for at, x, n in zip(corner, slides, window))
     patches = data[image[:, None, None], down[:, :, None], across[:, None, :]]
     return patches.reshape(len(chosen), np.prod(patches.shape[1:]))
+
+
+def elements_of(graph: Graph, values: Sequence[Value], samples: Samples, tell: Progress) -> dict[Value, Array]:
+    """The distinct elements that values of the IR had, or an even selection of them that keeps the extremes."""
+    places = {place: found for place, sources in graph.sources.items() if (found := sources.intersection(values))}
+    parts: dict[Value, list[Array]] = {}
+    for place, array in Observer(graph.model, places).each(samples, places, tell) if places else ():
+        ordered = np.unique(array)
+        for value in places[place]:
+            parts.setdefault(value, []).extend([ordered[:: 1 + len(ordered) // _KEPT_EXTREMES], ordered[-1:]])
+    return {value: np.concatenate(each) for value, each in parts.items()}
 
 
 class Distribution:

@@ -30,7 +30,7 @@ def least_scales(graph: Graph, plan: Plan, scales: Scales) -> dict[int, Array]:
 def convert(graph: Graph, plan: Plan, scales: Scales, rounder: Rounder, port_types: Mapping[Place, str]) -> None:
     """Each tensor keeps its index for the type in which it is made. In another type it is a new tensor."""
     made = {place: dtype for place, dtype in port_types.items() if place in graph.inputs}
-    made |= {place: choice.dtype for place, choice in plan.items() if choice.dtype}
+    made |= {place: choice.dtype for place, choice in plan.items() if (place, choice.dtype) in scales}
     operands = {place: graph.floats(op) for place, op in graph.ops.items()}
     others: dict[Form, int] = {}
 
@@ -49,16 +49,16 @@ def convert(graph: Graph, plan: Plan, scales: Scales, rounder: Rounder, port_typ
 
     results = [place for place in graph.outputs if type_of(graph.tensor(place)) == "float32"]
     for place, op in graph.ops.items():
-        if dtype := plan[place].dtype:
-            _round_constants(op, (place, dtype), scales, rounder)
+        if place in made:
+            _round_constants(op, (place, made[place]), scales, rounder)
         for position, index in enumerate(op.raw.inputs):
             if (operand := (op.subgraph, index)) in operands[place] and not graph.tensor(operand).buffer:
-                op.raw.inputs[position] = in_type(operand, dtype, op)
+                op.raw.inputs[position] = in_type(operand, plan[place].dtype, op)
     for form in made.items():
         vars(graph.tensor(form[0])).update(scales[form].fields)
     for place, op in graph.ops.items():
-        if dtype := plan[place].dtype:
-            _fit_kernel(op, scales[place, dtype])
+        if place in made:
+            _fit_kernel(op, scales[place, made[place]])
     for main in graph.mains:
         outputs = graph.model.subgraphs[main].outputs
         places = [(main, i) for i in outputs]

@@ -4,11 +4,13 @@ import enum
 from collections.abc import Mapping, Set
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jax2tflite.emitter import targets
 from jax2tflite.emitter.ir.grids import is_from_integers
 from jax2tflite.emitter.passes.quantize import hazards
 from jax2tflite.emitter.passes.quantize.patterns import INT4_BLOCK
-from jax2tflite.emitter.quantize import sensitivity
+from jax2tflite.emitter.quantize import saturation, sensitivity
 from jax2tflite.emitter.quantize.graph import MOVES, Graph, Place, is_plain_layer, keeps_channels, weights_of
 from jax2tflite.emitter.tflite import Operator, shape_of, size_of, type_of
 from jax2tflite.schemas import Options, Precision
@@ -64,6 +66,10 @@ class Override(NamedTuple):
 Plan = dict[Place, Choice]
 
 
+def integer_type(options: Options) -> str:
+    return "int16" if options.quantize == "int16x8" else "int8"
+
+
 class Planner:
     """`unknown` has the inputs whose range is not known. The `low_snr` layers must not round their data at all."""
 
@@ -76,7 +82,7 @@ class Planner:
         avoids_float: bool = False,
     ) -> None:
         self.graph, self.options, self._target = graph, options, targets.named(options.target)
-        self.integer, self._low_snr = "int16" if options.quantize == "int16x8" else "int8", low_snr
+        self.integer, self._low_snr = integer_type(options), low_snr
         self.avoids_float = avoids_float
         """Whether an op takes the other integer type, if it can, before it falls back to float."""
         values = graph.unguarded if options.uses_samples else []
@@ -84,10 +90,11 @@ class Planner:
         unsafe = hazards.unknown_ranges(values, {graph.model.values[place]: why for place, why in unknown.items()})
         self.kept_float = graph.by_operator(unsafe)
         """The ops that must not compute on integers, and why. Calibration adds to them."""
-        self.wide = set[Place]()
+        self.wide = set(graph.by_operator(dict.fromkeys(hazards.needs_16_bits(values) if avoids_float else (), "")))
         """The tensors that cannot bear 8 bits. The ops that write and read them compute in int16 where they can."""
         self.wide_ports = set[Place]()
         """With integer inputs and outputs, those that are int16 in an int8 model."""
+        self._coarse = graph.by_operator(hazards.better_in_float(values)) if options.is_calibrated else {}
         self._overflowing = {each: graph.by_operator(hazards.overflowing(values, each)) for each in ("int8", "int16")}
         self._wider = self._worth_more_bits() if options.quantize in ("int8_weights", "int4_weights", "auto") else {}
 
@@ -193,15 +200,22 @@ class Planner:
             return "As an integer op, it would store a second copy of the table, or a wider one."
         if op.subgraph not in graph.mains:
             return "It is inside a loop or a branch, where ranges cannot be calibrated."
-        if type_of(op.outputs[0]) != "float32" or not self._target.computes(op.kernel, integer):
+        is_position = op.name == "ARG_MAX" and any(x in graph.writers and x not in self.wide for x in operands)
+        if (type_of(op.outputs[0]) != "float32" and not is_position) or not self._target.computes(op.kernel, integer):
             return f"{self._target.title} has no dependable {integer} kernel for it."
+        if is_position and integer != self.integer:
+            return "In 8 bits, scores that differ would tie."
         if op.name == "BATCH_MATMUL" and integer == "int16" and weights_of(op):
             return "tflite-runtime 2.14 does not multiply batches of int16 by int8."
         if op.kernel.is_layer and not (not op.inputs[0].buffer if op.name == "BATCH_MATMUL" else is_plain_layer(op)):
             return "Its integer kernel needs computed data, and constant weights."
-        for constant in (x for x in map(graph.tensor, operands) if x.buffer):
-            if reason := out_of_range(graph.largest(constant)):
+        for bounds in saturation.constant_bounds(graph, op):
+            if reason := out_of_range(float(np.abs(bounds).max())):
                 return reason
+        if not self._target.has(op.name, "float32"):
+            return ""
+        if place in self._coarse and not self.avoids_float:
+            return self._coarse[place]
         if reason := self.kept_float.get(place) or self._overflowing[integer].get(place):
             return reason
         if not op.kernel.is_layer and not floats.isdisjoint(operands):

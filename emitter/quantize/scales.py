@@ -12,6 +12,7 @@ from jax2tflite.emitter.ir import Array
 from jax2tflite.emitter.passes.quantize.patterns import is_channelwise
 from jax2tflite.emitter.passes.quantize.smoothing import Partition
 from jax2tflite.emitter.passes.quantize.statistics import Moments, column_energies
+from jax2tflite.emitter.quantize import saturation
 from jax2tflite.emitter.quantize.calibration import Distribution
 from jax2tflite.emitter.quantize.editing import scaled_by
 from jax2tflite.emitter.quantize.graph import MOVES, Graph, Place, data_of, keeps_channels, place_of
@@ -54,6 +55,7 @@ class Scale(NamedTuple):
         """The type and quantization parameters of a tensor."""
         return {"type": type_code(np.dtype(self.dtype)), "quantization": scaled_by(self.scale, self.zero_point)}
 
+    @np.errstate(over="ignore")
     def stored(self, real: Array) -> Array:
         limits = np.iinfo(self.dtype)
         return np.asarray(
@@ -66,6 +68,8 @@ class Scale(NamedTuple):
 
 def fixed_scale(op: Operator, dtype: str) -> Scale | None:
     """The output scale that the op's kernel requires, if any."""
+    if op.name == "LOG_SOFTMAX":
+        return Scale(2**-4, 127, dtype)
     if op.name not in ("TANH", "LOGISTIC", "SOFTMAX"):
         return None
     if dtype == "int16":
@@ -83,6 +87,7 @@ def rounded_forms(planner: Planner, plan: Plan) -> list[Form]:
     graph = planner.graph
     ops = ((place, op) for place, op in graph.ops.items() if plan[place].method is Method.INTEGER)
     inner = ((x, plan[place].dtype) for place, op in ops for x in (*graph.computed(op), place))
+    inner = (form for form in inner if type_of(graph.tensor(form[0])) == "float32")
     return list(dict.fromkeys([*planner.port_types.items(), *inner]))
 
 
@@ -146,7 +151,10 @@ class Scaler:
         for place, op in graph.ops.items():
             if (dtype := plan[place].dtype) and op.name in MOVES:
                 shared.append([(x, dtype) for x in (place, *graph.computed(op))])
-                ranges[place, dtype] += [(float(x.min()), float(x.max())) for x in graph.constants(op)]
+                ranges[place, dtype] += saturation.constant_bounds(graph, op)
+                if place in self._distributions:
+                    masked = saturation.masked_logit(graph, op, self._distributions[place].rows, dtype)
+                    ranges[place, dtype].append((masked, 0))
             elif dtype and (scale := fixed_scale(op, dtype)):
                 demanded[place, dtype] = scale
         pairs = ([(place, dtype) for place in pair] for pair in self._pairs for dtype in ("int8", "int16"))

@@ -21,9 +21,9 @@ from jax2tflite.emitter.tflite import ModelFile, Operator, shape_of, size_of
 
 _STEPS_DB = (24.0, 30.0, 34.0, 38.0, math.inf)
 """At each step, a tensor that would keep less than this in int8 gets 16 bits."""
-_COMFORTABLE_DB, _CHEAP_SHARE = 28.0, 0.5
-"""Without `min_snr`, tensors are widened to reach this SNR, while at most that share of the work is in 16 bits."""
-_MARGIN_DB = 3.0
+_COMFORTABLE_DB, _CHEAP = 28.0, 1.5
+"""Without `min_snr`, tensors are widened to reach this SNR, as long as the work grows by at most that factor."""
+_MARGIN_DB = 4.0
 """Over the budget, which the parity check applies to each sample, and to those that calibration has not seen."""
 _LEAST_GAIN_DB = 1.0
 _MOST_SAMPLES = 8
@@ -63,7 +63,7 @@ def narrowest(
     desired = needed if options.min_snr is not None else max(needed, _COMFORTABLE_DB)
     kept, tried = measured(best.model), [best.plan]
     for plan, scales in _wider(scaler, overrides) if kept < desired else ():
-        is_cheap = planner.avoids_float and _share_in_16_bits(graph, plan) <= _CHEAP_SHARE
+        is_cheap = planner.avoids_float and _cost(graph, plan) <= _CHEAP * _cost(graph, tried[0])
         if kept >= (desired if is_cheap else needed):
             break
         if plan not in tried:
@@ -92,9 +92,8 @@ def _outputs(model: ModelFile, samples: Samples) -> dict[tuple[str, str], np.nda
     return {key: np.concatenate(parts) for key, parts in found.items() if parts[0].dtype.kind == "f"}
 
 
-def _share_in_16_bits(graph: Graph, plan: Plan) -> float:
-    work = {place: _work(op) for place, op in graph.ops.items()}
-    return sum(each for place, each in work.items() if plan[place].dtype == "int16") / (sum(work.values()) or 1)
+def _cost(graph: Graph, plan: Plan) -> float:
+    return sum(_work(op) * (2 if plan[place].dtype == "int16" else 1) for place, op in graph.ops.items())
 
 
 def _work(op: Operator) -> float:

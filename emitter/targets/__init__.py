@@ -60,8 +60,11 @@ class Target:
 
     has_old_runtime: bool = True
     """Whether tflite-runtime 2.14 runs its models too."""
-    describe: Callable[[ModelFile, Path, Session, Report], None] = lambda *_: None
-    """Adds its section to the report of a written model, even if parity is off."""
+    describe: Callable[[ModelFile, Path, Session, Report], Path | None] = lambda *_: None
+    """Adds its section to the report of a written model, even if parity is off.
+
+    It may return a file that the user gets in the model's place: the model, compiled for the device.
+    """
     runtimes: Callable[[ModelFile, Path, Session, Report], Sequence[Runtime]] = lambda *_: ()
     """The runtimes that it adds to the parity check. The session closes them."""
     after_verdict: Callable[[Report, Sequence[Runtime], Interpreter, Session], None] = lambda *_: None

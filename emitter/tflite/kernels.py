@@ -1,8 +1,7 @@
 """The builtin ops, each declared once.
 
 Versions and releases are those of LiteRT's converter/tools/versioning, and ranks and types were measured on
-tflite-runtime 2.14. A few more ops run on integers than `integer` allows: DIV and RSQRT fail on a
-number that was rounded to zero, and the others came after 2.14.
+tflite-runtime 2.14. DIV runs on integers too, but fails on a divisor that was rounded to zero.
 """
 
 import dataclasses
@@ -142,21 +141,22 @@ _PADS = {3: "2.4", 4: "2.6", 5: "2.20"}
 
 # fmt: off
 KERNELS = (
-    Kernel("ABS", ops.Abs, _FLOAT, since={2: "2.4", 3: "2.5", 4: "2.6", 5: "2.12"}),
+    Kernel("ABS", ops.Abs, _FLOAT, integer=_ints(2, 3), since={2: "2.4", 3: "2.5", 4: "2.6", 5: "2.12"}),
     Kernel("NEG", ops.Neg, _NUMBERS),
     Kernel("SIGN", ops.Sign, _WORDS, needs=_by_data(int32=2), since={1: "2.11", 2: "2.12"}),
     *(Kernel(op.name.upper(), op, _FLOAT) for op in (ops.Floor, ops.Ceil, ops.Round, ops.Square, ops.Sin, ops.Cos)),
     Kernel("SQRT", ops.Sqrt, _FLOAT, since={2: "2.21"}),
-    Kernel("RSQRT", ops.Rsqrt, _FLOAT, since={2: "2.5", 3: "2.15"}),
-    Kernel("EXP", ops.Exp, _FLOAT, since={2: "2.12"}),
-    Kernel("LOG", ops.Log, _FLOAT, since={2: "2.15"}),
+    Kernel("RSQRT", ops.Rsqrt, _FLOAT, integer={"int8": 2}, since={2: "2.5", 3: "2.15"}),
+    Kernel("EXP", ops.Exp, _FLOAT, integer=_ints(2, 2), since={2: "2.12"}),
+    Kernel("LOG", ops.Log, _FLOAT, integer=_ints(2, 2), since={2: "2.15"}),
     Kernel("TANH", ops.Tanh, _FLOAT, integer=_ints(2, 3), since={3: "2.3"}),
     Kernel("LOGISTIC", ops.Logistic, _FLOAT, integer=_ints(2, 3), since={3: "2.3"}),
     Kernel("RELU", ops.Relu, _FLOAT, integer=_ints(2, 3), since={2: "2.1", 3: "2.5"}),
-    Kernel("RELU6", ops.Relu6, _FLOAT, since={3: "2.5"}),
-    Kernel("ELU", ops.Elu, _FLOAT),
+    Kernel("RELU6", ops.Relu6, _FLOAT, integer=_ints(2, 3), since={3: "2.5"}),
+    Kernel("ELU", ops.Elu, _FLOAT, integer={"int8": 1}),
     Kernel("HARD_SWISH", ops.HardSwish, _FLOAT, integer={"int8": 1}, since={1: "1.15"}),
-    Kernel("LEAKY_RELU", ops.LeakyRelu, _FLOAT, options=lambda x: schema.LeakyReluOptionsT(x.alpha), since={2: "2.3"}),
+    Kernel("LEAKY_RELU", ops.LeakyRelu, _FLOAT, options=lambda x: schema.LeakyReluOptionsT(x.alpha),
+           integer=_ints(2, 2), since={2: "2.3"}),
     Kernel("GELU", ops.Gelu, _FLOAT, options=lambda x: schema.GeluOptionsT(x.approximate), integer={"int8": 2},
            since={1: "2.9"}),
     Kernel("FAKE_QUANT", ops.FakeQuantize, _FLOAT, options=lambda x: schema.FakeQuantOptionsT(x.low, x.high, x.bits)),
@@ -198,7 +198,7 @@ KERNELS = (
     Kernel("TILE", ops.Tile, _CARRIERS),
     Kernel("TRANSPOSE", ops.Transpose, most_axes=6, integer=_ints(2, 5), needs=_by_data(rank_5=4, bool=3),
            since={3: "1.15", 4: "2.3", 5: "2.4", 6: "2.12", 7: "2.15", 8: "2.22"}),
-    Kernel("REVERSE_V2", ops.Reverse, needs=_by_data(bool=2), since={2: "2.2", 3: "2.5"}),
+    Kernel("REVERSE_V2", ops.Reverse, integer=_ints(3, 1), needs=_by_data(bool=2), since={2: "2.2", 3: "2.5"}),
     Kernel("SLICE", ops.Slice, when=_is_dense_box, most_axes=5, integer=_ints(2, 4), needs=_by_data(rank_5=5),
            since={4: "2.4", 5: "2.5", 6: "2.14", 7: "2.21"}),
     Kernel("STRIDED_SLICE", ops.Slice, options=lambda x: schema.StridedSliceOptionsT(endMask=x.end_mask), most_axes=5,
@@ -216,11 +216,12 @@ KERNELS = (
     Kernel("SUM", ops.Sum, _NUMBERS, options=_reducer, integer={"int8": 2}, since={2: "1.15"}),
     Kernel("MEAN", ops.Mean, _FLOAT, options=_reducer, integer=_ints(2, 3), since={3: "2.4"}),
     Kernel("REDUCE_PROD", ops.Product, _NUMBERS, options=_reducer),
-    Kernel("REDUCE_MAX", ops.Max, _NUMBERS, options=_reducer, since={3: "2.5"}),
-    Kernel("REDUCE_MIN", ops.Min, _NUMBERS, options=_reducer, since={3: "2.5"}),
+    Kernel("REDUCE_MAX", ops.Max, _NUMBERS, options=_reducer, integer=_ints(2, 3), since={3: "2.5"}),
+    Kernel("REDUCE_MIN", ops.Min, _NUMBERS, options=_reducer, integer=_ints(2, 3), since={3: "2.5"}),
     Kernel("REDUCE_ANY", ops.AnyTrue, _BOOL, options=_reducer),
     Kernel("REDUCE_ALL", ops.AllTrue, _BOOL, options=_reducer, since={1: "2.6"}),
-    Kernel("ARG_MAX", ops.Argmax, _WORDS, options=lambda _: schema.ArgMaxOptionsT(_INT32), since={3: "2.9"}),
+    Kernel("ARG_MAX", ops.Argmax, _WORDS, options=lambda _: schema.ArgMaxOptionsT(_INT32), integer={"int8": 2},
+           needs=_by_data(int8=2), since={3: "2.9"}),
     Kernel("ARG_MIN", ops.Argmin, _WORDS, options=lambda _: schema.ArgMinOptionsT(_INT32), since={3: "2.9"}),
     Kernel("CUMSUM", ops.Cumsum, _NUMBERS, options=lambda x: schema.CumsumOptionsT(reverse=x.reverse),
            since={1: "2.4"}),
@@ -231,7 +232,7 @@ KERNELS = (
     Kernel("TOPK_V2", ops.TopK, _NUMBERS),
     Kernel("SOFTMAX", ops.Softmax, _FLOAT, options=lambda _: schema.SoftmaxOptionsT(beta=1.0), integer=_ints(2, 3),
            since={3: "2.3"}),
-    Kernel("LOG_SOFTMAX", ops.LogSoftmax, _FLOAT),
+    Kernel("LOG_SOFTMAX", ops.LogSoftmax, _FLOAT, integer={"int8": 2}),
 
     Kernel("BATCH_MATMUL", ops.MatrixProduct, _FLOAT, options=_product, most_axes=5, is_layer=True, integer=_ints(2, 3),
            since={1: "2.3", 3: "2.4", 4: "2.5"}),
@@ -253,7 +254,7 @@ KERNELS = (
     Kernel("RESIZE_NEAREST_NEIGHBOR", ops.ResizeNearest, _FLOAT, integer=_ints(2, 4), needs=lambda _: 3,
            options=lambda _: schema.ResizeNearestNeighborOptionsT(halfPixelCenters=True), since={3: "2.3", 4: "2.4"}),
     Kernel("DEPTH_TO_SPACE", ops.DepthToSpace, _FLOAT, options=lambda x: schema.DepthToSpaceOptionsT(x.block),
-           since={1: "2.1", 2: "2.5"}),
+           integer={"int8": 2}, since={1: "2.1", 2: "2.5"}),
     Kernel("WHILE", ops.While, since={1: "1.15"}),
     Kernel("IF", ops.If, since={1: "1.15"}),
 

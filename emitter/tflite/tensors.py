@@ -45,6 +45,7 @@ def scale_of(tensor: Any) -> tuple[float, int] | tuple[None, None]:
     return None, None
 
 
+@np.errstate(over="ignore")
 def as_stored(array: Array, tensor: Any) -> Array:
     """Quantizes an array for a computed tensor, if the tensor is quantized. `as_real` is the inverse."""
     if not is_quantized(tensor):

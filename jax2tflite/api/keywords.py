@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal, TypedDict
 
 from jax2tflite.schemas.declarations import FormatName, TargetName
-from jax2tflite.schemas.options import Precision
+from jax2tflite.schemas.options import Accelerator, Precision
 
 
 class OptionKeywords(TypedDict, total=False):
@@ -22,6 +22,9 @@ class OptionKeywords(TypedDict, total=False):
     float64: Literal["refuse", "narrow"] | None
     target: TargetName | None
     cpu_fallback: bool | None
+    npu: Accelerator | None
+    npu_memory: Literal["Shared_Sram", "Sram_Only", "Dedicated_Sram"] | None
+    npu_compile: bool | None
     quantize: Literal["none", "float16", "int8_weights", "int4_weights", "int8", "int16x8", "auto"] | None
     quantize_io: Literal["float", "integer"] | None
     quantize_skip: str | list[str] | tuple[str, ...] | None

@@ -53,6 +53,8 @@ class Model:
     def signatures(self) -> Mapping[str, Signature]:
         if (form := self.report.options.get("format", "tflite")) != "tflite":
             raise InvalidOption(f"Only a .tflite can be called here, and not format={form}. Save it, and load that.")
+        if self.report.npu and self.report.npu.is_compiled:
+            raise InvalidOption("A model that Vela compiled runs only on its NPU. Convert without `npu_compile`.")
         # By path, the only way to load a model of over 2 GB.
         interpreter, lock = Interpreter(str(self.path)), threading.Lock()
         return {

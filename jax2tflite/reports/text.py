@@ -78,6 +78,8 @@ def _for_devices(report: Report) -> Iterator[str]:
         left = [*found.float_weights, *found.float_ops]
         yield from (f"  still float: {x.op} at {x.source}. {x.reason}" for x in left[:_LISTED])
         yield from [f"  and {len(left) - _LISTED} more in the report"] if left[_LISTED:] else []
+    if report.npu:
+        yield f"Vela, for an {report.npu.accelerator}: {report.npu}."
     if micro := report.micro:
         arena = f"an arena of {micro.arena_bytes:,} bytes; " if micro.arena_bytes else ""
         yield f"TFLite Micro: {arena}{', '.join(micro.registrations)}."

@@ -53,6 +53,9 @@ _GROUPS = {
         "c_name": "Name in C",
         "target": "Runtime",
         "cpu_fallback": "Fall back to the CPU",
+        "npu": "NPU",
+        "npu_memory": "Its memory mode",
+        "npu_compile": "Compile with Vela",
         "backend": "Back end",
         "gradient": "Gradient",
         "metadata": "Metadata",
@@ -105,6 +108,7 @@ _ONLY_CONVERTING = (
     "quantize_recipe",
     "cpu_fallback",
     "c_name",
+    *("npu", "npu_memory", "npu_compile"),
 )
 
 

@@ -21,7 +21,7 @@ def test_each_folder_is_a_value_of_the_option_and_names_real_options(kind):
     for declared in DECLARED[kind].values():
         assert set(declared.options) <= set(fields)
         for option, values in declared.accepts.items():
-            assert fields[option]["default"] in values and set(values) <= set(fields[option]["enum"])
+            assert values and set(values) <= set(fields[option]["enum"])
 
 
 @pytest.mark.parametrize("kind", DECLARED)

@@ -55,7 +55,7 @@ def negated_order(node: ops.Not, *, facts: Analysis) -> Value | None:
 def logarithm_of_a_sum(node: ops.Log, *, options: Options) -> Value | None:
     """The converter would make a LOG_SOFTMAX again."""
     match node.x:
-        case ops.Sum(ops.Exp()) if not targets.named(options.target).has("LOG_SOFTMAX"):
+        case ops.Sum(ops.Exp()) if options.is_calibrated or not targets.named(options.target).has("LOG_SOFTMAX"):
             return node.replace(x=_unfusable(node.x))
 
 

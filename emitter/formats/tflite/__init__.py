@@ -73,8 +73,7 @@ class TfLite(Format):
         report.model, report.signatures = self.stored.facts, signatures.of_tflite(self.entries, self.stored, self.model)
         has_the_ops = release_of(self.stored.facts.oldest_runtime) <= (2, 14, 0)
         report.suits_old_runtime = self.target.has_old_runtime and has_the_ops
-        self.target.describe(self.model, path, self.parity, report)
-        return path
+        return self.target.describe(self.model, path, self.parity, report) or path
 
     def check(self, report: Report) -> None:
         build = Build(self.model, self._fitted, partial(_rebuilt, self.options))

@@ -29,11 +29,21 @@ def _interpolates(matrix: Value) -> bool:
     if np.count_nonzero(corner) > 2:
         return False  # ordinary weights, which need not be read in full
     weights = evaluate([matrix], {})[0].reshape(before, after)
-    positions = np.clip(_centres(before, after) - np.float32(0.5), 0, before - 1)
+    positions = _positions(before, after)
     shift = np.minimum(_ROUNDING * (positions + 1), _MOST_SHIFT)
     nearness = 1 - np.abs(positions - np.arange(before)[:, None])
     is_alike = np.where(nearness > -shift, np.abs(weights - np.maximum(nearness, 0)) <= shift, weights == 0)
     return bool(is_alike.all() and np.all(np.abs(weights.sum(0, np.float64) - 1) <= _ROUNDING))
+
+
+def _positions(before: int, after: int) -> Array:
+    return np.asarray(np.clip(_centres(before, after) - np.float32(0.5), 0, before - 1))
+
+
+def resize_matrix(method: type[ops.ResizeImage], before: int, after: int) -> Array:
+    """The [before, after] matrix by which a kernel multiplies one axis."""
+    positions = _positions(before, after) if method is ops.ResizeBilinear else nearest_pixels(before, after)
+    return np.asarray(np.maximum(1 - np.abs(positions - np.arange(before)[:, None]), 0), F32)
 
 
 def _centres(before: int, after: int) -> Array:

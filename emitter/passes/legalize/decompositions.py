@@ -1,5 +1,7 @@
 """Decompositions of ops into simpler ones. No rule creates the op that it replaces, so rewriting terminates."""
 
+import math
+
 import numpy as np
 
 from jax2tflite.emitter.ir import BOOL, F32, I32, Dim, DType, Value, b, constant, dims, ops, rule
@@ -88,6 +90,12 @@ def as_numbers(node: ops.Movement, dtype: DType = F32) -> Value:
     """Apply a data movement op to booleans by way of `dtype`."""
     assert node.dtype == BOOL
     return node.on([*(b.cast(x, dtype) for x in node.sources), *node.inputs[len(node.sources) :]]) > 0
+
+
+def tanh_gelu(x: Value) -> Value:
+    """GELU's tanh approximation, with a logistic function in place of (1 + tanh) / 2."""
+    slope = math.sqrt(8 / math.pi)
+    return x * ops.Logistic(x * b.polynomial(x * x, [0.044715 * slope, slope]))
 
 
 def split_groups(node: ops.Conv) -> Value:

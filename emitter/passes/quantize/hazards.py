@@ -3,14 +3,19 @@
 Each function takes all values of a model's programs before the guards, inputs first.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Mapping
 
-from jax2tflite.emitter.ir import BOOL, Value, Values, dims, ops
+from jax2tflite.emitter.ir import BOOL, Value, Values, dims, ops, reachable
+from jax2tflite.emitter.ir.facts import shifted_axes
 from jax2tflite.emitter.passes.quantize.patterns import Moving, kind_of
 
 _DYNAMIC = "Its range depends on a symbolic size, so no sample bounds it. `dims` pins the size."
 _LOGARITHM = "A logarithm follows, which magnifies the small numbers that rounding loses."
+_COARSE = (
+    "Float is more accurate here, and on a CPU no slower. With `quantize_io=integer`, only the budget keeps it so."
+)
 _Bounded = ops.Tanh | ops.Logistic | ops.Sin | ops.Cos | ops.FakeQuantize
 _Magnitude = ops.Square | ops.Sqrt | ops.Abs
 _Linear = Moving | ops.Add | ops.Sub | ops.Neg
@@ -40,10 +45,42 @@ def unknown_ranges(values: Values, inputs: Mapping[Value, str]) -> dict[Value, s
 
 def overflowing(values: Values, integer: str) -> dict[Value, str]:
     """Reductions whose 32-bit accumulator may not hold the sum."""
-    most = 2**31 // (2**15 if integer == "int16" else 2**8)
     sums = (x for x in values if isinstance(x, ops.Reduction | ops.AveragePool) and dims.is_static(_summed_sizes(x)))
     reason = f"It adds up so many numbers that its {integer} kernel could overflow."
-    return {x: reason for x in sums if dims.product(_summed_sizes(x)) >= most}
+    return {x: reason for x in sums if dims.product(_summed_sizes(x)) >= most_terms(integer)}
+
+
+def most_terms(integer: str) -> int:
+    return 2**31 // (2**15 if integer == "int16" else 2**8)
+
+
+def norm_statistics(values: Values) -> list[set[Value]]:
+    """For each RSQRT, the values from the squares that it starts from to the factor that it ends in."""
+
+    def operands(node: Value) -> list[Value]:
+        found = (x for x in node.inputs if isinstance(x, ops.Elementwise | ops.Reshape | ops.Reduction))
+        return [] if _takes_magnitude(node) else list(found)
+
+    statistics: dict[Value, set[Value]] = {}
+    for node in values:
+        earlier = [statistics[x] for x in node.inputs if x in statistics and x.size == node.size]
+        if isinstance(node, ops.Rsqrt):
+            statistics[node] = set(reachable([node], operands))
+        elif earlier and isinstance(node, ops.Elementwise | ops.Reshape):
+            statistics[node] = {node}.union(*earlier)
+    return list(statistics.values())
+
+
+def needs_16_bits(values: Values) -> set[Value]:
+    """The statistics that an RSQRT's result is multiplied into, as in a step of Newton's method."""
+    products = {x for x in values if isinstance(x, ops.Mul) and any(isinstance(y, ops.Rsqrt) for y in x.inputs)}
+    return {x for each in norm_statistics(values) if not products.isdisjoint(each) for x in each}
+
+
+def better_in_float(values: Values) -> dict[Value, str]:
+    """The ops whose integer kernels are coarse. Only a model that avoids float ops uses them."""
+    coarse = (x for x in values if isinstance(x, ops.Exp | ops.Log | ops.LogSoftmax))
+    return dict.fromkeys(itertools.chain(coarse, *norm_statistics(values)), _COARSE)
 
 
 def _summed_sizes(node: Value) -> dims.Shape:
@@ -68,9 +105,17 @@ def before_a_logarithm(values: Values) -> dict[Value, str]:
             readers[x].append(node)
         if users and all(_takes_magnitude(x) or (x in squared and _is_linear_in(x, node)) for x in users):
             squared.add(node)
-        if any(isinstance(x, ops.Log) or x in found for x in users) and _keeps_small_numbers(node, node in squared):
+        if any(_magnifies(x) or x in found for x in users) and _keeps_small_numbers(node, node in squared):
             found[node] = _LOGARITHM
     return found
+
+
+def _magnifies(node: Value) -> bool:
+    """Whether it is a logarithm, other than that of a softmax's denominator, which is at least 1."""
+    match node:
+        case ops.Log(ops.Sum(ops.Exp(exponent), axes)) if shifted_axes(exponent) == axes:
+            return False
+    return isinstance(node, ops.Log)
 
 
 def _keeps_small_numbers(node: Value, is_squared: bool) -> bool:
@@ -78,7 +123,7 @@ def _keeps_small_numbers(node: Value, is_squared: bool) -> bool:
         # Sums of both signs are not small by design, unless they are squared, as a Fourier transform's are.
         weights = (x for x in node.inputs[:2] if x.is_constant)
         return not getattr(node, "activation", None) and (is_squared or any(x.data.min() >= 0 for x in weights))
-    return _is_scaling(node) or isinstance(node, _Linear | _Magnitude | ops.Sum | ops.Mean | ops.Minimum | ops.Cast)
+    return _is_scaling(node) or isinstance(node, _Linear | _Magnitude | ops.Sum | ops.Mean | ops.Cast)
 
 
 def _is_scaling(node: Value) -> bool:

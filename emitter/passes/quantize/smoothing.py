@@ -16,9 +16,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jax2tflite.emitter.ir import F32, Array, Program, Value, b, constant, dims, ops, translate, walk, with_origin
-from jax2tflite.emitter.ir.grids import exact_scales
 from jax2tflite.emitter.ir.schedule import schedule
-from jax2tflite.emitter.passes.quantize.patterns import exact_int4_scales, is_channelwise, kind_of
+from jax2tflite.emitter.passes.quantize.patterns import is_channelwise, is_on_a_grid, kind_of
 from jax2tflite.emitter.passes.quantize.statistics import Calibrate, Statistics, column_energies
 from jax2tflite.emitter.tflite.buffers import Buffers
 
@@ -93,7 +92,7 @@ class _Smoother:
             return isinstance(use, type(layer)) and use.weights is layer.weights and _float_inputs(use) == [use.x]
 
         for x in (x for x in self.values if isinstance(x, ops.Layer) and x.weights.is_constant):
-            if all(use in self.main and agrees(use, x) for use in uses[buffer_of(x.weights)]) and not _is_quantized(x):
+            if all(use in self.main and agrees(use, x) for use in uses[buffer_of(x.weights)]) and not is_on_a_grid(x):
                 yield x
 
     def _partition(self) -> Partition:
@@ -198,16 +197,10 @@ def _float_inputs(node: Value, is_constant: bool = False) -> list[Value]:
     return [x for x in node.inputs if x.dtype == F32 and x.is_constant == is_constant]
 
 
-def _is_quantized(layer: ops.Layer) -> bool:
-    """Whether its weights are integers times scales, which rescaling would destroy."""
-    weights, axes = layer.weights.data, tuple(b.other_axes(layer.weights.rank, [layer.output_axis]))
-    return exact_scales(weights, axes) is not None or exact_int4_scales(weights) is not None
-
-
 def _is_ungrouped(layer: ops.Layer) -> bool:
     return bool(layer.x.shape[-1] == layer.weights.shape[-1])
 
 
 def _is_scale_invariant(x: Value) -> bool:
     """Whether a constant means the same at any scale, as a pool's padding does."""
-    return bool(np.all((x.data == 0) | (x.data < -1e30)))
+    return bool(np.all((x.data == 0) | (np.abs(x.data) > 1e30)))

@@ -24,9 +24,12 @@ def broadcast_by_ones(node: Broadcast) -> Value | None:
 @rule
 def pad_by_concatenation(node: Pad) -> Value | None:
     """Padding with anything but zeros is a concatenation with constants."""
+    return joined_with_fill(node) if node.dtype == F32 and not node.x.is_constant and node.fill.scalar else None
+
+
+def joined_with_fill(node: Pad) -> Value | None:
+    """None if the constants would be large."""
     x, fill = node.sources
-    if node.dtype != F32 or x.is_constant or not fill.scalar:
-        return None
     for axis, amounts in enumerate(zip(node.low, node.high)):
         shapes = [dims.replaced(x.shape, axis, amount) for amount in amounts]
         if not all(_is_small(shape) or amount == 0 for shape, amount in zip(shapes, amounts)):

@@ -35,9 +35,12 @@ def _phases(length: int, window: int, stride: int, blocks: range) -> list[_Phase
 
 @rule
 def transposed_conv_by_phases(node: TransposedConv) -> Value | None:
+    is_large = node.weights.is_constant and dims.product(node.x.shape[:3]) * node.weights.size >= _MIN_MULTIPLICATIONS
+    return by_phases(node) if is_large else None
+
+
+def by_phases(node: TransposedConv) -> Value:
     (x, filters, bias), strides, size = node.inputs, node.strides, node.image
-    if not filters.is_constant or dims.product(x.shape[:3]) * filters.size < _MIN_MULTIPLICATIONS:
-        return None
     windows = filters.shape[1:3]
     skipped = [(window - stride) // 2 * (node.padding == "SAME") for window, stride in zip(windows, strides)]
     blocks = [

@@ -3,17 +3,20 @@
 Its ops and types are those of micro_mutable_op_resolver.h and the reference kernels.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 
 from jax2tflite.emitter.frontend.entry import Entry
+from jax2tflite.emitter.ir import Rules
 from jax2tflite.emitter.parity.session import Session
-from jax2tflite.emitter.passes import OPTIMIZED, Pass
+from jax2tflite.emitter.passes import OPTIMIZED, SELECTED, Pass
 from jax2tflite.emitter.passes.legalize import ranks
+from jax2tflite.emitter.passes.tune.delegation import broadcast_by_ones
 from jax2tflite.emitter.runtimes import RunFailed, Runtime, RuntimeMissing
 from jax2tflite.emitter.targets import Target, require_fixed_sizes
+from jax2tflite.emitter.targets.micro import npu_forms
 from jax2tflite.emitter.targets.micro.rewrites import COMPOUND, MOST_PARTS, ON_INTEGERS, SIMPLE
 from jax2tflite.emitter.targets.micro.runtime import MicroInterpreter
 from jax2tflite.emitter.tflite import (
@@ -64,7 +67,7 @@ MOST_AXES = 4
 """Some kernels take five axes, but no kernel that broadcasts does."""
 
 _ANY_RANK = ("RESHAPE", "WHILE", "IF")
-_IRREGULAR_METHODS = {"BATCH_MATMUL": "BatchMatMul", "CUMSUM": "CumSum", "PADV2": "PadV2"}
+_IRREGULAR_METHODS = {"BATCH_MATMUL": "BatchMatMul", "CUMSUM": "CumSum", "PADV2": "PadV2", "CUSTOM": "EthosU"}
 
 
 def _misfits(model: ModelFile) -> Misfits:
@@ -97,11 +100,14 @@ def _check_request(entries: Sequence[Entry]) -> None:
     require_fixed_sizes("TFLite Micro", entries)
 
 
+def registrations(op_names: Set[str]) -> list[str]:
+    return sorted("Add" + _IRREGULAR_METHODS.get(name, name.title().replace("_", "")) for name in op_names)
+
+
 def _describe(model: ModelFile, path: Path, parity: Session, report: Report) -> None:
     """Reports the arena's size, and the methods of `MicroMutableOpResolver` that a program must call."""
-    names, interpreter = {op.name for op in operators(model)}, MicroInterpreter(model, path, parity.limits.run_seconds)
-    methods = ("Add" + _IRREGULAR_METHODS.get(name, name.title().replace("_", "")) for name in names)
-    report.micro = Microcontroller(registrations=sorted(methods))
+    interpreter = MicroInterpreter(model, path, parity.limits.run_seconds)
+    report.micro = Microcontroller(registrations=registrations({op.name for op in operators(model)}))
     with closing(interpreter.worker), suppress(RunFailed, RuntimeMissing):  # the check reports the cause
         report.micro.arena_bytes = interpreter.measure_arena()
 
@@ -115,7 +121,9 @@ def _runtimes(model: ModelFile, path: Path, parity: Session, report: Report) -> 
 
 TARGET = Target(
     "TFLite Micro",
+    tuning=[Pass("rewrite ops that an npu lacks", SELECTED, Rules(npu_forms), when=lambda x: x.is_calibrated)],
     fitting=[
+        Pass("broadcast by multiplying", OPTIMIZED, Rules(broadcast_by_ones, once=True), lambda x: x.is_calibrated),
         Pass("decompose sorts and scatters", OPTIMIZED, COMPOUND),
         Pass("limit ranks", OPTIMIZED, partial(ranks.limit_all_ranks, most=MOST_AXES)),
         Pass("decompose integer ops", OPTIMIZED, ON_INTEGERS),
@@ -127,6 +135,7 @@ TARGET = Target(
     patches=[dequantize_bytes],
     check_request=_check_request,
     mixes_types=False,
+    has_old_runtime=False,
     describe=_describe,
     runtimes=_runtimes,
     obstacles_field="micro_obstacles",

@@ -1,9 +1,8 @@
 """Decompositions of the ops that TFLite Micro lacks. Most of its kernels take only floats, and quantized numbers."""
 
-import math
-
 import numpy as np
 
+from jax2tflite.emitter import targets
 from jax2tflite.emitter.ir import BOOL, F32, I32, Rules, Value, b, dims, ops, ranges, rule
 from jax2tflite.emitter.lowering.reduction import pairwise
 from jax2tflite.emitter.passes.driver import is_fast
@@ -123,11 +122,14 @@ def _few_parts(node: ops.Concatenate) -> Value:
 
 
 @rule
-def _gelu(node: ops.Gelu) -> Value:
+def _gelu(node: ops.Gelu, *, options: Options) -> Value | None:
     """x * logistic(g(x)). For the exact one, g is a least-squares fit, and the error is under 1e-7 |x|."""
-    x, slope = node.x, math.sqrt(8 / math.pi)
-    near, coefficients = (x, [0.044715 * slope, slope]) if node.approximate else (b.clip(x, -6, 6), _NORMAL_LOGIT)
-    return x * ops.Logistic(near * b.polynomial(near * near, coefficients))
+    if options.quantize == "int8" and not node.free and targets.named(options.target).has("GELU", "int8"):
+        return None
+    if node.approximate:
+        return decompositions.tanh_gelu(node.x)
+    near = b.clip(node.x, -6, 6)
+    return node.x * ops.Logistic(near * b.polynomial(near * near, _NORMAL_LOGIT))
 
 
 @rule

@@ -8,6 +8,7 @@ from jax2tflite.emitter.passes.loops import cleanup, journals, recurrences, stac
 from jax2tflite.emitter.passes.tune import delegation, heads, projections, scores, subpixel, substitutions
 from jax2tflite.emitter.targets import Target
 from jax2tflite.emitter.tflite.patches.dot_products import make_rows_odd
+from jax2tflite.emitter.tflite.patches.int16 import flatten_wide_rows, widen_by_cast
 from jax2tflite.schemas import Options
 
 
@@ -32,6 +33,8 @@ def _has_fast_loops(options: Options) -> bool:
     return _has_float_data(options) and is_fast(options)
 
 
+FOR_INT16 = (widen_by_cast, flatten_wide_rows)
+"""Without them, a model would need a later runtime than its op versions say."""
 _BATCH_NORMS = Rules(substitutions.centred_batch_norm, substitutions.batch_norm_in_one_pass)
 _DELEGATED = Rules(delegation.broadcast_by_ones, delegation.pad_by_concatenation, delegation.slice_by_gather, once=True)
 
@@ -68,5 +71,5 @@ TARGET = Target(
         Pass("drop reduced axes", OPTIMIZED, Rules(delegation.reduce_without_reshape), when=_is_float),
         Pass("tile broadcasts", OPTIMIZED, delegation.tile_broadcasts, when=_is_float),
     ],
-    patches=[make_rows_odd],
+    patches=[make_rows_odd, *FOR_INT16],
 )

@@ -9,7 +9,9 @@ from typing import Literal
 from jax2tflite.emitter.tflite import ModelFile, Operator, shape_of
 from jax2tflite.emitter.tflite.patches.aliases import protect_aliases
 from jax2tflite.emitter.tflite.patches.dot_products import make_rows_odd
+from jax2tflite.emitter.tflite.patches.int16 import flatten_wide_rows, widen_by_cast
 from jax2tflite.emitter.tflite.patches.outputs import fit_to_buffers
+from jax2tflite.emitter.tflite.patches.products import restore_products
 from jax2tflite.emitter.tflite.patches.slices import size_slices_ahead
 from jax2tflite.emitter.tflite.patches.unsigned_bytes import dequantize_bytes
 
@@ -20,10 +22,13 @@ PATCHES: dict[Patch, Moment] = {
     # For every model: after each signature, given its main subgraph, and then before quantization.
     fit_to_buffers: "signature",
     protect_aliases: "emitted",
+    restore_products: "emitted",
     # After quantization, for the targets that list them.
     make_rows_odd: "finished",
     size_slices_ahead: "finished",
     dequantize_bytes: "finished",
+    widen_by_cast: "finished",
+    flatten_wide_rows: "finished",
 }
 
 

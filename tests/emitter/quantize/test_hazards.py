@@ -33,10 +33,16 @@ def test_a_symbolic_batch_is_no_hazard():
 
 
 def test_a_mean_too_large_for_its_accumulator():
-    subject = Subject(lambda x: (x + 8).mean((1, 2)), (rand(1, 400, 400, 1) / 8,))
+    subject = Subject(lambda x: (x + 8).mean(1), (rand(1, 160_000) / 8,))
     model, report = subject.model(quantize="int16x8")
     assert subject.snr(model) > 60
     assert next((x.op, "overflow" in x.reason) for x in report.quantization.float_ops) == ("MEAN", True)
+
+
+def test_a_mean_of_a_large_image_takes_two_steps():
+    subject = Subject(lambda x: (x + 8).mean((1, 2)), (rand(1, 400, 400, 1) / 8,))
+    model, report = subject.model(quantize="int16x8")
+    assert subject.snr(model) > 60 and model.counts["MEAN"] == 2 and not report.quantization.float_ops
 
 
 def cell(x, h):

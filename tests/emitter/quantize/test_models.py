@@ -141,25 +141,20 @@ def test_a_channel_with_no_weights_keeps_its_bias(mode):
     np.testing.assert_allclose(got[:, 1:3], np.broadcast_to(bias[1:3], (32, 2)), atol=0.1)
 
 
-def test_a_mask_stays_in_float_and_is_listed():
+def test_a_mask_that_reaches_an_output_stays_in_float_and_is_listed():
     weights = rand(16, 8) / 4
-    subject = Subject(
-        lambda x, keep: jax.nn.softmax(jnp.where(keep, x @ weights, -1e9)), (rand(8, 16), rand(8, 8) > -1)
-    )
+    subject = Subject(lambda x, keep: jnp.where(keep, x @ weights, -1e9), (rand(8, 16), rand(8, 8) > -1))
+    (got,), report = (both := subject.model(quantize="int8"))[0](*subject.samples[0]), both[1]
+    np.testing.assert_allclose(got, subject.function(*subject.samples[0]), atol=0.1)
+    assert [(x.op, "1e+09" in x.reason) for x in report.quantization.float_ops] == [("SELECT_V2", True)]
+
+
+def test_a_large_model_for_a_cpu_keeps_its_norm_in_float():
+    first, second = rand(512, 512), rand(512, 8)
+    subject = Subject(lambda x: jax.nn.standardize(x @ first, algorithm="stable") @ second, (rand(256, 512),))
     model, report = subject.model(quantize="int8")
-    assert subject.snr(model) > 30
-    assert [(x.op, "1e+09" in x.reason) for x in report.quantization.float_ops] == [
-        ("SELECT_V2", True),
-        ("SOFTMAX", False),
-    ]
-
-
-def test_a_norm_stays_in_float_up_to_the_next_layer():
-    first, second = rand(16, 16), rand(16, 8)
-    subject = Subject(lambda x: jax.nn.standardize(x @ first, algorithm="stable") @ second, (rand(8, 16),))
-    model, _ = subject.model(quantize="int8")
-    assert subject.snr(model) > 30
-    assert model.counts["QUANTIZE"] == 2
+    assert subject.snr(model) > 30 and "RSQRT" in {x.op for x in report.quantization.float_ops}
+    assert not subject.model(quantize="int8", quantize_io="integer")[1].quantization.float_ops
 
 
 @pytest.mark.parametrize(("shape", "axis"), [((2048,), 0), ((32, 64), 1), ((8, 16, 8), 1)])

@@ -1,4 +1,4 @@
-"""The commands of the two guides, as they stand there."""
+"""The commands of the guides, as they stand there."""
 
 import json
 import re
@@ -35,6 +35,13 @@ def service(tmp_path_factory):
     """The commands go through it, which tries the options over HTTP too, and spares each one the imports."""
     with Service(tmp_path_factory.mktemp("service")) as service:
         yield service
+
+
+def test_the_ethos_u_guide(folder, service):
+    (command,) = conversions("ethos-u.md")
+    done = cli(*command, cwd=folder, server=service.url)
+    assert done.returncode == 0 and "none left to the CPU" in done.stdout + done.stderr, done.stderr
+    assert re.findall(r"\(resolver\)\.(\w+)", (folder / "detector.h").read_text()) == ["AddEthosU"]
 
 
 def test_the_microcontroller_guide(folder, service):

@@ -33,7 +33,7 @@ class Tokenizer:
         self._settings = self._json("special_tokens_map.json") | self._json("tokenizer_config.json")
         self._configs = [self._json("generation_config.json"), self._json("config.json")]
         self.special = {name: text for name in _SPECIAL if (text := self._special_token(name))}
-        self._template = self._chat_template()
+        self._template = self._chat_template() or None
         self.template = self._template or _PLAIN_TEMPLATE
         self.size = 1 + max(self._tokenizer.get_vocab().values(), default=0)
         self.start = self._start()

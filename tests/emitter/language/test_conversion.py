@@ -112,6 +112,8 @@ def test_the_files_beside_a_tokenizer(tmp_path):
     assert (found.stops, found.most_tokens, found.start, found.chats) == ([2, 7], 77, 0, False)
     (tmp_path / "chat_template.jinja").write_bytes(b"{% if true %}\r\n<s>{% endif %}")
     assert tokenizer_in(tmp_path).prompt("") == [1]
+    (tmp_path / "chat_template.jinja").write_bytes(b"")
+    assert not tokenizer_in(tmp_path).chats
 
 
 @pytest.mark.parametrize(

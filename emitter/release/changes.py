@@ -15,8 +15,9 @@ from jax2tflite.emitter.runtimes import RunFailed, RuntimeMissing
 from jax2tflite.emitter.runtimes.interpreter import Run
 from jax2tflite.schemas.release import DeclaredTensor, LatencyChange, ModelComparison, OutputChange
 
-_FEWEST_ROUNDS, _MOST_ROUNDS = 7, 41
-_SECONDS_PER_ROUND, _SECONDS_IN_ALL = 0.003, 2
+_LOADS, _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 4, 14
+_SECONDS_PER_ROUND, _SECONDS_PER_LOAD = 0.003, 0.7
+_WORTH_RELOADING = 2e-5
 
 
 class _Unmeasured(Exception):
@@ -118,12 +119,14 @@ class _Pair:
             raise _Unmeasured(f"On {sample.name}{self._where}, {model.title.lower()} {failure}.") from None
 
     def _timed(self, sample: Sample) -> LatencyChange:
-        """The models take turns to go first, so that a change in the machine's load affects both alike."""
-        rounds, deadline = list[tuple[float, float]](), time.monotonic() + _SECONDS_IN_ALL
-        while len(rounds) < _FEWEST_ROUNDS or (len(rounds) < _MOST_ROUNDS and time.monotonic() < deadline):
-            order = (self._old, self._new)[:: -1 if len(rounds) % 2 else 1]
-            seconds = {model: max(self._run(model, sample, _SECONDS_PER_ROUND).seconds, 1e-9) for model in order}
-            rounds.append((seconds[self._old], seconds[self._new]))
+        """Where a model's weights happen to lie in memory changes its speed, so each is loaded several times."""
+        rounds = self._rounds(sample)
+        for load in range(1, _LOADS if max(rounds[-1]) > _WORTH_RELOADING else 0):
+            for model in self._in_turn(load):
+                model.unload()
+            for model in self._in_turn(load):
+                self._run(model, sample)  # A first run also packs the weights.
+            rounds += self._rounds(sample)
         old, new = 1000 * np.array(rounds).T
         low, ratio, high = (round(float(x), 3) for x in np.percentile(new / old, [25, 50, 75]))
         return LatencyChange(
@@ -136,6 +139,19 @@ class _Pair:
             rounds=len(rounds),
             shapes={name: list(x.shape) for name, x in sample.inputs.items()},
         )
+
+    def _rounds(self, sample: Sample) -> list[tuple[float, float]]:
+        """The old and the new model's seconds. They take turns, so that the machine's load affects both alike."""
+        rounds, deadline = list[tuple[float, float]](), time.monotonic() + _SECONDS_PER_LOAD
+        while len(rounds) < _FEWEST_ROUNDS or (len(rounds) < _MOST_ROUNDS and time.monotonic() < deadline):
+            seconds = {
+                x: max(self._run(x, sample, _SECONDS_PER_ROUND).seconds, 1e-9) for x in self._in_turn(len(rounds))
+            }
+            rounds.append((seconds[self._old], seconds[self._new]))
+        return rounds
+
+    def _in_turn(self, turn: int) -> tuple[Subject, Subject]:
+        return (self._old, self._new) if turn % 2 else (self._new, self._old)
 
 
 class _Drift:

@@ -50,6 +50,10 @@ class Subject(contextlib.ExitStack):
         """With XNNPACK. A quantized input or output is given as the real numbers that it stands for."""
         return self._worker.run(self.stored.path, self.bindings[signature], inputs, True, timing_seconds)
 
+    def unload(self) -> None:
+        """The next run starts a new process."""
+        self._worker.stop()
+
     def is_resizable(self, signature: str) -> bool:
         return any(-1 in x.shape for x in self.signatures[signature].inputs)
 

@@ -82,7 +82,7 @@ class Worker:
         return self._log.read_bytes()[self._log_start :].decode(errors="replace")
 
     def close(self) -> None:
-        self._stop()
+        self.stop()
         self._folder.cleanup()
 
     def run(
@@ -130,7 +130,7 @@ class Worker:
             self._start()
         if not self._greeted:
             if not (greeting := self._read_line()):
-                self._stop()
+                self.stop()
                 reason = f"{self.package} does not start under {self._command[0]} ({self.last_log_line()})"
                 raise RuntimeMissing(reason, self._setting)
             self.version, self._greeted = json.loads(greeting)["version"], True
@@ -143,7 +143,7 @@ class Worker:
                 raise RunFailed.error(answer["error"])
             return answer
         status = self._process.wait()
-        self._stop()
+        self.stop()
         if _TIMED_OUT in self.log:
             hang = RunFailed.hang(self._seconds)
             raise RunFailed("inconclusive", f"{hang}, {self.why_slow}") if self.why_slow else hang
@@ -159,7 +159,7 @@ class Worker:
             except OSError as error:
                 print(error, file=log)
 
-    def _stop(self) -> None:
+    def stop(self) -> None:
         if process := self._process:
             self._process = None
             process.kill()

@@ -27,7 +27,7 @@ Accelerator = Literal[
     "ethos-u85-128", "ethos-u85-256", "ethos-u85-512", "ethos-u85-1024", "ethos-u85-2048",
 ]  # fmt: skip
 _RECIPE = TypeAdapter(dict[str, Precision])
-_SIZE = r"(\d+(?:\.\d+)?) *(?:([kmg])(i?))?b?"
+_SIZE = r"(\d+(?:\.\d+)?)\s*(?:([kmg])(i?))?b?"
 BASELINE_OPTIONS = ("max_slowdown", "max_drift", "allow_signature_change")
 GATE_OPTIONS = ("max_size", "max_memory", "oldest_runtime", *BASELINE_OPTIONS)
 _DECLARED: dict[str, Mapping[str, Declaration]] = {"format": FORMATS, "target": TARGETS}

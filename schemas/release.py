@@ -139,7 +139,7 @@ def spelled_bytes(count: float) -> str:
 
 
 def spelled_change(ratio: float) -> str:
-    return f"{ratio - 1:+.1%}"
+    return f"{ratio - 1:+z.1%}"
 
 
 def spelled_share(share: float) -> str:

@@ -4,10 +4,13 @@ import numpy as np
 import pytest
 
 from jax2tflite import emitter
+from jax2tflite.emitter.frontend.loading import load_entries
+from jax2tflite.emitter.ir import workspace
+from jax2tflite.emitter.parity.samples import read_samples
 from jax2tflite.schemas import Options
 from jax2tflite.schemas.limits import Limits
 from jax2tflite.schemas.problem import InvalidSamples, LimitExceeded
-from tests.support import rand
+from tests.support import export, rand
 
 X, IDS = rand(2, 3), np.int32([1, 0])
 Y = X[IDS]
@@ -135,3 +138,18 @@ def test_a_sample_serves_the_signatures_that_it_fits(bench):
     origins = {(check.signature, check.origin) for check in report.checks if check.origin != "probe"}
     assert (report.verdict, origins) == ("pass", {("pick", "generated"), ("double", "user")})
     assert set(report.deployment.latency_ms) == set(artifacts)
+
+
+@pytest.mark.parametrize(("batch", "rows", "count"), [(1, 5, 5), (2, 6, 3), (2, 5, 0)])
+def test_rows_are_split_into_batches_of_a_fixed_size(tmp_path, batch, rows, count):
+    (artifact := tmp_path / "a").write_bytes(export(lambda x, k: {"y": x * k}, rand(batch, 3), np.float32(0)))
+    np.savez(samples := tmp_path / "s.npz", x=(x := rand(rows, 3)), k=2, expected_y=2 * x)
+    with workspace():
+        entries = load_entries(artifact, Options(), [], Limits(), lambda _: None)
+        if not count:
+            with pytest.raises(InvalidSamples, match=r"x has the shape \[5, 3\]"):
+                read_samples([samples], entries, Limits())
+            return
+        [found] = read_samples([samples], entries, Limits()).values()
+    assert [each.inputs["k"] for each in found] == [2] * count
+    np.testing.assert_array_equal(np.concatenate([each.expected["y"] for each in found]), 2 * x)

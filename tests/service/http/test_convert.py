@@ -200,3 +200,18 @@ def test_text_is_utf_8_with_or_without_a_byte_order_mark(service, scaler, where)
     assert "café".encode() in convert("utf-8-sig").raise_for_status().content
     for encoding in ("cp1252", "utf-16"):
         assert "`metadata` is not text in UTF-8" in refusal(convert(encoding), 400, "invalid_option")
+
+
+def test_the_gate_and_compare(service, scaler):
+    old = service.convert(scaler.artifact, parity="off").content
+    files = {"artifact": Scaler().artifact, "baseline": old, "samples": npz(x=X)}
+    failed = service.http.post("/v1/convert?parity=off&max_drift=0", files=files)
+    assert (failed.status_code, failed.json()["code"]) == (422, "gate_failed")
+    new = service.http.get(failed.json()["links"]["model"]).content
+    [drift] = service.http.get(failed.json()["links"]["report"]).json()["baseline"]["outputs"]
+
+    found = service.http.post("/v1/compare", files={"baseline": old, "model": new, "samples": npz(x=X)}).json()
+    assert found["outputs"] == [drift] and drift["drift"] > 0
+    assert service.http.post("/v1/inspect", content=new).json()["model"] == found["new"]
+    lone = service.http.post("/v1/compare", files={"model": new}, headers={"Accept": "text/plain"})
+    assert (lone.status_code, lone.text.split(":")[0]) == (400, "invalid_option")

@@ -242,7 +242,11 @@ def _range_of(seen: Distribution, dtype: str, may_clip: bool) -> tuple[float, fl
     if not 0 < high - low < math.inf:
         return low, high
     shares = _SHARES if may_clip else _SHARES[_SHARES >= 1]
-    lows, highs = low * shares[:, None], high * shares[:, None]
+    # Headroom is a share of the larger end, since the smaller one may vary as much.
+    lows, highs = (
+        np.where(shares > 1, end + np.sign(end) * (shares - 1) * max(high, -low), end * shares)[:, None]
+        for end in (low, high)
+    )
     scatter = np.std(seen.ends, 0, np.float64)
     below, above = _clipped(-seen.lows, -lows, scatter[0]), _clipped(seen.highs, highs, scatter[1])
     rounding = seen.count * np.mean(seen.rows != 0) * ((highs.T - lows) / 255) ** 2 / 12

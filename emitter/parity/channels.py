@@ -111,7 +111,7 @@ def _groups(axis: int, units: Array, wants: Sequence[Array]) -> Iterator[_Group]
     def group(chosen: Array, stands_apart: bool) -> _Group:
         channels = judged[np.isin(unit_of, chosen)]
         own = float(energy[channels].mean())
-        return _Group(axis, channels, own, stands_apart, own * _LEAST_GAP**2 < energy.mean())
+        return _Group(axis, channels, own, stands_apart, own * _LEAST_GAP**2 < float(energy.mean()))
 
     # The fewer values there are, the smaller a channel may be by chance.
     may_be_rows = len(wants) < _FEWEST_SAMPLES and axis < units.ndim - 1

@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from jax2tflite.emitter.ir import inequalities
-from jax2tflite.emitter.ir.expressions import Atom, Expression, atom, split_constant
+from jax2tflite.emitter.ir.expressions import Atom, Expression, atom, split_constant, terms
 
 Dim: TypeAlias = Any
 Shape: TypeAlias = tuple[Dim, ...]
@@ -82,6 +82,11 @@ def at_most(a: Dim, b: Dim) -> bool:
 def may_equal(a: Sequence[Dim], b: Sequence[Dim]) -> bool:
     """Whether two shapes could be equal, for some values of their symbolic sizes."""
     return len(a) == len(b) and all(p == q or is_symbolic(p) or is_symbolic(q) for p, q in zip(a, b))
+
+
+def common_divisor(size: Dim) -> int:
+    """The greatest number that visibly divides the size, whatever its variables are."""
+    return math.gcd(*(k for _, k in terms(size)))
 
 
 def ceil_div(a: Dim, b: Dim) -> Dim:

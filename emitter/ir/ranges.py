@@ -1,5 +1,6 @@
 """Integer range analysis: the least and the greatest that an integer or boolean value can be."""
 
+import math
 from collections.abc import Callable
 
 from jax2tflite.emitter.ir import dims, dtypes, ops
@@ -28,6 +29,25 @@ def within(x: Value, low: Dim, high: Dim) -> bool:
 def never_above(x: Value, y: Value, gap: int = 0) -> bool:
     """Whether `x + gap <= y` everywhere."""
     return _at_most(bounds(x)[1] + gap, bounds(y)[0])
+
+
+def common_divisor(x: Value) -> int:
+    """A number that provably divides every element. It is 0 if they all are."""
+    found: dict[Value, int] = {}
+    for node in walk([x], lambda each: not each.is_discrete):
+        own = [found.get(each, 1) for each in node.inputs]
+        match node:
+            case ops.Constant() | ops.Sizes() if node.is_small:
+                found[node] = math.gcd(*map(dims.common_divisor, node.data.ravel().tolist()))
+            case ops.Movement(sources=sources):
+                found[node] = math.gcd(*own[: len(sources)])
+            case ops.Maximum() | ops.Minimum() | ops.Select():
+                found[node] = math.gcd(*own[-2:])
+            case ops.Add() | ops.Sub() | ops.Mul():
+                divisor = math.prod(own) if isinstance(node, ops.Mul) else math.gcd(*own)
+                may_wrap = bounds(node) == dtypes.limits(node.dtype)
+                found[node] = math.gcd(divisor, 2 ** dtypes.bits(node.dtype)) if may_wrap else divisor
+    return found.get(x, 1)
 
 
 def _at_most(a: Dim, b: Dim) -> bool:

@@ -1,17 +1,35 @@
 """Scatter, in all its modes and with any combiner. A window that does not fit is dropped whole, as XLA drops it."""
 
 import functools
+import math
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jax2tflite.emitter.ir import BOOL, F32, I32, Shape, Value, Values, apply, b, constant, dims, dtypes, ops
+from jax2tflite.emitter.ir import (
+    BOOL,
+    F32,
+    I32,
+    Dim,
+    Shape,
+    Value,
+    Values,
+    apply,
+    b,
+    constant,
+    dims,
+    dtypes,
+    ops,
+    ranges,
+)
 from jax2tflite.emitter.ir.loops import fori_loop
 from jax2tflite.emitter.lowering.combiners import REPLACE, Combiner, simple_ops
 from jax2tflite.emitter.lowering.gather import window_starts
 from jax2tflite.emitter.lowering.registry import Regions, lowers
 
 _ON_BOOLEANS: dict[type[Value], type[Value]] = {ops.Or: ops.Maximum, ops.And: ops.Minimum}
+_FEW_ROWS = 16
+"""A table has at least this many rows for each update, if masking the updates is cheaper than copying the table."""
 
 
 @lowers("scatter")
@@ -70,6 +88,14 @@ def _many_windows(
     window: Shape = updates[0].shape[grid_rank:]
     spanned = [axis for axis, size in enumerate(shape) if window[axis] == size]
     moving = b.other_axes(len(shape), spanned)
+    if moving and (length := _cell_length(shape[axis := moving[-1]], window[axis], starts.get(axis))) > 1:
+
+        def in_cells(x: Value, at: int) -> Value:
+            return b.reshape(x, dims.replaced(x.shape, at, x.shape[at] // length, length))
+
+        cells = {each: start // length if each == axis else start for each, start in starts.items() if each <= axis}
+        split = [in_cells(x, axis) for x in xs], [in_cells(x, grid_rank + axis) for x in updates]
+        return [b.reshape(x, shape) for x in _many_windows(body, *split, cells, fits, unique)]
     rank, rows = grid_rank + len(moving), dims.product(shape[axis] for axis in moving)
 
     def widened(x: Value) -> Value:
@@ -89,6 +115,13 @@ def _many_windows(
     return [b.transpose(b.reshape(x, (shape[axis] for axis in order)), b.inverse(order)) for x in results]
 
 
+def _cell_length(size: Dim, window: Dim, start: Value | None) -> int:
+    """Windows that all start and end at multiples of this length move whole cells, which need one index each."""
+    return math.gcd(
+        dims.common_divisor(size), dims.common_divisor(window), ranges.common_divisor(start) if start else 0
+    )
+
+
 def scatter_rows(body: Combiner, tables: Values, row: Value, updates: Values, unique: bool = False) -> Values:
     """Combine `updates[i]` into `table[row[i]]`. A row one past the last drops its update."""
     count, simple = tables[0].shape[0], simple_ops(body, tables)
@@ -103,6 +136,10 @@ def scatter_rows(body: Combiner, tables: Values, row: Value, updates: Values, un
     def accumulated(op: type[Value], table: Value, x: Value) -> Value:
         if table.dtype == BOOL:
             return b.not_equal(accumulated(_ON_BOOLEANS[op], b.cast(table, I32), b.cast(x, I32)), 0)
+        if op is ops.Add and dims.at_most(_FEW_ROWS * row.size, count):
+            # Cropping the spare row would copy the table, so a dropped update adds zeros instead.
+            kept = b.where(b.expand_dims(row < count, 1), x, 0)
+            return table + ops.SegmentSum(kept, b.minimum(row, count - 1), count)
         combined = apply(op, table, segments(op, x))
         return combined if op in (ops.Add, ops.Mul) else b.where(touched(), combined, table)
 

@@ -3,19 +3,20 @@
 A read looks in the journal first, and then in the buffer, which is now loop-invariant and so is not copied.
 """
 
+import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from jax2tflite.emitter.ir import I32, Program, Value, Values, b, constant, dims, substitute
-from jax2tflite.emitter.ir.evaluation import evaluate
+from jax2tflite.emitter.ir import I32, Array, Program, Value, Values, b, constant, dims, substitute
 from jax2tflite.emitter.ir.ops import Variable, While
 from jax2tflite.emitter.passes.loops import induction
 from jax2tflite.emitter.passes.loops.induction import Counted, State, last_of, loop_of, state_of
 from jax2tflite.emitter.passes.loops.redirection import Redirection, accesses_of, estimated, first_index, with_rows
-from jax2tflite.emitter.passes.loops.stacks import stacks_of, vectorized
+from jax2tflite.emitter.passes.loops.slots import FixedSlots
+from jax2tflite.emitter.passes.loops.stacks import stacks_of, tabulated
 
 _LEAST_SHARE, _LEAST_BLOCK = 16, 12
 
@@ -25,8 +26,8 @@ class _Journal(NamedTuple):
 
     positions: Value
     rows: Value
-    fresh: int = 0
-    """How many rows the current iteration has written."""
+    written: tuple[Value, ...] = ()
+    """The positions of each write of the current iteration, the newest first."""
 
     def as_state(self, last: "_Journal") -> State:
         """The state of a journal that starts empty."""
@@ -44,7 +45,7 @@ def _redirection(buffer: Value, axis: int, base: Value, record: _Record) -> Redi
         return b.gather(rows, first_index(positions, b.concatenate([journal.positions, positions], 0)), axis)
 
     def write(journal: _Journal, positions: Value, rows: Value) -> _Journal:
-        return _Journal(*record(journal, positions, rows), journal.fresh + positions.size)
+        return _Journal(*record(journal, positions, rows), (positions, *journal.written))
 
     return Redirection(buffer, axis, read, write)
 
@@ -65,16 +66,32 @@ def _with_windows(counted: Counted) -> Values | None:
     loop, stacks, state = counted.loop, stacks_of(counted), state_of(counted.loop)
     for buffer in loop.variables:
         access = None if buffer in stacks else accesses_of(loop_of(state, loop.condition), buffer)
-        if not access or not access.reads or (distance := _dependence_distance(counted, access)) is None:
+        if not access or not access.reads or not (tables := tabulated(counted, [*access.reads, *access.writes])):
             continue
-        axis, length = access.axis, (distance + 1) * sum(x.size for x in access.writes)
+        axis, length = access.axis, (_dependence_distance(access, tables) + 1) * sum(x.size for x in access.writes)
         if length * _LEAST_SHARE <= estimated(buffer.shape[axis]):
-            initial, following = zip(*state.values())
-            journal, (base, last) = _new_journal(buffer, axis, length), state[buffer]
-            found = _redirection(buffer, axis, base, _sliding(axis))(following, journal)
-            assert found
-            state = dict(zip(state, zip(initial, found[0]))) | journal.as_state(found[1][last])
+            state = _with_window(state, buffer, axis, length, tables)
     return loop_of(state, loop.condition).results() if len(state) > len(loop.variables) else None
+
+
+def _with_window(state: State, buffer: Value, axis: int, length: int, tables: Mapping[Value, Array]) -> State:
+    initial, following = zip(*state.values())
+    journal, (base, last) = _new_journal(buffer, axis, length), state[buffer]
+    searching = _redirection(buffer, axis, base, _sliding(axis))
+    found = searching(following, journal)
+    assert found
+    slots = FixedSlots(tables, found[1][last].written, length)
+
+    def read(now: _Journal, positions: Value) -> Value:
+        if (fixed := slots.of(positions, now.written)) is None:
+            return searching.read(now, positions)
+        return b.gather(b.concatenate([now.rows, b.gather(base, positions, axis)], axis), b.vector(fixed), axis)
+
+    found = dataclasses.replace(searching, read=read)(following, journal)
+    assert found
+    rows = b.gather(base, b.vector(slots.initial.get(slot, 0) for slot in range(length)), axis)
+    window = journal.as_state(found[1][last]) | {journal.rows: (rows, found[1][last].rows)}
+    return dict(zip(state, zip(initial, found[0]))) | window
 
 
 def _sliding(axis: int) -> _Record:
@@ -86,16 +103,14 @@ def _sliding(axis: int) -> _Record:
     return lambda journal, positions, rows: (pushed(journal.positions, positions, 0), pushed(journal.rows, rows, axis))
 
 
-def _dependence_distance(counted: Counted, access: Redirection[Value]) -> int | None:
-    """The most iterations between a read and the last earlier write of its row, found by evaluating all indices."""
-    both = [b.concatenate(positions, 0) for positions in (access.reads, access.writes)]
-    if not (every := vectorized(counted, both)) or not all(x.is_fixed for x in every):
-        return None
-    iterations = np.arange(counted.iterations)[:, None]
-    reads, writes = ((x.astype(np.int64) * counted.iterations + iterations).ravel() for x in evaluate(every, {}))
+def _dependence_distance(access: Redirection[Value], tables: Mapping[Value, Array]) -> int:
+    """The most iterations between a read and the last earlier write of its row."""
+    every = [np.concatenate([tables[x] for x in each], 1, dtype=np.int64) for each in (access.reads, access.writes)]
+    count = len(every[0])
+    reads, writes = ((x * count + np.arange(count)[:, None]).ravel() for x in every)
     writes = np.concatenate([[-1], np.sort(writes)])
     last = writes[np.searchsorted(writes, reads) - 1]
-    return int(np.max(reads - last, initial=0, where=last // counted.iterations == reads // counted.iterations))
+    return int(np.max(reads - last, initial=0, where=last // count == reads // count))
 
 
 def carry_journals(program: Program) -> Program:
@@ -141,7 +156,7 @@ def _filling(axis: int, room: Value) -> _Record:
     """Record into a journal that fills from its end. `room` is the free space at the start of the iteration."""
 
     def record(journal: _Journal, positions: Value, rows: Value) -> tuple[Value, Value]:
-        at = room - (journal.fresh + positions.size)
+        at = room - sum(x.size for x in (positions, *journal.written))
         start = dims.replaced((0,) * rows.rank, axis, at)
         return b.update_slice(journal.positions, positions, [at]), b.update_slice(journal.rows, rows, start)
 

@@ -1,11 +1,20 @@
 """A CPU, with XNNPACK or without, under tflite-runtime 2.14 or any later release."""
 
-from jax2tflite.emitter.ir import Rules
+from jax2tflite.emitter.ir import Rules  # noqa: I001
 from jax2tflite.emitter.passes import LEGALIZED, OPTIMIZED, SELECTED, Pass, is_fast
 from jax2tflite.emitter.passes.fuse import attention
 from jax2tflite.emitter.passes.legalize import angles, ranks
-from jax2tflite.emitter.passes.loops import cleanup, journals, recurrences, stacks, working_sets, writes
-from jax2tflite.emitter.passes.tune import delegation, heads, projections, scores, subpixel, substitutions
+from jax2tflite.emitter.passes.loops import accumulation, blocks, cleanup, journals, overlays, recurrences, stacks
+from jax2tflite.emitter.passes.loops import working_sets, writes
+from jax2tflite.emitter.passes.tune import (
+    computed_filters,
+    delegation,
+    heads,
+    projections,
+    scores,
+    subpixel,
+    substitutions,
+)
 from jax2tflite.emitter.targets import Target
 from jax2tflite.emitter.tflite.patches.dot_products import make_rows_odd
 from jax2tflite.emitter.tflite.patches.int16 import flatten_wide_rows, widen_by_cast
@@ -41,6 +50,7 @@ _DELEGATED = Rules(delegation.broadcast_by_ones, delegation.pad_by_concatenation
 TARGET = Target(
     "The CPU",
     looping=[
+        Pass("recognize accumulation", LEGALIZED, Rules(accumulation), when=_has_fast_loops),
         Pass("predicate writes", LEGALIZED, Rules(writes.conditional_write), when=_has_float_data),
         Pass("eliminate dead loop state", LEGALIZED, cleanup.eliminate_dead_state, when=_has_float_data),
         Pass("carry windows", LEGALIZED, journals.carry_windows, when=_has_float_data),
@@ -49,9 +59,11 @@ TARGET = Target(
         Pass("run recurrences as parallel scans", LEGALIZED, recurrences.scan_in_parallel, when=_has_fast_loops),
         Pass("carry working sets", LEGALIZED, working_sets.carry_working_sets, when=_has_float_data),
         Pass("carry journals", LEGALIZED, journals.carry_journals, when=_has_float_data),
+        Pass("carry overlays", LEGALIZED, overlays.carry_overlays, when=_has_fast_loops),
     ],
     tuning=[
         Pass("use sub-pixel convolutions", SELECTED, Rules(subpixel)),
+        Pass("convolve computed filters as products", SELECTED, Rules(computed_filters), when=_is_float),
         Pass("reassociate attention projections", SELECTED, Rules(projections), when=_is_fast_float),
         Pass("split attention by head", SELECTED, Rules(heads), when=_has_float_data),
         Pass("read caches in place", SELECTED, Rules(attention.single_row_in_place), when=_is_fast_float),
@@ -62,7 +74,7 @@ TARGET = Target(
         Pass("split large depthwise filters", SELECTED, Rules(substitutions.depthwise_in_pieces), when=_is_fast_float),
         Pass("upsample by gathers", SELECTED, Rules(substitutions.nearest_by_gathers), when=_is_fast_float),
         Pass("merge gate additions", SELECTED, Rules(cleanup.merge_gate_additions), when=_is_float),
-        Pass("stack results in blocks", SELECTED, stacks.stack_in_blocks, when=_has_float_data),
+        Pass("stack results in blocks", SELECTED, blocks.stack_in_blocks, when=_has_float_data),
     ],
     fitting=[
         Pass("reduce angles", OPTIMIZED, angles.reduce_angles, when=lambda x: _has_float_data(x) and x.keeps_nan),

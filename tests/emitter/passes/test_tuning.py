@@ -138,3 +138,13 @@ def test_signatures_of_many_and_few_rows_share_weights(tmp_path):
 @pytest.mark.parametrize(("function", "op"), [(jnp.sum, "SUM"), (lambda x: x.mean((1, 3)), "MEAN")])
 def test_a_reduction_drops_its_own_axes(function, op, backend):
     assert check(function, rand(1, 5, 4, 3), backend=backend).ops == [op]
+
+
+@pytest.mark.parametrize(("stride", "dilation", "padding"), [(1, 1, "SAME"), (2, 1, "SAME"), (1, 2, "VALID")])
+def test_the_convolutions_of_a_training_step_are_matrix_products(stride, dilation, padding):
+    def loss(x, filters):
+        axes = ("NHWC", "HWIO", "NHWC")
+        return jnp.sin(lax.conv_general_dilated(x, filters, [stride] * 2, padding, None, [dilation] * 2, axes)).sum()
+
+    model = check(jax.value_and_grad(loss, (0, 1)), rand(2, 9, 8, 3), rand(3, 2, 3, 4))
+    assert "CONV_2D" not in model.ops

@@ -1,11 +1,12 @@
 """No iteration of a loop copies a large buffer of which it touches a few rows."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
 
-from tests.emitter.passes.support import both
+from tests.emitter.passes.support import both, result_shapes
 from tests.support import BUILTINS, check, rand
 
 
@@ -14,12 +15,15 @@ def ints(low, high, *shape):
 
 
 def largest_in_a_step(model):
-    """The most elements that an op gives in an innermost loop."""
+    """The most elements that an op gives in an innermost loop, per iteration. An unrolled body has a TANH for each."""
     codes, graphs = model.unpacked.operatorCodes, model.unpacked.subgraphs
-    loops = [[op for op in x.operators if BUILTINS[codes[op.opcodeIndex].builtinCode] == "WHILE"] for x in graphs]
-    bodies = {op.builtinOptions.bodySubgraphIndex for ops in loops for op in ops}
-    tensors = (graphs[i].tensors[op.outputs[0]] for i in bodies if not loops[i] for op in graphs[i].operators)
-    return max((np.prod(x.shape) for x in tensors if x.shape is not None), default=0)
+
+    def named(name, graph):
+        return [op for op in graph.operators if BUILTINS[codes[op.opcodeIndex].builtinCode] == name]
+
+    bodies = (graphs[op.builtinOptions.bodySubgraphIndex] for graph in graphs for op in named("WHILE", graph))
+    tensors = ((x, x.tensors[op.outputs[0]]) for x in bodies if not named("WHILE", x) for op in x.operators)
+    return max((np.prod(y.shape) / max(1, len(named("TANH", x))) for x, y in tensors if y.shape is not None), default=0)
 
 
 def running(xs, reverse=False):
@@ -178,3 +182,68 @@ def test_a_buffer_of_any_length():
         return lax.fori_loop(0, x.shape[0], lambda i, rows: rows.at[i].set(jnp.tanh(rows[i - 1] + x[i])), x * 2)
 
     check(function, rand(150, 20), shapes=("t, _",), more=[(rand(1, 20),), (rand(64, 20),)])
+
+
+def test_a_row_at_a_fixed_distance_is_read_without_a_search():
+    def function(rows):
+        return lax.fori_loop(0, 300, lambda i, x: x.at[i].set(jnp.tanh(x[i - 1] - x[i - 2] + x[i])), rows)
+
+    assert "ARG_MAX" not in check(function, rand(300, 200), backend="direct").ops
+
+
+def test_a_small_body_is_unrolled_within_a_budget_and_a_large_one_is_not():
+    small = check(lambda xs: lax.scan(lambda h, x: (jnp.tanh(h + x),) * 2, xs[0], xs)[1], rand(2050, 256))
+    assert small.counts["TANH"] > 32 and len(small.ops) < 1000
+    weights = rand(256, 256) / 16
+    large = check(lambda xs: lax.scan(lambda h, x: (jnp.tanh(h @ weights + x),) * 2, xs[0], xs)[1], rand(300, 256))
+    assert large.counts["FULLY_CONNECTED"] == 1
+
+
+@both
+def test_stitching_tiles_is_one_scatter_of_whole_cells(backend):
+    def stitch(tiles):
+        def add(i, image):
+            corner = i // 6 * 24, i % 6 * 24
+            return lax.dynamic_update_slice(image, lax.dynamic_slice(image, corner, (32, 32)) + tiles[i], corner)
+
+        return lax.fori_loop(0, 36, add, jnp.zeros((152, 152)))
+
+    model = check(stitch, rand(36, 32, 32), backend=backend)
+    assert "WHILE" not in model.ops and [shape[1] for shape in result_shapes(model, "SCATTER_ND")] == [8]
+
+
+def test_weighted_overlap_add_of_any_length():
+    def added(signal, start, frame):
+        return lax.dynamic_update_slice(signal, frame + lax.dynamic_slice(signal, [start], [400]), [start])
+
+    def function(frames):
+        def step(i, sums):
+            return added(sums[0], 160 * i, frames[i] * window), added(sums[1], 160 * i, window**2)
+
+        window, empty = jnp.hanning(400) + 0.1, jnp.zeros(160 * frames.shape[0] + 240)
+        return jnp.divide(*lax.fori_loop(0, frames.shape[0], step, (empty, empty)))
+
+    model = check(function, rand(50, 400), more=[(rand(1, 400),)], shapes=["t, _"], backend="direct")
+    assert "WHILE" not in model.ops and {shape[1] for shape in result_shapes(model, "SCATTER_ND")} == {80}
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_decoding_carries_only_the_rows_that_it_writes(groups):
+    weights = rand(3, 32, 4, 8) / 6
+
+    def decode(x, keys, values, offset):
+        def step(i, state):
+            x, keys, values = state
+            query, *rows = jnp.einsum("d,pdhk->phk", x, weights)[:, None, None]
+            keys, values = (
+                lax.dynamic_update_slice_in_dim(cache, row[:, :, ::groups], offset + i, 1)
+                for cache, row in zip((keys, values), rows)
+            )
+            mixed = jax.nn.dot_product_attention(query, keys, values, mask=jnp.arange(2048)[None] <= offset + i)
+            return jnp.tanh(x + mixed.ravel()), keys, values
+
+        return lax.fori_loop(0, 20, step, (x, keys, values))
+
+    given = rand(32), *(rand(1, 2048, 4 // groups, 8, seed=seed) for seed in range(2))
+    model = check(decode, *given, np.int32(100), more=[(*given, np.int32(2040))], backend="direct")
+    assert all(np.prod(shape) <= 20 * 32 for shape in result_shapes(model, "DYNAMIC_UPDATE_SLICE"))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jax2tflite.emitter.passes.loops import journals, recurrences, redirection, stacks, working_sets, writes
+from jax2tflite.emitter.passes.loops import blocks, journals, overlays, recurrences, redirection, working_sets, writes
 from tests.support import check, rand
 
 ROWS, WIDTH = 40, 3
@@ -40,7 +40,15 @@ WRITES = [
     lambda x, p, at, row: x.at[at, at % WIDTH].max(row[:2]),
     lambda x, p, at, row: lax.dynamic_update_slice(x, jnp.stack([row, -row]), (p, 0)),
     lambda x, p, at, row: lax.dynamic_update_slice(x, row[None, :2], (p, at[0])),
+    lambda x, p, at, row: x.at[p].set(x[p] - row),
+    lambda x, p, at, row: x.at[p].set(x[p + 1] + row),
+    lambda x, p, at, row: modified(x, (p, 0), (2, WIDTH), lambda old: old + row),
+    lambda x, p, at, row: modified(x, (2 * p, at[0]), (4, 2), lambda old: jnp.maximum(row[:2], old)),
 ]
+
+
+def modified(x, corner, window, change):
+    return lax.dynamic_update_slice(x, change(lax.dynamic_slice(x, corner, window)), corner)
 
 
 @pytest.fixture(autouse=True)
@@ -50,11 +58,15 @@ def small_is_large(monkeypatch):
         working_sets: {"_SHORTEST": 2, "_BLOCKS": 2, "_LEAST_SHARE": 1},
         journals: {"_LEAST_SHARE": 1, "_LEAST_BLOCK": 2},
         writes: {"_LEAST_BUFFER": 0, "_LEAST_SHARE": 1},
-        stacks: {
+        overlays: {"_LEAST_BUFFER": 0, "_LEAST_SHARE": 0},
+        blocks: {
             "_MIN_ITERATIONS": 0,
             "_LEAST_STACKED": 0,
             "_LOOP_STARTUP": 1,
-            "_FITS_CACHE": 0,
+            "_FITS_CACHE": 16,
+            "_LEAST_PIECE": 16,
+            "_MOST_INNER": 3,
+            "_MOST_OUTER": 2,
             "_ASSUMED_LENGTH": 32,
         },
         recurrences: {"_MIN_ITERATIONS": 0},
@@ -96,3 +108,58 @@ def test_a_random_loop(seed):
 
     symbolic = {"shapes": (None, "t, _", "t, _"), "more": [sample(1), sample(50)]} if seed % 4 == 0 else {}
     check(function, *sample(random.choice([19, 37, ROWS])), backend="tf" if seed % 7 == 6 else "direct", **symbolic)
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("EXAMPLES", 15))))
+def test_a_random_loop_over_windows(seed):
+    """Windows overlap, and start out of range. The window that is read is the one that is written, or a near miss."""
+    random = np.random.default_rng(seed)
+    window, hops = random.choice([1, 2, 4, 6], 2).tolist(), random.choice([0, 1, 2, 4, 2**30 + 6], 2).tolist()
+    combine = [jnp.add, jnp.subtract, jnp.maximum, jnp.minimum, lambda old, new: new - old][seed % 5]
+    miss, is_given, repeats = random.choice([0, 0, 0, 1]), random.random() < 0.4, random.choice([1, 1, 2])
+
+    def function(image, tiles, places):
+        def step(i, image):
+            down, across = places[i] if is_given else (i // 5 - 1, i % 5)
+            corner = down * hops[0], across * hops[1]
+            for _ in range(repeats):
+                old = lax.dynamic_slice(image, (corner[0] + miss, corner[1]), window)
+                image = lax.dynamic_update_slice(image, combine(old, tiles[i]), corner)
+            return image
+
+        return lax.fori_loop(0, tiles.shape[0] - 1, step, image), image
+
+    def sample(count):
+        return rand(12, 18, seed=seed), rand(count, *window), random.integers(-4, 9, (count, 2), np.int32)
+
+    image, tiles, places = sample(30)
+    tiles[random.integers(29), 0, 0] = random.choice([np.nan, np.inf, 1])
+    symbolic = {"shapes": (None, "t, _, _", "t, _"), "more": [sample(1), sample(2)]} if seed % 3 == 0 else {}
+    shift = 1 if seed % 2 else 0  # with one iteration more, a symbolic loop provably runs
+    padded = lambda image, *xs: function(image, *(jnp.concatenate([x, x[:shift]]) for x in xs))  # noqa: E731
+    check(padded, image, tiles, places, backend="direct", **symbolic)
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("EXAMPLES", 15))))
+def test_a_random_loop_of_products_with_its_buffer(seed):
+    """Rows are written twice, out of range or never, and the buffer is read before or after the write."""
+    random = np.random.default_rng(seed)
+    place, write = (
+        random.choice(PLACES),
+        random.choice([*WRITES[:2], lambda x, p, at, row: modified(x, (p, 0), (1, WIDTH), lambda _: row[None])]),
+    )
+    fill, is_late = random.choice([None, None, 0, 0.5]), random.integers(2, size=2)
+    scores = random.choice([lambda x, q: x @ q, lambda x, q: q @ x.T, lambda x, q: (x[None] @ q[:, None])[0, :, 0]])
+    mixed = random.choice([lambda x, s: s @ x, lambda x, s: x.T @ s, lambda x, s: s @ x + x[0]])
+
+    def function(buffer, ats, rows):
+        def step(state, inputs):
+            (i, x, query), (at, row) = state, inputs
+            both = x, write(x, place(i, at), at, row + query)
+            query = jnp.tanh(mixed(both[is_late[0]], jnp.sin(scores(both[is_late[1]], query) + 1)) / ROWS)
+            return (i + 1, both[1], query), query
+
+        return lax.scan(step, (0, buffer if fill is None else jnp.full_like(buffer, fill), rows[0]), (ats, rows))
+
+    ats = random.choice(np.int32([-3, 0, 1, 2, 3, 4, 5, 99]), (19, 2))
+    check(function, rand(ROWS, WIDTH), ats, rand(19, WIDTH), backend="tf" if seed % 7 == 6 else "direct", tol=1e-3)

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -20,6 +20,8 @@ _MARGIN = 8
 _TIE_RATIO = 30
 """At a rounding tie, the model is at least this many times closer to a perturbed result than to the reference."""
 _FEW = 0.01
+_COSTLY, _KEPT_BYTES = 1 << 26, 1 << 28
+"""With more elements of work than the first, perturbed runs end as soon as they explain a difference."""
 _VANISHED = 1e-3
 """Multiplied by `rtol`, this is a few ulps."""
 _DISCONTINUOUS = ("floor", "ceil", "round_nearest_even", "round_nearest_afz", "sign", "remainder", "reduce_precision")
@@ -46,7 +48,8 @@ class Conditioning:
 
     def __init__(self, cases: Cases, seconds: float) -> None:
         self._cases, self._reference, self._seconds = cases, cases.reference, seconds
-        self._latest: tuple[Case, list[dict[str, Array]]] | None = None
+        self._runs: dict[int, tuple[Case, list[Masks]]] = {}
+        """The perturbed results of recent cases, by identity. Each runtime would otherwise repeat them."""
 
     def review(self, case: Case, got: Mapping[str, Array], wrong: Sequence[Comparison], finite_only: bool) -> Review:
         origin = case.sample.origin
@@ -58,8 +61,15 @@ class Conditioning:
         outside = {name: mask & ~excused[name] for name, mask in outside.items()}
         if not any(mask.any() for mask in outside.values()) or not case.sample.expected.keys().isdisjoint(outside):
             return Review(excused)
+
+        def explains(others: Sequence[Masks]) -> bool:
+            """Further runs could only find more elements ill-conditioned, and these few are all excused already."""
+            masks = ((outside[x.name], self._ill_conditioned(x, errors[x.name], case, others)) for x in wrong)
+            return all(mask.mean() <= _FEW and is_ill[mask].all() for mask, is_ill in masks)
+
         try:
-            others = self._others(case)
+            may_stop = origin != "user" and self._reference.work(case.sample.sizes) > _COSTLY
+            others = self._others(case, explains if may_stop else lambda _: False)
         except IterationLimit:  # the loop's termination depends on rounding
             return Review({name: mask | excused[name] for name, mask in outside.items()}, False, True, True)
         except NotRunnable:
@@ -111,12 +121,17 @@ class Conditioning:
                     return f"{sites[place][0].op}, {sites[place][0].source}"
         return None
 
-    def _others(self, case: Case) -> list[dict[str, Array]]:
-        if not self._latest or self._latest[0] is not case:
-            self._latest = None
-            perturbed = (self._reference.perturbed(case.sample, draw) for draw in (0, *PERTURBATIONS))
-            self._latest = case, [self._reference.named(results) for results in perturbed]
-        return self._latest[1]
+    def _others(self, case: Case, suffice: Callable[[Sequence[Masks]], bool] = lambda _: False) -> list[Masks]:
+        """JAX's results without fusion, and then with each perturbation until they `suffice`."""
+        runs = self._runs.pop(id(case), (case, []))[1]
+        while sum(x.nbytes for _, kept in self._runs.values() for run in kept for x in run.values()) > _KEPT_BYTES:
+            self._runs.popitem()
+        self._runs[id(case)] = case, runs
+        for draw in (0, *PERTURBATIONS)[len(runs) :]:
+            if len(runs) > 1 and suffice(runs):
+                break
+            runs.append(self._reference.named(self._reference.perturbed(case.sample, draw)))
+        return runs
 
     def _spread(self, case: Case, got: Mapping[str, Array], wrong: Sequence[Comparison]) -> Masks:
         """The elements that NaN may reach through the zero taps of a convolution or a resize."""

@@ -34,7 +34,7 @@ def _is_window_of(write: Scatter, read: Value) -> bool:
         return False
     wanted = dict(zip(write.axes, write.starts))
     while read is not write.x:
-        for axis, start in (found := _starts(read)).items():
+        for axis, start in (found := run_starts(read)).items():
             room = write.shape[axis] - write.window[axis]
             if axis not in wanted or _unclamped(start, room) is not _unclamped(wanted.pop(axis), room):
                 return False
@@ -44,7 +44,7 @@ def _is_window_of(write: Scatter, read: Value) -> bool:
     return not wanted
 
 
-def _starts(read: Value) -> dict[int, Value]:
+def run_starts(read: Value) -> dict[int, Value]:
     """For an op that cuts runs of neighbouring elements from some axes, where each run starts."""
     match read:
         case Slice(x, start, _, step) if set(step) == {1}:

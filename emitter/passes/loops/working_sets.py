@@ -14,6 +14,8 @@ from jax2tflite.emitter.passes.loops.redirection import Redirection, accesses_of
 from jax2tflite.emitter.passes.loops.stacks import stacks_of, vectorized
 
 _SHORTEST, _BLOCKS, _LEAST_SHARE = 16, 8, 4
+_INNERMOST_ELEMENTS = 1 << 13
+"""Each iteration copies its block's rows several times, so a block of long rows has fewer iterations."""
 
 _ByVariable = Mapping[Value, Value]
 
@@ -26,9 +28,9 @@ def _touched(access: Redirection[Value]) -> list[Value]:
     return list(dict.fromkeys([*access.reads, *access.writes]))
 
 
-def _spans(iterations: int, most: int) -> list[int]:
-    """The number of iterations in a block of each level, innermost first."""
-    spans, span = list[int](), min(_SHORTEST, iterations)
+def _spans(iterations: int, most: int, elements: int) -> list[int]:
+    """The number of iterations in a block of each level, innermost first. An iteration touches these `elements`."""
+    spans, span = list[int](), min(_SHORTEST, max(2, _INNERMOST_ELEMENTS // elements), iterations)
     while span <= most and span not in spans:
         spans.append(span)
         span *= min(_BLOCKS, dims.ceil_div(iterations, span))
@@ -42,7 +44,9 @@ def _in_blocks(counted: Counted) -> Values | None:
     if accesses.keys() <= stacks_of(counted).keys() or not all(x.free <= loop.free | {counter} for x in touched):
         return None
     most = min(estimated(x.shape[accesses[x].axis]) // (_LEAST_SHARE * at.size) for x, at in zip(accesses, touched))
-    if not (spans := _spans(estimated(iterations), most)) or not (every := vectorized(counted, touched)):
+    rows = (dims.product(dims.replaced(x.shape, access.axis)) for x, access in accesses.items())
+    elements = sum(at.size * dims.estimate(row) for at, row in zip(touched, rows))
+    if not (spans := _spans(estimated(iterations), most, elements)) or not (every := vectorized(counted, touched)):
         return None
 
     def blocks(spans: Sequence[int], state: _ByVariable, places: _ByVariable) -> _ByVariable:

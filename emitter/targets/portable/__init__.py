@@ -4,8 +4,8 @@ from jax2tflite.emitter.ir import Rules  # noqa: I001
 from jax2tflite.emitter.passes import LEGALIZED, OPTIMIZED, SELECTED, Pass, is_fast
 from jax2tflite.emitter.passes.fuse import attention
 from jax2tflite.emitter.passes.legalize import angles, ranks
-from jax2tflite.emitter.passes.loops import accumulation, blocks, cleanup, journals, overlays, recurrences, stacks
-from jax2tflite.emitter.passes.loops import working_sets, writes
+from jax2tflite.emitter.passes.loops import accumulation, blocks, cells, cleanup, journals, overlays, recurrences
+from jax2tflite.emitter.passes.loops import stacks, working_sets, writes
 from jax2tflite.emitter.passes.tune import (
     computed_filters,
     delegation,
@@ -53,6 +53,7 @@ TARGET = Target(
         Pass("recognize accumulation", LEGALIZED, Rules(accumulation), when=_has_fast_loops),
         Pass("predicate writes", LEGALIZED, Rules(writes.conditional_write), when=_has_float_data),
         Pass("eliminate dead loop state", LEGALIZED, cleanup.eliminate_dead_state, when=_has_float_data),
+        Pass("store windows as cells", LEGALIZED, cells.store_as_cells, when=_has_float_data),
         Pass("carry windows", LEGALIZED, journals.carry_windows, when=_has_float_data),
         Pass("sink writes out of loops", LEGALIZED, writes.sink_writes, when=_has_float_data),
         Pass("vectorize stacked outputs", LEGALIZED, stacks.vectorize_stacks, when=_has_float_data),

@@ -1,9 +1,13 @@
+import collections
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
 
+from jax2tflite.emitter.parity import conditioning
+from jax2tflite.emitter.parity.reference import Reference
 from tests.support import rand
 
 X, W = rand(4, 6), rand(6, 6)
@@ -137,6 +141,19 @@ def test_a_probe_on_which_jax_is_ill_conditioned_decides_nothing(bench):
     report = bench.export(lambda x: (x + 1) * (x - 1) - x * x + 2, X).verify()
     assert report.verdict == "pass"
     assert {x.status for x in report.checks if x.sample == "magnitudes of 10000"} == {"inconclusive"}
+
+
+def test_a_costly_program_is_perturbed_only_until_that_explains_a_difference(bench, monkeypatch):
+    """One element in 500 is mostly rounding. Every runtime meets that difference, and they share the runs."""
+    runs, perturbed = collections.Counter(), Reference.perturbed
+    monkeypatch.setattr(conditioning, "_COSTLY", 0)
+    monkeypatch.setattr(Reference, "perturbed", lambda *given: runs.update([given[1].name]) or perturbed(*given))
+    large = np.float32(np.arange(500) == 0) * 1e7
+    bench.export(lambda x: x * 3, rand(500)).convert(options={"parity": "off"})
+    report = bench.export(lambda x: (x + large * x * x) * 3 - large * x * x * 3, rand(500)).verify()
+    checks = [x for x in report.checks if x.sample == "generated 1"]
+    assert len(checks) > 1 and all(x.status == "pass" and x.outputs[0].excused == 1 for x in checks)
+    assert 2 <= runs["generated 1"] < 5
 
 
 def test_a_probe_on_which_a_product_overflows_only_advises_for_a_gpu(bench):

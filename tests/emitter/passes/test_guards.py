@@ -140,6 +140,14 @@ def test_no_guard_for_what_is_impossible_or_unobservable():
     assert not {"NOT_EQUAL", "LESS", "RELU", "MAXIMUM"} & set(counts)
 
 
+def test_infinity_passes_a_depthwise_filter_that_is_an_input():
+    def function(x, filters):
+        return lax.conv_general_dilated(x, filters, [1, 1], "VALID", feature_group_count=2)
+
+    x = np.where(np.arange(4) == 3, np.inf, rand(1, 2, 4, 4)).astype(f32)
+    assert "DEPTHWISE_CONV_2D" in check(function, x, abs(rand(2, 1, 2, 2))).ops
+
+
 def test_each_copy_of_an_unrolled_inner_loop_counts():
     def function(x):
         def outer(y, _):

@@ -247,3 +247,17 @@ def test_decoding_carries_only_the_rows_that_it_writes(groups):
     given = rand(32), *(rand(1, 2048, 4 // groups, 8, seed=seed) for seed in range(2))
     model = check(decode, *given, np.int32(100), more=[(*given, np.int32(2040))], backend="direct")
     assert all(np.prod(shape) <= 20 * 32 for shape in result_shapes(model, "DYNAMIC_UPDATE_SLICE"))
+
+
+@pytest.mark.parametrize(("shape", "window"), [((100_000,), (300,)), ((600, 700, 2), (12, 10, 2))])
+def test_blending_windows_at_any_place_copies_no_whole_buffer(shape, window):
+    def blend(image, tiles, corners):
+        def step(i, image):
+            old = lax.dynamic_slice(image, corners[i], window)
+            return lax.dynamic_update_slice(image, jnp.tanh(old) + tiles[i], corners[i])
+
+        return lax.fori_loop(0, 50, step, image)
+
+    corners = np.where(ints(0, 9, 50, len(shape)) == 0, 200_000, ints(-5, 30, 50, len(shape)))
+    model = check(blend, rand(*shape), rand(50, *window), corners, backend="direct")
+    assert largest_in_a_step(model) < np.prod(shape) / 8

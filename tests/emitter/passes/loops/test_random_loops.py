@@ -7,7 +7,16 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jax2tflite.emitter.passes.loops import blocks, journals, overlays, recurrences, redirection, working_sets, writes
+from jax2tflite.emitter.passes.loops import (
+    blocks,
+    cells,
+    journals,
+    overlays,
+    recurrences,
+    redirection,
+    working_sets,
+    writes,
+)
 from tests.support import check, rand
 
 ROWS, WIDTH = 40, 3
@@ -47,13 +56,18 @@ WRITES = [
 ]
 
 
+def blended(old, new):
+    return old[::-1, ::-1] / 2 + new
+
+
 def modified(x, corner, window, change):
     return lax.dynamic_update_slice(x, change(lax.dynamic_slice(x, corner, window)), corner)
 
 
 @pytest.fixture(autouse=True)
-def small_is_large(monkeypatch):
+def small_is_large(monkeypatch, seed):
     settings = {
+        cells: {"_FEW_CELLS": 0, "_FEW_ROWS": 1000 * (seed % 3 != 2)},
         redirection: {"_LEAST_BUFFER": 0},
         working_sets: {"_SHORTEST": 2, "_BLOCKS": 2, "_LEAST_SHARE": 1},
         journals: {"_LEAST_SHARE": 1, "_LEAST_BLOCK": 2},
@@ -115,7 +129,7 @@ def test_a_random_loop_over_windows(seed):
     """Windows overlap, and start out of range. The window that is read is the one that is written, or a near miss."""
     random = np.random.default_rng(seed)
     window, hops = random.choice([1, 2, 4, 6], 2).tolist(), random.choice([0, 1, 2, 4, 2**30 + 6], 2).tolist()
-    combine = [jnp.add, jnp.subtract, jnp.maximum, jnp.minimum, lambda old, new: new - old][seed % 5]
+    combine = [jnp.add, jnp.subtract, jnp.maximum, jnp.minimum, lambda old, new: new - old, blended][seed % 6]
     miss, is_given, repeats = random.choice([0, 0, 0, 1]), random.random() < 0.4, random.choice([1, 1, 2])
 
     def function(image, tiles, places):
@@ -134,7 +148,7 @@ def test_a_random_loop_over_windows(seed):
 
     image, tiles, places = sample(30)
     tiles[random.integers(29), 0, 0] = random.choice([np.nan, np.inf, 1])
-    symbolic = {"shapes": (None, "t, _, _", "t, _"), "more": [sample(1), sample(2)]} if seed % 3 == 0 else {}
+    symbolic = {"shapes": (None, "t, _, _", "t, _"), "more": [sample(1), sample(2)]} if seed % 5 == 0 else {}
     shift = 1 if seed % 2 else 0  # with one iteration more, a symbolic loop provably runs
     padded = lambda image, *xs: function(image, *(jnp.concatenate([x, x[:shift]]) for x in xs))  # noqa: E731
     check(padded, image, tiles, places, backend="direct", **symbolic)

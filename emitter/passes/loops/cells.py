@@ -34,7 +34,7 @@ class _Cells(NamedTuple):
         return {axis: dims.ceil_div(self.shape[axis], length) + 1 for axis, length in self.lengths.items()}
 
     def split(self, x: Value) -> Value:
-        for axis, length in reversed(self.lengths.items()):
+        for axis, length in sorted(self.lengths.items(), reverse=True):
             x = b.reshape(x, dims.replaced(x.shape, axis, x.shape[axis] // length, length))
         outer = [axis + i for i, axis in enumerate(self.lengths)]
         return b.regroup(x, outer, *([axis] for axis in b.other_axes(x.rank, outer)))

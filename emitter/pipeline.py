@@ -18,17 +18,18 @@ from jax2tflite.emitter.release.subject import Subject
 from jax2tflite.emitter.remedies import add_remedies
 from jax2tflite.emitter.reporting import Progress, Stopwatch, unchecked
 from jax2tflite.files.file_types import is_tflite
-from jax2tflite.files.folders import StrPath, all_files_of, tokenizer_files
+from jax2tflite.files.folders import StrPath, all_files_of, check_metadata_files, tokenizer_files
 from jax2tflite.files.scratch import scratch_folder
 from jax2tflite.schemas import Inspection, Limits, Obstacle, Options, Report, Unsupported
 from jax2tflite.schemas.options import GATE_OPTIONS
 from jax2tflite.schemas.problem import GateFailed
 from jax2tflite.schemas.release import gate_problem
+from jax2tflite.schemas.task import METADATA_PARTS
 
 __all__ = ["compare", "convert", "inspect", "verify"]
 
 # With any other value of these, a stage after legalization may refuse.
-_DECIDED_LATE = ("target", "quantize", "format", *GATE_OPTIONS)
+_DECIDED_LATE = ("target", "quantize", "format", "task", *GATE_OPTIONS)
 
 
 def convert(
@@ -39,6 +40,8 @@ def convert(
     samples: Sequence[StrPath] = (),
     weights: StrPath | Sequence[StrPath] | None = None,
     tokenizer: StrPath | Mapping[str, StrPath] | None = None,
+    class_names: StrPath | Sequence[StrPath] | None = None,
+    vocabulary: StrPath | Sequence[StrPath] | None = None,
     baseline: StrPath | None = None,
     limits: Limits = Limits(),
     failing_inputs: StrPath | None = None,
@@ -50,8 +53,10 @@ def convert(
     Raises a `Refusal` if the request cannot be converted.
     """
     paths = {name: Path(x) for name, x in artifacts.items()} if isinstance(artifacts, Mapping) else Path(artifacts)
-    shards, vocabulary = all_files_of("weights", weights, samples), tokenizer_files(tokenizer, options.format)
-    run = partial(_convert, paths, list(map(Path, samples)), shards, vocabulary, limits)
+    shards, named = all_files_of("weights", weights, samples), tokenizer_files(tokenizer, options.format)
+    for_metadata = {part: all_files_of(part, given) for part, given in zip(METADATA_PARTS, (class_names, vocabulary))}
+    check_metadata_files(for_metadata, options.task)
+    run = partial(_convert, paths, list(map(Path, samples)), shards, named, for_metadata, limits)
     report = run(Path(output), options, progress, baseline, failing_inputs)
 
     def attempt(changed: Options) -> Report:
@@ -66,7 +71,8 @@ def _convert(
     paths: Path | Mapping[str, Path],
     samples: Sequence[Path],
     shards: Sequence[Path],
-    vocabulary: Mapping[str, Path],
+    tokenizer: Mapping[str, Path],
+    metadata_files: Mapping[str, Sequence[Path]],
     limits: Limits,
     output: Path,
     options: Options,
@@ -76,12 +82,12 @@ def _convert(
 ) -> Report:
     stage = Stopwatch(progress)
     with workspace(), Session(options, limits, failing_inputs) as parity:
-        writer = formats.named(options.format)(parity, stage)
+        writer = formats.named(options.format)(parity, stage, metadata_files)
         earlier = _baseline(baseline, writer)
         entries = load_entries(paths, options, shards, limits, stage)
         provenance = Provenance(entries)
         stage("optimize")
-        programs = writer.prepare(entries, samples, vocabulary)
+        programs = writer.prepare(entries, samples, tokenizer)
         targets.named(writer.options.target).check_request(writer.entries)
         programs = compiler.optimize(programs, writer.options, writer.passes)
         stage("emit")
@@ -145,6 +151,8 @@ def inspect(
     samples: Sequence[StrPath] = (),
     weights: StrPath | Sequence[StrPath] | None = None,
     tokenizer: StrPath | Mapping[str, StrPath] | None = None,
+    class_names: StrPath | Sequence[StrPath] | None = None,
+    vocabulary: StrPath | Sequence[StrPath] | None = None,
     limits: Limits = Limits(),
     progress: Progress = lambda _: None,
 ) -> Inspection:
@@ -159,6 +167,7 @@ def inspect(
     if is_rehearsed:
         with scratch_folder() as folder, _listing(obstacles):
             given: dict[str, Any] = {"samples": samples, "weights": weights, "tokenizer": tokenizer, "limits": limits}
+            given |= {"class_names": class_names, "vocabulary": vocabulary}
             if problem := gate_problem(convert(artifact, folder / "model", options, progress=progress, **given).gate):
                 raise GateFailed(problem.detail)
     with workspace(), Session(options, limits) as parity:

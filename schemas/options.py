@@ -26,6 +26,15 @@ Accelerator = Literal[
     "ethos-u55-32", "ethos-u55-64", "ethos-u55-128", "ethos-u55-256", "ethos-u65-256", "ethos-u65-512",
     "ethos-u85-128", "ethos-u85-256", "ethos-u85-512", "ethos-u85-1024", "ethos-u85-2048",
 ]  # fmt: skip
+TaskName = Literal[
+    "none",
+    "image_classification",
+    "image_embedding",
+    "image_segmentation",
+    "audio_classification",
+    "text_classification",
+    "text_embedding",
+]
 _RECIPE = TypeAdapter(dict[str, Precision])
 _SIZE = r"(\d+(?:\.\d+)?)\s*(?:([kmg])(i?))?b?"
 BASELINE_OPTIONS = ("max_slowdown", "max_drift", "allow_signature_change")
@@ -131,6 +140,16 @@ class Options(BaseModel):
     metadata: str | None = Field(
         None, max_length=1 << 16, description='Metadata entries for the model, as JSON: `{"labels": "cat,dog"}`.'
     )
+    task: TaskName = Field(
+        "none", description="Write the standard TFLite metadata with which this MediaPipe task runs the model."
+    )
+    image_mean: float | None = Field(
+        None, description="The function takes `(pixel - image_mean) / image_std`, for pixels from 0 to 255."
+    )
+    image_std: float | None = Field(
+        None, gt=0, description="For inputs from 0 to 1 it is 255, with a mean of 0. For -1 to 1, both are 127.5."
+    )
+    sample_rate: int | None = Field(None, ge=1, le=10**7, description="Of the audio that the function takes, in Hz.")
     rtol: float | None = Field(None, ge=0, description="Relative tolerance of the parity check.")
     atol: float | None = Field(None, ge=0, description="Absolute tolerance of the parity check.")
     max_size: int | None = Field(None, ge=1, description="A budget for the model's size: bytes, or such as `70 MB`.")
@@ -161,6 +180,16 @@ class Options(BaseModel):
         if not (found := re.fullmatch(_SIZE, str(given).strip().lower())):
             raise ValueError("it takes a number of bytes, or a number and one of kB, MB, GB, KiB, MiB and GiB")
         return int(Decimal(found[1]) * (1024 if found[3] else 1000) ** " kmg".index(found[2] or " "))
+
+    @field_validator("image_mean", "image_std", mode="before")
+    @classmethod
+    def _all_channels_share_one_number(cls, given: Any) -> Any:
+        if isinstance(given, list | tuple) or (isinstance(given, str) and given.count(",") > 1):
+            raise ValueError(
+                "MediaPipe takes one number for all channels. Normalize each channel in the function, as in "
+                "`lambda image: f((image - mean) / std)`, and pass image_mean=0 and image_std=255"
+            )
+        return given
 
     @field_validator("oldest_runtime", mode="before")
     @classmethod
@@ -229,6 +258,8 @@ class Options(BaseModel):
             **dict.fromkeys(("min_snr", "min_top1", "max_kl"), (is_quantized, "`quantize`")),
             "max_accuracy_drop": (is_quantized and not self.is_chat_model, "`quantize`, and samples with labels"),
             **dict.fromkeys(("rtol", "atol"), (not is_quantized, "quantize=none; `min_snr` takes its place")),
+            **dict.fromkeys(("image_mean", "image_std"), (self.task.startswith("image"), "an image `task`")),
+            "sample_rate": (self.task.startswith("audio"), "task=audio_classification"),
         }
         for kind, declarations in _DECLARED.items():
             for option in dict.fromkeys(option for each in declarations.values() for option in each.options):
@@ -241,6 +272,15 @@ class Options(BaseModel):
         given = self.among(list(self.inapplicable))
         if inapplicable := [f"`{name}` has no effect without {self.inapplicable[name]}." for name in given]:
             raise ValueError(" ".join(inapplicable))
+        return self
+
+    @model_validator(mode="after")
+    def _the_task_takes_the_types(self) -> Options:
+        if self.task != "none" and self.quantize_io == "integer":
+            raise ValueError(
+                f"task={self.task} takes no int8 or int16 inputs and outputs. Leave `quantize_io` out: the layers "
+                "still compute in integers."
+            )
         return self
 
     def instead(self, option: str, *values: str) -> str | None:

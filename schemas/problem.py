@@ -90,6 +90,10 @@ class InvalidTokenizer(Refusal):
     status, code = 400, "invalid_tokenizer"
 
 
+class InvalidClassNames(Refusal):
+    status, code = 400, "invalid_class_names"
+
+
 class InvalidModel(Refusal):
     status, code = 400, "invalid_model"
 

@@ -28,6 +28,8 @@ class Table(BaseModel):
     weights: Paths | None = None
     samples: Paths | None = None
     tokenizer: Paths | None = None
+    class_names: Paths | None = None
+    vocabulary: Paths | None = None
     baseline: PathText | None = Field(None, description="The last release's file, or a folder that holds it.")
 
 

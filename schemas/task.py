@@ -21,10 +21,13 @@ FAILING_INPUTS = "failing_inputs.npz"
 COMPARISON = "comparison.json"
 RESULTS = (MODEL, REPORT, INSPECTION, COMPARISON, FAILING_INPUTS)
 
+# The files that go into the metadata for a MediaPipe task.
+METADATA_PARTS = ("class_names", "vocabulary")
+
 # The files that each kind of task takes, by the name of their part in a form.
 PARTS: dict[Kind, tuple[str, ...]] = {
-    "convert": ("artifact", "samples", "weights", "tokenizer", "baseline"),
-    "inspect": ("artifact", "samples", "weights", "tokenizer"),
+    "convert": ("artifact", "samples", "weights", "tokenizer", *METADATA_PARTS, "baseline"),
+    "inspect": ("artifact", "samples", "weights", "tokenizer", *METADATA_PARTS),
     "verify": ("artifact", "model", "samples", "weights", "baseline"),
     "compare": ("baseline", "model", "samples"),
 }
@@ -57,6 +60,10 @@ class Task(BaseModel, frozen=True):
     @property
     def tokenizer(self) -> Mapping[str, Path]:
         return {file.filename: file.path for file in self.inputs if file.part == "tokenizer"}
+
+    @property
+    def metadata_files(self) -> Mapping[str, list[Path]]:
+        return {part: self.paths(part) for part in METADATA_PARTS}
 
     @property
     def filenames(self) -> list[str]:

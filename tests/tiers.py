@@ -15,7 +15,7 @@ _SLOW_PATHS = (
     *("test_packaging.py", "emitter/backends/", "emitter/formats/", "emitter/language/", "emitter/targets/"),
     *("emitter/test_harnesses.py", "emitter/lowering/test_random_configurations.py", "emitter/lowering/linalg/"),
     *("emitter/passes/test_random_networks.py", "emitter/passes/loops/test_random_loops.py"),
-    *("emitter/passes/loops/test_buffers.py", "emitter/lowering/test_shards.py"),
+    *("emitter/passes/loops/test_buffers.py", "emitter/lowering/test_shards.py", "emitter/mediapipe/"),
 )
 """Under tests/. Elsewhere, a test is slow if it has `tf` for a parameter, or the mark `slow`."""
 _THE_FAST_SERVICE = "service/http/test_convert.py"

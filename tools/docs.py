@@ -63,6 +63,9 @@ _GUIDES = {
     "ethos-u.md": ["npu", "npu_memory", "npu_compile"],
     "models.md#several-signatures": ["gradient"],
     "models.md#metadata": ["metadata"],
+    "mediapipe.md": ["task"],
+    "mediapipe.md#images": ["image_mean", "image_std"],
+    "mediapipe.md#audio": ["sample_rate"],
     "parity.md#tolerance": ["rtol", "atol"],
     "releases.md#the-gate": list(GATE_OPTIONS),
 }
@@ -124,6 +127,8 @@ def _values(field: dict[str, Any]) -> str:
             return f"A number from {low} to {high}"
         case {"minimum": low}:
             return f"A number, at least {low}"
+        case {"type": "number"}:
+            return "A number"
         case {"maxLength": length}:
             return f"Text of up to {length:,} characters"
     return "Text"

@@ -23,10 +23,12 @@ from jax2tflite.schemas import InvalidOption, Report
 class Format(ABC):
     """One conversion to a format. The pipeline calls `prepare`, `write` and, unless parity is off, `check`."""
 
-    def __init__(self, parity: Session, stage: Progress) -> None:
+    def __init__(self, parity: Session, stage: Progress, metadata_files: Mapping[str, Sequence[Path]] = {}) -> None:
         self.parity, self.options, self.limits, self.stage = parity, parity.options, parity.limits, stage
         self.requested = parity.options
         """The options as the user gave them. `prepare` may adapt `options`, and those of `parity`, to the model."""
+        self.metadata_files = metadata_files
+        """The class names and the vocabulary, by part."""
         self.scratch = parity.enter_context(scratch_folder())
         self.entries: list[Entry] = []
         """The model's signatures, once it is prepared."""

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal, TypedDict
 
 from jax2tflite.schemas.declarations import FormatName, TargetName
-from jax2tflite.schemas.options import Accelerator, Precision
+from jax2tflite.schemas.options import Accelerator, Precision, TaskName
 
 
 class OptionKeywords(TypedDict, total=False):
@@ -37,6 +37,10 @@ class OptionKeywords(TypedDict, total=False):
     c_name: str | None
     gradient: bool | None
     metadata: str | Mapping[str, str] | None
+    task: TaskName | None
+    image_mean: float | None
+    image_std: float | None
+    sample_rate: int | None
     rtol: float | None
     atol: float | None
     max_size: int | str | None

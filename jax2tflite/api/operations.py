@@ -14,7 +14,7 @@ from jax2tflite.api.keywords import OptionKeywords
 from jax2tflite.api.model import Model
 from jax2tflite.api.report import Comparison, GateError, ParityError, Report
 from jax2tflite.api.sources import Artifact, Examples, File, Source, artifact_of, is_file
-from jax2tflite.api.tasks import Request, refusal_of
+from jax2tflite.api.tasks import Names, Request, refusal_of
 from jax2tflite.schemas.inspection import Inspection
 from jax2tflite.schemas.problem import InvalidOption, InvalidWeights
 from jax2tflite.schemas.task import COMPARISON, FAILING_INPUTS, INSPECTION, REPORT, Kind
@@ -32,6 +32,8 @@ def convert(
     samples: Any = None,
     weights: Any = None,
     tokenizer: str | os.PathLike[str] | None = None,
+    class_names: Names | Sequence[Names] | None = None,
+    vocabulary: Names | None = None,
     baseline: Model | File | None = None,
     server: str | None = None,
     token: str | None = None,
@@ -49,6 +51,8 @@ def convert(
         samples: Inputs to check and calibrate on: a tuple of arguments, the only argument, or a list of such.
         weights: A pytree or a checkpoint's path. The arguments that it names become constants.
         tokenizer: With `format="litertlm"`, the model's Hugging Face folder.
+        class_names: With a `task`, a file of the classes' names, or the names. For several outputs, a list of such.
+        vocabulary: With a text `task`, a WordPiece vocabulary's file, its Hugging Face folder, or its tokens.
         baseline: The last release's model. The new one is compared with it, and must keep its inputs and outputs.
         server, token: Have that service do the work.
         progress: Show the stage on standard error, once the work has taken a few seconds.
@@ -65,6 +69,7 @@ def convert(
     _add_data(request, list(artifacts.values()), samples, weights)
     if tokenizer is not None:
         request.add("tokenizer", tokenizer)
+    request.add_names(class_names=class_names, vocabulary=vocabulary)
     _add_model(request, "baseline", baseline)
     with tracing.naming_weights(source):
         report = _checked(request, "convert")
@@ -108,6 +113,8 @@ def inspect(
     samples: Any = None,
     weights: Any = None,
     tokenizer: str | os.PathLike[str] | None = None,
+    class_names: Names | Sequence[Names] | None = None,
+    vocabulary: Names | None = None,
     server: str | None = None,
     token: str | None = None,
     progress: bool = True,
@@ -125,6 +132,7 @@ def inspect(
         _add_data(request, list(artifacts.values()), samples, weights)
         if tokenizer is not None:
             request.add("tokenizer", tokenizer)
+        request.add_names(class_names=class_names, vocabulary=vocabulary)
         if (outcome := request.run("inspect")).problem:
             raise refusal_of(outcome.problem, outcome.log_tail)
         return Inspection.model_validate_json((request.folder / INSPECTION).read_bytes())

@@ -3,8 +3,11 @@
 A child keeps TensorFlow, the compiler's memory and any crash or endless loop out of the caller's process.
 """
 
+import json
+import numbers
+import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +20,9 @@ from jax2tflite.schemas.problem import Internal, Problem, Refusal, Unsupported
 from jax2tflite.schemas.task import Input, Kind, Outcome
 
 _SILENT_SECONDS = 5
+
+Names = File | Sequence[str] | Mapping[int, str] | Mapping[str, int]
+"""A file of names, the names in order, or a mapping between names and their indices."""
 
 
 class Request:
@@ -43,6 +49,18 @@ class Request:
             path = Path(file)
         found = inputs_at(part, path, self._inputs)
         self._inputs += [x.model_copy(update={"filename": x.filename if filename is None else filename}) for x in found]
+
+    def add_names(self, **parts: Any) -> None:
+        """Each part is `Names`, a list of several, or None. Strings in a list are names, and not paths."""
+        for part, given in parts.items():
+            if isinstance(given, str | os.PathLike | bytes | bytearray):
+                self.add(part, given)
+            elif isinstance(given, list | tuple) and not all(isinstance(x, str | numbers.Number) for x in given):
+                for each in given:
+                    self.add_names(**{part: each})
+            elif given is not None:
+                names = {str(key): x for key, x in given.items()} if isinstance(given, Mapping) else [*map(str, given)]
+                self.add(part, json.dumps(names, default=int).encode())
 
     def run(self, kind: Kind) -> Outcome:
         task = make_task(kind, self.options, self._inputs)

@@ -15,6 +15,8 @@ _FILES = {
     "samples": "an .npz with an array per input, an .npy for the only one, or a .txt for litertlm; repeatable",
     "weights": "the arguments to bind as constants: a checkpoint's file, index or folder",
     "tokenizer": "for --format litertlm: a Hugging Face folder",
+    "class_names": "for --task: a name on each line, or a .csv or .json of them; one file for each output",
+    "vocabulary": "for a text --task: a WordPiece vocab.txt or tokenizer.json, or their Hugging Face folder",
     "baseline": "the last release's model, whose inputs and outputs the new one must keep",
 }
 
@@ -32,7 +34,7 @@ def parser() -> argparse.ArgumentParser:
     convert.add_argument("artifact", nargs="+", type=Path, help=f"{_ARTIFACT}; several give a signature each")
     convert.add_argument("-o", "--output", required=True, type=Path, metavar="FILE", help="written only on success")
     convert.add_argument("--save-recipe", type=Path, metavar="FILE", help="write each layer's precision there")
-    _add_files(convert, "samples", "weights", "tokenizer", "baseline")
+    _add_files(convert, "samples", "weights", "tokenizer", "class_names", "vocabulary", "baseline")
     _add_check_flags(convert)
     _add_task_flags(convert)
 
@@ -41,7 +43,7 @@ def parser() -> argparse.ArgumentParser:
     )
     inspect.add_argument("artifact", nargs=1, type=Path, help=f"{_ARTIFACT}, or a .tflite")
     inspect.add_argument("--json", action="store_true", help="print JSON, as /v1/inspect answers")
-    _add_files(inspect, "samples", "weights", "tokenizer")
+    _add_files(inspect, "samples", "weights", "tokenizer", "class_names", "vocabulary")
     _add_task_flags(inspect)
 
     verify = command("verify", "Check a .tflite from any converter against its artifact.")
@@ -89,7 +91,9 @@ def _add_build_flags(build: argparse.ArgumentParser) -> None:
 
 def _add_files(command: argparse.ArgumentParser, *parts: str) -> None:
     for part in parts:
-        command.add_argument(f"--{part}", type=Path, metavar="PATH", help=_FILES[part], action="append")
+        command.add_argument(
+            f"--{part.replace('_', '-')}", type=Path, metavar="PATH", help=_FILES[part], action="append"
+        )
 
 
 def _add_check_flags(command: argparse.ArgumentParser) -> None:

@@ -71,6 +71,7 @@ def _record_stage(stage: str) -> None:
 def _inspect(request: Request) -> Outcome:
     task = request.task
     files: dict[str, Any] = {part: task.paths(part) for part in ("samples", "weights")} | {"tokenizer": task.tokenizer}
+    files |= task.metadata_files
     [artifact] = task.paths("artifact")
     inspection = emitter.inspect(artifact, task.options, **files, limits=request.limits, progress=_record_stage)
     Path(INSPECTION).write_bytes(inspection.model_dump_json(indent=2).encode())
@@ -107,6 +108,7 @@ def _convert_or_verify(request: Request) -> Outcome:
         report = emitter.verify(artifacts[0], task.paths("model")[0], task.options, **shared)
     else:
         source = task.signatures if len(artifacts) > 1 else artifacts[0]
+        shared |= task.metadata_files
         report = emitter.convert(source, Path(MODEL).absolute(), task.options, tokenizer=task.tokenizer, **shared)
     recorder.record(report, Path(MODEL) if task.kind == "convert" else None)
     name_files(report, task.filenames)

@@ -9,6 +9,7 @@ arrays       reads and writes samples of arrays
 texts        reads samples of text
 checkpoints  reads weights
 tokenizer    reads a Hugging Face tokenizer
+names        reads the names of classes, and a vocabulary
 digests      hashes files
 archives     zips a folder
 scratch      temporary folders

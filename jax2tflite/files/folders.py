@@ -4,9 +4,10 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
-from jax2tflite.files.roles import ORBAX_METADATA, Listing, is_index
+from jax2tflite.files.roles import ORBAX_METADATA, Listing, is_index, metadata_parts_of
 from jax2tflite.schemas.declarations import FORMATS
 from jax2tflite.schemas.problem import InvalidOption, InvalidTokenizer, InvalidWeights, listed
+from jax2tflite.schemas.task import METADATA_PARTS
 
 StrPath = str | os.PathLike[str]
 
@@ -39,6 +40,10 @@ def files_of(part: str, path: Path, samples: Iterable[Path] = ()) -> list[Path]:
         if not (path / TOKENIZER_FILES[0]).is_file():
             raise InvalidTokenizer(f"{path} holds no tokenizer.json. {WRITE_A_TOKENIZER}")
         return [path / name for name in TOKENIZER_FILES if (path / name).is_file()]
+    if part in METADATA_PARTS and path.is_dir():
+        if not (found := _listing(path.iterdir(), path, str(path)).for_metadata(part)):
+            raise InvalidOption(f"No file in {path} is named as one for `{part}`. Give the file itself.")
+        return [path / name for name in found]
     if not path.is_file():
         raise InvalidOption(f"{path} is not a regular file.")
     if part == "weights" and is_index(path):
@@ -73,6 +78,17 @@ def check_tokenizer(names: Sequence[str], format_name: str) -> None:
             f"format={format_name} needs `tokenizer`: the model's Hugging Face folder, or its tokenizer.json and the "
             f"JSON files beside that. {WRITE_A_TOKENIZER}"
         )
+
+
+def check_metadata_files(files: Mapping[str, Sequence[Path]], task: str) -> None:
+    """Validates that a request has the class names and the vocabulary that its MediaPipe task takes."""
+    taken = metadata_parts_of(task)
+    if unused := [part for part, paths in files.items() if paths and part not in taken]:
+        raise InvalidOption(
+            f"`{unused[0]}` has no effect with task={task}. Leave it out, or set a `task` that takes it."
+        )
+    if "vocabulary" in taken and len(files["vocabulary"]) != 1:
+        raise InvalidTokenizer(f"task={task} needs one `vocabulary`: the model's vocab.txt or tokenizer.json.")
 
 
 def checkpoint_among(paths: Iterable[Path], folder: Path, where: str) -> list[Path]:

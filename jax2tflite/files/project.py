@@ -17,9 +17,10 @@ from jax2tflite.schemas.declarations import FORMATS
 from jax2tflite.schemas.options import Options
 from jax2tflite.schemas.problem import InvalidOption, listed
 from jax2tflite.schemas.project import PROJECT_FILE, Key, ModelTable, ProjectTable, Table, Variant
+from jax2tflite.schemas.task import METADATA_PARTS
 
 MOST_BYTES = 1 << 17
-_PARTS = {"artifacts": "artifact", **{x: x for x in ("samples", "weights", "tokenizer", "baseline")}}
+_PARTS = {"artifacts": "artifact", **{x: x for x in ("samples", "weights", "tokenizer", *METADATA_PARTS, "baseline")}}
 _EXPECTED = {
     "models": "A project needs at least one table such as [models.NAME].",
     "variants": "Each variant is a table such as [models.NAME.variants.android].",

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import PurePath, PurePosixPath
 from typing import IO, Literal, TypeVar
 
-from jax2tflite.schemas.problem import InvalidWeights, listed
+from jax2tflite.schemas.problem import InvalidOption, InvalidWeights, listed
 
 P = TypeVar("P", bound=PurePath)
 Role = Literal["artifact", "samples", "weights", "ambiguous", "unsupported", "other"]
@@ -34,6 +34,24 @@ _OPTIMIZER_NAME = re.compile(r"optimizer|opt_state")
 _FLAX_NAME = re.compile(r"checkpoint_\d+")  # `flax.training.checkpoints` writes a .msgpack without the suffix.
 _SHARD_NUMBER = re.compile(r"-\d+-of-\d+(?=\.)|(?<!step)(?<!epoch)(?<!ckpt)(?<!checkpoint)[-_.]0*\d\d?(?=\.\w+$)")
 _HUGGING_FACE = ("model.safetensors", "flax_model.msgpack")
+_METADATA_NAMES = {
+    "class_names": re.compile(r"(.*(label|class(?!if)|categor|synset).*\.(txt|csv|tsv|json)|.*\.names)"),
+    "vocabulary": re.compile(r".*vocab.*\.(txt|json)"),
+}
+_HUGGING_FACE_METADATA = {"class_names": "config.json", "vocabulary": "tokenizer.json"}
+
+
+def metadata_parts_of(task: str) -> list[str]:
+    """The files that this MediaPipe task takes."""
+    takes = {"class_names": task.endswith(("classification", "segmentation")), "vocabulary": task.startswith("text")}
+    return [part for part, is_taken in takes.items() if is_taken]
+
+
+def metadata_part(path: PurePath) -> str | None:
+    """`class_names` or `vocabulary`, if the file's name says so."""
+    name = path.name.lower()
+    fits = (x for x, pattern in _METADATA_NAMES.items() if pattern.fullmatch(name) or name == _HUGGING_FACE_METADATA[x])
+    return max(fits, default=None)  # class_vocab.txt is a vocabulary
 
 
 def is_macos_metadata(path: PurePath) -> bool:
@@ -163,6 +181,15 @@ class Listing:
                 f"the weights as .safetensors, .npz, Flax's .msgpack or an Orbax checkpoint, or {remedy}."
             )
         return next(iter(found.values()), [])
+
+    def for_metadata(self, part: str) -> list[PurePosixPath]:
+        """The one file of class names, or the one vocabulary, or nothing. A Hugging Face file is the last resort."""
+        found = [path for path in self.paths if metadata_part(path) == part]
+        if len(own := [path for path in found if path.name != _HUGGING_FACE_METADATA[part]]) > 1:
+            raise InvalidOption(
+                f"{self._where} holds several files for `{part}`: {listed([*map(str, own)])}. Keep one."
+            )
+        return own or found[:1]
 
     def shards_of(self, index: PurePosixPath) -> list[PurePosixPath]:
         named = f"{index} in {self._where}"

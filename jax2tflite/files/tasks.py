@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jax2tflite.files.folders import check_tokenizer, files_of
+from jax2tflite.files.folders import check_metadata_files, check_tokenizer, files_of
 from jax2tflite.schemas import text
 from jax2tflite.schemas.options import BASELINE_OPTIONS, GATE_OPTIONS, Options
 from jax2tflite.schemas.problem import InvalidArtifact, InvalidOption
@@ -40,6 +40,7 @@ def make_task(kind: Kind, options: Options, inputs: Sequence[Input]) -> Task:
         raise InvalidOption("Send the one .tflite to verify as the form's part `model`.")
     if kind != "verify":
         check_tokenizer([file.filename for file in inputs if file.part == "tokenizer"], options.format)
+        check_metadata_files(task.metadata_files, options.task)
     return task
 
 

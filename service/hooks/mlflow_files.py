@@ -39,6 +39,7 @@ class VersionFiles:
             samples += [x for x in beside.paths if x.suffix.lower() == ".txt" and roles.is_named_as_samples(x)]
             tokenizer = self._tokenizer()
         parts = {"artifact": self.artifacts, "samples": samples, "weights": checkpoint, "tokenizer": tokenizer}
+        parts |= {part: beside.for_metadata(part) for part in roles.metadata_parts_of(options.task)}
         return [(part, path) for part, paths in parts.items() for path in paths]
 
     def download(self, part: str, path: PurePosixPath) -> None:

@@ -39,6 +39,9 @@ _ABOUT_PARTS = {
     "checkpoint's folder. Repeat the part for each shard.",
     "tokenizer": "With `format=litertlm`, a file of the model's Hugging Face folder, under its own name. Repeat the "
     f"part for each of {', '.join(TOKENIZER_FILES)} that there is.",
+    "class_names": "With a `task`, the classes' names: one on each line, or a .csv or .json of them. Repeat the part "
+    "for each output.",
+    "vocabulary": "With a text `task`, a WordPiece vocab.txt or tokenizer.json.",
 }
 _REQUIRED = {
     "convert": ["artifact"],

@@ -6,8 +6,10 @@ from pathlib import PurePosixPath
 from pydantic import BaseModel
 
 from jax2tflite.files import roles
+from jax2tflite.files.folders import TOKENIZER_FILES
 from jax2tflite.schemas.declarations import FORMATS, FormatName
 from jax2tflite.schemas.inspection import Tensor
+from jax2tflite.schemas.options import TaskName
 from jax2tflite.service.web import samples
 
 ASK, UNUSED, HIDDEN = "", "unused", "hidden"
@@ -38,6 +40,7 @@ class FileList(BaseModel):
     """The inputs of each artifact that has been inspected."""
     format: FormatName = "tflite"
     gradient: bool = False
+    task: TaskName = "none"
 
 
 class Classification(BaseModel):
@@ -51,7 +54,7 @@ class Classification(BaseModel):
 
 def classify(file_list: FileList) -> list[Classification]:
     """A file with a fault is left out, unless the user chose its part or a model without it would be another model."""
-    found = [(file, file.chosen or _role(file)) for file in file_list.files]
+    found = [(file, file.chosen or _role(file, file_list)) for file in file_list.files]
     weights = set(roles.without_copies([file.path for file, role in found if role == "weights"]))
     checkpoints = set(map(roles.checkpoint_name, weights))
     names = [[x.name for x in inputs] for inputs in file_list.signatures]
@@ -103,6 +106,8 @@ def _fault(file: Dropped, part: str, file_list: FileList, has_weights: bool) -> 
             return "It is no artifact, nor any other file that a conversion takes."
         case "tokenizer" if not is_chat:
             return _NOT_FOR_CHAT.format("a tokenizer's files")
+        case "class_names" | "vocabulary" if part not in roles.metadata_parts_of(file_list.task):
+            return "Only some MediaPipe tasks take such a file. Choose the task below, or remove the file."
         case "samples" if is_chat:
             return "A chat model's samples are text, in a .txt." if suffix else ""
         case "samples" if file.path.suffix.lower() == ".txt" and not suffix:
@@ -114,13 +119,15 @@ def _fault(file: Dropped, part: str, file_list: FileList, has_weights: bool) -> 
     return ""
 
 
-def _role(file: Dropped) -> str:
+def _role(file: Dropped, file_list: FileList) -> str:
     """Unlike the files of a folder, each was picked by the user, so it is meant for some part whatever its name."""
     if roles.is_macos_metadata(file.path):
         return HIDDEN
     if file.start[4:8] == "TFL3":
         return "model"
     suffix = _suffix_by_content(file)
+    if not suffix and (part := _metadata_part(file.path, file_list)):
+        return part
     if (role := roles.role_of(file.path, lambda: file.members, suffix)) != "other":
         return role
     match suffix or file.path.suffix.lower():
@@ -131,6 +138,16 @@ def _role(file: Dropped) -> str:
         case ".npz" | ".zip" | ".safetensors" | ".msgpack":
             return ASK
     return "artifact"  # If it is not one, its inspection says what it is.
+
+
+def _metadata_part(path: PurePosixPath, file_list: FileList) -> str | None:
+    """With a task, any text is for its metadata. Without one, only a file that is named so and is no tokenizer's."""
+    named, taken = roles.metadata_part(path), roles.metadata_parts_of(file_list.task)
+    if not taken:
+        return None if FORMATS[file_list.format].takes_tokenizer or path.name in TOKENIZER_FILES else named
+    if path.suffix.lower() in (".txt", ".csv", ".tsv", ".json") and path.name not in TOKENIZER_FILES:
+        return named or taken[0]
+    return named
 
 
 def _suffix_by_content(file: Dropped) -> str | None:

@@ -61,6 +61,12 @@ _GROUPS = {
         "metadata": "Metadata",
         "roles": "Roles of inputs and outputs",
     },
+    "MediaPipe Tasks": {
+        "task": "Task",
+        "image_mean": "Image mean",
+        "image_std": "Image standard deviation",
+        "sample_rate": "Sample rate",
+    },
     "The numbers": {
         "numerics": "NaN and infinity",
         "float64": "64-bit floats",
@@ -108,6 +114,7 @@ _ONLY_CONVERTING = (
     "quantize_recipe",
     "cpu_fallback",
     "c_name",
+    "task",
     *("npu", "npu_memory", "npu_compile"),
 )
 

@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import zipfile
 
 import jax
 import jax.numpy as jnp
@@ -51,3 +52,15 @@ def npz(save=np.savez, **arrays):
 
 def run(model, signature="serving_default", **inputs):
     return Interpreter(model_content=model).get_signature_runner(signature)(**inputs)
+
+
+TEXT_FILES = {"labels.csv": b"id;name\r\n1;good\r\n0;bad\r\n", "vocab.txt": b"[UNK]\r\n[CLS]\r\n[SEP]"}
+
+
+def text_classifier():
+    return export(lambda ids, mask, types: ids[:, :2] / 2, *[np.int32([[1, 0, 2]])] * 3)
+
+
+def assert_has_text_files(model):
+    archive = zipfile.ZipFile(io.BytesIO(model))
+    assert (archive.read("labels.txt"), archive.read("vocab.txt")) == (b"bad\ngood\n", b"[UNK]\n[CLS]\n[SEP]\n")

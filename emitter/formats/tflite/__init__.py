@@ -6,6 +6,7 @@ from pathlib import Path
 
 from jax2tflite.emitter import compiler, quantize, signatures, targets
 from jax2tflite.emitter.formats import Format
+from jax2tflite.emitter.formats.tflite.mediapipe import MediaPipeTask
 from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.ir import Program, ops
 from jax2tflite.emitter.parity.tracing import Build
@@ -17,12 +18,16 @@ from jax2tflite.schemas import InvalidSamples, Options, Report
 
 
 class TfLite(Format):
+    task: MediaPipeTask | None = None
+
     @cached_property
     def target(self) -> targets.Target:
         return targets.named(self.options.target)
 
     def prepare(self, entries: list[Entry], samples: Sequence[Path], tokenizer: Mapping[str, Path]) -> list[Program]:
         self._target_check = TargetCheck(self.target, self.parity)
+        if self.options.task != "none":
+            self.task = MediaPipeTask(entries, self.options, **self.metadata_files)
         programs = super().prepare(entries, samples, tokenizer)
         needs_samples = self.options.is_calibrated or self.options.quantize == "auto"
         untrained = (x for x, p in zip(entries, programs) if not any(isinstance(y, ops.FakeQuantize) for y in p.values))
@@ -68,7 +73,11 @@ class TfLite(Format):
 
     def save(self, report: Report, path: Path) -> Path:
         """Writes the model, and describes it in the report."""
-        self.model.write(path)
+        if self.task:
+            self.task.write(self.model, self._fitted.values(), path)
+            report.notes += self.task.notes(self.parity.samples)
+        else:
+            self.model.write(path)
         self.stored, self.tflite = StoredModel(path), path
         report.model, report.signatures = self.stored.facts, signatures.of_tflite(self.entries, self.stored, self.model)
         has_the_ops = release_of(self.stored.facts.oldest_runtime) <= (2, 14, 0)

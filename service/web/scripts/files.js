@@ -100,12 +100,12 @@ function size(bytes) {
 export const sortAgain = () => inTurn(sortNow);
 
 async function sortNow() {
-  const asked = [...entries], { format, gradient } = options.chosen();
+  const asked = [...entries], { format, gradient, task } = options.chosen();
   const inputs = rows("artifact").map((row) => row.querySelector("[data-inputs]")?.dataset.inputs);
   const signatures = inputs.every(Boolean) ? inputs.map((each) => JSON.parse(each)) : [];
   const isRefused = (row) => faultIn(inspection(row))?.code === "invalid_artifact";
   const files = asked.map(([row, { description, chosen }]) => ({ ...description, chosen, is_refused: isRefused(row) }));
-  const answers = await sort(files, { signatures, format, gradient });
+  const answers = await sort(files, { signatures, format, gradient, task });
   await afterClick();
   asked.forEach(([row, entry], at) => {
     const { part, fault } = answers[at];

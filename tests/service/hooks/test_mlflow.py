@@ -21,7 +21,7 @@ from jax2tflite.service.jobs.outbox import OutboxTask, attempt
 from jax2tflite.service.node import Node
 from jax2tflite.service.settings import Settings
 from tests.emitter.language import tiny
-from tests.service.artifacts import Scaler, X, affine, npz, run
+from tests.service.artifacts import TEXT_FILES, Scaler, X, affine, assert_has_text_files, npz, run, text_classifier
 from tests.service.harness import refusal, until
 from tests.service.hooks.registry import SECRET, running, write
 
@@ -115,6 +115,12 @@ def test_a_chat_model_takes_the_tokenizer_beside_it(registry, tmp_path):
     assert result["model_uri"].endswith(".litertlm") and registry.download(result).startswith(b"LITERTLM")
     inputs = registry.client.get_run(result["run_id"]).data.params["inputs"]
     assert inputs == "step.jaxexport, samples.txt, tokenizer.json, tokenizer_config.json"
+
+
+def test_a_task_takes_the_class_names_and_the_vocabulary_beside_it(registry):
+    files = {"a.jaxexport": text_classifier(), **TEXT_FILES, "config.json": b"{}", "notes.txt": b""}
+    result = registry.result(registry.register(files, task="text_classification", backend="direct", parity="off"))
+    assert_has_text_files(registry.download(result))
 
 
 def test_a_logged_model_with_several_artifacts(registry, tmp_path):

@@ -16,7 +16,18 @@ from playwright.sync_api import expect
 from jax2tflite import emitter
 from jax2tflite.schemas import InvalidSamples, Options
 from jax2tflite.service.web import controls, samples
-from tests.service.artifacts import Scaler, X, affine, export, npz, run, with_host_callback
+from tests.service.artifacts import (
+    TEXT_FILES,
+    Scaler,
+    X,
+    affine,
+    assert_has_text_files,
+    export,
+    npz,
+    run,
+    text_classifier,
+    with_host_callback,
+)
 from tests.service.web.pages import PHONE, button, choose, convert, download, drop, row
 from tests.support import rand
 
@@ -43,6 +54,16 @@ def test_from_a_dropped_artifact_to_its_model(page, service, scaler):
     expect(page.locator("#jobs")).not_to_contain_text("inspect")
     page.locator("#jobs").get_by_role("link", name="scaler.jaxexport").first.click()
     expect(page.locator("#job h1")).to_contain_text("Parity passes")
+
+
+def test_class_names_and_a_vocabulary_go_with_a_task(page, service):
+    page.goto(service.url)
+    drop(page, {"a.jaxexport": text_classifier(), **TEXT_FILES})
+    expect(row(page, "labels.csv")).to_contain_text("Choose the task")
+    choose(page, task="text_classification")
+    expect(row(page, "labels.csv").locator("select")).to_have_value("class_names")
+    convert(page)
+    assert_has_text_files(download(page, "Download a.tflite")[1])
 
 
 def test_verifying_a_wrong_model(page, service, scaler):

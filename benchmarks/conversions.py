@@ -1,8 +1,12 @@
-"""Families of programs that grow in one direction each, and the CPU time of converting them. `growth.py` runs them."""
+"""Families of programs that grow in one direction each, and the CPU time of converting them. `growth.py` runs them.
+
+Run by itself, it measures wav2vec 2.0 on speech of any length.
+"""
 
 from __future__ import annotations
 
 import os
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -110,3 +114,16 @@ def seconds_to_convert(family: Family, size: int, folder: Path) -> tuple[float, 
         seconds.append(cpu_seconds() - start)
     assert report.verdict == "pass", report.summary
     return max(seconds[0], LEAST_SECONDS), max(seconds[1] - seconds[0], LEAST_SECONDS)
+
+
+def wav2vec2(_: int) -> list[jax.export.Exported]:
+    from trained import wav2vec2_base  # it needs packages that the families do not
+
+    shape = jax.export.symbolic_shape("1, n", constraints=["n >= 400"])
+    return [jax.export.export(jax.jit(wav2vec2_base()))(jax.ShapeDtypeStruct(shape, np.float32))]
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        compiling, checking = seconds_to_convert(Family(wav2vec2, 1), 1, Path(scratch))
+    print(f"wav2vec2-base-960h takes {compiling:.1f} CPU seconds to compile, and {checking:.1f} more to check")

@@ -140,11 +140,9 @@ def _states(
     def rank(pair: State) -> tuple[bool, int, bool]:
         return buffers[pair.returned] is program.inputs[pair.given.name], likeness(pair), is_evident(pair)
 
-    candidates = [
-        State(x, y)
-        for x, y in itertools.product(inputs[::-1], outputs[::-1])
-        if x.fits(y) and (sources[y] >> x.position & 1 or x in certain or y in certain)
-    ]
+    certain_inputs = sum(1 << x.position for x in inputs if x in certain)
+    allowed = [(y, -1 if y in certain else sources[y] | certain_inputs) for y in outputs[::-1]]
+    candidates = [State(x, y) for x in inputs[::-1] for y, mask in allowed if mask >> x.position & 1 and x.fits(y)]
     states, taken = [], set[Port]()
     for pair in sorted(candidates, key=rank, reverse=True):
         if taken.isdisjoint(pair) and (is_evident(pair) or is_recurrent(pair) or is_count(pair)):

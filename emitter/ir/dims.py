@@ -57,7 +57,7 @@ def variable(name: str) -> Dim:
 
 def variables(*sizes: Dim | str) -> list[str]:
     """The names in some dimensions, or in their text."""
-    found = (size.variables if is_symbolic(size) else _VARIABLE.findall(str(size)) for size in sizes)
+    found = (size.variables if isinstance(size, Expression) else _VARIABLE.findall(str(size)) for size in sizes)
     return sorted(set[str]().union(*found))
 
 

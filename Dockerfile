@@ -23,7 +23,7 @@ RUN uv venv --python /usr/bin/python3.11 /opt/old-runtime \
 WORKDIR /source
 COPY pyproject.toml requirements.txt ./
 RUN uv venv --python python3.12 /opt/jax2tflite \
- && uv pip install --python /opt/jax2tflite --constraints requirements.txt --requirements pyproject.toml
+ && uv pip install --python /opt/jax2tflite --constraints requirements.txt --requirements pyproject.toml --extra onnx
 COPY . .
 RUN uv pip install --python /opt/jax2tflite --no-deps .
 

@@ -26,7 +26,7 @@ def of_tflite(entries: Sequence[Entry], stored: StoredModel, model: ModelFile) -
     return signatures
 
 
-def of_plain_tensorflow(entry: Entry, program: Program, output_names: Sequence[str]) -> Signature:
+def of_plain_graph(entry: Entry, program: Program, output_names: Sequence[str]) -> Signature:
     """`program` is the one that was written, in the format's types."""
     inputs = [_described(port, entry, dtype=program.inputs[port.name].dtype.name) for port in entry.inputs]
     outputs = [

@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args
 
 from pydantic import BaseModel
 
-FormatName = Literal["tflite", "saved_model", "graph_def", "tfjs", "c_header", "litertlm"]
+FormatName = Literal["tflite", "saved_model", "graph_def", "tfjs", "onnx", "c_header", "litertlm"]
 TargetName = Literal["portable", "litert", "gpu", "micro", "ethos_u", "web"]
 
 
@@ -26,6 +26,8 @@ class FormatDeclaration(Declaration, frozen=True):
     extension: str
     media_type: str = "application/octet-stream"
     uses_tflite_kernels: bool = True
+    backend: str | None = None
+    """The back end that it always has, whatever the option says."""
     finite_inputs: bool = False
     """Whether its float inputs can never be NaN or infinite."""
     takes_tokenizer: bool = False

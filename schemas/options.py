@@ -127,7 +127,7 @@ class Options(BaseModel):
     format: FormatName = Field(
         "tflite",
         description="What to return. `saved_model` (a zip), `graph_def` and `tfjs` (a zip) are plain TF ops. "
-        "`litertlm` is a chat model for LiteRT-LM, and needs `tokenizer`.",
+        "`onnx` is for ONNX Runtime. `litertlm` is a chat model for LiteRT-LM, and needs `tokenizer`.",
     )
     c_name: str | None = Field(
         None,
@@ -237,6 +237,12 @@ class Options(BaseModel):
             ) from None
         json.loads(given or "{}", object_pairs_hook=_refuse_conflicts)
         return given
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_format_may_have_one_backend(cls, given: Any) -> Any:
+        declared = FORMATS.get(str(given.get("format"))) if isinstance(given, dict) else None
+        return given | {"backend": declared.backend} if declared and declared.backend else given
 
     @model_validator(mode="after")
     def _the_format_and_the_target_accept_them(self) -> Options:

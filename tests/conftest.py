@@ -7,6 +7,7 @@ pytest_plugins = ["tests.service.fixtures", "tests.tiers", "tests.rule_coverage"
 
 os.environ.setdefault("JAX2TFLITE_DEBUG_PASSES", "1")
 os.environ["KERAS_BACKEND"] = "jax"  # before TensorFlow imports Keras
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 gc.set_threshold(100_000, 20, 50)  # each full collection walks all of JAX and TensorFlow
 
 

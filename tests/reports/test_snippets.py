@@ -131,7 +131,7 @@ def test_a_model_from_elsewhere_has_its_own_names_and_sizes(artifact, tmp_path):
     assert (signature.name, signature.inputs[0].name, signature.inputs[0].shape) == ("", "features:0", [4, 3])
 
 
-@pytest.mark.parametrize("format_name", ["saved_model", "graph_def", "tfjs"])
+@pytest.mark.parametrize("format_name", ["saved_model", "graph_def", "tfjs", "onnx"])
 def test_plain_tensorflow_has_its_own_names_and_types(format_name, tmp_path, monkeypatch, page):
     spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b"), np.uint8)
     (tmp_path / "a").write_bytes(export(lambda state: {"state": state + 7}, spec))
@@ -195,7 +195,7 @@ def test_a_model_for_the_gpu_is_called_on_the_gpu(converted, artifact, tmp_path,
 
 @pytest.mark.parametrize(
     ("format_name", "target"),
-    [*((x, "portable") for x in ("tflite", "saved_model", "graph_def", "tfjs")), ("tflite", "gpu")],
+    [*((x, "portable") for x in ("tflite", "saved_model", "graph_def", "tfjs", "onnx")), ("tflite", "gpu")],
 )
 def test_no_name_adds_a_line_or_ends_a_string(format_name, target):
     def code(name):

@@ -31,7 +31,7 @@ class PlainFormat(Format):
         self.output, programs = output, [self.rewrite(program) for program in programs]
         self.save(programs)
         for entry, program in zip(self.entries, programs):
-            report.signatures.append(signatures.of_plain_tensorflow(entry, program, self.output_names(program)))
+            report.signatures.append(signatures.of_plain_graph(entry, program, self.output_names(program)))
         return output
 
     def unzipped(self) -> Path:

@@ -6,11 +6,11 @@ from functools import cache, partial
 import numpy as np
 
 from jax2tflite.emitter.backends.tensorflow.ops import Raw
-from jax2tflite.emitter.formats.plain import float_bits
 from jax2tflite.emitter.formats.plain.layers import LAYERS
 from jax2tflite.emitter.formats.plain.passes import PLAIN, corner, finished, raw
 from jax2tflite.emitter.ir import Program, Rules, Value, b, constant, dtypes, ops, ranges, rule
 from jax2tflite.emitter.ir.dtypes import F32, I32, U32
+from jax2tflite.emitter.passes.legalize import float_bits
 
 
 def adapt(program: Program) -> Program:

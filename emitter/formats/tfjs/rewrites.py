@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from jax2tflite.emitter.formats.plain import float_bits
 from jax2tflite.emitter.formats.plain.layers import LAYERS
 from jax2tflite.emitter.formats.plain.passes import PLAIN, finished, raw
 from jax2tflite.emitter.ir import Program, Value, b, constant, dims, dtypes, ops, ranges, rule, translate
 from jax2tflite.emitter.ir.dtypes import BOOL, F16, F32, I32, DType
 from jax2tflite.emitter.ir.rounding import round_like
 from jax2tflite.emitter.lowering.reduction import scan
+from jax2tflite.emitter.passes.legalize import float_bits
 from jax2tflite.schemas import Obstacle, Source, Unsupported
 
 _Compared = ops.SegmentMax | ops.SegmentMin | ops.SegmentProduct

@@ -18,14 +18,12 @@ _ON_TENSORS: dict[str, Callable[..., Value]] = {
 
 
 def add_sizes(program: Program) -> Program:
-    sizes = _Sizes(program.inputs.values())
+    sizes = SizeTensors(program.inputs.values())
 
     def visit(node: Value, inputs: list[Value]) -> Value:
         match node:
-            case ops.Sizes() if node.dtype == I64:
-                return sizes.reshape(_joined([sizes.in_int64(size) for size in node.sizes]), node.shape)
             case ops.Sizes():
-                return sizes.reshape(b.cast(sizes.vector(node.sizes), node.dtype), node.shape)
+                return sizes.tensor(node)
             case ops.Reshape():
                 return sizes.reshape(inputs[0], node.shape)
             case ops.SegmentSum():  # SCATTER_ND takes each index as a vector
@@ -36,13 +34,20 @@ def add_sizes(program: Program) -> Program:
     return translate(program, visit)
 
 
-class _Sizes:
+class SizeTensors:
+    """Computes symbolic sizes from the shapes of the inputs."""
+
     def __init__(self, inputs: Iterable[Value]) -> None:
         self.axes: dict[Dim, tuple[Value, int]] = {}
         for x in inputs:
             for axis, size in enumerate(x.shape):
                 self.axes.setdefault(size, (x, axis))
         self.variables: dict[str, Value] = {}
+
+    def tensor(self, node: ops.Sizes) -> Value:
+        if node.dtype == I64:
+            return self.reshape(_joined([self.in_int64(size) for size in node.sizes]), node.shape)
+        return self.reshape(b.cast(self.vector(node.sizes), node.dtype), node.shape)
 
     def operands(self, node: ops.Sized) -> list[Value]:
         match node:

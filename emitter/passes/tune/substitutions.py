@@ -64,8 +64,10 @@ def _padded(x: Value, low: Sequence[Dim], high: Sequence[Dim]) -> Value:
 @rule
 def nearest_by_gathers(node: ops.ResizeNearest) -> Value | None:
     """RESIZE_NEAREST_NEIGHBOR computes each pixel's index. Of two gathers, the second copies whole rows."""
-    if not dims.at_most(node.shape[3], _FEW_CHANNELS - 1):
-        return None
+    return by_gathers(node) if dims.at_most(node.shape[3], _FEW_CHANNELS - 1) else None
+
+
+def by_gathers(node: ops.ResizeNearest) -> Value:
     x = node.x
     for axis in (2, 1):
         if x.shape[axis] != node.shape[axis]:

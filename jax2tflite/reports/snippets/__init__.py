@@ -22,6 +22,7 @@ _WRITERS: dict[str, dict[str, Callable[[Signature, Model], Iterable[str]]]] = {
     },
     "saved_model": {"python": python.saved_model},
     "graph_def": {"python": python.graph_def},
+    "onnx": {"python": python.onnx},
     "tfjs": {"javascript": javascript.tfjs},
 }
 

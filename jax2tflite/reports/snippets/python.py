@@ -1,4 +1,4 @@
-"""Python, with LiteRT or TensorFlow."""
+"""Python, with LiteRT, TensorFlow or ONNX Runtime."""
 
 from __future__ import annotations
 
@@ -69,6 +69,15 @@ def graph_def(signature: Signature, model: Model) -> Iterator[str]:
     yield '    tf.import_graph_def(graph, name="")'
     yield f'    wanted = {{name: f"{{name}}:0" for name in [{listed(_quoted(x.name) for x in signature.outputs)}]}}'
     yield '    outputs = session.run(wanted, {f"{name}:0": x for name, x in inputs.items()})'
+    yield from _outputs(signature)
+
+
+def onnx(signature: Signature, model: Model) -> Iterator[str]:
+    yield from ("# pip install onnxruntime", "import numpy as np", "import onnxruntime", "")
+    yield f"session = onnxruntime.InferenceSession({_quoted(model.file)})"
+    yield from _inputs(signature)
+    yield f"names = [{listed(_quoted(x.name) for x in signature.outputs)}]"
+    yield "outputs = dict(zip(names, session.run(names, inputs)))"
     yield from _outputs(signature)
 
 

@@ -1,4 +1,4 @@
-"""Convert to a plain-TensorFlow format, and run the result as a user would. It shares no code with the parity check."""
+"""Convert to a format other than .tflite, and run the result as a user would, without the parity check's code."""
 
 import json
 import os
@@ -49,13 +49,25 @@ def in_saved_model(model, samples):
     return [{name: x.numpy() for name, x in result.items()} for result in results]
 
 
-def in_onnx(model, samples):
-    import onnxruntime
+def in_tf2onnx(model, samples):
     from tf2onnx import convert
 
     path = str(model.folder / "model.onnx")
     with mock.patch.object(sys, "argv", ["", "--saved-model", str(model.folder), "--opset", "18", "--output", path]):
         convert.main()
+    return _in_onnx_runtime(path, samples)
+
+
+def in_onnx(model, samples):
+    import onnx
+
+    onnx.checker.check_model(model.file, full_check=True)
+    return _in_onnx_runtime(model.file, samples)
+
+
+def _in_onnx_runtime(path, samples):
+    import onnxruntime
+
     session = onnxruntime.InferenceSession(path)
     return [dict(zip((x.name for x in session.get_outputs()), session.run(None, sample))) for sample in samples]
 
@@ -73,7 +85,12 @@ def in_tfjs(model, samples):
     ]
 
 
-RUNTIMES = {"tensorflow": ("saved_model", in_saved_model), "onnx": ("saved_model", in_onnx), "tfjs": ("tfjs", in_tfjs)}
+RUNTIMES = {
+    "tensorflow": ("saved_model", in_saved_model),
+    "tf2onnx": ("saved_model", in_tf2onnx),
+    "tfjs": ("tfjs", in_tfjs),
+    "onnx": ("onnx", in_onnx),
+}
 
 
 def check(folder, runtime, function, *samples, shapes=None, **options):

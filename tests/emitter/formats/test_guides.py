@@ -73,7 +73,6 @@ def test_tensorflow(predict):
     assert_matches([served], wanted)
 
 
-@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
 def test_onnx(predict):
     assert_matches([follow("onnx.md")["scores"]], predict(FEATURES))
 

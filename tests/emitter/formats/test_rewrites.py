@@ -62,7 +62,7 @@ def test_integers(tmp_path, runtime):
         }
 
     def safe(x, y):  # ONNX Runtime's ReduceProd saturates
-        return {name: value for name, value in integers(x, y).items() if (name, runtime) != ("product", "onnx")}
+        return {name: value for name, value in integers(x, y).items() if (name, runtime) != ("product", "tf2onnx")}
 
     check(tmp_path, runtime, safe, {"x": INTEGERS, "y": np.int32([2, 2, -3, -3, 31, -1 - 2**5, -1000, 7])})
 
@@ -90,7 +90,7 @@ def test_updates_and_loops(tmp_path, runtime):
     check(tmp_path, runtime, stateful, *samples)
 
 
-@pytest.mark.parametrize("runtime", ["tensorflow", "tfjs"])
+@pytest.mark.parametrize("runtime", ["tensorflow", "tfjs", "onnx"])
 def test_the_bits_of_floats(tmp_path, runtime):
     def bits(x, words):
         return {

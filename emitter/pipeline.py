@@ -187,8 +187,8 @@ def inspect(
         devices=entry.artifact.devices,
         has_gradient=entry.artifact.has_gradient,
         dimensions=entry.constraints.names,
-        inputs=[port.described() for port in entry.inputs],
-        outputs=[port.described() for port in entry.outputs],
+        inputs=[port.described() for port in entry.external.inputs],
+        outputs=[port.described() for port in entry.external.outputs],
         ops=dict(entry.ops.most_common()),
         obstacles=obstacles,
     )

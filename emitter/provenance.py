@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from jax2tflite.emitter.frontend.artifact import Artifact
-from jax2tflite.emitter.frontend.entry import Entry
+from jax2tflite.emitter.frontend.entry import Entry, variables_of
 from jax2tflite.emitter.ir import Array
 from jax2tflite.emitter.tflite import buffers
 from jax2tflite.schemas import PROVENANCE_ENTRY, Options
@@ -42,6 +42,7 @@ class Provenance:
             x.name: background.submit(_digest, x.artifact.weights.values(), _code_digest(x.artifact)) for x in entries
         }
         bound = {id(x): x for entry in entries for _, x in sorted(entry.bound.items())}
+        bound |= {id(x): x.initial for x in variables_of(entries) if x.initial.any()}
         self._weights = background.submit(_digest, bound.values()) if bound else None
         background.shutdown(wait=False)
 

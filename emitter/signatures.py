@@ -3,17 +3,18 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from jax2tflite.emitter.frontend.entry import Entry, Port
+from jax2tflite.emitter.frontend.entry import Entry, Port, variables_of
 from jax2tflite.emitter.ir import Program, dims
 from jax2tflite.emitter.runtimes.binding import Mismatch, bind
 from jax2tflite.emitter.tflite import ModelFile, StoredModel, scale_of, shape_of, sizes_of, text_of, type_of
-from jax2tflite.schemas.signature import ModelTensor, Signature
+from jax2tflite.schemas.signature import RESET, ModelTensor, Signature
 
 
 def of_tflite(entries: Sequence[Entry], stored: StoredModel, model: ModelFile) -> list[Signature]:
     """Omits a signature whose inputs and outputs differ from its artifact's. The parity check reports that."""
     signatures = []
-    for entry in entries:
+    for whole in entries:
+        entry = whole.external
         try:
             binding = bind(stored, entry)
         except Mismatch:
@@ -22,7 +23,10 @@ def of_tflite(entries: Sequence[Entry], stored: StoredModel, model: ModelFile) -
         tensors = model.subgraphs[subgraph].tensors
         inputs = _side(entry, entry.inputs, binding.inputs, input_names, tensors)
         outputs = _side(entry, entry.outputs, binding.outputs, output_names, tensors)
-        signatures.append(Signature(name=stored.key_for(entry.name), inputs=list(inputs), outputs=list(outputs)))
+        key, kept = stored.key_for(entry.name), [x.position for x in whole.outputs if x not in entry.outputs]
+        signatures.append(Signature(name=key, inputs=list(inputs), outputs=list(outputs), kept_results=kept))
+    if variables_of(entries) and RESET in stored.signature_keys:
+        signatures.append(Signature(name=RESET, inputs=[], outputs=[]))
     return signatures
 
 

@@ -94,6 +94,7 @@ class Microcontroller(BaseModel):
     arena_bytes: int | None = Field(
         None, description="An arena that sufficed for the reference kernels on this machine. Null if none could run."
     )
+    resource_variables: int = Field(0, description="How many `MicroResourceVariables` must have room for.")
 
 
 class Npu(BaseModel):

@@ -39,6 +39,7 @@ _RECIPE = TypeAdapter(dict[str, Precision])
 _SIZE = r"(\d+(?:\.\d+)?)\s*(?:([kmg])(i?))?b?"
 BASELINE_OPTIONS = ("max_slowdown", "max_drift", "allow_signature_change")
 GATE_OPTIONS = ("max_size", "max_memory", "oldest_runtime", *BASELINE_OPTIONS)
+WITHOUT_STATE = ("gradient", "task")
 _DECLARED: dict[str, Mapping[str, Declaration]] = {"format": FORMATS, "target": TARGETS}
 
 
@@ -76,6 +77,11 @@ class Options(BaseModel):
         max_length=1 << 16,
         description="Overrides the inferred roles of inputs and outputs, such as `h=state:new_h,scores=logits`. "
         "The roles are `data`, `weight`, `state`, `mask`, `position` and `logits`.",
+    )
+    state: Literal["external", "internal"] = Field(
+        "external",
+        description="`internal` keeps the function's state in the model's variables, and adds a `reset` signature. "
+        "With `external`, the caller passes it back in.",
     )
     float64: Literal["refuse", "narrow"] = Field(
         "refuse", description="TFLite has no float64 arithmetic. `narrow` computes it in float32."
@@ -254,6 +260,12 @@ class Options(BaseModel):
                 raise ValueError(f"{kind}={name} {declared.restriction}, so it does not take {given}. Pass {remedy}.")
         return self
 
+    @model_validator(mode="after")
+    def _nothing_rules_out_variables(self) -> Options:
+        if self.state == "internal" and (others := self.among(WITHOUT_STATE)):
+            raise ValueError(f"`{others[0]}` is for models that keep no state, so it does not go with state=internal.")
+        return self
+
     @property
     def inapplicable(self) -> dict[str, str]:
         """The options that have no effect with these values, each with what it needs. The page hides them."""
@@ -270,7 +282,8 @@ class Options(BaseModel):
         for kind, declarations in _DECLARED.items():
             for option in dict.fromkeys(option for each in declarations.values() for option in each.options):
                 names = [name for name, each in declarations.items() if option in each.options]
-                needs[option] = (getattr(self, kind) in names, _any_of(kind, names))
+                if needs.get(option, (True,))[0]:  # both a format and a target may be needed
+                    needs[option] = (getattr(self, kind) in names, _any_of(kind, names))
         return {name: need for name, (is_met, need) in needs.items() if not is_met}
 
     @model_validator(mode="after")

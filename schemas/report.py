@@ -13,7 +13,7 @@ from jax2tflite.schemas.devices import Accuracy, ChannelLoss, Gpu, Microcontroll
 from jax2tflite.schemas.language import Language
 from jax2tflite.schemas.problem import Source, listed
 from jax2tflite.schemas.release import BudgetCheck, ModelComparison, ModelFacts
-from jax2tflite.schemas.signature import Signature
+from jax2tflite.schemas.signature import Signature, StateVariable
 
 Verdict = Literal["pass", "fail", "unverified", "off"]
 Status = Literal["pass", "fail", "error", "crash", "hang", "inconclusive"]
@@ -216,6 +216,7 @@ class Report(BaseModel):
     files: list[FileRecord] = Field([], description="The model that was made or checked, and each input file.")
     created_at: datetime | None = Field(None, description="When the conversion or the check ended.")
     signatures: list[Signature] = Field([], description="What the model takes and gives.")
+    state: list[StateVariable] = Field([], description="With `state=internal`, the variables that the model keeps.")
     bound: dict[str, list[str]] = Field({}, description="By signature, the arguments that `weights` made constants.")
     options: dict[str, Any] = {}
     model: ModelFacts | None = None

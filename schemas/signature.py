@@ -10,6 +10,10 @@ from jax2tflite.schemas.inspection import Tensor
 
 RENAMED_INPUTS = {"self": "self_"}
 """LiteRT's and TensorFlow's signature runners take inputs as keywords, beside a `self` of their own."""
+RESET = "reset"
+"""The signature that returns a model's variables to their initial values."""
+INITIAL_STATE = "initial_state"
+"""The key of a checkpoint under which those values are."""
 
 
 class ModelTensor(Tensor):
@@ -26,10 +30,24 @@ class ModelTensor(Tensor):
         return math.prod(self.example_shape)
 
 
+class StateVariable(BaseModel):
+    name: str = Field(description="That of the input which it replaces.")
+    shape: list[int]
+    dtype: str = Field(description="The type in the model.")
+    starts_at_zero: bool
+
+    @property
+    def spelled(self) -> str:
+        return f"{self.name} {self.dtype}{self.shape}{'' if self.starts_at_zero else ' (with an initial value)'}"
+
+
 class Signature(BaseModel):
     name: str
     inputs: list[ModelTensor]
     outputs: list[ModelTensor]
+    kept_results: list[int] = Field(
+        [], description="The positions of the function's flattened results that go to variables, and are no outputs."
+    )
     code: dict[str, str] = Field(
         {},
         description="By language (`python`, `kotlin`, `swift`, `javascript`), code that calls it. "

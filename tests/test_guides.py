@@ -24,7 +24,9 @@ def output_of(script, folder, *arguments):
     return run.stdout
 
 
-@pytest.mark.parametrize(("script", "printed"), [("flax_checkpoint", "classes:"), ("training", "loss:")])
+@pytest.mark.parametrize(
+    ("script", "printed"), [("flax_checkpoint", "classes:"), ("training", "loss:"), ("streaming", "steps:")]
+)
 def test_guide(script, printed, tmp_path):
     assert printed in output_of(script, tmp_path)
 

@@ -49,6 +49,7 @@ _GUIDES = {
     "numerics.md#nan-infinity-and-large-numbers": ["numerics"],
     "models.md#symbolic-dimensions": ["dims"],
     "models.md#roles": ["roles"],
+    "state.md": ["state"],
     "numerics.md#types": ["float64"],
     "targets.md": ["target"],
     "targets.md#gpu": ["cpu_fallback"],

@@ -20,6 +20,14 @@ from jax2tflite.schemas.inspection import Role
 DEFAULT_SIGNATURE = "serving_default"
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Variable:
+    """State that the model keeps from call to call."""
+
+    name: str
+    initial: Array
+
+
 @dataclasses.dataclass(frozen=True)
 class Port:
     """An input or output of the model."""
@@ -31,6 +39,8 @@ class Port:
     role: Role = dataclasses.field(default="data", compare=False)
     """Set by `ports.with_roles`, as `partners` is."""
     partners: tuple[str, ...] = dataclasses.field(default=(), compare=False)
+    variable: Variable | None = dataclasses.field(default=None, compare=False)
+    """The variable that takes its place in the finished model. Set by `variables.with_variables`."""
 
     @property
     def name(self) -> str:
@@ -77,6 +87,12 @@ class Entry:
     def ports(self) -> list[Port]:
         return self.inputs + self.outputs
 
+    @property
+    def external(self) -> "Entry":
+        """With only the ports that the model's caller sees. If all its results are state, they are outputs too."""
+        inputs, outputs = ([port for port in side if not port.variable] for side in (self.inputs, self.outputs))
+        return dataclasses.replace(self, inputs=inputs, outputs=outputs or self.outputs)
+
     def sizes_of(self, inputs: Sequence[Array]) -> dict[str, int]:
         """JAX exports only shapes whose variables can be solved for one at a time, each from a linear expression."""
         pairs = (pair for port, array in zip(self.inputs, inputs) for pair in zip(port.shape, array.shape))
@@ -89,6 +105,10 @@ class Entry:
                     if second - first == third - second != 0:
                         sizes[unknown[0]] = max(1, 1 + int((actual - first) // (second - first)))
         return {**self.example, **sizes}
+
+
+def variables_of(entries: Sequence[Entry]) -> list[Variable]:
+    return list(dict.fromkeys(port.variable for entry in entries for port in entry.inputs if port.variable))
 
 
 def load(

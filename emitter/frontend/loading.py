@@ -7,7 +7,8 @@ from pathlib import Path
 from jax2tflite.emitter.frontend.artifact import read
 from jax2tflite.emitter.frontend.entry import DEFAULT_SIGNATURE, Entry, load, load_gradient
 from jax2tflite.emitter.frontend.ports import with_roles
-from jax2tflite.emitter.frontend.weights import nothing_matches
+from jax2tflite.emitter.frontend.variables import with_variables
+from jax2tflite.emitter.frontend.weights import nothing_matches, split_initial_state
 from jax2tflite.files.checkpoints import read_shards
 from jax2tflite.schemas import InvalidOption, InvalidWeights, Limits, Options, listed
 from jax2tflite.schemas.problem import concerning
@@ -24,6 +25,7 @@ def load_entries(
         with concerning(Path(path)):
             artifacts[name] = read(Path(path))
     checkpoint, files = read_shards(weights)
+    arrays, initial = split_initial_state(checkpoint) if options.state == "internal" else (checkpoint, {})
     variables = sorted({name for each in artifacts.values() for name in each.variables})
     if unknown := sorted(set(options.pinned) - set(variables)):
         raise InvalidOption(
@@ -31,9 +33,9 @@ def load_entries(
         )
 
     progress("import")
-    entries = [load(name, each, options.pinned, checkpoint, limits) for name, each in artifacts.items()]
-    if weights and not any(entry.bound for entry in entries):
-        raise nothing_matches(checkpoint, entries[0].artifact.arguments)
+    entries = [load(name, each, options.pinned, arrays, limits) for name, each in artifacts.items()]
+    if arrays and not any(entry.bound for entry in entries):
+        raise nothing_matches(arrays, entries[0].artifact.arguments)
     if not any(entry.inputs for entry in entries) and len(bound := bound_arguments(entries[0])) > 1:
         raise InvalidWeights(
             f"The weights name every argument ({listed(bound)}), so the model would have no inputs. Take the inputs' "
@@ -49,7 +51,7 @@ def load_entries(
         )
         for each in entries + gradients
     ]
-    return with_roles(entries, options)
+    return with_roles(with_variables(entries, options, initial) if options.state == "internal" else entries, options)
 
 
 def bound_arguments(entry: Entry) -> list[str]:

@@ -20,7 +20,7 @@ from jax2tflite.schemas.inspection import Role
 _POSITION = re.compile(r"pos|start|offset|index|step|length", re.IGNORECASE)
 _PARAMETERS = re.compile(r"(params|parameters|variables|weights)_")
 _GRADIENT = re.compile(r"(^|_)grad(ient)?s?(_|$)")
-_UNNAMED = re.compile(r"(in|out)put_\d+")
+UNNAMED = re.compile(r"(in|out)put_\d+")
 
 
 class State(NamedTuple):
@@ -40,6 +40,10 @@ def states_of(entry: Entry) -> list[State]:
 def with_roles(entries: Sequence[Entry], options: Options, zeros: Collection[End] = ()) -> list[Entry]:
     """`zeros` are the inputs that are zero in all of the user's samples, as an initial state is."""
     declared, links = overrides.resolve(entries, options)
+    kept = {(x.name, port): port.variable for x in entries for port in x.ports if port.variable}
+    reads = [(x.name, port) for x in entries for port in x.inputs if port.variable]
+    links += [(x, y) for x in reads for y in kept if y not in reads and kept[x] is kept[y]]
+    declared |= dict.fromkeys(kept, "state")
     roles, linked = dict[End, Role](), set(itertools.chain(*links))
     for entry in entries:
         own = {port: role for (name, port), role in declared.items() if name == entry.name}
@@ -175,7 +179,7 @@ def _across_signatures(entries: Sequence[Entry], links: Sequence[Link], excluded
 
     def names(end: End) -> set[str]:
         ports = () if end in excluded else (end[1], partner.get(end, end[1]))
-        return {port.name for port in ports if not _UNNAMED.fullmatch(port.name)}
+        return {port.name for port in ports if not UNNAMED.fullmatch(port.name)}
 
     outputs = [(end, names(end)) for entry in entries for end in ((entry.name, port) for port in entry.outputs)]
     for given in ((entry.name, port) for entry in entries for port in entry.inputs):

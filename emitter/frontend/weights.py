@@ -8,6 +8,7 @@ import numpy as np
 from jax2tflite.emitter.frontend.artifact import Leaf
 from jax2tflite.emitter.ir import Array, Shape, dtypes
 from jax2tflite.schemas import InvalidWeights, listed
+from jax2tflite.schemas.signature import INITIAL_STATE
 
 
 def bind(
@@ -22,18 +23,18 @@ def bind(
     bound_arguments = {arguments[i].path.argument for i in found}
     positions = [i for i, leaf in enumerate(arguments) if leaf.path.argument in bound_arguments]
 
-    faults = [f"{_key_of(arguments[i])} is missing" for i in positions if i not in found and i in kept]
+    faults = [f"{key_of(arguments[i])} is missing" for i in positions if i not in found and i in kept]
     owners: dict[str, int] = {}
     taken = set(found.values())
     for i, key in found.items():
         array, leaf = checkpoint[key], arguments[i]
         if owners.setdefault(key, i) != i:
-            faults.append(f"{key} could be {_key_of(arguments[owners[key]])} or {_key_of(leaf)}: use one of those")
+            faults.append(f"{key} could be {key_of(arguments[owners[key]])} or {key_of(leaf)}: use one of those")
         elif rivals := [x for x in candidates[i] if x not in taken and not np.array_equal(checkpoint[x], array)]:
-            faults.append(f"{key} and {rivals[0]} differ, and both name {_key_of(leaf)}: keep one of them")
+            faults.append(f"{key} and {rivals[0]} differ, and both name {key_of(leaf)}: keep one of them")
         elif array.shape != shapes[i]:
             faults.append(f"{key} has the shape {list(array.shape)}, and the artifact wants {list(shapes[i])}")
-        elif not _fits(array, leaf.dtype):
+        elif not fits(array, leaf.dtype):
             faults.append(f"{key} is {array.dtype}, and the artifact wants {leaf.dtype}")
     if faults:
         spare = [key for key in checkpoint if key not in owners]
@@ -42,10 +43,19 @@ def bind(
     return {i: checkpoint[found[i]] if i in found else None for i in positions}
 
 
+def split_initial_state(arrays: Mapping[str, Array]) -> tuple[dict[str, Array], dict[str, Array]]:
+    """A checkpoint's weights, and the initial values that it has for the model's variables, by their own keys."""
+    prefix = f"{INITIAL_STATE}/"
+    initial = {key: _normal(key).removeprefix(prefix) for key in arrays if _normal(key).startswith(prefix)}
+    return {key: x for key, x in arrays.items() if key not in initial}, {
+        own: arrays[key] for key, own in initial.items()
+    }
+
+
 def nothing_matches(checkpoint: Mapping[str, Array], arguments: Sequence[Leaf]) -> InvalidWeights:
     return InvalidWeights(
         f"No key of the weights names an argument. The keys are: {listed(list(checkpoint))}. "
-        f"The arguments are: {listed([_key_of(leaf) for leaf in arguments])}."
+        f"The arguments are: {listed([key_of(leaf) for leaf in arguments])}."
     )
 
 
@@ -60,11 +70,11 @@ def _keys_for(leaf: Leaf, keys: Mapping[str, list[str]]) -> list[str]:
     return [key for each in forms for key in keys.get(each, ())]
 
 
-def _key_of(leaf: Leaf) -> str:
+def key_of(leaf: Leaf) -> str:
     return "/".join(leaf.path.root + leaf.path.keys) or leaf.name
 
 
-def _fits(array: Array, dtype: dtypes.DType) -> bool:
+def fits(array: Array, dtype: dtypes.DType) -> bool:
     if array.dtype == dtype or (dtypes.is_float(array.dtype) and dtypes.is_float(dtype)):
         return True
     return dtypes.is_integer(array.dtype) and dtypes.is_integer(dtype) and np.array_equal(array, array.astype(dtype))

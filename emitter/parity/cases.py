@@ -71,6 +71,14 @@ class Cases:
         self.unverified: str | None = None
         """Why these cases cannot verify the model, and the remedy."""
 
+    @property
+    def given(self) -> list[state.Arrays]:
+        """The inputs of the user's samples."""
+        return [x.inputs for x in self._samples]
+
+    def in_jax(self, inputs: state.Arrays) -> state.Arrays:
+        return self._run(Sample("", "generated", inputs, sizing.of_inputs(self.entry, inputs))).want
+
     def gather(self, is_float: bool, signatures: Sequence["Cases"]) -> None:
         """The other `signatures` of the model may make this one's state."""
         try:
@@ -99,21 +107,21 @@ class Cases:
         """A quantized model is calibrated for realistic state, so its streams replace samples of random state."""
         if not any(port.partners for port in self.entry.inputs):
             return
-        by_name, given = {x.entry.name: x for x in signatures}, [x.inputs for x in self._samples]
+        by_name, given = {x.entry.name: x for x in signatures}, self.given
         origin: Origin = "user" if given else "generated"
 
         def run(entry: Entry, inputs: state.Arrays) -> state.Arrays:
-            return by_name[entry.name]._run(Sample("", origin, inputs, sizing.of_inputs(entry, inputs))).want
+            return by_name[entry.name].in_jax(inputs)
 
-        first, streams = state.from_zero(self.entry, given), list[state.Stream]()
+        first, streams = state.from_start(self.entry, given), list[state.Stream]()
         if states_of(self.entry) and is_float:
             streams = [first]
         elif states_of(self.entry):
             first, is_steady = state.until_steady(first, run)
             streams = [first, *state.slower(first, given, run)]
-            streams += [] if given else [dataclasses.replace(state.from_zero(self.entry, [], 2), length=first.length)]
+            streams += [] if given else [dataclasses.replace(state.from_start(self.entry, [], 2), length=first.length)]
             self.notes += [] if is_steady else [messages.not_steady(self.entry.name, first.length)]
-        streams += state.after_others(first, [(x.entry, [each.inputs for each in x._samples]) for x in signatures])
+        streams += state.after_others(first, [(x.entry, x.given) for x in signatures])
 
         found = []
         for stream in streams:

@@ -9,7 +9,7 @@ from typing import Protocol
 import numpy as np
 
 from jax2tflite.emitter.frontend.constraints import Constraints
-from jax2tflite.emitter.frontend.entry import Port
+from jax2tflite.emitter.frontend.entry import Entry, Port
 from jax2tflite.emitter.ir import Array, dims, dtypes
 from jax2tflite.files.arrays import read_sample_file, write_npz
 from jax2tflite.schemas import InvalidSamples, LimitExceeded, Limits, Origin, listed
@@ -78,12 +78,27 @@ def read_samples(
             mismatches = []
             for entry in entries:
                 try:
-                    samples[entry.name] += [_fitted(*each, entry) for each in _unstacked(name, arrays, entry)]
+                    samples[entry.name] += _samples(name, arrays, entry)
                 except _Mismatch as mismatch:
                     mismatches.append(f"For {entry.name}: {mismatch}" if len(entries) > 1 else str(mismatch))
             if len(mismatches) == len(entries):
                 raise InvalidSamples(f"{name.capitalize()} does not fit the artifact. {' '.join(mismatches)}")
     return samples
+
+
+def _samples(name: str, arrays: Mapping[str, Array], entry: Interface) -> list[Sample]:
+    """The state that a model keeps in variables may be left out, and is then at its initial value."""
+    kept = {port.name: port.variable.initial for port in entry.inputs if port.variable}
+    has_state = f"arr_{len(entry.inputs) - 1}" in arrays or not kept.keys().isdisjoint(arrays)
+    if has_state or not kept or not isinstance(entry, Entry):
+        return [_fitted(*each, entry) for each in _unstacked(name, arrays, entry)]
+    samples = [_fitted(*each, entry.external) for each in _unstacked(name, arrays, entry.external)]
+    if any(x.expected for x in samples):
+        raise _Mismatch(f"Its `{EXPECTED}` outputs depend on the state, so it needs that too: {listed(list(kept))}.")
+    kept = {key: np.array(x) for key, x in kept.items()}
+    return [
+        dataclasses.replace(x, inputs={y.name: {**x.inputs, **kept}[y.name] for y in entry.inputs}) for x in samples
+    ]
 
 
 def write_sample(sample: Sample, path: Path) -> None:
@@ -94,10 +109,15 @@ def shape_at(port: Port, sizes: Mapping[str, int]) -> tuple[int, ...]:
     return tuple(int(dims.evaluate(size, sizes)) for size in port.shape)
 
 
+def start_of(port: Port, like: Array) -> Array:
+    """What a state starts as: its variable's initial value, or else zeros."""
+    return np.array(port.variable.initial) if port.variable else np.zeros_like(like)
+
+
 def is_zero(port: Port, samples: Sequence[Mapping[str, Array]]) -> bool:
-    """Whether a float input has elements, and they are zero in every sample."""
+    """Whether a float input has elements, and in every sample they are zero, or its variable's initial value."""
     arrays = [inputs[port.name] for inputs in samples if port.dtype.kind == "f"]
-    return any(x.size for x in arrays) and not any(x.any() for x in arrays)
+    return any(x.size for x in arrays) and all((x == start_of(port, x)).all() for x in arrays)
 
 
 def as_port(array: Array, port: Port) -> Array:

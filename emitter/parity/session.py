@@ -14,11 +14,13 @@ from jax2tflite.emitter.parity.conditioning import Conditioning
 from jax2tflite.emitter.parity.samples import LABELS, Sample, is_zero, read_samples, write_sample
 from jax2tflite.emitter.parity.tracing import Replay, Tracer
 from jax2tflite.emitter.parity.trial import Trial
-from jax2tflite.emitter.runtimes import Interpreter, Runtime, RuntimeMissing
+from jax2tflite.emitter.parity.variables import VariablesTrial
+from jax2tflite.emitter.runtimes import Interpreter, Runtime, RuntimeMissing, StatefulRuntime
 from jax2tflite.files.folders import StrPath
 from jax2tflite.schemas import Culprit, InvalidSamples, Limits, Options, Report
 
 Tracers = Callable[[Replay, Interpreter], Tracer]
+AnyTrial = Trial | quantized.QuantizedTrial | VariablesTrial
 
 
 class Session(contextlib.ExitStack):
@@ -70,22 +72,30 @@ class Session(contextlib.ExitStack):
         runtimes: Sequence[Runtime],
         tracer: Tracers | None = None,
         quantized_as: str | None = None,
+        delivered: Sequence[StatefulRuntime] = (),
     ) -> None:
         """Fill in the verdict and its grounds. The probes run on the first runtime.
 
         For a quantized model from another converter, `quantized_as` is the value of `quantize` that would make it.
+        A model that keeps its state in variables runs in `delivered`. If `runtimes` are others, they run its twin,
+        which takes and gives that state.
         """
+        has_ports = runtimes is not delivered
         trials = [
             self._float_trial(cases, tracer, quantized_as)
             if self.options.quantize == "none"
             else quantized.QuantizedTrial(cases, self.options, report)
             for cases in self.cases()
+            if has_ports
         ]
-        working, missing = _run(trials, runtimes)
+        every: list[AnyTrial] = [*trials]
+        if delivered:
+            every.append(VariablesTrial(self._cases, self.options, {x.name: x for x in delivered}, has_ports))
+        working, missing = _run(every, runtimes)
         report.runtimes = {runtime.name: runtime.description for runtime in working}
         gaps = [cases.unverified for cases in self._cases if cases.unverified] + missing
-        failure = next((found for trial in trials if (found := trial.worst_failure(working))), None)
-        report.checks = [check for trial in trials for check in trial.checks]
+        failure = next((found for trial in every if (found := trial.worst_failure(working))), None)
+        report.checks = [check for trial in every for check in trial.checks]
         report.notes += [note for cases, trial in zip(self._cases, trials) for note in cases.notes + trial.notes]
         report.untried = [
             x for cases, trial in zip(self._cases, trials) for x in conditions.untried(cases, trial.compared)
@@ -98,7 +108,7 @@ class Session(contextlib.ExitStack):
                 write_sample(case.sample, Path(self.failing_inputs))
             return
         report.notes += messages.advice(report.checks, report.runtimes) + messages.untried(report.untried)
-        if gaps or not all(any(x.decisive and x.status == "pass" for x in trial.checks) for trial in trials):
+        if gaps or not all(any(x.decisive and x.status == "pass" for x in trial.checks) for trial in every):
             report.verdict, report.summary = "unverified", next(iter(gaps), messages.NOTHING_COMPARED)
         else:
             report.verdict, report.summary = "pass", quantized.passed(report.checks, messages.passed(report.checks))
@@ -118,9 +128,7 @@ class Session(contextlib.ExitStack):
         return Trial(cases, judge, diagnose, self.options.keeps_nan, Conditioning(cases, seconds))
 
 
-def _run(
-    trials: Sequence[Trial | quantized.QuantizedTrial], runtimes: Sequence[Runtime]
-) -> tuple[list[Runtime], list[str]]:
+def _run(trials: Sequence[AnyTrial], runtimes: Sequence[Runtime]) -> tuple[list[Runtime], list[str]]:
     """Returns the runtimes that ran, and what is wrong with any that does not start."""
     working, missing = [], []
     for runtime in runtimes:

@@ -11,7 +11,7 @@ from jax2tflite.emitter.frontend.ports import states_of
 from jax2tflite.emitter.frontend.uses import uses_of
 from jax2tflite.emitter.ir import Array, dims
 from jax2tflite.emitter.parity import generation, sizes
-from jax2tflite.emitter.parity.samples import as_port, shape_at
+from jax2tflite.emitter.parity.samples import as_port, shape_at, start_of
 
 Arrays = Mapping[str, Array]
 Run = Callable[[Entry, Arrays], Arrays]
@@ -53,14 +53,14 @@ class Stream:
         for step in range(start, self.length):
             if self.opening and (step == start or repeats_opening):
                 call(*self.opening)
-            yield call(self.entry, self._given(step))
+            yield call(self.entry, self.given(step))
 
     def marked(self, run: Run, count: int) -> dict[int, tuple[Arrays, Arrays]]:
         """Plays it, and keeps `count` evenly spread steps, and a few early ones, where a state changes most."""
         marks = {0, 1, STEPS - 1, *(-(-self.length * n // count) - 1 for n in range(1, count + 1))}
         return {step: pair for step, pair in enumerate(self.play(run)) if step in marks}
 
-    def _given(self, step: int) -> Arrays:
+    def given(self, step: int) -> Arrays:
         inputs = dict(self.inputs[step % len(self.inputs)])
         for port, limit in self.positions.items():
             shape = inputs[port.name].shape
@@ -75,8 +75,8 @@ def partners_of(entry: Entry, port: Port) -> list[tuple[str, str]]:
     return [(other or entry.name, name) for other, _, name in (each.rpartition("/") for each in port.partners)]
 
 
-def from_zero(entry: Entry, samples: Sequence[Arrays], number: int = 1) -> Stream:
-    """The user's samples in turn, or generated inputs with increasing positions. The state starts as zeros."""
+def from_start(entry: Entry, samples: Sequence[Arrays], number: int = 1) -> Stream:
+    """The user's samples in turn, or generated inputs with increasing positions. The state is at its start."""
     states, positions = [x.given for x in states_of(entry)], {}
     if samples:
         inputs = [x for x in samples if all(x[name].shape == first.shape for name, first in samples[0].items())]
@@ -88,7 +88,7 @@ def from_zero(entry: Entry, samples: Sequence[Arrays], number: int = 1) -> Strea
         inputs = [generation.draw(entry, chosen, 100 * number + i).inputs for i in range(STEPS)]
         uses = uses_of(entry.program, chosen)
         positions = {x: uses[x.name].limit or 0 for x in entry.inputs if x.role == "position"}
-    empty = {x.name: np.zeros_like(inputs[0][x.name]) for x in states}
+    empty = {x.name: start_of(x, inputs[0][x.name]) for x in states}
     return Stream(f"stream {number}", entry, [{**x, **empty} for x in inputs], positions=positions)
 
 
@@ -97,7 +97,7 @@ def after_others(stream: Stream, others: Sequence[tuple[Entry, Sequence[Arrays]]
     entry, first = stream.entry, stream.inputs[0]
     for other, samples in others:
         links = [(x, name) for x in other.outputs for to, name in partners_of(other, x) if to == entry.name]
-        for inputs in (samples or from_zero(other, []).inputs) if links and other.name != entry.name else ():
+        for inputs in (samples or from_start(other, []).inputs) if links and other.name != entry.name else ():
             known = sizes.of_inputs(other, inputs)
             if all(shape_at(port, known) == first[name].shape for port, name in links):
                 yield dataclasses.replace(stream, name=f"the stream after {other.name}", opening=(other, inputs))
@@ -154,7 +154,7 @@ def slower(stream: Stream, samples: Sequence[Arrays], run: Run) -> Iterator[Stre
         )
 
     longest = min(stream.length, _MOST_STEPS // _HELD_SAMPLES)
-    if not any(x[port.name].any() for x in alike for port in floats):
+    if not any((x[port.name] != start_of(port, x[port.name])).any() for x in alike for port in floats):
         if floats and stream.length > max(USUAL_STEPS, 2 * len(stream.inputs)):
             yield held(largest(stream.inputs, data)[:_HELD_SAMPLES], longest)
         return

@@ -48,7 +48,7 @@ def streams_of(graph: Graph, entries: Sequence[Entry], samples: Samples, options
         zeros = [port for port in floats if graph.readers[places[port]] and is_zero(port, given)]
         streams, growing = [], list[Port]()
         if given and any(port.partners for port in floats):
-            first = state.from_zero(entry, given)
+            first = state.from_start(entry, given)
             if states_of(entry):
                 first, is_steady = state.until_steady(first, run)
                 streams = [first, *state.slower(first, given, run)]
@@ -59,7 +59,8 @@ def streams_of(graph: Graph, entries: Sequence[Entry], samples: Samples, options
         count = _STEPS_FROM_ZERO if any(port.partners for port in zeros) else _STEPS_BESIDE_SAMPLES
         found.samples[name] = [*given, *(step for x in streams for step, _ in x.marked(run, count).values())]
         found.played += streams
-        if pairs := [f"{port.partners[0]} into {port.name}" for port in zeros if port.partners and streams]:
+        fed = [port for port in zeros if port.partners and not port.variable]
+        if pairs := [f"{port.partners[0]} into {port.name}" for port in fed if streams]:
             found.notes.append(f"State was zero in every sample, so calibration fed back {listed(pairs)}.")
         found.pairs += [
             (places[port], graph.model.ports(other)[1][output])

@@ -97,6 +97,8 @@ class _Pair:
     def measure(self, samples: Sequence[Sample]) -> None:
         if not len(self._inputs) == len(self._before.inputs) == len(self._after.inputs):
             raise _Unmeasured(f"The inputs{self._where} differ, so the two models cannot run on the same ones.")
+        for model in (self._old, self._new):  # Timing another signature has changed the state.
+            model.reset()
         drifts = {name: _Drift() for name in self._outputs}
         for sample in samples:
             got, want = (self._run(model, sample).outputs for model in (self._new, self._old))

@@ -32,7 +32,7 @@ def from_entries(model: Subject, entries: Sequence[Entry], samples: Samples) -> 
     found = {}
     for entry in entries:
         with contextlib.suppress(Mismatch):  # The parity check reports it.
-            key, indices = model.stored.key_for(entry.name), bind(model.stored, entry).inputs
+            key, indices = model.stored.key_for(entry.name), bind(model.stored, entry.external).inputs
             own = {index: name for name, index in model.bindings[key].inputs.items()}
             names = {name: own[index] for name, index in indices.items()}
             found[key] = [renamed(sample, names) for sample in samples.get(entry.name, [])]

@@ -10,6 +10,7 @@ from jax2tflite.emitter.ir import Array
 from jax2tflite.emitter.runtimes import Binding, Worker
 from jax2tflite.emitter.runtimes.interpreter import Run
 from jax2tflite.emitter.tflite import StoredModel, is_resizable, memory, scale_of, shape_of, sizes_of, text_of, type_of
+from jax2tflite.emitter.tflite.variables import assigned_values
 from jax2tflite.files import digests, file_types
 from jax2tflite.schemas import InvalidModel, Limits
 from jax2tflite.schemas.problem import concerning
@@ -50,6 +51,11 @@ class Subject(contextlib.ExitStack):
         """With XNNPACK. A quantized input or output is given as the real numbers that it stands for."""
         return self._worker.run(self.stored.path, self.bindings[signature], inputs, True, timing_seconds)
 
+    def reset(self) -> None:
+        """Returns any variables to their initial values."""
+        if assigned_values(self.graphs):
+            self.unload()
+
     def unload(self) -> None:
         """The next run starts a new process."""
         self._worker.stop()
@@ -63,7 +69,8 @@ class Subject(contextlib.ExitStack):
         shapes: list[memory.Shapes] = [list(map(shape_of, graph.tensors)) for graph in graphs]
         if any(is_resizable(x) for graph in graphs for x in graph.tensors):
             shapes = self._worker.shapes_after(self.stored.path, binding, inputs, list(map(len, shapes)))
-        return memory.peak_bytes(self.graphs, binding.subgraph, shapes)
+        variables = sum(memory.bytes_of(x, shape_of(x)) for x in assigned_values(self.graphs).values())
+        return memory.peak_bytes(self.graphs, binding.subgraph, shapes) + variables
 
     @cached_property
     def _worker(self) -> Worker:

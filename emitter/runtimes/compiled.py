@@ -12,6 +12,7 @@ from jax2tflite.emitter.ir import Array, dims
 from jax2tflite.emitter.runtimes.interpreter import Worker
 from jax2tflite.emitter.runtimes.runtime import RunFailed
 from jax2tflite.emitter.tflite import ModelFile, as_real, as_stored, type_of
+from jax2tflite.schemas.signature import RESET
 
 
 @dataclasses.dataclass
@@ -58,6 +59,9 @@ class Compiled:
             outputs={name: (shapes[name], type_of(tensor)) for name, tensor in given.items()},
         )
         return {name: as_real(array, tensor) for (name, tensor), array in zip(given.items(), results)}
+
+    def reset(self) -> None:
+        self._exchange([], model=str(self.path), mode=self.mode, signature=RESET, inputs=[], outputs={})
 
     def _exchange(self, arrays: list[Array], **request: Any) -> list[Array]:
         return self.worker.exchange(arrays, **request)[0]

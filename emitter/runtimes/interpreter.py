@@ -19,6 +19,7 @@ from jax2tflite.emitter.runtimes import interpreter_worker
 from jax2tflite.emitter.runtimes.binding import Binding, Mismatch, bind
 from jax2tflite.emitter.runtimes.runtime import RunFailed, RuntimeMissing
 from jax2tflite.emitter.tflite import StoredModel
+from jax2tflite.schemas.signature import RESET
 
 OLD_RUNTIME = "JAX2TFLITE_OLD_RUNTIME"
 
@@ -194,6 +195,13 @@ class Interpreter:
 
     def run(self, entry: Entry, inputs: Mapping[str, Array]) -> dict[str, Array]:
         return self.timed(entry, inputs, 0).outputs
+
+    def reset(self) -> None:
+        """Another converter's model may have no signature for it, and is then loaded anew."""
+        if RESET in self.model.signature_keys:
+            self.worker.run(self.model.path, Binding(self.model.ports(RESET)[0], {}, {}), {}, self.delegated)
+        else:
+            self.worker.stop()
 
     def in_process(self) -> Callable[[Entry, Mapping[str, Array]], dict[str, Array]] | None:
         """A `run` without the worker, whose round trip is most of a small model's time. Nothing guards it against a

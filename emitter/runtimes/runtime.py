@@ -52,3 +52,10 @@ class Runtime(Protocol):
 
     def run(self, entry: Entry, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """A signature's outputs, by name. Raises `RunFailed` or `RuntimeMissing`."""
+
+
+class StatefulRuntime(Runtime, Protocol):
+    """One that runs a model with variables, which last from one `run` to the next."""
+
+    def reset(self) -> None:
+        """Returns the variables to their initial values, in the way that an app on this runtime does."""

@@ -58,6 +58,8 @@ class Target:
     scales_each_row: bool = False
     """Whether FULLY_CONNECTED on floats takes a scale for each row of its weights."""
 
+    resets_to_zero: bool = False
+    """Whether its runtime has no signatures, and a reset of its own that clears variables whatever they started as."""
     has_old_runtime: bool = True
     """Whether tflite-runtime 2.14 runs its models too."""
     describe: Callable[[ModelFile, Path, Session, Report], Path | None] = lambda *_: None

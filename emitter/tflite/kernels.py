@@ -257,6 +257,8 @@ KERNELS = (
            integer={"int8": 2}, since={1: "2.1", 2: "2.5"}),
     Kernel("WHILE", ops.While, since={1: "1.15"}),
     Kernel("IF", ops.If, since={1: "1.15"}),
+    Kernel("CALL_ONCE", since={1: "2.5"}),
+    *(Kernel(name, since={1: "2.6"}) for name in ("VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE")),
 
     Kernel("QUANTIZE", needs=lambda use: 2 if type_of(use.outputs[0]) == "int16" else 1,
            since={2: "1.15", 3: "2.7", 4: "2.21"}),

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -37,7 +38,12 @@ class Liveness:
         return sum(map(self._size, self._graph.inputs)) + max(totals, default=0)
 
     def _size(self, index: int) -> int:
-        return math.prod(self._shapes[index]) * np.dtype(type_of(self._graph.tensors[index])).itemsize
+        return bytes_of(self._graph.tensors[index], self._shapes[index])
+
+
+def bytes_of(tensor: Any, shape: Sequence[int]) -> int:
+    """A variable's handle is an int32."""
+    return math.prod(shape) * np.dtype(type_of(tensor).replace("resource", "int32")).itemsize
 
 
 def peak_bytes(model: ModelFile, subgraph: int, shapes: Sequence[Shapes]) -> int:

@@ -8,7 +8,9 @@ statics       the arguments that are fixed when a function is traced
 trees         pytrees, as a model's flat inputs and outputs
 data          samples and weights, as files
 snapshot      the Python state that a callable can reach
-statefulness  refuses a callable that keeps state
+lifting       the arrays that a callable changes, as its arguments and results
+statefulness  refuses a callable that keeps any other state
+keras_models  a Keras model's input specs and names
 tasks         one task, in a child process or on a server
 model         a converted model, to call and to save
 report        a report or a comparison, to show

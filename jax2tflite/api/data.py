@@ -13,6 +13,7 @@ from jax2tflite.api.sources import File, is_file
 from jax2tflite.api.trees import Trees, as_array, flattened
 from jax2tflite.files.arrays import write_npz
 from jax2tflite.schemas.problem import InvalidSamples
+from jax2tflite.schemas.signature import INITIAL_STATE
 
 _USER_DEFINED = 2  # NumPy's `isbuiltin` for a type that a package has added
 
@@ -64,6 +65,13 @@ def read_sample(path: Path) -> dict[str, Any] | None:
         return None
     with np.load(path) as arrays:
         return dict(arrays)
+
+
+def initial_state(examples: Sequence[Any]) -> dict[str, Any] | None:
+    """A checkpoint of the examples that are not zero. The converter takes from it those that are state."""
+    given = {i: x for i, x in enumerate(examples) if not isinstance(x, jax.ShapeDtypeStruct)}
+    arrays = {f"arr_{i}": array for i, x in given.items() if (array := as_array(x)).any()}
+    return {INITIAL_STATE: arrays} if arrays else None
 
 
 def write_weights(weights: Any, path: Path) -> Path:

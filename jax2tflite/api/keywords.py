@@ -19,6 +19,7 @@ class OptionKeywords(TypedDict, total=False):
     numerics: Literal["fast", "strict"] | None
     dims: str | Mapping[str, int] | None
     roles: str | Mapping[str, str] | None
+    state: Literal["external", "internal"] | None
     float64: Literal["refuse", "narrow"] | None
     target: TargetName | None
     cpu_fallback: bool | None

@@ -22,7 +22,7 @@ from jax2tflite.api.trees import Trees, as_array, flattened
 from jax2tflite.files.outputs import Output, deliver
 from jax2tflite.reports.snippets import name_files
 from jax2tflite.schemas.problem import InvalidOption
-from jax2tflite.schemas.signature import RENAMED_INPUTS
+from jax2tflite.schemas.signature import RENAMED_INPUTS, RESET
 from jax2tflite.schemas.task import MODEL
 
 
@@ -43,11 +43,16 @@ class Model:
         return self.path.read_bytes()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Run the model in LiteRT's interpreter, on the function's arguments other than its weights."""
+        """Run the model in LiteRT's interpreter, on the function's arguments other than its weights and state."""
         first, *others = self.trees
         if others:
             raise TypeError(f"The model has several signatures. Call one, as `model.signatures[{first!r}](...)`.")
         return self.signatures[first](*args, **kwargs)
+
+    def reset(self) -> None:
+        """Return the state that the model keeps to its initial value. Without state, it does nothing."""
+        if self.report.state:
+            self.signatures[RESET]()
 
     @cached_property
     def signatures(self) -> Mapping[str, Signature]:
@@ -57,8 +62,11 @@ class Model:
             raise InvalidOption("A model that Vela compiled runs only on its NPU. Convert without `npu_compile`.")
         # By path, the only way to load a model of over 2 GB.
         interpreter, lock = Interpreter(str(self.path)), threading.Lock()
+        kept = {x.name: x.kept_results for x in self.report.signatures}
         return {
-            name: Signature(interpreter.get_signature_runner(name), lock, inputs, outputs, self.trees.get(name))
+            name: Signature(
+                interpreter.get_signature_runner(name), lock, inputs, outputs, self.trees.get(name), kept.get(name, ())
+            )
             for name, inputs, outputs in _declared(self.path)
         }
 
@@ -74,9 +82,16 @@ class Signature:
     """One entry point. Without the function's pytrees, it takes inputs by position or name, and gives a dict."""
 
     def __init__(
-        self, runner: Any, lock: threading.Lock, inputs: Sequence[str], outputs: Sequence[str], trees: Trees | None
+        self,
+        runner: Any,
+        lock: threading.Lock,
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        trees: Trees | None,
+        kept: Sequence[int],
     ) -> None:
-        self._runner, self._lock, self._trees = runner, lock, trees
+        """`kept` are the positions of the function's results that go to the model's variables."""
+        self._runner, self._lock, self._trees, self._kept = runner, lock, trees, kept
         self.inputs, self.outputs = inputs, outputs
         self._takes, self._gives = runner.get_input_details(), runner.get_output_details()
 
@@ -85,7 +100,7 @@ class Signature:
         with self._lock:  # An interpreter has one set of tensors.
             found = self._runner(**inputs)
         outputs = {name: _real(found[name], self._gives[name]) for name in self.outputs}
-        return self._trees.results(list(outputs.values())) if self._trees else outputs
+        return self._trees.results(list(outputs.values()), self._kept) if self._trees else outputs
 
     def _by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
         """Positional arguments come first among the inputs, and keyword arguments last. Any input may be named."""
@@ -96,7 +111,7 @@ class Signature:
         given = dict([*zip(self.inputs, first), *named, *zip(reversed(self.inputs), reversed(last))])
         is_complete = given.keys() == set(self.inputs) and len(given) == len(first) + len(named) + len(last)
         if not is_complete or (self._trees and not self._trees.takes(args, keywords)):
-            function = f" The function took {self._trees}; leave out its weights." if self._trees else ""
+            function = f" The function took {self._trees}; leave out weights and internal state." if self._trees else ""
             raise TypeError(f"The arguments do not make up the inputs ({', '.join(self.inputs)}).{function}")
         return given
 

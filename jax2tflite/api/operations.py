@@ -43,10 +43,11 @@ def convert(
     """Convert to a .tflite, and check it against JAX.
 
     Args:
-        source: A function or a Flax NNX module; or an artifact, as an `Exported`, its bytes or its path; or a dict
-            of several artifacts, by the names of their signatures.
+        source: A function, a Flax NNX or Equinox module, or a Keras model; or an artifact, as an `Exported`, its
+            bytes or its path; or a dict of several artifacts, by the names of their signatures.
         example_args, example_kwargs: What `jax.export` would be given. Only the shapes and types of arrays count.
-            Static arguments and strings are fixed in the model.
+            Static arguments and strings are fixed in the model. A Keras model with input layers needs no examples.
+            With `state="internal"`, the state starts as its example.
         shapes, constraints: Symbolic shapes for the examples, as `jax.export.symbolic_args_specs` takes them.
         samples: Inputs to check and calibrate on: a tuple of arguments, the only argument, or a list of such.
         weights: A pytree or a checkpoint's path. The arguments that it names become constants.
@@ -181,9 +182,11 @@ def _add_artifacts(request: Request, source: Any, examples: Examples, *, weights
         sources = {_ONLY_SIGNATURE: next(iter(sources.values()))}
     elif any(callable(each) or "/" in name for name, each in sources.items()):
         raise InvalidOption("Several signatures are artifacts, under names without `/`. Export each function first.")
-    gradient, artifacts = request.options.gradient, {}
+    artifacts = {}
     for name, each in sources.items():
-        artifacts[name] = artifact = artifact_of(each, examples, gradient=gradient, weights_apart=weights_apart)
+        artifacts[name] = artifact = artifact_of(each, examples, request.options, weights_apart=weights_apart)
+        if artifact.state_roles:
+            request.keep_state(artifact.state_roles)
         request.add("artifact", artifact.file, f"{name}.jaxexport" if len(sources) > 1 else artifact.filename)
     return artifacts
 
@@ -193,7 +196,8 @@ def _add_data(request: Request, artifacts: Sequence[Artifact], samples: Any, wei
         request.add("samples", file)
     if isinstance(weights, jax.Array | np.ndarray):
         weights = {_argument_shaped(weights.shape, artifacts[0], request): weights}
-    for each in (weights, *(artifact.weights for artifact in artifacts)):
+    initial = data.initial_state(artifacts[0].examples)
+    for each in (weights, *(artifact.weights for artifact in artifacts), initial):
         if each is not None:
             request.add("weights", each if is_file(each) else data.write_weights(each, request.next_path()))
 

@@ -5,7 +5,7 @@ import dataclasses
 import inspect
 import re
 import sys
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from functools import partial
 from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
@@ -22,9 +22,14 @@ _LARGEST_COPIED = 4096
 """A tracer cannot be written into a NumPy array, so one that changes in place is a counter or a small buffer."""
 
 
+Slot = tuple[str, int, Any]
+"""A place that holds a value, in an object or in any copy of it: a path, a number among those alike, and a key."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Change:
     name: str
+    slot: Slot
     old: Any
     new: Any
     """Either may be `ABSENT`."""
@@ -53,10 +58,10 @@ class Snapshot:
     """
 
     def __init__(self, root: Any) -> None:
-        self._holders: list[_Holder] = []
+        self._holders: dict[tuple[str, int], _Holder] = {}
         self._arrays: list[tuple[str, Any, Any]] = []
         seen: dict[int, Any] = {}
-        pending = deque([("", root)])
+        pending, alike = deque([("", root)]), Counter[str]()
         while pending:
             path, x = pending.popleft()
             if seen.get(id(x), ABSENT) is x or type(x).__module__.partition(".")[0] in _USED_BY_THREADS:
@@ -66,7 +71,8 @@ class Snapshot:
                 self._arrays.append((path, x, x.copy()))
             found = list(_fixed_parts(path, x))
             for holder in _holders(path, x):
-                self._holders.append(holder)
+                alike[holder.path] += 1
+                self._holders[holder.path, alike[holder.path]] = holder
                 found += [(holder.name_of(key), y) for key, y in holder.saved.items() if not isinstance(y, _SCALARS)]
             pending += [(name, y) for name, y in found if not isinstance(y, _SCALARS | jax.Array)]
 
@@ -74,7 +80,7 @@ class Snapshot:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for holder in self._holders:
+        for holder in self._holders.values():
             if changed := _changed(holder):
                 _restore(holder, changed)
         for _name, array, copy in self._overwritten():
@@ -83,17 +89,33 @@ class Snapshot:
     def changes(self) -> list[Change]:
         """The changes since the snapshot, those nearest to the root first."""
         return [
-            Change(holder.name_of(key), holder.saved.get(key, ABSENT), new)
-            for holder in self._holders
+            Change(holder.name_of(key), (*place, key), holder.saved.get(key, ABSENT), new)
+            for place, holder in self._holders.items()
             for key, new in _changed(holder).items()
         ]
+
+    def read(self, slot: Slot) -> Any:
+        holder = self._holders[slot[:2]]
+        return _contents(holder.owner, holder.names)[slot[2]]
+
+    def write(self, slot: Slot, value: Any) -> None:
+        holder = self._holders[slot[:2]]
+        _restore(dataclasses.replace(holder, saved=_contents(holder.owner, holder.names) | {slot[2]: value}), [slot[2]])
+
+    def undo(self, slot: Slot) -> None:
+        self.write(slot, self._holders[slot[:2]].saved[slot[2]])
+
+    def in_training_mode(self) -> list[str]:
+        """The paths of the Flax modules that `eval()` would switch."""
+        flags = ("deterministic", "use_running_average")
+        return [x.path for x in self._holders.values() if any(x.saved.get(flag) is False for flag in flags)]
 
     def overwritten(self) -> list[str]:
         """The names of the NumPy arrays that were changed in place."""
         return [name for name, *_ in self._overwritten()]
 
     def arrays(self) -> Iterator[tuple[str, Any]]:
-        for holder in self._holders:
+        for holder in self._holders.values():
             yield from ((holder.name_of(key), x) for key, x in holder.saved.items() if is_array(x))
 
     def _overwritten(self) -> list[tuple[str, Any, Any]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -10,8 +11,9 @@ from typing import Any, TypeGuard
 
 import jax
 
-from jax2tflite.api import statics, tracing
-from jax2tflite.api.trees import Trees, plain
+from jax2tflite.api import keras_models, statics, tracing
+from jax2tflite.api.trees import OWN_STATE, Trees, plain
+from jax2tflite.schemas.options import Options
 from jax2tflite.schemas.problem import InvalidArtifact, InvalidOption
 
 File = bytes | bytearray | str | os.PathLike[str]
@@ -54,19 +56,22 @@ class Artifact:
     """None where this process cannot rebuild them: the artifact is too old, or has pytree classes unknown here."""
     weights: Mapping[str, Any] | None = None
     """A module's own weights, which were kept out of the file."""
+    examples: Sequence[Any] = ()
+    """If the model keeps state, the example of each flattened argument, which is what that state starts as."""
+    state_roles: str = ""
+    """If the callable has state of its own, the value of `roles` that pairs those inputs and outputs."""
 
 
 def is_file(given: object) -> TypeGuard[File]:
     return isinstance(given, bytes | bytearray | str | os.PathLike)
 
 
-def artifact_of(source: Source, examples: Examples, *, gradient: bool, weights_apart: bool) -> Artifact:
+def artifact_of(source: Source, examples: Examples, options: Options, *, weights_apart: bool) -> Artifact:
     """With `weights_apart`, a module's weights are not copied into the artifact, which could not hold 2 GB."""
+    if keras_models.is_layer(source):
+        return _of_keras(source, examples, options)
     if callable(source):
-        fixed = statics.statics_of(source, examples.args, examples.kwargs)
-        exported, weights = tracing.export(source, *examples.specs(fixed), fixed, weights_apart=weights_apart)
-        trees = Trees.of(exported, fixed)
-        return Artifact(_serialized(exported, gradient), f"{exported.fun_name}.jaxexport", trees, weights)
+        return _of_callable(source, examples, options, weights_apart)
     if not isinstance(source, jax.export.Exported) and not is_file(source):
         raise InvalidArtifact(
             f"A {type(source).__name__} cannot be converted. Give a function, a module, an Exported, bytes or a path."
@@ -74,8 +79,40 @@ def artifact_of(source: Source, examples: Examples, *, gradient: bool, weights_a
     if examples:
         raise InvalidOption("An artifact has its shapes already. Give no example arguments; `dims` pins its sizes.")
     if isinstance(source, jax.export.Exported):
-        return Artifact(_serialized(source, gradient), f"{source.fun_name}.jaxexport", Trees.of(source, {}))
+        return Artifact(_serialized(source, options.gradient), f"{source.fun_name}.jaxexport", Trees.of(source, {}))
     return Artifact(source, "model.jaxexport" if isinstance(source, bytes | bytearray) else None, _stored_trees(source))
+
+
+def _of_callable(function: Callable[..., Any], examples: Examples, options: Options, weights_apart: bool) -> Artifact:
+    fixed, is_internal = statics.statics_of(function, examples.args, examples.kwargs), options.state == "internal"
+    donated = statics.donated_of(function, examples.args, examples.kwargs) if is_internal else ()
+    exported, weights, state = tracing.export(
+        function, *examples.specs(fixed), fixed, weights_apart=weights_apart, donated=donated, may_train=is_internal
+    )
+    args, kwargs = statics.split(examples.args, examples.kwargs, fixed)
+    # With 0 for each weight, these are the export's arguments.
+    own = {OWN_STATE: dict(state.initial), **jax.tree.map(lambda _: 0, weights or {})}
+    values = jax.tree.leaves((args, {**kwargs, **own})) if is_internal or state.slots else []
+    file, name = _serialized(exported, options.gradient), f"{exported.fun_name}.jaxexport"
+    return Artifact(file, name, Trees.of(exported, fixed), weights, values, state.roles)
+
+
+def _of_keras(model: Any, examples: Examples, options: Options) -> Artifact:
+    def artifact(args: Sequence[Any]) -> Artifact:
+        specs, kwargs = dataclasses.replace(examples, args=args).specs(flags)
+        flat = Examples(jax.tree.leaves(specs), kwargs, None, ())
+        found = _of_callable(keras_models.flattened(model, specs, flags), flat, options, weights_apart=False)
+        assert found.trees
+        trees = dataclasses.replace(found.trees, positional=list(map(jax.tree.structure, specs)), statics=flags)
+        return dataclasses.replace(found, trees=trees)
+
+    # Keras branches in Python on flags such as `training`.
+    flags: Any = {name: x for name, x in examples.kwargs.items() if isinstance(x, bool | str)}
+    *general, last = [examples.args] if examples.args else [[x] for x in keras_models.input_specs(model)]
+    for args in general:
+        with contextlib.suppress(TypeError, ValueError, jax.errors.InconclusiveDimensionOperation):
+            return artifact(args)
+    return artifact(last)
 
 
 def _stored_trees(file: File) -> Trees | None:

@@ -1,4 +1,4 @@
-"""Refuses a callable that keeps state, since its model would repeat the first call for ever.
+"""Refuses a callable that keeps state which its model would not, and so would repeat the first call for ever.
 
 Not every change is state: a call may fill a cache, log a value, or count keys that no result depends on. So a callable
 that changes anything is traced for two calls in a row, and is stateless if both compute the same.
@@ -16,15 +16,16 @@ from jax.extend.core import Literal, jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from jax2tflite.api.snapshot import Change, Snapshot, is_array
-from jax2tflite.api.statics import Statics, bound
+from jax2tflite.api.statics import Statics, merged
 from jax2tflite.api.trees import as_array
 from jax2tflite.schemas.problem import InvalidArtifact, listed
 
 Function = Callable[..., Any]
+Caller = Callable[[Function, Snapshot, Sequence[Any], Mapping[str, Any]], Any]
 
 _REMEDY = (
-    "Convert it in inference mode (`module.eval()` in Flax NNX, `training=False` in Keras), or convert a function that "
-    "takes the state as an argument and returns the new state (`stateless_call` in Keras)."
+    "Keep it in JAX arrays of fixed shapes, in the object that you convert (in an `nnx.Variable`, for Flax NNX), or "
+    "convert a function that takes the state as an argument and returns the new state."
 )
 _FLAX_MUTATIONS = ("TraceContextError", "JaxTransformError")
 _TRACE = jax.make_user_context()
@@ -46,39 +47,47 @@ def check_no_refs(jaxpr: Any) -> None:
     """`jax.export` takes only those that the function makes itself."""
     if refs := [x.aval for x in (*jaxpr.constvars, *jaxpr.invars) if isinstance(x.aval, jax.ref.AbstractRef)]:
         raise InvalidArtifact(
-            f"The function uses a `jax.Ref` that was made outside it, a {refs[0]}, and a model keeps no state. "
+            f"The function uses a `jax.Ref` that was made outside it, a {refs[0]}, which JAX cannot export. "
             "Pass `ref[...]` as an argument, make a Ref of it inside with `jax.new_ref`, and return any new value."
         )
 
 
-def check_stateless(
-    make: Callable[[], Function],
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    statics: Statics,
-    changes: Sequence[Change],
-) -> None:
-    """`make` gives the callable inside a trace, and `changes` are what one call of it was seen to do."""
+def is_stateless(
+    make: Callable[[], Function], call: Caller, args: Sequence[Any], kwargs: Mapping[str, Any], statics: Statics
+) -> bool:
+    """`make` gives the callable inside a trace, and `call` calls it."""
 
     def twice(*calls: tuple[Sequence[Any], Mapping[str, Any]]) -> list[Any]:
         function, results = make(), []
         with Snapshot(function) as before:
             for positional, keyword in calls:
                 with fresh_trace():
-                    result = jax.tree.leaves(bound(function, statics)(*positional, **keyword))
+                    result = jax.tree.leaves(call(function, before, *merged(positional, keyword, statics)))
                 # Running statistics are state even if no result reads them.
                 results.append([result, [x.new for x in before.changes() if _is_float(x.old) and _is_float(x.new)]])
         return results
 
-    numbers = [x for x in changes if is_array(x.old) or isinstance(x.old, int | float)]
-    refusal = _refusal([x.name for x in [x for x in numbers if is_array(x.old)] or numbers or changes])
     try:
         jaxpr, shapes = jax.make_jaxpr(twice, return_shape=True)((args, kwargs), (args, kwargs))
-        is_stateless = _calls_agree(jaxpr, len(jax.tree.leaves(shapes[0])))
-    except Exception as error:  # the second call met a tracer that the first had left behind
-        raise refusal from error
-    if not is_stateless:
-        raise refusal
+        return _calls_agree(jaxpr, len(jax.tree.leaves(shapes[0])))
+    except Exception:  # the second call met a tracer that the first had left behind
+        return False
+
+
+def refusal_of(changes: Sequence[Change]) -> InvalidArtifact:
+    """Names the changes that are most likely the state."""
+    numbers = [x for x in changes if is_array(x.old) or isinstance(x.old, int | float)]
+    return _refusal([x.name for x in [x for x in numbers if is_array(x.old)] or numbers or changes])
+
+
+def check_not_training(before: Snapshot, changes: Sequence[Change]) -> None:
+    """Dropout and running statistics are state too, but more often a call of `eval()` was forgotten."""
+    modules = tuple(f"{path}/".lstrip("/") for path in before.in_training_mode())
+    if names := [x.name for x in changes if is_array(x.old) and x.name.startswith(modules)]:
+        raise InvalidArtifact(
+            f"A call changes {listed(names, most=5)}, since the module is in training mode. Call `module.eval()` "
+            'first, or pass `state="internal"` for a model that goes on as it does in training.'
+        )
 
 
 def _calls_agree(jaxpr: Any, count: int) -> bool:
@@ -99,7 +108,7 @@ def check_not_overwritten(before: Snapshot) -> None:
 
 def _refusal(names: Sequence[str]) -> InvalidArtifact:
     return InvalidArtifact(
-        f"A call changes {listed(list(dict.fromkeys(names)), most=5)}, and a model keeps no state: "
+        f"A call changes {listed(list(dict.fromkeys(names)), most=5)}, which a model cannot keep: "
         f"it would repeat the first call for ever. {_REMEDY}"
     )
 

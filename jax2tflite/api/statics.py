@@ -3,9 +3,10 @@
 import contextlib
 import functools
 import inspect
+import sys
 import types
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -15,8 +16,15 @@ Statics = Mapping[int | str, Any]
 
 
 def statics_of(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Statics:
-    declared = _declared(function)
+    declared = _declared(function, "static")
     return {place: x for place, x in by_place(args, kwargs) if place in declared or _is_not_data(x)}
+
+
+def donated_of(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> set[int | str]:
+    """The arguments that its `jax.jit` donates, and those that are an Equinox `State`, which a call uses up."""
+    state = getattr(sys.modules.get("equinox.nn"), "State", ())
+    declared = _declared(function, "donate")
+    return {place for place, x in by_place(args, kwargs) if place in declared or isinstance(x, state)}
 
 
 def by_place(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tuple[int | str, Any]]:
@@ -61,16 +69,19 @@ def _is_not_data(argument: Any) -> bool:
     return not has_array and not all(isinstance(x, int | float | complex | np.number) for x in leaves)
 
 
-def _declared(function: Any, taken: int = 0) -> set[int | str]:
+def _declared(function: Any, kind: Literal["static", "donate"], taken: int = 0) -> set[int | str]:
     """Looks through partials, methods and wrappers, which supply the first `taken` arguments, for a `jax.jit`."""
     if info := getattr(function, "_jit_info", None) if not inspect.ismethod(function) else None:
-        count = len(inspect.signature(function).parameters)  # JAX has no public record of the static arguments.
-        return {*((i + count * (i < 0)) - taken for i in info.static_argnums), *info.static_argnames}
+        count = len(inspect.signature(function).parameters)  # JAX has no public record of these arguments.
+        numbers, names = getattr(info, f"{kind}_argnums"), getattr(info, f"{kind}_argnames")
+        if kind == "donate":  # Its numbers leave out the static arguments, and its names stand for every parameter.
+            numbers = [i for i, name in enumerate(inspect.signature(function).parameters) if name in names] or numbers
+        return {*((i + count * (i < 0)) - taken for i in numbers), *names}
     if isinstance(function, functools.partial):
-        return _declared(function.func, taken + len(function.args))
+        return _declared(function.func, kind, taken + len(function.args))
     if inspect.ismethod(function):
-        return _declared(function.__func__, taken + 1)
+        return _declared(function.__func__, kind, taken + 1)
     if inner := getattr(function, "jitted_fn", None) or getattr(function, "__wrapped__", None):  # the first is Flax's
-        return _declared(inner, taken)
+        return _declared(inner, kind, taken)
     call = inspect.getattr_static(type(function), "__call__")
-    return set() if isinstance(call, types.WrapperDescriptorType) else _declared(call, taken + 1)
+    return set() if isinstance(call, types.WrapperDescriptorType) else _declared(call, kind, taken + 1)

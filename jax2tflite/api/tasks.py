@@ -16,7 +16,8 @@ from jax2tflite.execution.dispatch import execute
 from jax2tflite.execution.progress import progress
 from jax2tflite.execution.settings import TaskSettings
 from jax2tflite.files.tasks import inputs_at, make_task, option_text
-from jax2tflite.schemas.problem import Internal, Problem, Refusal, Unsupported
+from jax2tflite.schemas.options import WITHOUT_STATE
+from jax2tflite.schemas.problem import Internal, InvalidOption, Problem, Refusal, Unsupported
 from jax2tflite.schemas.task import Input, Kind, Outcome
 
 _SILENT_SECONDS = 5
@@ -37,6 +38,17 @@ class Request:
         self.storage = tempfile.TemporaryDirectory(prefix="jax2tflite-", ignore_cleanup_errors=True)
         self.folder = Path(self.storage.name)
         self._inputs: list[Input] = []
+
+    def keep_state(self, roles: str) -> None:
+        """Has the model keep a callable's own state, whose inputs and outputs `roles` pairs."""
+        needs = "state=internal" if self._given.get("state") == "external" else self.options.inapplicable.get("state")
+        if needs := needs or " and ".join(f"no `{name}`" for name in self.options.among(WITHOUT_STATE)):
+            raise InvalidOption(
+                f"A call changes the object's own state, and a model keeps state only with {needs}. Otherwise, convert "
+                "a function that takes the state as an argument and returns the new state (`stateless_call` in Keras)."
+            )
+        self._given |= {"state": "internal", "roles": ",".join(filter(None, [self.options.roles, roles]))}
+        self.options = self._settings.options(self._given)
 
     def next_path(self) -> Path:
         return self.folder / f"input-{len(self._inputs)}"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,6 +15,29 @@ from jax2tflite.api.statics import Statics, by_place, split
 
 OWN_WEIGHTS = "jax2tflite_weights"
 """The keyword argument through which a module is given its own weights. Callers never see it."""
+OWN_STATE = "state_of"
+"""Likewise for the arrays that a callable changes. It starts the names of the model's variables."""
+_KEPT = object()
+
+
+@dataclasses.dataclass(frozen=True)
+class Named:
+    """Gives results the names that JAX records for them. It stands for `tree`, with the `parts` for its leaves."""
+
+    names: Sequence[str]
+    parts: Sequence[Any]
+    tree: Any
+
+
+jax.tree_util.register_pytree_with_keys(
+    Named,
+    lambda x: ([(name and f".{name}", part) for name, part in zip(x.names, x.parts)], (tuple(x.names), x.tree)),
+    lambda fixed, parts: Named(fixed[0], list(parts), fixed[1]),
+)
+
+
+def _unnamed(result: Any) -> Any:
+    return result.tree.unflatten(map(_unnamed, result.parts)) if isinstance(result, Named) else result
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +54,8 @@ class Trees:
     def of(cls, exported: jax.export.Exported, statics: Statics) -> Trees:
         in_tree: Any = exported.in_tree
         args, kwargs = in_tree.children()
-        keyword = {name: tree for name, tree in zip(_keys(kwargs), kwargs.children()) if name != OWN_WEIGHTS}
+        own = (OWN_WEIGHTS, OWN_STATE)
+        keyword = {name: tree for name, tree in zip(_keys(kwargs), kwargs.children()) if name not in own}
         types = [aval.dtype for aval in exported.out_avals]
         return cls(args.children(), keyword, exported.out_tree, types, statics)
 
@@ -57,11 +81,35 @@ class Trees:
         known = kwargs.keys() <= self.keyword.keys()
         return in_order and known and all(self.keyword[name] == jax.tree.structure(x) for name, x in kwargs.items())
 
-    def results(self, outputs: Sequence[NDArray[Any]]) -> Any:
-        return self.result.unflatten(map(_as_result, outputs, self.result_types))
+    def results(self, outputs: Sequence[NDArray[Any]], kept: Collection[int] = ()) -> Any:
+        """Without the results at the positions `kept`, which went to the model's variables."""
+        arrays = iter(outputs)
+        leaves = [_KEPT if i in kept else _as_result(next(arrays), x) for i, x in enumerate(self.result_types)]
+        return _without_kept(_unnamed(self.result.unflatten(leaves)))
 
     def __str__(self) -> str:
         return ", ".join([*map(str, self.positional), *(f"{name}={tree}" for name, tree in self.keyword.items())])
+
+
+def _without_kept(tree: Any) -> Any:
+    """A tuple, a list or a dict loses those items, and `(y, state)` becomes `y`. In a class, they become None."""
+
+    def count(x: Any) -> tuple[int, int]:
+        leaves = jax.tree.leaves(x)
+        return sum(leaf is _KEPT for leaf in leaves), len(leaves)
+
+    def stays(x: Any) -> bool:
+        kept, every = count(x)
+        return not kept or kept < every
+
+    if not count(tree)[0]:
+        return tree
+    if type(tree) is dict:
+        return {key: _without_kept(x) for key, x in tree.items() if stays(x)}
+    if type(tree) in (tuple, list):
+        items = [_without_kept(x) for x in tree if stays(x)]
+        return items[0] if len(items) == 1 < len(tree) else type(tree)(items)
+    return jax.tree.map(lambda x: None if x is _KEPT else x, tree)
 
 
 def plain(tree: Any) -> Any:

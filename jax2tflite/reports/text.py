@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from jax2tflite.reports import changes
 from jax2tflite.schemas.inspection import Inspection, Tensor
-from jax2tflite.schemas.problem import Problem
+from jax2tflite.schemas.problem import Problem, listed
 from jax2tflite.schemas.release import ModelComparison
 from jax2tflite.schemas.report import Comparison, Deployment, Report
 
@@ -58,8 +58,10 @@ def _costs(deployment: Deployment) -> Iterator[str]:
 
 
 def _signatures(report: Report) -> Iterator[str]:
+    if report.state:
+        yield f"State, in the model's variables: {listed([x.spelled for x in report.state], most=_LISTED)}."
     for signature in report.signatures:
-        yield f"Signature {signature.name}:"
+        yield f"Signature {signature.name}{':' if signature.tensors else ', without inputs or outputs.'}"
         width = max((len(x.name) for x in (*signature.inputs[:_LISTED], *signature.outputs[:_LISTED])), default=0)
         for side, tensors in (("in ", signature.inputs), ("out", signature.outputs)):
             for x in tensors[:_LISTED]:
@@ -82,6 +84,7 @@ def _for_devices(report: Report) -> Iterator[str]:
         yield f"Vela, for an {report.npu.accelerator}: {report.npu}."
     if micro := report.micro:
         arena = f"an arena of {micro.arena_bytes:,} bytes; " if micro.arena_bytes else ""
+        arena += f"resource variables: {micro.resource_variables}; " if micro.resource_variables else ""
         yield f"TFLite Micro: {arena}{', '.join(micro.registrations)}."
 
 

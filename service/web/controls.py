@@ -57,6 +57,7 @@ _GROUPS = {
         "npu_memory": "Its memory mode",
         "npu_compile": "Compile with Vela",
         "backend": "Back end",
+        "state": "State",
         "gradient": "Gradient",
         "metadata": "Metadata",
         "roles": "Roles of inputs and outputs",

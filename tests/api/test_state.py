@@ -1,9 +1,10 @@
-"""A call that changes state is refused, and what was converted is left as it was."""
+"""A model steps as its stateful object does, or it is refused. Either way, the object is left as it was."""
 
 import collections
 import types
 from functools import partial
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +13,7 @@ from flax import linen, nnx
 
 import jax2tflite
 from jax2tflite.api import tracing
-from jax2tflite.schemas.problem import InvalidArtifact
+from jax2tflite.schemas.problem import InvalidArtifact, InvalidOption
 from tests.support import rand
 
 X = rand(2, 3, 4)
@@ -23,10 +24,22 @@ def export(function, *args):
     return tracing.export(function, args or (X,), {}, {}, weights_apart=True)[0]
 
 
+def assert_steps_and_intact(make, x=X, **options):
+    ours, twin = make(), make()
+    model, frames = jax2tflite.convert(ours, x, **options), rand(4, *x.shape)
+    wanted = [twin(frame) for frame in frames]
+    assert not np.array_equal(twin(frames[0]), wanted[0])
+    for _ in range(2):
+        np.testing.assert_allclose([model(frame) for frame in frames], wanted, atol=1e-5)
+        model.reset()
+    np.testing.assert_array_equal([ours(frame) for frame in frames], wanted)
+    return model
+
+
 def assert_refused_and_intact(make, words):
     ours, twin = make(), make()
     for _ in range(2):  # no cached trace lets the second attempt through
-        with pytest.raises(InvalidArtifact, match=f"A call changes .*{words}.*takes the state as an argument"):
+        with pytest.raises(InvalidArtifact, match=f"A call changes .*{words}"):
             jax2tflite.convert(ours, X)
     for _ in range(2):
         np.testing.assert_array_equal(ours(X), twin(X))
@@ -44,21 +57,16 @@ def network(keras, *layers):
     return keras.Sequential([keras.Input(batch_shape=X.shape), *layers])
 
 
-@pytest.mark.parametrize(
-    ("layer", "options", "training", "words"),
-    [
-        ("GRU", {"units": 2, "stateful": True}, False, "rnn_state"),
-        ("Dropout", {"rate": 0.5}, True, "seed_generator_state"),
-        ("BatchNormalization", {}, True, "moving_mean"),
-    ],
-)
-def test_keras_state(keras, layer, options, training, words):
+@pytest.mark.slow
+@pytest.mark.parametrize("layer", ["LSTM", "Dropout"])
+def test_keras_state_goes_on_from_where_it_is(keras, layer):
     def make():
         keras.utils.set_random_seed(0)
-        model = network(keras, getattr(keras.layers, layer)(**options))
-        return partial(model, training=True) if training else model
+        model = network(keras, keras.layers.LSTM(2, stateful=True) if layer == "LSTM" else keras.layers.Dropout(0.5))
+        model(X)
+        return model if layer == "LSTM" else partial(model, training=True)
 
-    assert_refused_and_intact(make, words)
+    assert not any(x.starts_at_zero for x in assert_steps_and_intact(make).report.state)
 
 
 def test_keras_in_inference_converts(keras):
@@ -136,20 +144,108 @@ def linen_batch_norm():
 @pytest.mark.parametrize(
     ("make", "words"),
     [
-        (running_sum, "state"),
         (difference_from_the_last, "memory/last"),
         (moving_average, "window"),
         (counter_in_place, "steps"),
-        (Noise, "key"),
         (Schedule, "step"),
         (nnx_closure, "a Flax variable"),
-        (lambda: nnx.BatchNorm(4, rngs=nnx.Rngs(0)), "mean"),
+        (lambda: nnx.BatchNorm(4, rngs=nnx.Rngs(0)), "mean.*module.eval"),
+        (lambda: nnx.Dropout(0.5, rngs=nnx.Rngs(0)), "count.*module.eval"),
         (linen_batch_norm, "mean"),
         (lambda: linen.Dropout(0.5, deterministic=False).bind({}, rngs={"dropout": jax.random.key(0)}), "dropout"),
     ],
 )
 def test_other_state(make, words):
     assert_refused_and_intact(make, words)
+
+
+class Sampler(nnx.Module):
+    def __init__(self, rngs):
+        self.rngs = rngs
+
+    def __call__(self, x):
+        return x + jax.random.uniform(self.rngs.noise(), x.shape)
+
+
+def shared_stream():
+    rngs = nnx.Rngs(0, noise=1)
+    module = nnx.Sequential(nnx.Linear(4, 4, rngs=rngs), Sampler(rngs), nnx.Dropout(0.5, rngs=rngs), Sampler(rngs))
+    module.eval()
+    return module
+
+
+def cached_attention():
+    module = nnx.MultiHeadAttention(2, 4, decode=True, rngs=nnx.Rngs(0))
+    module.init_cache((2, 8, 4))
+    module.eval()
+    return module
+
+
+def delay_line():
+    line = [jnp.ones(X.shape)] * 2
+
+    def step(x):
+        line.append(x)
+        return line.pop(0)
+
+    return step
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [shared_stream, cached_attention, delay_line, Noise])
+def test_an_objects_arrays_become_variables(make):
+    assert_steps_and_intact(make, X[:, :1] if make is cached_attention else X)
+
+
+@pytest.mark.slow
+def test_training_mode_on_request_and_verify():
+    make = partial(nnx.Dropout, 0.5)
+    model = assert_steps_and_intact(lambda: make(rngs=nnx.Rngs(0)), state="internal")
+    reports = (jax2tflite.verify(make(rngs=nnx.Rngs(i)), model, X, state="internal", parity="report") for i in (0, 1))
+    assert [x.verdict for x in reports] == ["pass", "fail"]
+
+
+@pytest.mark.parametrize("options", [{"target": "gpu"}, {"state": "external"}])
+def test_an_objects_state_needs_variables(options):
+    with pytest.raises(InvalidOption, match=r"keeps state only with .*takes the state as an argument"):
+        jax2tflite.convert(Noise(), X, **options)
+
+
+class Smoother(eqx.Module):
+    layer: eqx.nn.MLP
+    level: eqx.nn.StateIndex
+
+    def __init__(self):
+        self.layer, self.level = eqx.nn.MLP(4, 4, 8, 1, key=jax.random.key(0)), eqx.nn.StateIndex(jnp.ones(4))
+
+    def __call__(self, x, state):
+        level = state.get(self.level) / 2 + self.layer(x)
+        return level * x, state.set(self.level, level)
+
+
+@pytest.mark.slow
+def test_equinox_state_is_passed_as_the_module_takes_it_or_kept_inside():
+    module, state = eqx.nn.make_with_state(Smoother)()
+    outside, inside = (jax2tflite.convert(module, X[0, 0], state, state=x) for x in ("external", "internal"))
+    carried = state
+    for x in X[0]:
+        got, carried = outside(x, carried)
+        want, state = module(x, state)
+        np.testing.assert_allclose([got, inside(x)], [want, want], atol=1e-6)
+    np.testing.assert_allclose(carried.get(module.level), state.get(module.level), atol=1e-6)
+
+
+@pytest.mark.slow
+def test_a_donated_argument_starts_as_its_example():
+    @partial(jax.jit, static_argnums=0, donate_argnums=2)
+    def step(power, params, carry, x):
+        return (carry[0] + x, carry[1] * 2), {"y": params["scale"] * carry[0] ** power + carry[1]}
+
+    params, carry = {"scale": X}, (X + 1, X)
+    model = jax2tflite.convert(step, 2, params, carry, X, weights={"params": params}, state="internal", samples=[X, -X])
+    for x in rand(3, *X.shape):
+        carry, want = step(2, params, carry, x)
+        np.testing.assert_allclose(model(x)["y"], want["y"], atol=1e-5)
 
 
 def test_state_behind_a_jit_and_in_a_global():

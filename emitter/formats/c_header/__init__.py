@@ -25,6 +25,11 @@ _Alignas(16)
 #else
 __attribute__((aligned(16)))
 #endif"""
+_KEEPS_STATE = """\
+// The model keeps state. Call Invoke() for each step, and Reset() to start again. Its interpreter needs variables:
+//   auto* allocator = tflite::MicroAllocator::Create(arena, sizeof(arena));
+//   auto* variables = tflite::MicroResourceVariables::Create(allocator, {macro}_RESOURCE_VARIABLES);
+//   tflite::MicroInterpreter interpreter(model, resolver, allocator, variables);"""
 
 
 class CHeader(TfLite):
@@ -60,6 +65,9 @@ def _lines(content: bytes, model: ModelFile, name: str, micro: Microcontroller |
     if micro:
         if micro.arena_bytes:
             yield f"#define {macro}_ARENA_BYTES {micro.arena_bytes}"
+        if micro.resource_variables:
+            yield from _KEEPS_STATE.format(macro=macro).splitlines()
+            yield f"#define {macro}_RESOURCE_VARIABLES {micro.resource_variables}"
         yield f"#define {macro}_OP_COUNT {len(micro.registrations)}"
         calls = "".join(f"  (resolver).{method}(); \\\n" for method in micro.registrations)
         yield f"#define {macro}_REGISTER_OPS(resolver) do {{ \\\n{calls}}} while (0)"

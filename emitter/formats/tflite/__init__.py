@@ -7,18 +7,21 @@ from pathlib import Path
 from jax2tflite.emitter import compiler, quantize, signatures, targets
 from jax2tflite.emitter.formats import Format
 from jax2tflite.emitter.formats.tflite.mediapipe import MediaPipeTask
+from jax2tflite.emitter.formats.tflite.state import with_internal_state
 from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.ir import Program, ops
 from jax2tflite.emitter.parity.tracing import Build
 from jax2tflite.emitter.provenance import Provenance
 from jax2tflite.emitter.targets.check import TargetCheck
-from jax2tflite.emitter.tflite import StoredModel
+from jax2tflite.emitter.tflite import ModelFile, StoredModel
 from jax2tflite.emitter.tflite.kernels import release_of
 from jax2tflite.schemas import InvalidSamples, Options, Report
 
 
 class TfLite(Format):
     task: MediaPipeTask | None = None
+    _twin: ModelFile | None = None
+    """If the model keeps its state in variables, the model that it was made from, which takes and gives the state."""
 
     @cached_property
     def target(self) -> targets.Target:
@@ -73,6 +76,8 @@ class TfLite(Format):
 
     def save(self, report: Report, path: Path) -> Path:
         """Writes the model, and describes it in the report."""
+        if self.options.state == "internal":
+            self._twin, self.model = self.model, with_internal_state(self.model, self.entries, self.target, report)
         if self.task:
             self.task.write(self.model, self._fitted.values(), path)
             report.notes += self.task.notes(self.parity.samples)
@@ -85,7 +90,7 @@ class TfLite(Format):
         return self.target.describe(self.model, path, self.parity, report) or path
 
     def check(self, report: Report) -> None:
-        build = Build(self.model, self._fitted, partial(_rebuilt, self.options))
+        build = Build(self._twin or self.model, self._fitted, partial(_rebuilt, self.options))
         self._target_check.run(report, self.stored, self.model, build)
 
     def verify(self, entries: list[Entry], samples: Sequence[Path], report: Report, model: Path) -> None:

@@ -83,6 +83,13 @@ class Artifact:
         return _checked(self._table.Vjp, self.path)
 
     @cached_property
+    def donated(self) -> list[int]:
+        """The positions of the arguments whose buffers the function may reuse."""
+        attributes = list(names.main_function(self.module).attributes.get("arg_attrs") or ())
+        own = zip(reversed(self.kept), reversed(attributes))
+        return sorted(i for i, each in own if "tf.aliasing_output" in each or "jax.buffer_donor" in each)
+
+    @cached_property
     def variables(self) -> list[str]:
         return dims.variables(*(size for leaf in self.arguments for size in leaf.shape))
 

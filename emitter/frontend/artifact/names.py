@@ -27,12 +27,17 @@ def symbols(module: Any, kind: str) -> dict[str, Any]:
     return {op.attributes["sym_name"].value: op for op in module.body if op.operation.name == kind}
 
 
+def main_function(module: Any) -> Any:
+    """The function that was traced. Its last parameters are the arguments that it uses."""
+    functions = symbols(module, "func.func")
+    return functions.get("_wrapped_jax_export_main") or functions["main"]
+
+
 def paths(
     module: Any, kept: Sequence[int], in_tree: Sequence[tuple[str, ...]], out_tree: Sequence[tuple[str, ...]]
 ) -> tuple[list[LeafPath], list[LeafPath]]:
     """The trees give every leaf's path, by index in a class. The module names the leaves that it uses, by field."""
-    functions = symbols(module, "func.func")
-    main = functions.get("_wrapped_jax_export_main") or functions["main"]
+    main = main_function(module)
     parameters = list(main.regions[0].blocks[0].arguments)
     written = dict(zip(reversed(kept), (_steps(_label(x.location)) for x in reversed(parameters))))
 

@@ -11,7 +11,7 @@ from jax2tflite.emitter.runtimes import Runtime
 from jax2tflite.emitter.targets import micro
 from jax2tflite.emitter.targets.ethos_u import vela
 from jax2tflite.emitter.tflite import Misfits, ModelFile, Operator, is_quantized, operators
-from jax2tflite.schemas import InvalidOption, Microcontroller, Report
+from jax2tflite.schemas import InvalidOption, Report
 
 _ONLY_ON_THE_NPU = {"GELU": {"int8"}, "EXP": {"int8", "int16"}, "LOG": {"int8", "int16"}}
 """Integer kernels that TFLite Micro lacks."""
@@ -38,7 +38,7 @@ def _describe(model: ModelFile, path: Path, parity: Session, report: Report) -> 
     report.notes += [f"Left to the CPU: {each}" for each in compiled.facts.cpu_ops]
     if not options.npu_compile:
         return None
-    report.micro = Microcontroller(registrations=micro.registrations(compiled.op_names))
+    report.micro = micro.needs_of(model, compiled.op_names)
     return compiled.path
 
 

@@ -16,6 +16,8 @@ from jax2tflite.schemas import InvalidOption, Npu, Obstacle, Options, Source
 
 _SYSTEMS = {"u55": "Ethos_U55_High_End_Embedded", "u65": "Ethos_U65_High_End", "u85": "Ethos_U85_SYS_DRAM_Mid"}
 """From Vela's own vela.ini: those of Arm's reference boards."""
+_UNLISTED = ("CUSTOM", "CALL_ONCE", "VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE")
+"""The NPU's own op, and those of variables, which only copy bytes."""
 _WARNING = re.compile(r"ofm: '(.*)'\nReason: (.*)")
 
 
@@ -49,7 +51,7 @@ def compile_model(model: ModelFile, path: Path, options: Options, parity: Sessio
     reasons = dict(_WARNING.findall(run.stdout + run.stderr))
 
     def obstacle(op: Operator) -> Obstacle:
-        name = text_of(op.outputs[0].name)
+        name = text_of(op.outputs[0].name) if op.outputs else ""
         reason = reasons.get(name, "Vela does not place it on the NPU")
         return Obstacle(op=op.name, reason=f"{reason.rstrip('.')}.", source=sources.get(name, Source()))
 
@@ -57,7 +59,7 @@ def compile_model(model: ModelFile, path: Path, options: Options, parity: Sessio
         accelerator=options.npu,
         vela_version=importlib.metadata.version("ethos-u-vela"),
         vela_flags=" ".join(flags),
-        cpu_ops=list(dict.fromkeys(obstacle(op) for op in left if op.name != "CUSTOM")),
+        cpu_ops=list(dict.fromkeys(obstacle(op) for op in left if op.name not in _UNLISTED)),
         cycles=round(float(summary["cycles_total"])),
         sram_bytes=round(1024 * float(summary["sram_memory_used"])),
         compiled_bytes=compiled.stat().st_size,

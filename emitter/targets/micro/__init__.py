@@ -30,6 +30,7 @@ from jax2tflite.emitter.tflite import (
     type_of,
 )
 from jax2tflite.emitter.tflite.patches.unsigned_bytes import dequantize_bytes
+from jax2tflite.emitter.tflite.variables import assigned_values
 from jax2tflite.schemas import InvalidOption, Microcontroller, Report
 
 _FLOAT = frozenset({"float32"})
@@ -60,13 +61,14 @@ TYPES: dict[str, frozenset[str]] = {
     **dict.fromkeys(("CONCATENATION", "REVERSE_V2"), _INT32 | {"bool", "int64"}),
     "CAST": _INT32 | {"bool", "uint32"},
     **dict.fromkeys(("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "BROADCAST_TO", "SHAPE", "WHILE", "IF"), _EVERY),
+    **dict.fromkeys(("CALL_ONCE", "VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE"), frozenset({"resource"})),
 }
 """The target's builtins, and the data types that each one takes."""
 
 MOST_AXES = 4
 """Some kernels take five axes, but no kernel that broadcasts does."""
 
-_ANY_RANK = ("RESHAPE", "WHILE", "IF")
+_ANY_RANK = ("RESHAPE", "WHILE", "IF", "READ_VARIABLE", "ASSIGN_VARIABLE")
 _IRREGULAR_METHODS = {"BATCH_MATMUL": "BatchMatMul", "CUMSUM": "CumSum", "PADV2": "PadV2", "CUSTOM": "EthosU"}
 
 
@@ -100,14 +102,16 @@ def _check_request(entries: Sequence[Entry]) -> None:
     require_fixed_sizes("TFLite Micro", entries)
 
 
-def registrations(op_names: Set[str]) -> list[str]:
-    return sorted("Add" + _IRREGULAR_METHODS.get(name, name.title().replace("_", "")) for name in op_names)
+def needs_of(model: ModelFile, op_names: Set[str]) -> Microcontroller:
+    """What a program must set up for the model, or for what a compiler made of it, which has these ops."""
+    methods = sorted("Add" + _IRREGULAR_METHODS.get(name, name.title().replace("_", "")) for name in op_names)
+    return Microcontroller(registrations=methods, resource_variables=len(assigned_values(model)))
 
 
 def _describe(model: ModelFile, path: Path, parity: Session, report: Report) -> None:
     """Reports the arena's size, and the methods of `MicroMutableOpResolver` that a program must call."""
     interpreter = MicroInterpreter(model, path, parity.limits.run_seconds)
-    report.micro = Microcontroller(registrations=registrations({op.name for op in operators(model)}))
+    report.micro = needs_of(model, {op.name for op in operators(model)})
     with closing(interpreter.worker), suppress(RunFailed, RuntimeMissing):  # the check reports the cause
         report.micro.arena_bytes = interpreter.measure_arena()
 
@@ -136,6 +140,7 @@ TARGET = Target(
     check_request=_check_request,
     mixes_types=False,
     has_old_runtime=False,
+    resets_to_zero=True,
     describe=_describe,
     runtimes=_runtimes,
     obstacles_field="micro_obstacles",

@@ -54,6 +54,9 @@ class MicroInterpreter:
         results = zip(entry.outputs, self._request(self._arena_bytes, given), graph.outputs)
         return {port.name: as_real(array, graph.tensors[i]) for port, array, i in results}
 
+    def reset(self) -> None:
+        self.worker.exchange([], model=str(self._path), mode=self._arena_bytes, reset=True)
+
     def _request(self, arena_bytes: int, inputs: list[Array] | None = None) -> Any:
         """Loads the model and, given inputs, runs it. The cause of an error is only in the interpreter's log."""
         if not importlib.util.find_spec(_PACKAGE):

@@ -12,6 +12,9 @@ class _Model:
         self.interpreter.print_allocations()
 
     def run(self, arrays: list[Any], request: dict[str, Any]) -> tuple[list[Any], Any]:
+        if request.get("reset"):
+            self.interpreter.reset()
+            return [], {}
         for index, array in enumerate(arrays):
             self.interpreter.set_input(array, index)
         self.interpreter.invoke()

@@ -23,7 +23,7 @@ def fit_to_buffers(model: ModelFile, subgraph: int) -> None:
     own = [op for op in operators(model) if op.subgraph >= subgraph]
     for op in own:
         if op.name == "RESHAPE" and not shape_of(op.outputs[0]):
-            _without_a_shape(op.raw)
+            without_a_shape(op.raw)
     graph, main = model.subgraphs[subgraph], [op for op in own if op.subgraph == subgraph]
     from_data = set(graph.inputs)
     for op in main:
@@ -57,7 +57,7 @@ def _keep_views_off_outputs(main: list[Operator], outputs: set[int]) -> None:
             read_a_copy(op, 0)
 
 
-def _without_a_shape(reshape: schema.OperatorT) -> None:
+def without_a_shape(reshape: schema.OperatorT) -> None:
     """A scalar's shape is an empty vector, which has no buffer, and so would not count as a constant."""
     reshape.inputs = reshape.inputs[:1]
     reshape.builtinOptions = schema.ReshapeOptionsT([])
@@ -77,6 +77,6 @@ def _copied(model: ModelFile, subgraph: int, index: int, is_from_data: bool) -> 
         sizes = np.array(shape_of(source), np.int32)
         raw = new_operator(model, "RESHAPE", [index, new_constant(model, subgraph, sizes)], [result])
         if not sizes.size:
-            _without_a_shape(raw)
+            without_a_shape(raw)
     graph.operators.append(raw)
     return result

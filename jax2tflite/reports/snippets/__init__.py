@@ -9,7 +9,7 @@ from jax2tflite.reports.snippets.common import Model
 from jax2tflite.schemas.declarations import TARGETS
 from jax2tflite.schemas.formats import FORMATS, download_name
 from jax2tflite.schemas.report import Report
-from jax2tflite.schemas.signature import Signature
+from jax2tflite.schemas.signature import RESET, Signature
 
 LANGUAGES = {"python": "Python", "kotlin": "Kotlin", "swift": "Swift", "javascript": "JavaScript"}
 
@@ -37,7 +37,10 @@ def code(signature: Signature, report: Report, model_file: str) -> dict[str, str
         suits_old_runtime=report.suits_old_runtime,
         on_gpu=target.needs_gpu,
         cpu_fallback=bool(report.options.get("cpu_fallback")),
+        keeps_state=bool(report.state),
     )
+    if model.keeps_state and signature.name == RESET:  # The other signatures' code calls it.
+        return {}
     return {
         language: "".join(f"{line}\n" for line in writers[language](signature, model))
         for language in target.languages

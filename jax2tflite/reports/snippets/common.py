@@ -9,6 +9,9 @@ from typing import NamedTuple
 from jax2tflite.schemas.signature import ModelTensor
 
 WHY_FLOAT32 = "The verdict is for float32. The default, float16, is faster: see the report."
+EACH_STEP = "Each call goes on from the state that the last one left."
+STARTS_AGAIN = "Back to the initial state."
+STEPS = 3
 
 
 class Model(NamedTuple):
@@ -19,6 +22,7 @@ class Model(NamedTuple):
     suits_old_runtime: bool
     on_gpu: bool
     cpu_fallback: bool
+    keeps_state: bool = False
 
     def runs_on(self, release: str) -> bool:
         needed, given = ([int(number) for number in each.split(".")] for each in (self.oldest_runtime, release))

@@ -17,6 +17,9 @@ def litert(signature: Signature, model: Model) -> Iterator[str]:
     if refusal := lacking(signature.tensors, _ARRAYS, "LiteRT.js"):
         yield from refusal
         return
+    if model.keeps_state:
+        yield "// This model keeps state, and was not checked in LiteRT.js. Convert with target=web and external state."
+        return
     if any(x.is_symbolic for x in signature.inputs):
         yield "// LiteRT.js takes no symbolic shape. For this code, convert again with the sizes below pinned by dims."
         yield from ("// Or convert with format=tfjs, which takes any size.", "")

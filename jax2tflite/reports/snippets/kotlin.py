@@ -4,7 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from jax2tflite.reports.snippets.common import WHY_FLOAT32, Model, lacking, listed, quoted, real, remark, stored
+from jax2tflite.reports.snippets.common import (
+    EACH_STEP,
+    STEPS,
+    WHY_FLOAT32,
+    Model,
+    lacking,
+    listed,
+    quoted,
+    real,
+    remark,
+    stored,
+)
 from jax2tflite.schemas.signature import ModelTensor, Signature
 
 # Kotlin's name for each type, and its size in bytes.
@@ -69,8 +80,15 @@ def _on_cpu(signature: Signature, model: Model) -> Iterator[str]:
     yield from ("    )", "    val outputs = mapOf(")
     yield from (f"        {_quoted(x.name)} to {_buffer(x)}, // {remark(x)}" for x in signature.outputs)
     yield "    )"
+    call = f"it.runSignature(inputs, outputs, {_quoted(signature.name)})"
+    if model.keeps_state:
+        yield "    // To reset the state, make a new Interpreter: this API runs no signature without inputs."
     yield f"    Interpreter(File(folder, {_quoted(model.file)})).use {{"
-    yield from (f"        it.runSignature(inputs, outputs, {_quoted(signature.name)})", "    }")
+    if model.keeps_state:
+        yield f"        for (step in 1..{STEPS}) {{ // {EACH_STEP}"
+        yield "            for (x in inputs.values + outputs.values) (x as? ByteBuffer)?.rewind()"
+    yield from (f"            {call}", "        }") if model.keeps_state else [f"        {call}"]
+    yield "    }"
     yield from (f"    println({_first(x)})" for x in signature.outputs if x.example_size)
     yield "}"
 

@@ -6,8 +6,18 @@ import json
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 
-from jax2tflite.reports.snippets.common import WHY_FLOAT32, Model, listed, plus, real, remark
-from jax2tflite.schemas.signature import ModelTensor, Signature
+from jax2tflite.reports.snippets.common import (
+    EACH_STEP,
+    STARTS_AGAIN,
+    STEPS,
+    WHY_FLOAT32,
+    Model,
+    listed,
+    plus,
+    real,
+    remark,
+)
+from jax2tflite.schemas.signature import RESET, ModelTensor, Signature
 
 _IMPORT = "from ai_edge_litert.interpreter import Interpreter"
 
@@ -22,10 +32,22 @@ def litert(signature: Signature, model: Model) -> Iterator[str]:
         yield from ("    from tflite_runtime.interpreter import Interpreter", "")
     else:
         yield from ("# pip install ai-edge-litert", "import numpy as np", _IMPORT, "")
+    if model.keeps_state:
+        yield from _with_state(signature, model)
+        return
     yield f"run = Interpreter({_quoted(model.file)}).get_signature_runner({_quoted(signature.name)})"
     yield from _inputs(signature)
     yield "outputs = run(**inputs)"
     yield from _outputs(signature)
+
+
+def _with_state(signature: Signature, model: Model) -> Iterator[str]:
+    yield f"interpreter = Interpreter({_quoted(model.file)})"
+    yield f"run = interpreter.get_signature_runner({_quoted(signature.name)})"
+    yield from _inputs(signature)
+    yield from (f"for step in range({STEPS}):  # {EACH_STEP}", "    outputs = run(**inputs)")
+    yield from (f"    {line}" for line in _outputs(signature))
+    yield f"interpreter.get_signature_runner({_quoted(RESET)})()  # {STARTS_AGAIN}"
 
 
 def _on_gpu(signature: Signature, model: Model) -> Iterator[str]:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from jax2tflite.reports.snippets.common import Model, lacking, real, remark, stored
-from jax2tflite.schemas.signature import ModelTensor, Signature
+from jax2tflite.reports.snippets.common import EACH_STEP, STARTS_AGAIN, STEPS, Model, lacking, real, remark, stored
+from jax2tflite.schemas.signature import RESET, ModelTensor, Signature
 
 _POD = "2.17.0"
 _TYPES = {
@@ -38,6 +38,17 @@ def litert(signature: Signature, model: Model) -> Iterator[str]:
     yield f"    let runner = try interpreter.signatureRunner(with: {_quoted(signature.name)})"
     for x in (x for x in signature.inputs if x.is_symbolic):
         yield f"    try runner.resizeInput(named: {_quoted(x.name)}, toShape: {x.example_shape})"
+    if model.keeps_state:
+        yield f"    for _ in 1...{STEPS} {{ // {EACH_STEP}"
+        yield from (f"    {line}" for line in _call(signature))
+        yield "    }"
+        yield f"    try interpreter.signatureRunner(with: {_quoted(RESET)}).invoke(with: [:]) // {STARTS_AGAIN}"
+    else:
+        yield from _call(signature)
+    yield "}"
+
+
+def _call(signature: Signature) -> Iterator[str]:
     yield "    try runner.invoke(with: ["
     yield from [f"        {_quoted(x.name)}: {_zeros(x)}, // {remark(x)}{stored(x)}" for x in signature.inputs] or [":"]
     yield "    ])"
@@ -46,7 +57,6 @@ def litert(signature: Signature, model: Model) -> Iterator[str]:
         yield f"        .withUnsafeBytes {{ Array($0.bindMemory(to: {_TYPES[x.dtype]}.self)) }}"
         scaled = "" if x.scale is None else f".map {{ {real(x, 'Float($0)')} }}"
         yield f"    print(output{position}{scaled})"
-    yield "}"
 
 
 def _zeros(tensor: ModelTensor) -> str:

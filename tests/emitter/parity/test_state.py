@@ -6,7 +6,7 @@ import numpy as np
 
 from jax2tflite.emitter.frontend.loading import load_entries
 from jax2tflite.emitter.ir import workspace
-from jax2tflite.emitter.parity.state import from_zero
+from jax2tflite.emitter.parity.state import from_start
 from jax2tflite.schemas import Limits, Options
 from tests.support import rand
 
@@ -48,5 +48,5 @@ def test_positions_count_up(bench):
     with workspace():
         artifact = bench.export(step, X[:1], np.int32(0), rand(16, 48)).artifact
         [entry] = load_entries(artifact, Options(), [], Limits(), lambda _: None)
-        steps = [inputs for inputs, _ in from_zero(entry, []).play(lambda _, inputs: inputs)]
+        steps = [inputs for inputs, _ in from_start(entry, []).play(lambda _, inputs: inputs)]
     assert [int(x["position"]) for x in steps] == list(range(8)) and not steps[0]["cache"].any()

@@ -106,6 +106,9 @@ class Options(BaseModel):
         description="How to quantize the model. `int8` and `int16x8` are calibrated on the samples. "
         "`auto` finds a precision for each layer that meets `min_snr` and the other budgets.",
     )
+    optimize_for: Literal["size", "latency"] = Field(
+        "size", description="With `quantize=auto`, whether to search for the smallest model or for the fastest."
+    )
     quantize_io: Literal["float", "integer"] = Field(
         "float", description="With `int8` or `int16x8`, the type of the inputs and outputs that are floats in JAX."
     )
@@ -271,6 +274,7 @@ class Options(BaseModel):
         """The options that have no effect with these values, each with what it needs. The page hides them."""
         is_quantized = self.quantize != "none"
         needs = {
+            "optimize_for": (self.quantize == "auto", "quantize=auto"),
             "quantize_io": (self.is_calibrated, "quantize=int8 or quantize=int16x8"),
             **dict.fromkeys(("quantize_skip", "quantize_recipe"), (is_quantized, "`quantize`")),
             **dict.fromkeys(("min_snr", "min_top1", "max_kl"), (is_quantized, "`quantize`")),

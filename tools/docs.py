@@ -56,7 +56,7 @@ _GUIDES = {
     "quantization.md": ["quantize"],
     "quantization.md#integer-inputs-and-outputs": ["quantize_io"],
     "quantization.md#when-a-model-loses-too-much": ["quantize_skip"],
-    "quantization.md#a-precision-for-each-layer": ["quantize_recipe"],
+    "quantization.md#a-precision-for-each-layer": ["optimize_for", "quantize_recipe"],
     "quantization.md#parity": ["min_snr", "min_top1", "max_kl"],
     "quantization.md#labels": ["max_accuracy_drop"],
     "from-jax2tf.md": ["format"],

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jax2tflite.emitter import targets
+from jax2tflite.emitter.ir import ops
 from jax2tflite.emitter.ir.grids import is_from_integers
 from jax2tflite.emitter.passes.quantize import hazards
 from jax2tflite.emitter.passes.quantize.patterns import INT4_BLOCK
-from jax2tflite.emitter.quantize import saturation, sensitivity
+from jax2tflite.emitter.quantize import islands, saturation, sensitivity
 from jax2tflite.emitter.quantize.graph import MOVES, Graph, Place, is_plain_layer, keeps_channels, weights_of
 from jax2tflite.emitter.tflite import Operator, shape_of, size_of, type_of
 from jax2tflite.schemas import Options, Precision
@@ -95,6 +96,8 @@ class Planner:
         self.wide_ports = set[Place]()
         """With integer inputs and outputs, those that are int16 in an int8 model."""
         self._coarse = graph.by_operator(hazards.better_in_float(values)) if options.is_calibrated else {}
+        is_trained = any(isinstance(x, ops.FakeQuantize) for x in values)
+        self._is_for_a_cpu = options.is_calibrated and not avoids_float and not is_trained
         self._overflowing = {each: graph.by_operator(hazards.overflowing(values, each)) for each in ("int8", "int16")}
         self._wider = self._worth_more_bits() if options.quantize in ("int8_weights", "int4_weights", "auto") else {}
 
@@ -137,6 +140,9 @@ class Planner:
                 plan[place] = self._on_integers(place, op, floats)
             if plan[place].method.gives_floats:
                 floats.update((op.subgraph, i) for i in op.raw.outputs)
+        integer = [place for place, choice in plan.items() if choice.method is Method.INTEGER]
+        for place in islands.in_short_runs(self.graph, integer) if self._is_for_a_cpu else ():
+            plan[place] = Choice(self._for_weights(place, self.graph.ops[place], "int8").method, islands.IN_A_SHORT_RUN)
         return plan
 
     def _worth_more_bits(self) -> dict[Place, Precision]:
@@ -214,6 +220,8 @@ class Planner:
                 return reason
         if not self._target.has(op.name, "float32"):
             return ""
+        if self._is_for_a_cpu and islands.is_faster_in_float(op):
+            return islands.IN_A_SHORT_RUN
         if place in self._coarse and not self.avoids_float:
             return self._coarse[place]
         if reason := self.kept_float.get(place) or self._overflowing[integer].get(place):

@@ -18,7 +18,7 @@ from jax2tflite.emitter.quantize.graph import Place, weights_of
 from jax2tflite.emitter.quantize.holding_out import in_fixed_order
 from jax2tflite.emitter.quantize.plan import Override, Plan, Planner
 from jax2tflite.emitter.quantize.rounding import Rounder
-from jax2tflite.emitter.quantize.sensitivity import on_few_rows
+from jax2tflite.emitter.quantize.sensitivity import is_memory_bound, on_few_rows, work
 from jax2tflite.emitter.tflite import shape_of, size_of
 from jax2tflite.schemas import Candidate, ChannelLoss, Comparison, InvalidSamples, Precision
 
@@ -103,6 +103,8 @@ class Search:
         base = dict.fromkeys(units, wide)
         narrowed = self._plan(dict.fromkeys(units, narrow))
         able = [unit for unit in units if all(narrowed[place].method.precision == narrow for place in unit)]
+        if narrow == "int4" and self._planner.options.optimize_for == "latency":
+            able = [unit for unit in able if all(is_memory_bound(self._graph.layers[place]) for place in unit)]
 
         def first(count: int) -> Choices:
             return base | dict.fromkeys(able[:count], narrow)
@@ -119,9 +121,14 @@ class Search:
         return first(count)
 
     def _ranked(self, units: Sequence[Unit], base: Choices, narrow: Precision) -> list[Unit]:
-        """By the loss for each byte that is saved. Layers of one shape and about one depth are measured together."""
+        """By the loss for each weight or, for latency, each multiply-add.
+
+        Layers of one shape and about one depth are measured together.
+        """
         shapes = {unit: shape_of(weights_of(self._graph.layers[unit[0]])) for unit in units}
         sizes = {unit: size_of(weights_of(self._graph.layers[unit[0]])) for unit in units}
+        if self._planner.options.optimize_for == "latency":
+            sizes = {unit: work(self._graph.layers[place] for place in unit) or 1 for unit in units}
         sensitive = on_few_rows(self._graph, [self._graph.layers[unit[0]] for unit in units])
         alike = sorted((unit for unit in units if unit[0] not in sensitive), key=shapes.__getitem__)
         groups = [[alike[i] for i in each] for each in np.array_split(range(len(alike)), _GROUPS)]

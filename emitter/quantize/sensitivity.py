@@ -11,6 +11,7 @@ _FIRST_SHARE, _FEW_ROWS_SHARE = 1 / 100, 1 / 10
 _FEW_ROWS = 1 / 16
 """Relative to the layer with the most rows."""
 _SYMBOLIC_SIZE = 64
+_MEMORY_BOUND_ROWS = 2
 
 
 def on_raw_inputs(graph: Graph, layers: Sequence[Operator]) -> list[Place]:
@@ -20,7 +21,7 @@ def on_raw_inputs(graph: Graph, layers: Sequence[Operator]) -> list[Place]:
     """
     raw = graph.raw()
     first = [op for op in layers if data_of(op) in raw]
-    is_small = _weights(first) <= _FIRST_SHARE * _weights(layers) and _work(first) <= 4 * _FIRST_SHARE * _work(layers)
+    is_small = _weights(first) <= _FIRST_SHARE * _weights(layers) and work(first) <= 4 * _FIRST_SHARE * work(layers)
     return list(map(place_of, first)) if is_small else []
 
 
@@ -35,6 +36,11 @@ def on_few_rows(graph: Graph, layers: Sequence[Operator]) -> list[Place]:
     return list(map(place_of, found))
 
 
+def is_memory_bound(op: Operator) -> bool:
+    """Whether reading its weights takes longer than multiplying by them. Only then is int4 faster than int8."""
+    return _rows(op) <= _MEMORY_BOUND_ROWS
+
+
 def _rows(op: Operator) -> int:
     return math.prod(_SYMBOLIC_SIZE if size < 0 else size for size in sizes_of(op.outputs[0])[:-1])
 
@@ -43,5 +49,5 @@ def _weights(layers: Iterable[Operator]) -> int:
     return sum({weights_of(op).buffer: size_of(weights_of(op)) for op in layers}.values())
 
 
-def _work(layers: Iterable[Operator]) -> int:
+def work(layers: Iterable[Operator]) -> int:
     return sum(_rows(op) * size_of(weights_of(op)) for op in layers)

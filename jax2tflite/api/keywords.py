@@ -27,6 +27,7 @@ class OptionKeywords(TypedDict, total=False):
     npu_memory: Literal["Shared_Sram", "Sram_Only", "Dedicated_Sram"] | None
     npu_compile: bool | None
     quantize: Literal["none", "float16", "int8_weights", "int4_weights", "int8", "int16x8", "auto"] | None
+    optimize_for: Literal["size", "latency"] | None
     quantize_io: Literal["float", "integer"] | None
     quantize_skip: str | list[str] | tuple[str, ...] | None
     quantize_recipe: str | Mapping[str, Precision] | Path | None

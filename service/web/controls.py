@@ -71,6 +71,7 @@ _GROUPS = {
     "The numbers": {
         "numerics": "NaN and infinity",
         "float64": "64-bit floats",
+        "optimize_for": "Search for",
         "quantize_io": "Inputs and outputs",
         "quantize_skip": "Layers left in float",
         "quantize_recipe": "Precisions by layer",
@@ -113,6 +114,7 @@ _ONLY_CONVERTING = (
     "metadata",
     "quantize_skip",
     "quantize_recipe",
+    "optimize_for",
     "cpu_fallback",
     "c_name",
     "task",

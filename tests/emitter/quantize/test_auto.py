@@ -49,6 +49,16 @@ def test_the_layers_that_tolerate_it_go_to_int4_and_the_recipe_replays():
     assert (weights(again), replayed.quantization.tried) == (weights(model), [])
 
 
+def test_for_latency_only_layers_on_few_rows_go_to_int4():
+    def classify(x):
+        return jnp.tanh(x @ weight(64, 64)).mean(0, keepdims=True) @ weight(64, 32, seed=1)
+
+    source = Subject(classify, *((rand(16, 64, seed=seed),) for seed in range(8)))
+    budget = {"quantize": "auto", "min_snr": 10, "min_top1": 0}
+    recipes = [list(source.convert(**budget, optimize_for=x)[1].quantization.recipe.values()) for x in ("size", "latency")]
+    assert recipes == [["int4", "int4"], ["int8", "int4"]]
+
+
 def test_a_tight_budget_takes_wider_layers_and_the_users_own_choice_holds():
     _, report = subject().model(quantize="auto", min_snr=50, quantize_recipe='{"side/*#2": "float32"}', parity="report")
     assert report.verdict == "pass", report.summary

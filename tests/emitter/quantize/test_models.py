@@ -10,7 +10,7 @@ from ai_edge_litert.interpreter import Interpreter
 from jax2tflite import emitter
 from jax2tflite.schemas.options import Options
 from jax2tflite.schemas.problem import InvalidOption, InvalidSamples
-from tests.emitter.quantize.models import Subject, cnn, decibels, language_model
+from tests.emitter.quantize.models import Subject, cnn, conv, decibels, language_model, weight
 from tests.support import BACKENDS, BUILTINS, export, rand
 
 # The least signal-to-noise ratio, the most that the weights may keep of their size, and the oldest runtime.
@@ -155,6 +155,30 @@ def test_a_large_model_for_a_cpu_keeps_its_norm_in_float():
     model, report = subject.model(quantize="int8")
     assert subject.snr(model) > 30 and "RSQRT" in {x.op for x in report.quantization.float_ops}
     assert not subject.model(quantize="int8", quantize_io="integer")[1].quantization.float_ops
+
+
+@pytest.mark.slow
+def test_a_large_transformer_for_a_cpu_has_no_conversions_between_its_layers():
+    def block(x):
+        y = jax.nn.standardize(x)
+        q, k, v = (y @ weight(256, 256, seed=seed) for seed in range(3))
+        x += jax.nn.softmax(q @ k.T / 16) @ v
+        return x + jax.nn.gelu(jax.nn.standardize(x) @ weight(256, 512)) @ weight(512, 256)
+
+    subject = Subject(block, (rand(128, 256),))
+    model, _ = subject.model(quantize="int8")
+    assert subject.snr(model) > 30 and not {"QUANTIZE", "DEQUANTIZE"} & set(model.ops)
+
+
+@pytest.mark.slow
+def test_a_large_cnn_for_a_cpu_is_one_run_of_integer_layers():
+    def network(x):
+        for seed in range(4):
+            x = jax.nn.relu(conv(x, weight(3, 3, 32, 32, seed=seed)))
+        return x
+
+    model, report = Subject(network, (rand(1, 48, 48, 32),)).model(quantize="int8")
+    assert not report.quantization.float_ops and model.counts["QUANTIZE"] == 1
 
 
 @pytest.mark.parametrize(("shape", "axis"), [((2048,), 0), ((32, 64), 1), ((8, 16, 8), 1)])

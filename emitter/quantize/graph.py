@@ -9,6 +9,7 @@ import numpy as np
 
 from jax2tflite.emitter.ir import Array, Program, Value, ops, walk
 from jax2tflite.emitter.passes.quantize.patterns import Moving
+from jax2tflite.emitter.passes.quantize.statistics import ROTATION
 from jax2tflite.emitter.tflite import ModelFile, Operator, elements, operators, shape_of, type_of
 from jax2tflite.emitter.tflite.kernels import KERNELS
 
@@ -121,7 +122,16 @@ def data_of(op: Operator) -> Place:
 def weights_of(op: Operator) -> Any:
     """The float constant that a layer multiplies by, or that a gather reads from. None if there is none."""
     places = {"GATHER": [0], "BATCH_MATMUL": [1, 0]}.get(op.name, [1] if op.kernel.is_layer else [])
+    if op.name in ("FULLY_CONNECTED", "BATCH_MATMUL") and _is_rotation(op):
+        return None
     return next((x for i in places if (x := op.inputs[i]).buffer and type_of(x) == "float32"), None)
+
+
+def _is_rotation(op: Operator) -> bool:
+    """Whether it is one that `rotation` added, and so none of the user's layers."""
+    matrix = op.inputs[1]
+    is_alike = matrix.buffer and shape_of(matrix) == ROTATION.shape
+    return bool(is_alike and np.array_equal(elements(op.model, matrix), ROTATION.T))
 
 
 def bias_position(op: Operator) -> int:

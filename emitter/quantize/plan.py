@@ -154,6 +154,7 @@ class Planner:
         if self.options.quantize == "int4_weights":
             dense = [op for op in layers if op.name == "FULLY_CONNECTED" and self._takes_int4(op, op.inputs[1])]
             found |= dict.fromkeys(sensitivity.on_few_rows(graph, dense), "int8")
+            found |= dict.fromkeys(sensitivity.keys_and_values(graph, dense), "int8")
         if self._target.widens_weights:
             found |= dict.fromkeys(sensitivity.on_raw_inputs(graph, layers), "float16")
         return found
@@ -224,7 +225,7 @@ class Planner:
             return islands.IN_A_SHORT_RUN
         if place in self._coarse and not self.avoids_float:
             return self._coarse[place]
-        if reason := self.kept_float.get(place) or self._overflowing[integer].get(place):
+        if reason := self.kept_float.get(place) or self._overflowing[integer].get(place, ""):
             return reason
         if not op.kernel.is_layer and not floats.isdisjoint(operands):
             return AFTER_A_FLOAT

@@ -1,7 +1,6 @@
 """Rounds weights to integers, so that a layer's results change least."""
 
 import dataclasses
-import functools
 from collections.abc import Hashable, Mapping, Sequence
 
 import ml_dtypes
@@ -10,16 +9,13 @@ import numpy as np
 from jax2tflite.emitter.ir import Array
 from jax2tflite.emitter.ir.grids import exact_scales
 from jax2tflite.emitter.passes.quantize.patterns import INT4_BLOCK, exact_int4_scales
-from jax2tflite.emitter.passes.quantize.statistics import Moments
+from jax2tflite.emitter.passes.quantize.statistics import Moments, column_energies
+from jax2tflite.emitter.quantize import feedback
 from jax2tflite.emitter.quantize.calibration import Progress
 from jax2tflite.emitter.quantize.graph import Graph, Place, place_of, weights_of
 from jax2tflite.emitter.tflite import Operator, elements, shape_of
 
-_LIMITS = {4: (-8, 7), 8: (-127, 127)}
-_SHRINKINGS = (1.0, 0.95, 0.9, 0.85, 0.8)
-"""With so few levels, it may pay to clip a block's largest weights."""
-_DAMPING = 0.02
-_AT_ONCE = 32
+_SHRINKINGS = np.array([1.06, 1.0, 0.96, 0.92, 0.88, 0.84, 0.8], np.float32)
 _CHUNK = 1 << 16
 
 
@@ -32,7 +28,7 @@ class Rounded:
     shift: Array | None = None
     """The bias correction: the mean that rounding takes from the layer's results."""
     noise: float = 0.0
-    """For int4: the energy that rounding to nearest would add to the results, as a share of theirs."""
+    """For int4: the energy of the error, as a share of that of the weights, with each column weighted by its data."""
 
     @property
     def symmetric(self) -> Array:
@@ -87,7 +83,7 @@ def _to_int8(data: Array, axes: tuple[int, ...], moments: Sequence[Moments], lea
     scaled = data / (scales := np.maximum(scales, 1e-12).astype(np.float32))
     if exact is None and moments and all(each.products for each in moments):
         rows = scaled.reshape(len(data), -1)
-        integers = _with_feedback(rows, None, moments, 8).reshape(data.shape)
+        integers = feedback.to_int8(rows, moments).reshape(data.shape)
     else:
         integers = np.clip(np.rint(scaled), -128, 127).astype(np.int8, order="C")
     if not moments:
@@ -98,36 +94,36 @@ def _to_int8(data: Array, axes: tuple[int, ...], moments: Sequence[Moments], lea
 
 
 def _to_int4(data: Array, moments: Sequence[Moments]) -> Rounded:
-    energy = _mean(moments, "energy") if moments else np.ones(data.shape[1], np.float32)
-    importance = (energy / energy.mean() + _DAMPING).reshape(-1, INT4_BLOCK)
     blocks = data.reshape(len(data), -1, INT4_BLOCK)
     if (exact := exact_int4_scales(data)) is not None:
         return Rounded(np.rint(blocks / exact[..., None]).astype(np.int8).reshape(data.shape), _storable(exact))
-    found = [
-        _block_scales(part, importance) for part in np.array_split(blocks, min(-(-data.size // _CHUNK), len(data)))
-    ]
-    scales = np.concatenate([each for each, _ in found])
-    noise = sum(error for _, error in found) / (np.einsum("nk,nk->k", data, data) @ importance.ravel() + 1e-30)
-    each = np.repeat(scales, INT4_BLOCK, 1)
+    energy = _mean(moments, "energy") if moments else np.ones(data.shape[1], np.float32)
+    importance = energy / energy.mean() + feedback.DAMPING
     if moments and all(x.products for x in moments):
-        integers = _with_feedback(data, each, moments, 4)
+        integers, scales = feedback.to_int4(data, moments, lambda block: _candidates(block, 0))
     else:
-        integers = np.clip(np.rint(data / each), *_LIMITS[4]).astype(np.int8)
-    shift = (data - integers * each) @ _mean(moments, "mean") if moments else None
-    return Rounded(integers, scales, shift, float(noise))
+        parts = np.array_split(blocks, min(-(-data.size // _CHUNK), len(data)))
+        scales = np.concatenate([_block_scales(part, importance.reshape(-1, INT4_BLOCK)) for part in parts])
+        integers = np.clip(np.rint(blocks / scales[..., None]), -8, 7).astype(np.int8).reshape(data.shape)
+    errors = data - (integers.reshape(blocks.shape) * scales[..., None]).reshape(data.shape)
+    noise = column_energies(errors) @ importance / (column_energies(data) @ importance + 1e-30)
+    return Rounded(integers, scales, errors @ _mean(moments, "mean") if moments else None, float(noise))
 
 
-def _block_scales(blocks: Array, importance: Array) -> tuple[Array, float]:
-    """The best of a few candidate scales for each block, and the total error with those."""
-    low, high = _LIMITS[4]
-    widest = np.maximum(blocks.max(-1) / high, blocks.min(-1) / low)
-    tried = _storable(widest * np.array(_SHRINKINGS, np.float32)[:, None, None])
-    errors = []
+def _candidates(blocks: Array, axis: int) -> Array:
+    """Scales for each block along an axis, stacked. With so few levels, it may pay to clip the largest weights."""
+    widest = np.maximum(blocks.max(axis) / 7, blocks.min(axis) / -8)
+    return _storable(np.multiply.outer(_SHRINKINGS, widest))
+
+
+def _block_scales(blocks: Array, importance: Array) -> Array:
+    """For each block, the candidate with the least error when it is rounded to nearest."""
+    tried, errors = _candidates(blocks, -1), []
     for scales in tried:
         scaled = blocks / scales[..., None]
-        scaled -= np.clip(np.rint(scaled), low, high)
+        scaled -= np.clip(np.rint(scaled), -8, 7)
         errors.append(np.einsum("nbk,bk->nb", np.square(scaled, out=scaled), importance) * scales**2)
-    return np.take_along_axis(tried, np.argmin(errors, 0)[None], 0)[0], float(np.min(errors, 0).sum())
+    return np.take_along_axis(tried, np.argmin(errors, 0)[None], 0)[0]
 
 
 def _storable(scales: Array) -> Array:
@@ -138,37 +134,3 @@ def _storable(scales: Array) -> Array:
 def _mean(moments: Sequence[Moments], name: str) -> Array:
     values, counts = zip(*((getattr(each, name), each.count) for each in moments))
     return np.asarray(np.average(values, 0, counts), np.float32)
-
-
-def _with_feedback(weights: Array, scales: Array | None, moments: Sequence[Moments], bits: int) -> Array:
-    """GPTQ: columns are rounded in order of decreasing energy, and later ones compensate for the errors so far.
-
-    With `products = R @ R.T` and R upper triangular, the error of the results is that of `(weights - rounded) @ R`,
-    whose column k depends on the columns up to k alone. Without `scales`, the weights are already divided by theirs.
-    """
-    integers, count = np.empty(weights.shape, np.int8), sum(each.count for each in moments)
-    for parts in zip(*(each.blocks() for each in moments)):
-        products = functools.reduce(np.add, (block for _, block in parts))
-        order = np.argsort(-np.diag(products), kind="stable")
-        columns, mixing = parts[0][0].start + order, _mixing(products[order][:, order], count)
-        errors, units = weights.T[columns], None if scales is None else scales.T[columns]
-        rounded = np.empty_like(errors)
-        for start in range(0, len(columns), _AT_ONCE):
-            end = min(start + _AT_ONCE, len(columns))
-            wanted = errors[start:end] + mixing[start:end, :start] @ errors[:start]
-            for k in range(start, end):
-                column = wanted[k - start] + mixing[k, start:k] @ errors[start:k]
-                np.rint(column if units is None else column / units[k], out=column).clip(*_LIMITS[bits], out=rounded[k])
-                errors[k] -= rounded[k] if units is None else rounded[k] * units[k]
-        integers[:, columns] = rounded.astype(np.int8).T
-    return integers
-
-
-def _mixing(products: Array, count: int) -> Array:
-    """R.T, with each row divided by its diagonal. Products of few rows are trusted less."""
-    diagonal, width = np.diag(products).astype(np.float64), len(products)
-    damped = products[::-1, ::-1] / (diagonal.mean() or 1)
-    damped[np.diag_indices(width)] *= 1 + 0.25 * width / count
-    damped[np.diag_indices(width)] += _DAMPING
-    upper = np.linalg.cholesky(damped)[::-1, ::-1]
-    return np.ascontiguousarray((upper / np.diag(upper)).T, np.float32)

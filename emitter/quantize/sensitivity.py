@@ -3,10 +3,11 @@
 import math
 from collections.abc import Iterable, Sequence
 
+from jax2tflite.emitter.ir import reachable
 from jax2tflite.emitter.quantize.graph import Graph, Place, data_of, place_of, weights_of
 from jax2tflite.emitter.tflite import Operator, size_of, sizes_of
 
-_FIRST_SHARE, _FEW_ROWS_SHARE = 1 / 100, 1 / 10
+_FIRST_SHARE, _FEW_ROWS_SHARE, _ATTENTION_SHARE = 1 / 100, 1 / 10, 1 / 15
 """The largest share of the model's weights that each kind of layer may have."""
 _FEW_ROWS = 1 / 16
 """Relative to the layer with the most rows."""
@@ -34,6 +35,19 @@ def on_few_rows(graph: Graph, layers: Sequence[Operator]) -> list[Place]:
         if max(map(_rows, uses)) <= _FEW_ROWS * most and _weights([*found, op]) <= room:
             found.append(op)
     return list(map(place_of, found))
+
+
+def keys_and_values(graph: Graph, layers: Sequence[Operator]) -> list[Place]:
+    """The layers that make attention's keys and values, if they are small because several heads share each."""
+
+    def operands(place: Place) -> list[Place]:
+        op = graph.writers.get(place)
+        return graph.computed(op) if op and not op.kernel.is_layer else []
+
+    products = (op for op in graph.ops.values() if op.name == "BATCH_MATMUL" and not weights_of(op))
+    sources = reachable(((op.subgraph, op.raw.inputs[1]) for op in products), operands)
+    found = [op for op in layers if place_of(op) in sources]
+    return list(map(place_of, found)) if _weights(found) <= _ATTENTION_SHARE * _weights(layers) else []
 
 
 def is_memory_bound(op: Operator) -> bool:

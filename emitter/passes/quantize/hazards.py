@@ -65,7 +65,7 @@ def norm_statistics(values: Values) -> list[set[Value]]:
     for node in values:
         earlier = [statistics[x] for x in node.inputs if x in statistics and x.size == node.size]
         if isinstance(node, ops.Rsqrt):
-            statistics[node] = set(reachable([node], operands))
+            statistics[node] = reachable(list[Value]([node]), operands)
         elif earlier and isinstance(node, ops.Elementwise | ops.Reshape):
             statistics[node] = {node}.union(*earlier)
     return list(statistics.values())

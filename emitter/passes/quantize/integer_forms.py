@@ -168,8 +168,8 @@ def _quotient(node: Div | ops.Activated, *, original: Value, facts: Analysis, un
             root is inverse_root(square) and (least.scalar or 0) > 1e-15
         ):
             return with_activation(node.x * ops.Rsqrt(b.maximum(square, least.scalar**2)), node)
-    root = inverse_root(node.y) if facts(original.inputs[1]).may_be_zero else ops.Rsqrt(node.y)
-    return with_activation(node.x * (root * root), node)
+    factor = inverse_root(node.y) if facts(original.inputs[1]).may_be_zero else ops.Rsqrt(node.y)
+    return with_activation(node.x * (factor * factor), node)
 
 
 @rule

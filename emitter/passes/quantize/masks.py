@@ -63,10 +63,10 @@ def _masked(logits: Value) -> Value | None:
             return _limited(x, keep.data, fill.scalar)
         case Select(ops.Constant() as drop, fill, x) if x.shape == logits.shape and (fill.scalar or 0) <= MASKED:
             return _limited(x, ~drop.data, fill.scalar)
-        case ops.Add(x, ops.Constant() as bias) if x.shape == logits.shape and bias.rank:
+        case ops.Add(x, bias) if bias.is_constant and x.shape == logits.shape and bias.rank:
             # Where a whole row is masked, adding the mask leaves the differences between its logits.
-            if not (keep := bias.data > MASKED).all() and keep.any(-1).all():
-                return _limited(x + constant(np.where(keep, bias.data, 0), F32), keep, float(bias.data.min()))
+            if not (kept := bias.data > MASKED).all() and np.any(kept, -1).all():
+                return _limited(x + constant(np.where(kept, bias.data, 0), F32), kept, float(bias.data.min()))
         case ops.Add():
             for x, bias in (logits.inputs, logits.inputs[::-1]):
                 if _is_two_valued(bias) and x.shape == logits.shape:

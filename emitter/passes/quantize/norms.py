@@ -55,9 +55,9 @@ def _refined(
     if 0 < ordinary.size < variances.size:
         variance = b.maximum(variance, max(ordinary.min() / 4, variances.min()))
     spread = ordinary.max() / ordinary.min() if ordinary.size else 1
+    root: Value = Rsqrt(variance)
     if spread <= _NARROW_SPREAD and options.quantize == "int8":
-        return Rsqrt(variance)
-    root = Rsqrt(variance)
+        return root
     if spread > _NARROW_SPREAD:
         rough = Rsqrt(variance + float(ordinary.max()) / _LEVELS)
         root = rough * inverse_root(variance * rough * rough)

@@ -23,7 +23,7 @@ def with_activation(x: Value, like: Value) -> Value:
     """`x` with the activation that is fused into `like`, if any."""
     if not (activation := getattr(like, "activation", None)):
         return x
-    return ops.Activated(*x.inputs, type(x), activation) if isinstance(x, ops.Arithmetic) else activation(x)
+    return ops.Activated(x.x, x.y, type(x), activation) if isinstance(x, ops.Arithmetic) else activation(x)
 
 
 def is_channelwise(node: Value) -> bool:

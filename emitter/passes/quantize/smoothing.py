@@ -18,6 +18,7 @@ import numpy as np
 from jax2tflite.emitter.ir import F32, Array, Program, Value, b, constant, dims, ops, translate, walk, with_origin
 from jax2tflite.emitter.ir.schedule import schedule
 from jax2tflite.emitter.passes.quantize.patterns import is_channelwise, is_on_a_grid, kind_of
+from jax2tflite.emitter.passes.quantize.rotation import can_rotate, rotate
 from jax2tflite.emitter.passes.quantize.statistics import Calibrate, Statistics, column_energies
 from jax2tflite.emitter.tflite.buffers import Buffers
 
@@ -54,8 +55,11 @@ class Partition:
 
 def smooth(calibrate: Calibrate, programs: Sequence[Program]) -> list[Program]:
     """The rescaled weights are recipes, which take no memory until they are read."""
-    smoother = _Smoother(programs, statistics) if (statistics := calibrate(programs)).moments else None
-    return [translate(program, smoother.rescaled) if smoother else program for program in programs]
+    if not (statistics := calibrate(programs)).moments:
+        return list(programs)
+    smoother = _Smoother(programs, statistics)
+    smoothed = [translate(program, smoother.rescaled) for program in programs]
+    return [rotate(program, statistics, smoother.to_rotate) for program in smoothed]
 
 
 class _Smoother:
@@ -69,6 +73,10 @@ class _Smoother:
         """The values outside loops and branches."""
         self.tables = {x.x for x in self.values if isinstance(x, ops.Gather)}
         self.layers = dict.fromkeys(self._changeable_layers())
+        unfit = {x.weights for x in self.layers if not can_rotate(x)} | self.tables
+        self.int4 = {x.weights for x in self.layers if x.weights in statistics.int4} - unfit
+        self.to_rotate = set[Value]()
+        """Those int4 weights, once they are rescaled."""
         self.columns = {weights: column_energies(weights.data) for weights in statistics.moments}
         self.absorbing = set[Value]()
         """The arithmetic whose constant takes the factors."""
@@ -128,7 +136,7 @@ class _Smoother:
         yield [node, *carried] if carried else [node, _FIXED]
         yield [_FIXED, *(x for x in operands if x not in carried)]
 
-    def _solve(self, layers: Iterable[ops.Layer], least_gain: float) -> Array | None:
+    def _solve(self, layers: Sequence[ops.Layer], least_gain: float) -> Array | None:
         """The best factors for these layers, each of which counts equally, if they reduce the noise by `least_gain`."""
         shares = [
             (each.energy.reshape(-1, len(columns)).mean(0), columns)
@@ -139,7 +147,9 @@ class _Smoother:
         if not shares:
             return None
         data, weights = (np.sum([x / x.sum() for x in side], 0) for side in zip(*shares))
-        ratios = np.divide(*(x + _FLOOR**2 * np.median(x[x > 0]) for x in (data, weights))) ** 0.25
+        # With four bits, the weights' noise is the larger part, and a rotation evens out the data anyway.
+        power = 0.125 if any(layer.weights in self.int4 for layer in layers) else 0.25
+        ratios = _floored(data) ** power / _floored(weights) ** (0.5 - power)
         factors = np.asarray(ratios / np.exp(np.log(ratios).mean()), np.float32)
         return factors if _noise(data, weights) > least_gain * _noise(data / factors**2, weights * factors**2) else None
 
@@ -175,6 +185,7 @@ class _Smoother:
                     weights /= b.place_axes(constant(rows), [node.output_axis], weights.rank)
             if moments := self.statistics.moments.get(node.weights):
                 self.statistics.moments[weights] = [each.divided(columns) for each in moments]
+            self.to_rotate.update([weights] if node.weights in self.int4 else [])
             data = _scaled(inputs[0], self._factors(node.x) / columns, node.x.rank)
             inputs[:3] = data, weights, _scaled(node.bias, 1 / rows, 1)
         return node.on(inputs)
@@ -186,6 +197,10 @@ def _scaled(x: Value, factors: Any, rank: int) -> Value:
         return x
     with with_origin(x.origin) if x.is_constant else contextlib.nullcontext():
         return x * b.with_rank(constant(factors), rank)
+
+
+def _floored(energies: Array) -> Array:
+    return energies + _FLOOR**2 * np.median(energies[energies > 0])
 
 
 def _noise(data: Array, weights: Array) -> float:

@@ -1,6 +1,7 @@
 """What calibration tells the passes about a model."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence, Set
 from typing import NamedTuple, Self
@@ -8,8 +9,12 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from jax2tflite.emitter.ir import Array, Program, Value
+from jax2tflite.emitter.passes.quantize.patterns import INT4_BLOCK
 
 _WIDEST_BLOCK = 1536
+_SIGNS = np.array([1, -1, 1, 1, -1, 1, -1, -1, 1, 1, 1, -1, -1, 1, -1, -1])
+ROTATION = np.asarray(_SIGNS[:, None] * functools.reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 4) / 4, np.float32)
+"""A Hadamard matrix. The signs keep it from gathering the channels' common offset into one."""
 
 
 @dataclasses.dataclass
@@ -21,15 +26,21 @@ class Moments:
     squares: Array
     products: list[Array]
     """The blocks on the diagonal of `rows.T @ rows`. The rest would cost more than it gives."""
+    samples: int = 0
+    squared_means: Array | float = 0.0
+    """As `squares`, if each row were the mean of its sample's rows."""
     factors: Array | float = 1.0
     """What smoothing divides the rows by. It is applied on reading, since layers share the other fields."""
+    is_rotated: bool = False
+    """Whether the rows are then multiplied by `ROTATION`, a run of columns at a time."""
     has_low_snr: bool = False
     """Whether the rows vary so little around their offset that the layer must not round them."""
 
     @classmethod
     def empty(cls, width: int, with_products: bool) -> Self:
-        parts = np.array_split(np.arange(width), -(-width // _WIDEST_BLOCK)) if with_products else []
-        return cls(0, np.zeros(width), np.zeros(width), [np.zeros((len(x), len(x)), np.float32) for x in parts])
+        runs = np.arange(width).reshape(-1, 1 if width % INT4_BLOCK else INT4_BLOCK)
+        parts = np.array_split(runs, -(-width // _WIDEST_BLOCK)) if with_products else []
+        return cls(0, np.zeros(width), np.zeros(width), [np.zeros((x.size, x.size), np.float32) for x in parts])
 
     def add(self, rows: Array) -> None:
         """Outlier rows are scaled down: a transformer's few massive tokens would otherwise dominate the statistics."""
@@ -39,7 +50,9 @@ class Moments:
         most = 4 * np.median(energies[energies > 0]) if energies.any() else 1
         rows = rows * np.sqrt(most / np.maximum(energies, most))[:, None]
         self.count += len(rows)
-        self.sums += rows.sum(0)
+        self.samples += 1
+        self.sums += (total := rows.sum(0))
+        self.squared_means += np.square(total, dtype=np.float64) / len(rows)
         self.squares += np.einsum("rk,rk->k", rows, rows)
         for columns, block in zip(self._columns(), self.products):
             block += rows[:, columns].T @ rows[:, columns]
@@ -47,18 +60,30 @@ class Moments:
     def divided(self, by_channel: Array | float) -> "Moments":
         return dataclasses.replace(self, factors=np.resize(by_channel, len(self.sums)))
 
+    def rotated(self) -> "Moments":
+        return dataclasses.replace(self, is_rotated=True)
+
     @property
     def mean(self) -> Array:
-        return self.sums / self.count / self.factors
+        return self._turned(self.sums / self.count / self.factors)
 
     @property
     def energy(self) -> Array:
-        return self.squares / self.count / np.square(self.factors)
+        """After a rotation, it is an estimate that takes the channels as uncorrelated."""
+        return self._turned(self.squares / self.count / np.square(self.factors), np.square(ROTATION))
+
+    @property
+    def variance_between_samples(self) -> Array:
+        variance = np.maximum(self.squared_means / self.count - np.square(self.sums / self.count), 0)
+        return self._turned(variance / np.square(self.factors), np.square(ROTATION))
 
     def blocks(self) -> Iterator[tuple[slice, Array]]:
         factors = np.broadcast_to(np.float32(self.factors), self.sums.shape)
         for columns, block in zip(self._columns(), self.products):
-            yield columns, block / factors[columns] / factors[columns, None]
+            yield columns, self._turned(self._turned(block / factors[columns] / factors[columns, None]).T)
+
+    def _turned(self, rows: Array, matrix: Array = ROTATION) -> Array:
+        return (rows.reshape(-1, len(matrix)) @ matrix).reshape(rows.shape) if self.is_rotated else rows
 
     def _columns(self) -> Iterator[slice]:
         return itertools.starmap(slice, itertools.pairwise(itertools.accumulate(map(len, self.products), initial=0)))
@@ -73,6 +98,8 @@ class Statistics(NamedTuple):
     """Weights of the first layers, if a float op may come before those."""
     integer: Set[Value]
     """The ops that are to compute on integers."""
+    int4: Set[Value]
+    """Weights that are to get four bits, with error feedback."""
 
 
 Calibrate = Callable[[Sequence[Program]], Statistics]

@@ -37,7 +37,7 @@ def compile_model(model: ModelFile, path: Path, options: Options, parity: Sessio
     flags = ["--accelerator-config", options.npu, "--config", "Arm/vela.ini"]
     flags += ["--system-config", _SYSTEMS[options.npu.split("-")[1]], "--memory-mode", options.npu_memory]
     (source := folder / "model.tflite").write_bytes(path.read_bytes())
-    command = [sys.executable, "-P", "-m", "ethosu.vela", source, *flags, "--output-dir", folder]
+    command = [sys.executable, "-P", "-m", "ethosu.vela", str(source), *flags, "--output-dir", str(folder)]
     run = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if run.returncode:
         cause = "\n".join((run.stdout + run.stderr).strip().splitlines()[-3:])

@@ -53,6 +53,7 @@ def reduction_of_many_parts(node: ops.Mean | ops.Sum | ops.Max) -> Value | None:
             if size > 1 and len({x.shape for x in parts}) == 1:
                 groups = [b.concatenate(parts[i : i + size], axis) for i in range(0, len(parts), size)]
                 return node.replace(x=b.concatenate([node.replace(x=x) for x in groups], axis))
+    return None
 
 
 @rule

@@ -55,7 +55,9 @@ def test_for_latency_only_layers_on_few_rows_go_to_int4():
 
     source = Subject(classify, *((rand(16, 64, seed=seed),) for seed in range(8)))
     budget = {"quantize": "auto", "min_snr": 10, "min_top1": 0}
-    recipes = [list(source.convert(**budget, optimize_for=x)[1].quantization.recipe.values()) for x in ("size", "latency")]
+    recipes = [
+        list(source.convert(**budget, optimize_for=x)[1].quantization.recipe.values()) for x in ("size", "latency")
+    ]
     assert recipes == [["int4", "int4"], ["int8", "int4"]]
 
 

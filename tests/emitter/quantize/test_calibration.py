@@ -55,7 +55,7 @@ def test_smoothed_weights_are_recipes_and_the_function_stays_the_same():
         last = ops.Dense(hidden, constant(second.T), constant(rand(64)))
         moments = Moments.empty(512, with_products=False)
         moments.add(rand(32, 512) * np.tile(OUTLIERS, 8))
-        found = Statistics({last.weights: [moments]}, set(), set())
+        found = Statistics({last.weights: [moments]}, set(), set(), set())
         (program,) = smooth(lambda _: found, [Program({"x": given}, {"y": last})])
 
     def run(layer):
@@ -223,3 +223,35 @@ def test_the_guards_of_roots_and_logarithms_do_not_hide_a_spectrum(root, options
     model, report = subject.model(quantize="int8_weights", **options)
     assert subject.snr(model) > 35
     assert report.quantization.weight_bytes["int8"] == head.size
+
+
+@pytest.mark.parametrize("backend", ["direct", "tf"])
+@pytest.mark.parametrize("shapes", [None, ("t, 64",), ("b, t, 64",)])
+def test_int4_layers_share_one_rotation_of_their_input(backend, shapes):
+    shape, sizes = (2, 40, 64) if shapes and "b" in shapes[0] else (80, 64), np.float32([30, 1, 1, 1] * 16)
+    samples = [(rand(*shape, seed=seed) * sizes,) for seed in range(4)]
+    source = Subject(lambda x: (x @ weight(64, 64), x @ weight(64, 64, seed=1)), *samples, shapes=shapes)
+    model, report = source.model(quantize="int4_weights", backend=backend)
+    assert source.snr(model) > (25 if len(shape) == 2 else 20)  # two symbolic sizes rule out the rotation
+    assert list(report.quantization.recipe.values()) == ["int4", "int4"]
+    assert model.counts["FULLY_CONNECTED"] == (3 if len(shape) == 2 else 2) and not report.quantization.float_weights
+
+
+def test_few_samples_with_offsets_do_not_spoil_the_next():
+    """The rows vary along a few directions, and each sample lies elsewhere."""
+    directions, weights = rand(8, 128), weight(128, 64)
+    drawn = [(rand(256, 8, seed=seed) @ directions / 3 + rand(1, 128, seed=seed),) for seed in range(12)]
+    source, later = Subject(lambda x: x @ weights, *drawn[:4]), Subject(lambda x: x @ weights, *drawn[4:])
+    calibrated, nearest = (source.model(quantize="int4_weights", samples=x)[0] for x in (None, []))
+    assert later.snr(calibrated) > later.snr(nearest)
+
+
+def test_shared_keys_and_values_get_eight_bits():
+    def block(x):
+        with jax.named_scope("kv"):
+            keys, values = x @ weight(128, 16), x @ weight(128, 16, seed=1)
+        queries = (x @ weight(128, 512)).reshape(-1, 16)
+        return jax.nn.softmax(queries @ keys.T) @ values
+
+    recipe = Subject(block, (rand(16, 128),)).convert(quantize="int4_weights")[1].quantization.recipe
+    assert {("kv" in name, precision) for name, precision in recipe.items()} == {(True, "int8"), (False, "int4")}

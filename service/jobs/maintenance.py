@@ -37,8 +37,9 @@ class MaintenanceLoop:
         self._engine = node.database.engine
         self._stopping = threading.Event()
         self._threads: list[threading.Thread] = []
-        # Each worker's last heartbeat, and when we first saw it. Only our own clock is used, so skew is harmless.
-        self._seen: dict[str, tuple[float, float]] = {}
+        # Each worker's last heartbeat, and for how many of our rounds it has not changed. Rounds and not seconds, since
+        # a stall of this process or of the database says nothing about the others. Nor does clock skew matter then.
+        self._seen: dict[str, tuple[float, int]] = {}
 
     def start(self, periodic_tasks: PeriodicTasks) -> None:
         settings = self._node.settings
@@ -90,13 +91,12 @@ class MaintenanceLoop:
         }
         with self._engine.begin() as transaction:
             for worker, beat in transaction.execute(sa.select(workers.c.id, workers.c.beat_at)).all():
-                last, since = seen.get(worker, (None, 0.0))
-                if beat != last:
-                    self._seen[worker] = beat, time.monotonic()
-                elif time.monotonic() - since < self._node.settings.takeover_seconds:
-                    self._seen[worker] = beat, since
-                else:
-                    transaction.execute(workers.delete().filter_by(id=worker, beat_at=beat))
+                last, missed = seen.get(worker, (None, 0))
+                missed = missed + 1 if beat == last else 0
+                # The delete finds no row if a heartbeat has arrived since the read.
+                removal = workers.delete().filter_by(id=worker, beat_at=beat)
+                if missed < _HEARTBEATS_PER_TAKEOVER or not transaction.execute(removal).rowcount:
+                    self._seen[worker] = beat, missed
         if dead := [owner for owner in owners if owner and owner not in self._seen]:
             log.warning("taking over", workers=dead, workflows=len(DBOS.recover_workflows(dead)))
 

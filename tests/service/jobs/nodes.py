@@ -20,8 +20,8 @@ def accept(node, content, filename=""):
         return node.jobs.submit(writer.submission("convert", Options(), None))
 
 
-def maintenance_of(node):
-    return MaintenanceLoop(node, "a worker", Protections(files=False, network=False, signals=False))
+def maintenance_of(node, worker="a worker"):
+    return MaintenanceLoop(node, worker, Protections(files=False, network=False, signals=False))
 
 
 def copy_version_1(data, *, with_files=True):

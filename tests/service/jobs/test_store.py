@@ -15,7 +15,7 @@ from jax2tflite.execution import fingerprint
 from jax2tflite.reports.snippets import name_files
 from jax2tflite.schemas.report import Report
 from jax2tflite.schemas.task import REPORT, Outcome
-from jax2tflite.service.jobs.database import jobs, runs
+from jax2tflite.service.jobs.database import jobs, runs, workers
 from jax2tflite.service.jobs.leases import Lease
 from jax2tflite.service.node import Node
 from jax2tflite.service.settings import Settings
@@ -125,3 +125,18 @@ def test_a_result_of_a_worker_with_other_code_is_not_reused(tmp_path, upgrade):
     finish_queued(node)
     with node.database.engine.connect() as connection:
         assert connection.scalars(sa.select(runs.c.key)).all() == [None]
+
+
+def test_only_a_worker_that_misses_our_own_rounds_is_taken_for_dead(tmp_path):
+    """A round may take any time, as when this process or the database stalls, so time alone proves nothing."""
+    node = Node(Settings(data_dir=tmp_path, takeover_seconds=1e-9))
+    maintenance_of(node, "silent").heartbeat()
+    observer = maintenance_of(node)
+
+    def is_registered_after(rounds):
+        for _ in range(rounds):
+            observer._watch_workers()
+        with node.database.engine.connect() as connection:
+            return "silent" in connection.scalars(sa.select(workers.c.id)).all()
+
+    assert is_registered_after(10) and not is_registered_after(1)

@@ -290,6 +290,12 @@ class Options(BaseModel):
                     needs[option] = (getattr(self, kind) in names, _any_of(kind, names))
         return {name: need for name, (is_met, need) in needs.items() if not is_met}
 
+    @classmethod
+    def inapplicable_with(cls, given: dict[str, Any]) -> dict[str, str]:
+        """`inapplicable` for options that are not validated yet. An invalid value counts as the default."""
+        invalid = {name for name, _ in cls.mistakes(given)}
+        return cls.model_construct(**{name: x for name, x in given.items() if name not in invalid}).inapplicable
+
     @model_validator(mode="after")
     def _each_option_has_an_effect(self) -> Options:
         given = self.among(list(self.inapplicable))

@@ -71,7 +71,7 @@ class Variant:
     @property
     def takes_baseline(self) -> bool:
         """Whether its format holds a .tflite to compare."""
-        return BASELINE_OPTIONS[0] not in Options.model_construct(**self.options).inapplicable
+        return BASELINE_OPTIONS[0] not in Options.inapplicable_with(dict(self.options))
 
     def without_baseline(self) -> Variant:
         """For a first release: with no baseline, and none of the budgets that need one."""

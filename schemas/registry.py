@@ -19,4 +19,4 @@ class ModelVersion(BaseModel, frozen=True):
 
 
 class Receipt(BaseModel):
-    status: Literal["accepted", "ignored"] = Field(description="Only a new model version is acted on, and only once.")
+    status: Literal["accepted", "ignored"] = Field(description="Only a new model version or a retry tag is acted on.")

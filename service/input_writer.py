@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+from collections.abc import Sequence
 from pathlib import Path
 from types import TracebackType
 from typing import BinaryIO, Self
@@ -40,7 +41,7 @@ class InputWriter:
         if size > self._limit_bytes:
             raise TooLarge(f"The request is over the limit of {self._limit_bytes:,} bytes. Raise {PREFIX}UPLOAD_BYTES.")
 
-    def begin(self, part: str, filename: str) -> None:
+    def begin(self, part: str, filename: str) -> Input:
         if len(self._inputs) == _MAX_FILES:
             raise TooLarge(f"The request has more than {_MAX_FILES} files. Send fewer samples.")
         self._close()
@@ -48,6 +49,7 @@ class InputWriter:
         self._inputs.append(Input(part=part, filename=filename, path=Path(INPUTS, f"{part}-{number}")))
         self._hashes.append(hashlib.sha256())
         self._file = (self._folder / self._inputs[-1].path).open("wb")
+        return self._inputs[-1]
 
     def write(self, chunk: bytes) -> None:
         assert self._file
@@ -56,10 +58,14 @@ class InputWriter:
         self._hashes[-1].update(chunk)
         self._file.write(chunk)
 
-    def submission(self, kind: Kind, options: Options, on_finish: OutboxTask | None) -> Submission:
+    def submission(
+        self, kind: Kind, options: Options, on_finish: OutboxTask | None, inputs: Sequence[Input] | None = None
+    ) -> Submission:
+        """`inputs` are among the files that were written. The default is all of them."""
         self._close()
-        digests = [digest.hexdigest() for digest in self._hashes]
-        return Submission(make_task(kind, options, self._inputs), self._folder, digests, on_finish)
+        task = make_task(kind, options, self._inputs if inputs is None else inputs)
+        digests = {file.path: digest.hexdigest() for file, digest in zip(self._inputs, self._hashes)}
+        return Submission(task, self._folder, [digests[file.path] for file in task.inputs], on_finish)
 
     def _close(self) -> None:
         if self._file:

@@ -5,17 +5,18 @@ import contextlib
 import difflib
 import re
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import PurePosixPath
 from typing import Any
 
 from pydantic import ValidationError
 
+from jax2tflite.files.roles import ORBAX_METADATA, P, is_macos_metadata, role_of
 from jax2tflite.files.tasks import option_text
 from jax2tflite.schemas import text
 from jax2tflite.schemas.declarations import FORMATS
 from jax2tflite.schemas.options import Options
-from jax2tflite.schemas.problem import InvalidOption, listed
+from jax2tflite.schemas.problem import InvalidOption, InvalidWeights, Refusal, listed
 from jax2tflite.schemas.project import PROJECT_FILE, Key, ModelTable, ProjectTable, Table, Variant
 from jax2tflite.schemas.task import METADATA_PARTS
 
@@ -55,6 +56,15 @@ class Project:
     def at(self, key: Key, message: str) -> str:
         """The message, after the place of the key."""
         return f"{self._filename}:{self._line_of(key)}: {'.'.join(key)}: {message}"
+
+    @contextlib.contextmanager
+    def blaming(self, key: Key | None) -> Iterator[None]:
+        """Puts the key and its line before a refusal. A path from the command line has no key."""
+        try:
+            yield
+        except (Refusal, OSError) as error:
+            kind = type(error) if isinstance(error, Refusal) else InvalidOption
+            raise kind(self.at(key, str(error)) if key else str(error)) from None
 
     def _variants(self, project: ProjectTable) -> Iterator[Variant]:
         stems: dict[str, str] = {}
@@ -102,7 +112,7 @@ class Project:
 
     def _applicable(self, given: dict[str, Any], keys: Mapping[str, Key], place: Key) -> dict[str, Any]:
         """Validates the options. An inherited option is left out where it has no effect, if some variant uses it."""
-        for name, need in Options.model_construct(**given).inapplicable.items():
+        for name, need in Options.inapplicable_with(given).items():
             if name in given and keys[name][:-1] != place:
                 self._unused[keys[name]] = f"It has no effect without {need}, which no variant has."
                 del given[name]
@@ -138,6 +148,24 @@ class Project:
             (found[1], int(found[2])) if found else (reason, len("\n".join(self._lines).rstrip().split("\n")))
         )
         return f"{self._filename}:{line}: This is not valid TOML ({reason}): {self._lines[line - 1].strip()[:80]}"
+
+
+def refuse_stray_checkpoint(beside: Iterable[P], is_folder: Callable[[P], bool], exists: Callable[[P], bool]) -> None:
+    """For a variant without `weights`, which would pass with its weights as inputs.
+
+    `beside` are the paths beside its artifacts that the project file does not name.
+    """
+
+    def is_checkpoint(path: P) -> bool:
+        return exists(path / ORBAX_METADATA) if is_folder(path) else role_of(path, list) in ("weights", "unsupported")
+
+    if stray := [
+        path.name for path in beside if not is_macos_metadata(PurePosixPath(path.name)) and is_checkpoint(path)
+    ]:
+        raise InvalidWeights(
+            f"It has no `weights`, and these files beside its artifact may be them: {listed(stray)}. "
+            "Name its checkpoint, or write weights = [] if it takes none."
+        )
 
 
 def _unknown(name: str, table: Table) -> str:

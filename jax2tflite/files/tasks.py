@@ -78,7 +78,11 @@ def option_text(name: str, value: Any) -> Any:
 
 
 def read_option(path: Path) -> str:
+    return option_in(path.read_bytes(), str(path))
+
+
+def option_in(content: bytes, filename: str) -> str:
     """An option's value from a file. An empty file is refused, since the option would have no effect."""
-    if not (value := text.checked(path.read_text("utf-8", "surrogateescape"), str(path))):
-        raise InvalidOption(f"{path} is empty. Write it again, or leave its option out.")
+    if not (value := text.checked(content.decode(errors="surrogateescape"), filename).replace("\r\n", "\n")):
+        raise InvalidOption(f"{filename} is empty. Write it again, or leave its option out.")
     return value

@@ -6,19 +6,14 @@ minute the events of the others are not sent, or are sent in the wrong workspace
 
 import time
 
-import httpx
 import sqlalchemy as sa
-import structlog
 
-from jax2tflite.schemas.problem import Refusal
 from jax2tflite.schemas.registry import ModelVersion
 from jax2tflite.service.hooks import mlflow_client
 from jax2tflite.service.jobs import outbox
 from jax2tflite.service.jobs.database import Database, search_cursors, seen_versions
 from jax2tflite.service.jobs.outbox import OutboxTask
 from jax2tflite.service.node import Node
-
-log = structlog.get_logger()
 
 MISSED = "missed"
 """In an outbox task's details: the version was found by a search, and not delivered."""
@@ -41,24 +36,23 @@ def is_first(database: Database, version: ModelVersion, created_at: float, *, mi
         return transaction.scalar(sa.select(seen_versions.c.missed).filter_by(**key)) == missed
 
 
-def search(node: Node, handler: str) -> None:
-    """Enqueue a task for each version that is new since the last search of its workspace."""
-    # Versions registered before the first worker started are ignored.
-    began = _cursor(node.database, _BEGINNING, time.time())
-    for workspace in mlflow_client.workspaces(node.settings):
-        try:
-            _search_workspace(node, handler, workspace, began)
-        except (httpx.HTTPError, Refusal) as error:
-            log.warning("registry search failed", workspace=workspace, error=repr(error))
+def beginning(database: Database) -> float:
+    """When the first worker started. Searches ignore the versions that were registered before that."""
+    return _cursor(database, _BEGINNING, time.time())
 
 
-def _search_workspace(node: Node, handler: str, workspace: str | None, began: float) -> None:
+def task_name(version: ModelVersion, created_at: float) -> str:
+    return f"mlflow/{version.workspace or _NO_WORKSPACE}/{version.name}/{version.version}/{created_at}"
+
+
+def search(node: Node, handler: str, workspace: str | None, began: float) -> None:
+    """Enqueue a task for each version that is new since the last search of the workspace."""
     database, name, started = node.database, workspace or _NO_WORKSPACE, time.time()
     since = _cursor(database, name, began)
     for version, created_at in mlflow_client.versions_since(node.settings, workspace, since):
         task = OutboxTask(handler=handler, details={**version.model_dump(), MISSED: True})
         with database.engine.begin() as transaction:
-            outbox.enqueue(database, transaction, f"mlflow/{name}/{version.name}/{version.version}/{created_at}", task)
+            outbox.enqueue(database, transaction, task_name(version, created_at), task)
     with database.engine.begin() as transaction:
         moved = max(since, started - _OVERLAP_SECONDS)
         transaction.execute(search_cursors.update().filter_by(workspace=name).values(since=moved))

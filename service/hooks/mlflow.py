@@ -1,24 +1,23 @@
-"""The registry hook: a new model version becomes a job, and the job's end becomes a run and tags in MLflow."""
+"""The registry hook: each variant of a new model version becomes a job, whose end becomes a run and tags in MLflow."""
 
 import contextlib
 import hmac
 import time
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping
 
 import httpx
 import structlog
 from pydantic import ValidationError
 
 from jax2tflite.execution.settings import PREFIX
-from jax2tflite.schemas.formats import FORMATS
-from jax2tflite.schemas.job import Job
-from jax2tflite.schemas.problem import Busy, InvalidEvent, NotFound, Problem, Refusal, Unauthorized, Unavailable
+from jax2tflite.schemas.problem import Busy, InvalidArtifact, InvalidEvent, NotFound, Refusal, Unauthorized, Unavailable
 from jax2tflite.schemas.registry import MlflowEvent, ModelVersion, Receipt
-from jax2tflite.schemas.task import MODEL, RESULTS
-from jax2tflite.service.hooks import catch_up
+from jax2tflite.service.hooks import catch_up, mlflow_client
 from jax2tflite.service.hooks.mlflow_client import Missing, Mlflow, connect
 from jax2tflite.service.hooks.mlflow_files import VersionFiles
+from jax2tflite.service.hooks.mlflow_plans import Planner
+from jax2tflite.service.hooks.mlflow_results import RETRY_TAG, WHOLE, Attempt, result_in
+from jax2tflite.service.hooks.mlflow_runs import log_job
 from jax2tflite.service.hooks.signing import sign
 from jax2tflite.service.input_writer import InputWriter
 from jax2tflite.service.jobs import outbox
@@ -27,8 +26,9 @@ from jax2tflite.service.node import Node
 
 log = structlog.get_logger()
 
-FETCH, PUBLISH = "mlflow_fetch", "mlflow_publish"
-_OPTION_TAG, _RESULT_TAG = "jax2tflite.", "jax2tflite.result."
+FETCH, PUBLISH, RETRY = "mlflow_fetch", "mlflow_publish", "mlflow_retry"
+_AGAIN = "again"
+"""In the details of a task for `fetch`: a user asked for it, with the retry tag."""
 _FRESH_SECONDS = 300
 
 
@@ -37,15 +37,24 @@ def accept(node: Node, headers: Mapping[str, str], body: bytes) -> Receipt:
     delivery = _authenticate(node, headers, body)
     try:
         event = MlflowEvent.model_validate_json(body)
-        if (event.entity, event.action) != ("model_version", "created"):
+        if not (handler := _handler_for(event)):
             return Receipt(status="ignored")
         version = ModelVersion.model_validate({**event.data, "workspace": event.workspace})
     except ValidationError as error:
         raise InvalidEvent(f"The body is not an MLflow event: {error.errors()[0]['msg']}.") from None
-    task = OutboxTask(handler=FETCH, details={**version.model_dump(), "source": event.data.get("source")})
+    task = OutboxTask(handler=handler, details={**version.model_dump(), "source": event.data.get("source")})
     with node.database.engine.begin() as transaction:
         outbox.enqueue(node.database, transaction, f"mlflow/{delivery}", task)
     return Receipt(status="accepted")
+
+
+def _handler_for(event: MlflowEvent) -> str | None:
+    match event.entity, event.action:
+        case "model_version", "created":
+            return FETCH
+        case "model_version_tag", "set" if event.data.get("key") == RETRY_TAG and event.data.get("value"):
+            return RETRY
+    return None
 
 
 def _authenticate(node: Node, headers: Mapping[str, str], body: bytes) -> str:
@@ -62,19 +71,82 @@ def _authenticate(node: Node, headers: Mapping[str, str], body: bytes) -> str:
     return delivery
 
 
+def search(node: Node) -> None:
+    """Find the new versions and the retry tags whose events never arrived."""
+    began = catch_up.beginning(node.database)
+    for workspace in mlflow_client.workspaces(node.settings):
+        try:
+            catch_up.search(node, FETCH, workspace, began)
+            for version in mlflow_client.versions_tagged(node.settings, workspace, RETRY_TAG):
+                _enqueue_retry(node, version)
+        except (httpx.HTTPError, Refusal) as error:
+            log.warning("registry search failed", workspace=workspace, error=repr(error))
+
+
+def retry(node: Node, task: OutboxTask) -> None:
+    _enqueue_retry(node, ModelVersion.model_validate(task.details))
+
+
+def _enqueue_retry(node: Node, version: ModelVersion) -> None:
+    """The task is named after the attempt that it replaces, so an event and a search for one tag make one task."""
+    with connect(node.settings, version) as mlflow, contextlib.suppress(Missing):
+        if (tags := mlflow.tags()).get(RETRY_TAG):
+            name = f"{catch_up.task_name(version, mlflow.origin()[1])}/after/{result_in(tags).get('attempt')}"
+            task = OutboxTask(handler=FETCH, details={**version.model_dump(), _AGAIN: True})
+            with node.database.engine.begin() as transaction:
+                outbox.enqueue(node.database, transaction, name, task)
+
+
 def fetch(node: Node, task: OutboxTask) -> None:
-    """Submit the version's files as a job, or tag the version with the reason that they cannot be converted."""
-    version = ModelVersion.model_validate(task.details)
-    with connect(node.settings, version) as mlflow, _failure_tagged(mlflow, version, task):
+    """Submit a job for each of the version's variants, or tag the version with the reason that there is none."""
+    version, is_retry = ModelVersion.model_validate(task.details), _AGAIN in task.details
+    with connect(node.settings, version) as mlflow, _failure_tagged(task, lambda: Attempt.begin(mlflow), WHOLE):
         source, created_at = mlflow.origin()
         if task.details.get("source") not in (None, source):
             log.info("model version ignored", **version.model_dump(), reason="The event is for another workspace.")
-        elif catch_up.is_first(node.database, version, created_at, missed=catch_up.MISSED in task.details):
-            _submit(node, mlflow, version)
+        elif is_retry or catch_up.is_first(node.database, version, created_at, missed=catch_up.MISSED in task.details):
+            _submit(node, mlflow, task)
+
+
+def _submit(node: Node, mlflow: Mlflow, task: OutboxTask) -> None:
+    version = ModelVersion.model_validate(task.details).model_dump()
+    with node.scratch.folder() as folder, InputWriter(folder, node.settings.upload_bytes) as writer:
+        if not (files := VersionFiles(mlflow, writer, folder)).is_ours:
+            if _AGAIN in task.details:
+                raise InvalidArtifact("The version holds no .jaxexport. Register one that does.")
+            log.info("model version skipped", **version, reason="It holds no .jaxexport.")
+            return
+        planner = Planner(node.settings, mlflow, files)
+        attempt, submissions = Attempt.begin(mlflow, planner.variants), {}
+        for variant in planner.variants:
+            with _failure_tagged(task, lambda: attempt, variant):
+                plan = planner.plan(variant)
+                details = {"variant": variant, "filename": plan.filename, "baseline": plan.baseline}
+                details |= {"inputs": [file.filename for file in plan.inputs], **version, **attempt.details}
+                on_finish = OutboxTask(handler=PUBLISH, details=details)
+                submissions[variant] = writer.submission("convert", plan.options, on_finish, plan.inputs)
+        # Only now, so that a transient error in a later variant's download does not repeat the earlier ones' jobs.
+        for variant, submission in submissions.items():
+            with _failure_tagged(task, lambda: attempt, variant):
+                node.jobs.submit(submission)
+
+
+def publish(node: Node, task: OutboxTask) -> None:
+    """Log a finished job, and tag its version with the result, unless the version has been retried since."""
+    assert task.job
+    variant = task.details.get("variant", WHOLE)
+    with connect(node.settings, ModelVersion.model_validate(task.details)) as mlflow:
+        attempt = Attempt(mlflow, task.details)
+        with _failure_tagged(task, lambda: attempt, variant):
+            if attempt.is_latest():
+                job = node.jobs.get(task.job)
+                facts = {"verdict": job.verdict, "summary": job.summary, "baseline": task.details.get("baseline")}
+                places = log_job(node.jobs, mlflow, job, task.details) if job.files else {}
+                attempt.end(variant, job.status, job.problem, job_id=job.id, **facts, **places)
 
 
 @contextlib.contextmanager
-def _failure_tagged(mlflow: Mlflow, version: ModelVersion, task: OutboxTask) -> Iterator[None]:
+def _failure_tagged(task: OutboxTask, attempt: Callable[[], Attempt], variant: str) -> Iterator[None]:
     """Re-raise transient errors for a retry. Record permanent errors in the model version's tags."""
     try:
         yield
@@ -83,72 +155,14 @@ def _failure_tagged(mlflow: Mlflow, version: ModelVersion, task: OutboxTask) -> 
         if not is_permanent and not task.last_try:
             raise
         refusal = error if isinstance(error, Refusal) else _retries_exhausted(error)
+        subject = {"model": task.details["name"], "version": task.details["version"], "variant": variant}
         try:
-            _tag(mlflow, "failed", refusal.problem(), job_id=task.job)
-            log.warning("model version failed", model=version.name, version=version.version, reason=repr(error))
+            attempt().end(variant, "failed", refusal.problem(), job_id=task.job)
+            log.warning("model version failed", **subject, reason=repr(error))
         except Missing as gone:  # MLflow's test delivery is such a version.
-            log.info("model version ignored", model=version.name, version=version.version, reason=str(gone))
+            log.info("model version ignored", **subject, reason=str(gone))
 
 
 def _retries_exhausted(error: Exception) -> Refusal:
     cause = str(error).partition("\n")[0] if isinstance(error, httpx.HTTPError) else "The service's log has the cause"
-    return Unavailable(f"This failed for a day. {cause}. Fix that, and register the version again.")
-
-
-def _submit(node: Node, mlflow: Mlflow, version: ModelVersion) -> None:
-    with node.scratch.folder() as folder, InputWriter(folder, node.settings.upload_bytes) as writer:
-        files = VersionFiles(mlflow, writer, folder)
-        if not files.artifacts:
-            log.info("model version skipped", **version.model_dump(), reason="It holds no .jaxexport.")
-            return
-        given = {
-            key.removeprefix(_OPTION_TAG): value
-            for key, value in mlflow.tags().items()
-            if key.startswith(_OPTION_TAG) and not key.startswith(_RESULT_TAG)
-        }
-        weights = given.pop("weights", None)
-        options = node.settings.options(given)
-        inputs = files.inputs(options, weights)
-        mlflow.set_tag(f"{_RESULT_TAG}status", "queued")
-        for part, path in inputs:
-            files.download(part, path)
-        on_finish = OutboxTask(
-            handler=PUBLISH, details={**version.model_dump(), "inputs": [path.name for _, path in inputs]}
-        )
-        node.jobs.submit(writer.submission("convert", options, on_finish))
-
-
-def publish(node: Node, task: OutboxTask) -> None:
-    """Log a finished job's files in a run of its own, since a registered version's are not ours to change."""
-    assert task.job
-    version = ModelVersion.model_validate(task.details)
-    with connect(node.settings, version) as mlflow, _failure_tagged(mlflow, version, task):
-        job = node.jobs.get(task.job)
-        places = _log(node, mlflow, job, task.details["inputs"]) if job.files else {}
-        _tag(mlflow, job.status, job.problem, job_id=job.id, verdict=job.verdict, summary=job.summary, **places)
-
-
-def _log(node: Node, mlflow: Mlflow, job: Job, inputs: list[str]) -> dict[str, str]:
-    options = {name: value for name, value in job.options.items() if value is not None}
-    run, folder = mlflow.log_run(job.id, {**options, "inputs": ", ".join(inputs)})
-    places = {"run_id": run}
-    for name in RESULTS:
-        link = Path(name).stem
-        # A model that failed an enforced check is not left where a deployment could pick it up.
-        if link in job.files and not (name == MODEL and job.problem):
-            extension = FORMATS[job.options["format"]].extension if name == MODEL else ""
-            places[f"{link}_uri"] = uri = f"{folder}/{name}{extension}"
-            mlflow.upload(uri, node.jobs.read(job.id, name)[1], job.files[link].size)
-    mlflow.end_run(run, succeeded=not job.problem)
-    return places
-
-
-def _tag(mlflow: Mlflow, status: str, problem: Problem | None = None, **facts: str | None) -> None:
-    """Replace the result's tags, which a copied version inherits. The status is set last, since clients poll it."""
-    error = {"code": problem.code, "error": problem.detail} if problem else {}
-    tags = {_RESULT_TAG + name: value for name, value in {**facts, **error, "status": status}.items() if value}
-    for key in mlflow.tags():
-        if key.startswith(_RESULT_TAG) and key not in tags:
-            mlflow.delete_tag(key)
-    for key, value in tags.items():
-        mlflow.set_tag(key, value)
+    return Unavailable(f"This failed for a day. {cause}. Fix that, and set the version's tag {RETRY_TAG}.")

@@ -71,13 +71,20 @@ def workspaces(settings: Settings) -> Sequence[str | None]:
 
 def versions_since(settings: Settings, workspace: str | None, since: float) -> Iterator[tuple[ModelVersion, float]]:
     """Newest first, each with the time of its creation. MLflow can sort by that, but not filter."""
-    query = {"order_by": "creation_timestamp DESC", "max_results": _PAGE}
+    found = _search(settings, workspace, order_by="creation_timestamp DESC")
+    return itertools.takewhile(lambda pair: pair[1] >= since, found)
+
+
+def versions_tagged(settings: Settings, workspace: str | None, key: str) -> list[ModelVersion]:
+    """Those on which the tag is not empty."""
+    return [version for version, _ in _search(settings, workspace, filter=f"tags.`{key}` != ''")]
+
+
+def _search(settings: Settings, workspace: str | None, **query: str) -> Iterator[tuple[ModelVersion, float]]:
     with _client(settings, workspace, _SEARCH_SECONDS) as http:
         while True:
-            page = _call(http, "GET", "model-versions/search", **query)
+            page = _call(http, "GET", "model-versions/search", max_results=_PAGE, **query)
             for found in page.get("model_versions", []):
-                if _created_at(found) < since:
-                    return
                 yield ModelVersion.model_validate({**found, "workspace": workspace}), _created_at(found)
             if not (token := page.get("next_page_token")):
                 return
@@ -102,15 +109,22 @@ class Mlflow:
         self._http = http
         self._call = partial(_call, http)
         self._version = {"name": version.name, "version": version.version}
+        self.version = version.version
 
     def origin(self) -> tuple[str, float]:
         """The version's source, and the time of its creation."""
         found = self._call("GET", "model-versions/get", **self._version)["model_version"]
         return found.get("source", ""), _created_at(found)
 
-    def tags(self) -> dict[str, str]:
-        found = self._call("GET", "model-versions/get", **self._version)["model_version"]
-        return {tag["key"]: tag.get("value", "") for tag in found.get("tags", [])}
+    def tags(self, version: str | None = None) -> dict[str, str]:
+        """This version's, or those of another version of the same model."""
+        found = self._call("GET", "model-versions/get", name=self._version["name"], version=version or self.version)
+        return _tags_of(found["model_version"])
+
+    def registered_model(self) -> tuple[dict[str, str], dict[str, str]]:
+        """Its tags, and the version under each of its aliases."""
+        found = self._call("GET", "registered-models/get", name=self._version["name"])["registered_model"]
+        return _tags_of(found), {each["alias"]: str(each["version"]) for each in found.get("aliases", [])}
 
     def set_tag(self, key: str, value: str) -> None:
         self._call("POST", "model-versions/set-tag", **self._version, key=key, value=value[:_MAX_TAG_LENGTH])
@@ -118,19 +132,25 @@ class Mlflow:
     def delete_tag(self, key: str) -> None:
         try:
             self._call("DELETE", "model-versions/delete-tag", **self._version, key=key)
+        except Missing:  # Another variant's job was quicker.
+            pass
         except Refused:  # A user who may edit a model may not delete from it.
             self.set_tag(key, "")
 
-    def files(self) -> dict[PurePosixPath, PurePosixPath]:
-        """By its path in the version, where the server keeps each file. The source may be a folder or one file."""
+    def files(self) -> tuple[dict[PurePosixPath, PurePosixPath], bool]:
+        """By its path in the version, where the server keeps each file; and whether the source is one file."""
         uri = self._call("GET", "model-versions/get-download-uri", **self._version)["artifact_uri"]
         # As in MLflow's own client, a logged model's files replace the run's.
-        roots = [self._path_of(each) for each in (uri, *self._logged_model_at(uri))]
-        found = {path.relative_to(root): path for root in roots for path in self._files_under(root)}
-        found = found or {PurePosixPath(root.name): root for root in roots if self._is_listed(root)}
-        if not found:
-            raise InvalidArtifact(f"MLflow has no files at {uri}. Log them before you register the version.")
-        return found
+        roots = [self.path_of(each) for each in (uri, *self._logged_model_at(uri))]
+        if found := {path.relative_to(root): path for root in roots for path in self._files_under(root)}:
+            return found, False
+        if found := {PurePosixPath(root.name): root for root in roots if self._is_listed(root)}:
+            return found, True
+        raise InvalidArtifact(f"MLflow has no files at {uri}. Log them before you register the version.")
+
+    def files_beside(self, file: PurePosixPath) -> dict[PurePosixPath, PurePosixPath]:
+        """Like `files`, for the folder that holds this one."""
+        return {path.relative_to(file.parent): path for path in self._files_under(file.parent)}
 
     def _logged_model_at(self, uri: str) -> list[str]:
         """`runs:/RUN/NAME/PATH` also stands for PATH in the newest model that the run logged as NAME."""
@@ -170,19 +190,26 @@ class Mlflow:
                 raise InvalidArtifact(f"MLflow has no file {path}. Log it before you register the version.")
             yield from _checked(response).iter_bytes()
 
-    def log_run(self, job: str, parameters: Mapping[str, Any]) -> tuple[str, str]:
+    def log_run(self, job: str, variant: str | None, parameters: Mapping[str, Any]) -> tuple[str, str]:
         """The id and the artifact URI of the job's run, which is made unless an earlier try made it."""
         experiment = self._experiment()
         search = {"experiment_ids": [experiment], "filter": f"tags.`jax2tflite.job_id` = '{job}'"}
-        [run, *_] = self._call("POST", "runs/search", **search).get("runs") or [self._create_run(experiment, job)]
+        earlier = self._call("POST", "runs/search", **search).get("runs")
+        run = earlier[0] if earlier else self._create_run(experiment, job, variant)
         logged = [{"key": name, "value": str(value)[:_MAX_TAG_LENGTH]} for name, value in parameters.items()]
         self._call("POST", "runs/log-batch", run_id=run["info"]["run_id"], params=logged)
         return run["info"]["run_id"], run["info"]["artifact_uri"]
 
+    def log_metrics(self, run: str, metrics: Mapping[str, float], seconds: float) -> None:
+        """MLflow ignores a repeat that has the same time, so a retry adds no second point."""
+        stamp = {"timestamp": int(seconds * 1000), "step": 0}
+        logged = [{"key": name, "value": value, **stamp} for name, value in metrics.items()]
+        self._call("POST", "runs/log-batch", run_id=run, metrics=logged)
+
     def upload(self, uri: str, content: Iterable[memoryview], size: int) -> None:
         chunks = (bytes(chunk) for chunk in content)
         headers = {"Content-Length": str(size)}
-        _checked(self._http.put(_url_of(self._path_of(uri)), content=chunks, headers=headers))
+        _checked(self._http.put(_url_of(self.path_of(uri)), content=chunks, headers=headers))
 
     def end_run(self, run: str, *, succeeded: bool) -> None:
         self._call("POST", "runs/update", run_id=run, status="FINISHED" if succeeded else "FAILED", end_time=_now())
@@ -207,19 +234,20 @@ class Mlflow:
             self._call("POST", "experiments/create", name=name)
         return find()["experiment"]
 
-    def _create_run(self, experiment: str, job: str) -> dict[str, Any]:
-        name = f"{self._version['name']}/{self._version['version']}"[-250:]
-        tags = [{"key": "jax2tflite.job_id", "value": job}]
+    def _create_run(self, experiment: str, job: str, variant: str | None) -> dict[str, Any]:
+        subject = {"model": self._version["name"], "version": self.version, **({"variant": variant} if variant else {})}
+        name = "/".join(subject.values())[-250:]
+        tags = [{"key": f"jax2tflite.{key}", "value": value} for key, value in {"job_id": job, **subject}.items()]
         made = self._call("POST", "runs/create", experiment_id=experiment, run_name=name, start_time=_now(), tags=tags)
         return made["run"]
 
-    def _path_of(self, uri: str) -> PurePosixPath:
+    def path_of(self, uri: str) -> PurePosixPath:
         """Where the server keeps what `uri` names."""
         parts = urlsplit(uri)
         path = PurePosixPath(parts.path.lstrip("/"))
         if parts.scheme == "runs" and path.parts:
             run = self._call("GET", "runs/get", run_id=path.parts[0])["run"]
-            return self._path_of("/".join([run["info"]["artifact_uri"], *path.parts[1:]]))
+            return self.path_of("/".join([run["info"]["artifact_uri"], *path.parts[1:]]))
         own = parts.netloc in ("", self._http.base_url.netloc.decode())
         if parts.scheme == _PROXIED and own and ".." not in path.parts:
             return path
@@ -246,6 +274,10 @@ def _checked(response: httpx.Response) -> httpx.Response:
     raise _REFUSALS.get(error.get("error_code", ""), Refused)(
         f"MLflow answered {response.request.method} {response.url.path} with {status}: {reason}. {remedy}"
     )
+
+
+def _tags_of(entity: Mapping[str, Any]) -> dict[str, str]:
+    return {tag["key"]: tag.get("value", "") for tag in entity.get("tags", [])}
 
 
 def _created_at(version: Mapping[str, Any]) -> float:

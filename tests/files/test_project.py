@@ -53,6 +53,7 @@ def test_a_variant_inherits_what_applies_to_it(content):
     [
         ('quantize = "int8"', 'quantise = "int8"', "14: models.a.variants.android.quantise: .* mean `quantize`"),
         ('"int8"', '"int7"', "14: models.a.variants.android.quantize: .*'int7'"),
+        ('quantize_skip = ["head", "stem"]', 'format = "onnx"', "15: models.a.variants.android.format: .*'onnx'"),
         ('"int8"', "int8", "14: This is not valid TOML .*: quantize = int8"),
         ('"decode.jaxexport"', "3", "5: models.a.artifacts: It takes a path"),
         ("b = 1", 'b = "one"', "9: models.a.dims: "),
@@ -68,7 +69,7 @@ def test_a_variant_inherits_what_applies_to_it(content):
         ("variants.serving]", "serving]", "18: models.a.serving: There is no such key"),
         (FILE, "", "1: models: .* at least one"),
     ],
-    ids=range(16),
+    ids=range(17),
 )
 def test_a_mistake_names_its_line_and_key(right, wrong, said, newline):
     with pytest.raises(InvalidOption, match=f"jax2tflite.toml:{said}"):

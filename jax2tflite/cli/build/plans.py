@@ -1,21 +1,19 @@
 """Turns a project's variants into tasks and outputs, with the files that their paths stand for on this machine."""
 
-import contextlib
 import dataclasses
 import glob
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from jax2tflite.cli.destinations import HTML
 from jax2tflite.execution.settings import TaskSettings
 from jax2tflite.files.outputs import Output
-from jax2tflite.files.project import Project
-from jax2tflite.files.roles import ORBAX_METADATA, is_macos_metadata, role_of
+from jax2tflite.files.project import Project, refuse_stray_checkpoint
 from jax2tflite.files.tasks import inputs_at, make_task, read_option
-from jax2tflite.schemas.problem import InvalidOption, InvalidWeights, Refusal, listed
-from jax2tflite.schemas.project import Key, Variant
+from jax2tflite.schemas.problem import InvalidOption
+from jax2tflite.schemas.project import Variant
 from jax2tflite.schemas.task import FAILING_INPUTS, MODEL, PARTS, REPORT, Input, Task
 
 _BESIDE_THE_MODEL = {FAILING_INPUTS: ".failing_inputs.npz", REPORT: ".report.json", HTML: ".report.html"}
@@ -54,13 +52,13 @@ class Planner:
         """The task, and the options that the user set."""
         options, inputs = dict(variant.options), list[Input]()
         for part in filter(variant.files.__contains__, PARTS["convert"]):
-            with self._blaming(variant.keys.get(part)):
+            with self.project.blaming(variant.keys.get(part)):
                 files = [file for path in self._existing(variant, part) for file in inputs_at(part, path, inputs)]
                 inputs += dict.fromkeys(files)
         if variant.recipe_file:
-            with self._blaming(variant.keys["quantize_recipe"]):
+            with self.project.blaming(variant.keys["quantize_recipe"]):
                 options["quantize_recipe"] = read_option(self.root / variant.recipe_file)
-        with self._blaming(variant.table):
+        with self.project.blaming(variant.table):
             task = make_task("convert", self.settings.options(options), inputs)
             if "weights" not in variant.files:
                 self._check_no_stray_checkpoint(task)
@@ -82,32 +80,7 @@ class Planner:
         return paths
 
     def _check_no_stray_checkpoint(self, task: Task) -> None:
-        """Without its checkpoint a model would pass, with its weights as inputs."""
         named = {x.absolute() for each in self.project.variants for part in each.files for x in self._named(each, part)}
         folders = {path.parent for path in task.paths("artifact")}
-        stray = [
-            path.name
-            for folder in folders - named
-            for path in sorted(folder.iterdir())
-            if path not in named and not is_macos_metadata(Path(path.name)) and _is_checkpoint(path)
-        ]
-        if stray:
-            raise InvalidWeights(
-                f"It has no `weights`, and these files beside its artifact may be them: {listed(stray)}. "
-                "Name its checkpoint, or write weights = [] if it takes none."
-            )
-
-    @contextlib.contextmanager
-    def _blaming(self, key: Key | None) -> Iterator[None]:
-        """Puts the key and its line before a refusal. A path from the command line has no key."""
-        try:
-            yield
-        except (Refusal, OSError) as error:
-            kind = type(error) if isinstance(error, Refusal) else InvalidOption
-            raise kind(self.project.at(key, str(error)) if key else str(error)) from None
-
-
-def _is_checkpoint(path: Path) -> bool:
-    if path.is_dir():
-        return os.path.exists(path / ORBAX_METADATA)
-    return role_of(path, list) in ("weights", "unsupported")
+        beside = [path for folder in folders - named for path in sorted(folder.iterdir()) if path not in named]
+        refuse_stray_checkpoint(beside, Path.is_dir, os.path.exists)

@@ -4,6 +4,7 @@ import base64
 import contextlib
 import os
 import tempfile
+import uuid
 from pathlib import Path
 
 import httpx
@@ -49,9 +50,22 @@ class Registry:
         def ended():
             tags = self.client.get_model_version(version.name, version.version).tags
             result = {key.removeprefix(RESULT): value for key, value in tags.items() if key.startswith(RESULT)}
-            return result.get("status") not in (None, "queued") and result
+            return not tags.get("jax2tflite.retry") and result.get("status") not in (None, "queued") and result
 
         return until(ended, pause=0.2)
+
+    def new_model(self, **options):
+        tags = {f"jax2tflite.{name}": value for name, value in options.items()}
+        return self.client.create_registered_model(f"model {uuid.uuid4()}", tags).name
+
+    def retry(self, version, **options):
+        for name, value in {**options, "retry": "yes"}.items():
+            self.client.set_model_version_tag(version.name, version.version, f"jax2tflite.{name}", value)
+        return self.result(version)
+
+    def logged(self, result):
+        assert "run_id" in result, result
+        return self.client.get_run(result["run_id"]).data
 
     def download(self, result, name="model"):
         from mlflow.artifacts import download_artifacts
@@ -59,6 +73,10 @@ class Registry:
         assert f"{name}_uri" in result, result
         with tempfile.TemporaryDirectory() as folder:
             return Path(download_artifacts(result[f"{name}_uri"], dst_path=folder)).read_bytes()
+
+
+def of_variant(result, name):
+    return {key.rpartition(".")[2]: value for key, value in result.items() if key.rpartition(".")[0] == name}
 
 
 def write(folder, files):

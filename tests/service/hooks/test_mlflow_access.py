@@ -56,9 +56,10 @@ def let_edit(registry, model):
 
 
 def test_a_user_who_is_no_admin_publishes(guarded, scaler):
-    result = guarded.result(guarded.register({"a.jaxexport": scaler.artifact}, parity="off", **{"result.code": "old"}))
-    scaler.check(guarded.download(result))
+    version = guarded.register({"a.jaxexport": scaler.artifact}, parity="off", **{"result.code": "old"})
+    scaler.check(guarded.download(result := guarded.result(version)))
     assert result["code"] == ""
+    assert guarded.retry(version)["job_id"] != result["job_id"]
 
 
 def test_what_mlflow_refuses_becomes_a_tag_and_deleting_the_experiment_starts_afresh(guarded, scaler):

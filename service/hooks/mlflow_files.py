@@ -52,7 +52,7 @@ class VersionFiles:
 
     def inputs(self, options: Options, weights: str | None) -> Inputs:
         """For a version without a project file. `weights` is the version's tag, if it has one."""
-        beside = self._within(self._folders)
+        beside = self.within(self._folders)
         # Only a source of one file has artifacts beside it that are not part of the version.
         others = [str(path) for path in _artifacts_in(beside) if path not in self._artifacts]
         if weights is not None:
@@ -88,7 +88,7 @@ class VersionFiles:
         """The checkpoint that a file, an index or a folder stands for. `samples` are never taken for weights."""
         if path in self._stored:
             return self._all.shards_of(path) if roles.is_index(path) else [path]
-        return self._listing(x for x in self._within([path]).paths if x not in samples).checkpoint(remedy)
+        return self._listing(x for x in self.within([path]).paths if x not in samples).checkpoint(remedy)
 
     def tokenizer_in(self, folders: list[PurePosixPath]) -> list[PurePosixPath]:
         """The files of the tokenizer in the first of these folders that has one."""
@@ -133,7 +133,7 @@ class VersionFiles:
         folders = {PurePosixPath(), *(folder for path in self._artifacts for folder in path.parents)}
         return sorted(folder / PROJECT_FILE for folder in folders if folder / PROJECT_FILE in self._stored)
 
-    def _within(self, folders: list[PurePosixPath]) -> roles.Listing:
+    def within(self, folders: list[PurePosixPath]) -> roles.Listing:
         """As a folder of weights is read on the command line: its own files, and Orbax checkpoints below it."""
         marks = (x for x in self._stored if x.name == roles.ORBAX_METADATA and not set(folders).isdisjoint(x.parents))
         return self._listing({*(path for path in self._stored if path.parent in folders), *marks})

@@ -15,7 +15,7 @@ from jax2tflite.files.project import MOST_BYTES, Project, refuse_stray_checkpoin
 from jax2tflite.files.tasks import option_in
 from jax2tflite.schemas.problem import InvalidOption, InvalidTokenizer, InvalidWeights
 from jax2tflite.schemas.project import Variant
-from jax2tflite.schemas.task import PARTS
+from jax2tflite.schemas.task import METADATA_PARTS, PARTS
 from jax2tflite.service.hooks.mlflow_files import WEIGHTS_TAG, Inputs, VersionFiles
 
 _MOST_VARIANTS = 100
@@ -105,6 +105,10 @@ class VersionProject:
             raise InvalidWeights(f"{path} holds no checkpoint. Give its file, here or in the tag {WEIGHTS_TAG}.")
         if path not in self._children:
             return [path]
+        if part in METADATA_PARTS:
+            if found := self._files.within([path]).for_metadata(part):
+                return found
+            raise InvalidOption(f"No file in {path} is named as one for `{part}`. Give the file itself.")
         if part != "tokenizer":
             return [self._file(path / variant.filename if part == "baseline" else path)]
         if found := self._files.tokenizer_in([path]):

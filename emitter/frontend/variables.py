@@ -52,12 +52,6 @@ def with_variables(entries: Sequence[Entry], options: Options, initial: Mapping[
     ]
 
 
-def left_outside(entries: Sequence[Entry]) -> Iterator[str]:
-    """A note on the ports that only look like state."""
-    if pairs := [f"{x.name}=state:{y.name}" for entry in entries for x, y in states_of(entry) if not x.variable]:
-        yield f"Some inputs look like state, but stay inputs. If they are state, add `{','.join(pairs)}` to `roles`."
-
-
 def _of_marked_inputs(entry: Entry, free: set[End], declared: Mapping[End, Role]) -> Iterator[Link]:
     """The partners of the inputs that are donated or declared as state. JAX itself pairs buffers by shape alone."""
     inputs, outputs = ([x for x in side if (entry.name, x) in free] for side in (entry.inputs, entry.outputs))

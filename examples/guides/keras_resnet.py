@@ -21,6 +21,6 @@ model.save("resnet.tflite")
 print(model.report)
 
 classify = Interpreter("resnet.tflite").get_signature_runner()
-(logits,) = classify(**{model.report.signatures[0].inputs[0].name: images}).values()
+logits = classify(input_layer=images)["predictions"]
 np.testing.assert_allclose(logits, network(images), atol=1e-3)
 print("ImageNet class:", logits.argmax())

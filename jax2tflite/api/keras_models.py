@@ -49,7 +49,7 @@ def input_specs(model: Any) -> Iterator[Any]:
         scope = jax.export.SymbolicScope()
         return jax.tree.map(spec, inputs)
 
-    yield specs(lambda x, axis: f"{_identifier(x.name)}_{axis}")
+    yield specs(lambda x, axis: f"{_identifier(_layer_name(x))}_{axis}")
     if sum(None in x.shape[1:] for x in model.inputs) > 1:
         yield specs(lambda _, axis: f"axis_{axis}")
 
@@ -90,12 +90,17 @@ def _names(model: Any, args: Sequence[Any]) -> tuple[list[str], list[str]]:
     if len(args) == 1 and isinstance(args[0], dict):
         inputs = [jax.tree_util.keystr(path[1:], simple=True, separator="_") for path in paths]
     elif len(own) == len(paths):
-        inputs = [x.name for x in own]
+        inputs = list(map(_layer_name, own))
     else:
         inputs = [parameters[path[0].idx] + jax.tree_util.keystr(path[1:]) for path in paths]
     inputs = list(map(_identifier, inputs))
     outputs = getattr(model, "output_names", None) or ([model.layers[-1].name] if own else [])
     return [f"{x}_{i}" if inputs.count(x) > 1 else x for i, x in enumerate(inputs)], list(map(_identifier, outputs))
+
+
+def _layer_name(tensor: Any) -> str:
+    """An unnamed input's tensor is not named after its layer, and a Sequential does not list that layer."""
+    return str(tensor._keras_history.operation.name)
 
 
 def _identifier(name: str) -> str:

@@ -66,3 +66,12 @@ def test_a_subclass_needs_an_example_and_weights(keras):
     with pytest.raises(InvalidArtifact, match="no input layers"):
         jax2tflite.convert(network)
     assert [each.name for each in jax2tflite.inspect(network, x).inputs] == ["signal"]
+
+
+def test_a_stateful_layer_keeps_its_state_over_chunks_of_any_length(keras):
+    signal = keras.Input(batch_shape=(1, None, 3))
+    network = keras.Sequential([signal, keras.layers.GRU(4, stateful=True, return_sequences=True)])
+    model = jax2tflite.convert(network)
+    assert model.report.signatures[0].inputs[0].name.startswith("input_layer")
+    for length in (3, 1, 6):
+        np.testing.assert_allclose(model(x := rand(1, length, 3)), network(x), atol=1e-5)

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from jax2tflite.emitter.frontend.entry import Entry, variables_of
-from jax2tflite.emitter.frontend.variables import left_outside
 from jax2tflite.emitter.quantize.editing import copy_of
 from jax2tflite.emitter.targets import Target
 from jax2tflite.emitter.tflite import ModelFile, type_of
@@ -31,5 +30,4 @@ def with_internal_state(model: ModelFile, entries: Sequence[Entry], target: Targ
         )
         for x in states
     ]
-    report.notes += left_outside(entries)
     return model

@@ -68,7 +68,7 @@ TYPES: dict[str, frozenset[str]] = {
 MOST_AXES = 4
 """Some kernels take five axes, but no kernel that broadcasts does."""
 
-_ANY_RANK = ("RESHAPE", "WHILE", "IF", "READ_VARIABLE", "ASSIGN_VARIABLE")
+_ANY_RANK = ("RESHAPE", "WHILE", "IF", "CALL_ONCE", "READ_VARIABLE", "ASSIGN_VARIABLE")
 _IRREGULAR_METHODS = {"BATCH_MATMUL": "BatchMatMul", "CUMSUM": "CumSum", "PADV2": "PadV2", "CUSTOM": "EthosU"}
 
 

@@ -224,7 +224,7 @@ def test_the_check_catches_faults_in_the_variables(target, fault, tmp_path, monk
     assert ("after the reset" in report.summary) == (fault == "reset")
 
 
-def test_the_snippet_and_verify(tmp_path, monkeypatch, capsys):
+def test_the_snippet_verify_and_inspect(tmp_path, monkeypatch, capsys):
     path, report = converted(tmp_path, (renamed(step, "y", "new_h"), FRAME, H), None, {"h": H + 1})
     name_files(report, [], str(path))
     exec(report.signatures[0].code["python"], scope := {})
@@ -232,6 +232,8 @@ def test_the_snippet_and_verify(tmp_path, monkeypatch, capsys):
     np.testing.assert_array_equal(scope["run"](x=H + 1)["y"], H + 2)
     check = functools.partial(emitter.verify, tmp_path / "serving_default.jaxexport", path, Options(state="internal"))
     assert (check(weights=tmp_path / "weights.npz").verdict, check().verdict) == ("pass", "fail")
+    obstacles = {x: emitter.inspect(path, Options(target=x)).obstacles for x in ("micro", "gpu", "web")}
+    assert [target for target, found in obstacles.items() if found] == ["gpu", "web"]
 
 
 @pytest.mark.parametrize("options", [{"target": "micro"}, {"target": "ethos_u", "npu_compile": True}])

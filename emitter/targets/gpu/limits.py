@@ -89,7 +89,7 @@ class _Checker:
         self.makers = {x: op for op in every for x in op.outputs}
         widened = (op for op in every if op.name == "DEQUANTIZE" and op.inputs[0].buffer)
         self.halves = {op.outputs[0] for op in widened if type_of(op.inputs[0]) == "float16"}
-        self.computing = [op for op in every if op.outputs[0] not in self.halves]
+        self.computing = [op for op in every if self.halves.isdisjoint(op.outputs)]
 
     def is_constant(self, tensor: Any) -> bool:
         """The accelerator reads float16 weights through their DEQUANTIZE."""

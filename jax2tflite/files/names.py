@@ -23,7 +23,7 @@ def read_class_names(path: Path, count: int, output: str) -> list[str]:
         if _is_json(text):
             names = _from_json(found.get("id2label", found) if isinstance(found := json.loads(text), dict) else found)
         else:
-            names = _from_rows([line for line in text.split("\n") if line.strip(" \t,;")], count)
+            names = _from_rows([x for x in text.split("\n") if not re.fullmatch(r"[\s,;]*|sep=.", x)], count)
         if len(names := [" ".join(name.split()) for name in names]) != count:
             span = f", from {names[0][:40]!r} to {names[-1][:40]!r}" if names else ""
             raise ValueError(
@@ -99,7 +99,8 @@ def _from_json(found: Any) -> list[str]:
 def _from_rows(lines: list[str], count: int) -> list[str]:
     """A table with a header, or rows of an index and a name, or else a name on each line. Names may have commas."""
     for delimiter in ",;\t" if lines else "":
-        rows = [[cell.strip() for cell in row] for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True)]
+        table = csv.reader((f"{line}\n" for line in lines), delimiter=delimiter, skipinitialspace=True)
+        rows = [[cell.strip() for cell in row] for row in table]
         header = [re.sub(r"[ -]", "_", cell.lower()) for cell in rows[0]]
         titles = [title for name in _NAME_COLUMNS for title in (name, f"{name}s", f"{name}es") if title in header]
         if titles and (header[1:] or len(lines) == count + 1):
@@ -115,7 +116,7 @@ def _from_rows(lines: list[str], count: int) -> list[str]:
         if len(rows) == 1 and len(rows[0]) == count > 1:
             return rows[0]
     numbered = [found for line in lines if (found := re.fullmatch(r'\s*"?(\d+)"?\s*(?:[,;\t]|:\s)(.+)', line))]
-    names = _in_order(found.groups() for found in numbered) if len(numbered) == len(lines) else lines
+    names = _in_order((found[1], found[2]) for found in numbered) if len(numbered) == len(lines) else lines
     return [found[1].replace('""', '"') if (found := re.fullmatch(r'\s*"(.*)"\s*', x)) else x for x in names]
 
 

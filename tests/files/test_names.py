@@ -26,6 +26,7 @@ def saved(folder, content):
         'label\n"tench, Tinca"\ncafé\n1 star\n',
         'index,mid,display_name\n1,/m/1,café\n0,/m/0,"tench, Tinca"\n2,/m/2,1 star\n,,\n',
         "Class Name;Label\ncafé;1\ntench, Tinca;0\n1 star;2\n",
+        'sep=;\nid;name\n0;"tench,\nTinca"\n1;café\n2;1 star',
         "0: tench, Tinca\n2: 1 star\n1: café\n",
         '0,"tench, Tinca"\n1,café\n2,1 star\n',
         '"tench, Tinca", café, 1 star',

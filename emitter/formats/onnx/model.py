@@ -23,12 +23,12 @@ def write(program: Program, signature: Signature, metadata: Mapping[str, bytes],
     with workspace(simplifying=False):
         for result, port in zip(built.run(schedule(inputs, outputs)), signature.outputs, strict=True):
             built.add("Identity", result, outputs=[port.name])
-    ports = (
+    takes, gives = (
         [declared(port.name, x.dtype, port.shape) for port, x in zip(*side, strict=True)]
         for side in ((signature.inputs, inputs), (signature.outputs, outputs))
     )
     model = helper.make_model(
-        helper.make_graph(built.nodes, signature.name, *ports),
+        helper.make_graph(built.nodes, signature.name, takes, gives),
         opset_imports=[helper.make_opsetid("", _OPSET)],
         ir_version=_IR_VERSION,
         producer_name="jax2tflite",

@@ -77,7 +77,7 @@ def translate(g: Graph, node: Value) -> Tensor:
     raise NotImplementedError(node)
 
 
-def _activated(g: Graph, activation: type[Value] | None, x: Tensor | Value) -> Tensor:
+def _activated(g: Graph, activation: type[Value] | None, x: Tensor) -> Tensor:
     if activation is ops.Relu6:
         return g.add("Clip", x, g.literal(0, F32), g.literal(6, F32))
     return g.add("Relu", x) if activation else x
@@ -89,7 +89,7 @@ def _elementwise(g: Graph, node: ops.Elementwise) -> Tensor:
 
     match node:
         case ops.Relu6(x):
-            return _activated(g, ops.Relu6, x)
+            return _activated(g, ops.Relu6, g.tensor(x))
         case ops.Square(x):
             return g.add("Mul", x, x)
         case ops.Rsqrt(x):

@@ -84,7 +84,7 @@ def _wrapping_reduction(node: ops.Sum | ops.Product) -> Value | None:
     """ONNX does not say how a reduction of integers overflows, and ReduceProd saturates. A scan wraps around."""
     if node.dtype not in (I32, I64):
         return None
-    rest = b.other_axes(node.rank, node.axes)
-    rows = b.pad_axis(b.regroup(node.x, node.axes, rest), 0, 1, 0, ops.identity(node.repeats, node.dtype))
-    (running,) = scan(lambda p, q: [node.repeats(p, q)], [rows], 0)
+    rest, combine = b.other_axes(node.rank, node.axes), ops.Add if isinstance(node, ops.Sum) else ops.Mul
+    rows = b.pad_axis(b.regroup(node.x, node.axes, rest), 0, 1, 0, ops.identity(combine, node.dtype))
+    (running,) = scan(lambda p, q: [combine(p, q)], [rows], 0)
     return b.reshape(b.slice_axis(running, 0, rows.shape[0] - 1, rows.shape[0]), node.shape)

@@ -8,7 +8,8 @@ if TYPE_CHECKING:
 
 __all__ = ["PRELOAD", "compare", "convert", "inspect", "verify"]
 
-PRELOAD = [*(f"{__name__}.{x}" for x in ("pipeline", "backends.direct", "parity.reference.xla")), "scipy.linalg"]
+_USUAL = ("pipeline", "backends.direct", "formats.tflite", "targets.portable", "parity.reference.runnable")
+PRELOAD = [*(f"{__name__}.{x}" for x in _USUAL), "scipy.linalg"]
 """What a server should import before it forks. The tf back end also needs `backends.tensorflow.converter`."""
 
 

@@ -10,6 +10,12 @@ SEARCH_PATHS = ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "VK_DRIVER_FILES", "VK_I
 _LOCALE = ("LANG", "LC_ALL", "LC_CTYPE", "PYTHONUTF8")
 _WINDOWS = ("SYSTEMROOT", "SYSTEMDRIVE", "WINDIR", "COMSPEC", "PATHEXT", "PROCESSOR_ARCHITECTURE", "USERNAME")
 _INHERITED = ("PATH", "HOME", "PYTHONPATH", "OPENBLAS_NUM_THREADS", *_LOCALE, *SEARCH_PATHS, *_WINDOWS)
+_FIXED = {
+    "JAX_PLATFORMS": "cpu",
+    "TF_CPP_MIN_LOG_LEVEL": "2",
+    # OpenBLAS's threads spin for 2 ** this many cycles after each call. By default they never sleep while we quantize.
+    "OPENBLAS_THREAD_TIMEOUT": "12",
+}
 
 
 def clean_environment() -> dict[str, str]:
@@ -18,4 +24,4 @@ def clean_environment() -> dict[str, str]:
     tools = {name: os.path.abspath(os.environ[name]) for name in (OLD_RUNTIME, *TOOL_FOLDERS) if os.environ.get(name)}
     if debug := os.environ.get(DEBUG_PASSES):
         tools[DEBUG_PASSES] = debug if debug == "1" else os.path.abspath(debug)
-    return {**kept, **tools, "PYTHONUSERBASE": site.getuserbase(), "JAX_PLATFORMS": "cpu", "TF_CPP_MIN_LOG_LEVEL": "2"}
+    return {**kept, **tools, "PYTHONUSERBASE": site.getuserbase(), **_FIXED}

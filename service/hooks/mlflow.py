@@ -4,6 +4,7 @@ import contextlib
 import hmac
 import time
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import httpx
 import structlog
@@ -121,7 +122,7 @@ def _submit(node: Node, mlflow: Mlflow, task: OutboxTask) -> None:
         for variant in planner.variants:
             with _failure_tagged(task, lambda: attempt, variant):
                 plan = planner.plan(variant)
-                details = {"variant": variant, "filename": plan.filename, "baseline": plan.baseline}
+                details: dict[str, Any] = {"variant": variant, "filename": plan.filename, "baseline": plan.baseline}
                 details |= {"inputs": [file.filename for file in plan.inputs], **version, **attempt.details}
                 on_finish = OutboxTask(handler=PUBLISH, details=details)
                 submissions[variant] = writer.submission("convert", plan.options, on_finish, plan.inputs)

@@ -79,12 +79,22 @@ class Files:
         return owner or database_id
 
     def put(self, run: str, name: str, source: Path) -> None:
-        """Once this returns, the file survives a power failure."""
+        """Once this returns, the file survives a power failure. `source` must not change afterwards."""
         self._before_use()
         path = Path(_ROOT, run, name)
-        with _as_os_error():
-            self._store.put(str(path), source, chunk_size=_PART_BYTES, max_concurrency=_PARTS_AT_ONCE)
+        if not self._link(source, path):
+            with _as_os_error():
+                self._store.put(str(path), source, chunk_size=_PART_BYTES, max_concurrency=_PARTS_AT_ONCE)
         self._sync_path(path)
+
+    def _link(self, source: Path, path: Path) -> bool:
+        """Store a file without a copy, which needs a folder store on the source's file system."""
+        if isinstance(self._store, LocalStore):
+            with contextlib.suppress(OSError):
+                (target := Path(self._store.prefix or "", path)).parent.mkdir(parents=True, exist_ok=True)
+                target.hardlink_to(source)
+                return True
+        return False
 
     def _sync_path(self, path: Path) -> None:
         if isinstance(self._store, LocalStore):
@@ -110,7 +120,12 @@ class Files:
         return chunks()
 
     def fetch(self, run: str, name: str, target: Path) -> None:
+        """A copy and never a link, since the job's process may write to it."""
         target.parent.mkdir(exist_ok=True)
+        if isinstance(self._store, LocalStore):
+            self._before_use()
+            shutil.copyfile(Path(self._store.prefix or "", _ROOT, run, name), target)
+            return
         with target.open("wb") as file:
             file.writelines(self.read(run, name))
 

@@ -26,9 +26,11 @@ _TENSORFLOW = "jax2tflite.emitter.backends.tensorflow.converter"
 def main(backend: str) -> None:
     control = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    gc.disable()  # Loading makes many objects, and almost no garbage.
     for module in [*emitter.PRELOAD, _TENSORFLOW] if backend == "tf" else emitter.PRELOAD:
         importlib.import_module(module)
     gc.freeze()  # Or each child's collector would walk, and so copy, every page of the libraries' objects.
+    gc.enable()
     _announce(control)
     _serve(control)
     os._exit(0)

@@ -20,6 +20,17 @@ def test_a_file_comes_back_whole_whatever_its_size(tmp_path, size):
         files.read("run", "inputs/a")
 
 
+def test_the_folder_store_links_what_it_is_given_and_copies_what_it_gives_out(tmp_path):
+    files, given = Files(Settings(data_dir=tmp_path)), tmp_path / "given"
+    given.write_bytes(b"content")
+    files.put("run", "a", given)
+    assert given.samefile(tmp_path / "files/v1/runs/run/a")
+    files.put("run", "a", given)  # As a second attempt does, when no link can be made.
+    files.fetch("run", "a", tmp_path / "back")
+    (tmp_path / "back").write_bytes(b"changed")
+    assert b"".join(files.read("run", "a")) == b"content"
+
+
 def test_the_folder_store_syncs_a_file_and_each_folder_on_the_way_to_it(tmp_path, monkeypatch):
     synced, fsync = set(), os.fsync
     monkeypatch.setattr(os, "fsync", lambda descriptor: synced.add(os.fstat(descriptor).st_ino) or fsync(descriptor))

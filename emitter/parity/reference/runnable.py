@@ -63,7 +63,11 @@ class Runnable:
         module = original.original_module(artifact)
         calls = _checked_calls(module, known)
         self._needs_lapack = any(map(legacy_lapack.is_lapack, calls))
-        self._is_symbolic = bool(artifact.variables)
+        # A function of fixed shapes may call an artifact of symbolic ones.
+        functions = (op for op in module.body.operations if "function_type" in op.attributes)
+        self._is_symbolic = bool(artifact.variables) or any(
+            "?" in str(x.attributes["function_type"]) for x in functions
+        )
         self._has_calls_to_rewrite = self._needs_lapack or not calls.isdisjoint(exact_top_k.CALLS)
         self.branches: Mapping[Index, int] = {}
         """The number of branches of each instrumented condition."""

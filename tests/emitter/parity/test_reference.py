@@ -29,6 +29,11 @@ def test_exports_for_other_platforms(bench, platforms):
     assert bench.export(function, rand(3), rand(2), platforms=platforms).convert().verdict == "pass"
 
 
+def test_fixed_shapes_around_an_artifact_of_symbolic_ones(bench):
+    inner = jax.export.deserialize(bytearray(export(lambda x: x + jnp.arange(x.size), rand(3), shapes=["n"])))
+    assert bench.export(lambda x: inner.call(2 * x), rand(5)).convert().verdict == "pass"
+
+
 def test_a_factorization_of_empty_matrices(bench):
     assert bench.export(jnp.linalg.cholesky, np.zeros((1000, 0, 0), np.float32)).convert().verdict == "pass"
 

@@ -114,9 +114,12 @@ class Quantizer:
             self._moments.setdefault(weights, []).append(dataclasses.replace(each, has_low_snr=has_low_snr))
         first = [op for op in graph.layers.values() if data_of(op) in raw and options.quantize_io != "integer"]
         integer = {x for place in plan if plan[place].method is Method.INTEGER for x in graph.sources[place]}
-        narrow = (place for place, each in measured.items() if each.products and plan[place].method.precision == "int4")
-        int4 = {graph.weights_value(graph.layers[place]) for place in narrow}
-        return Statistics(self._moments, set(map(graph.weights_value, first)), integer, int4)
+        dynamic = {
+            graph.weights_value(graph.layers[place]): plan[place].method.precision
+            for place, each in measured.items()
+            if each.products and plan[place].method in (Method.DYNAMIC, Method.DYNAMIC_INT4)
+        }
+        return Statistics(self._moments, set(map(graph.weights_value, first)), integer, dynamic)
 
     def quantize(self, model: ModelFile, programs: Sequence[Program]) -> Quantized:
         """`model` was emitted from the fitted `programs`."""

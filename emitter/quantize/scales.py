@@ -181,13 +181,13 @@ class Scaler:
         The limit is lowest in an all-integer model, which NPUs need.
         """
         planner, mixed = self.planner, _before_floats(self._graph, plan)
-        has_dynamic = targets.named(planner.options.target).mixes_types
+        has_dynamic = targets.named(planner.options.target).mixes_types and not planner.avoids_float
         exempt, narrow, noisy = {*self._trained, *planner.port_types}, list[Place](), dict[Place, str]()
         for (place, dtype), scale in scales.items():
             if place in exempt or self._without_a_range(place):
                 continue
             is_strict = has_dynamic and place in mixed
-            can_widen = planner.avoids_float and dtype == "int8" and place not in planner.wide and not is_strict
+            can_widen = planner.avoids_float and dtype == "int8" and place not in planner.wide
             least = _MIXED_DB if is_strict else _RAW_INPUT_DB if place in mixed or place in self._raw else _LEAST_DB
             is_noisy = (ratio := self._ratio(place, scale, is_strict)) < least
             if can_widen and (is_noisy or (least_in_int8 and self._ratio(place, scale, True) <= least_in_int8)):

@@ -26,7 +26,8 @@ _COMFORTABLE_DB, _CHEAP = 28.0, 1.5
 _MARGIN_DB = 4.0
 """Over the budget, which the parity check applies to each sample, and to those that calibration has not seen."""
 _LEAST_GAIN_DB = 1.0
-_MOST_SAMPLES = 8
+_MOST_SAMPLES, _MOST_WORK = 8, 1 << 28
+"""A large model is measured on fewer samples, since the int16 kernels are slow."""
 _PRODUCTS_PER_ELEMENT = 64
 """An NPU or a vector unit does about so many multiply-adds in the time that an elementwise op takes per element."""
 
@@ -53,7 +54,8 @@ def narrowest(
     best = built(scaler, rounder, *scaler.settle(overrides))
     if not planner.avoids_float or not any(samples.values()):
         return best
-    samples = {name: each[:_MOST_SAMPLES] for name, each in samples.items()}
+    count = int(np.clip(_MOST_WORK / (1 + _cost(graph, best.plan)), 1, _MOST_SAMPLES))
+    samples = {name: each[:count] for name, each in samples.items()}
     wanted = _outputs(graph.model, samples)
 
     def measured(model: ModelFile) -> float:

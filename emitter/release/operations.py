@@ -71,7 +71,8 @@ def apply_gate(
     if model and (baseline or options.max_memory or options.oldest_runtime):
         with Subject(model, "The new model", parity.limits) as new:
             given = inputs.from_entries(new, entries, parity.samples or read_samples(samples, entries, parity.limits))
-            report.gate += gate.of_model(new, given, options, report.micro.arena_bytes if report.micro else None)
+            arena = report.npu.sram_bytes if report.npu else report.micro.arena_bytes if report.micro else None
+            report.gate += gate.of_model(new, given, options, arena)
             if baseline:
                 report.baseline = changes.compare(baseline, new, given)
                 report.gate += gate.of_changes(report.baseline, options)

@@ -19,8 +19,9 @@ def passes(
     without_floats = [
         Pass("unroll loops", SELECTED, unroll_loops),
         Pass("batch the steps of a sequence", SELECTED, batch_steps),
+        Pass("drop nan fills", SELECTED, Rules(integer_forms.without_nan_fill), lambda x: x.quantize_io == "integer"),
         Pass("decompose ops with no integer kernel", SELECTED, partial(integer_forms.decompose, computes)),
-        Pass("refine inverse square roots", SELECTED, partial(norms.refine_roots, observe), jointly=True),
+        Pass("fit norms and gelu to their ranges", SELECTED, partial(norms.fit_to_ranges, observe), jointly=True),
     ]
     with_floats = [Pass("mask by arithmetic", SELECTED, mask_by_arithmetic, lambda x: x.is_calibrated and is_fast(x))]
     return [

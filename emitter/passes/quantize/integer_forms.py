@@ -210,6 +210,13 @@ def _log_softmax(node: ops.LogSoftmax, *, computes: Computes) -> Value:
 
 
 @rule
+def without_nan_fill(node: Select, *, facts: Analysis) -> Value | None:
+    """`jnp.take` fills in NaN for a bad index. No integer output could show it, so the nearest row stands in."""
+    is_filled = node.dtype == F32 and np.isnan(node.no.scalar or 0) and node.yes.shape == node.shape
+    return node.yes if is_filled and not facts.is_compared(facts.originals.get(node, node)) else None
+
+
+@rule
 def _square(node: ops.Square) -> Value:
     return node.x * node.x
 

@@ -1,4 +1,4 @@
-"""Normalization layers on integers. RSQRT has only an int8 kernel on most targets, so its operand has 256 levels."""
+"""Norms and GELU on integers. RSQRT and GELU have only int8 kernels on most targets, so an operand has 256 levels."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -7,6 +7,7 @@ import numpy as np
 from jax2tflite.emitter.ir import F32, Analysis, Array, Program, Rules, Value, b, constant, ops, rule
 from jax2tflite.emitter.ir.ops import Mean, Rsqrt, Square, Sub
 from jax2tflite.emitter.ir.variances import clipped_difference
+from jax2tflite.emitter.passes.legalize.decompositions import tanh_gelu
 from jax2tflite.emitter.passes.quantize import hazards
 from jax2tflite.schemas import Options
 
@@ -15,6 +16,7 @@ Observe = Callable[[Sequence[Program], Sequence[Value]], Mapping[Value, Array]]
 
 _NARROW_SPREAD = 6
 """While the largest variance is within this multiple of the least, 256 levels keep a relative error of about 1%."""
+_LARGEST_GELU = 8
 _LEVELS = 64
 """The first of two RSQRTs has this fraction of the largest variance added, so that it is never near zero."""
 
@@ -32,12 +34,19 @@ def centred_variance(node: ops.Relu | ops.Activated) -> Value | None:
             return Mean(Square(Sub(x, mean)), axes)
 
 
-def refine_roots(observe: Observe, programs: Sequence[Program], options: Options) -> list[Program]:
+def fit_to_ranges(observe: Observe, programs: Sequence[Program], options: Options) -> list[Program]:
+    """Replaces the int8 kernels whose operands range too widely in the samples."""
     values = [node for program in programs for node in program.values]
     unknown = hazards.unknown_ranges(values, {})
-    operands = [node.x for node in values if isinstance(node, Rsqrt) and not node.free and node not in unknown]
+    operands = [x.x for x in values if isinstance(x, Rsqrt | ops.Gelu) and not x.free and x not in unknown]
     seen = observe(programs, operands) if operands else {}
-    return [Rules(_refined, once=True)(program, seen=seen, options=options) for program in programs]
+    return [Rules(_refined, _wide_gelu, once=True)(program, seen=seen, options=options) for program in programs]
+
+
+@rule
+def _wide_gelu(node: ops.Gelu, *, original: ops.Gelu, seen: Mapping[Value, Array]) -> Value | None:
+    """A trained transformer has outliers here. The decomposition can have 16 bits, and the kernel cannot."""
+    return tanh_gelu(node.x) if original.x in seen and seen[original.x].max() > _LARGEST_GELU else None
 
 
 @rule
@@ -46,7 +55,7 @@ def _refined(
 ) -> Value | None:
     """For any r > 0, rsqrt(v) = r * rsqrt(v * r²), and with r near rsqrt(v) the second operand has a narrow range.
 
-    A step of Newton's method then removes the rounding of both. The ops between the kernels compute in int16.
+    A step of Newton's method then removes the second one's rounding. The ops between the kernels compute in int16.
     """
     if (variances := seen.get(original.x)) is None or not 0 < variances.max() < np.inf:
         return None
@@ -55,10 +64,18 @@ def _refined(
     if 0 < ordinary.size < variances.size:
         variance = b.maximum(variance, max(ordinary.min() / 4, variances.min()))
     spread = ordinary.max() / ordinary.min() if ordinary.size else 1
-    root: Value = Rsqrt(variance)
-    if spread <= _NARROW_SPREAD and options.quantize == "int8":
-        return root
-    if spread > _NARROW_SPREAD:
-        rough = Rsqrt(variance + float(ordinary.max()) / _LEVELS)
-        root = rough * inverse_root(variance * rough * rough)
-    return root * ops.Activated(constant(1.5, F32), variance * root * root * 0.5, Sub, ops.Relu)
+    if spread <= _NARROW_SPREAD:
+        return Rsqrt(variance) if options.quantize == "int8" else _improved(variance, Rsqrt(variance))
+    rough = Rsqrt(variance + float(ordinary.max()) / _LEVELS)
+    match variance:
+        case ops.Add(Mean(ops.Mul(x, same), axes), epsilon) if x is same and spread > _LEVELS:
+            scaled = x * rough  # beside the largest rows' squares, the others' would round to zero
+            rest = Mean(scaled * scaled, axes) + rough * rough * epsilon
+        case _:
+            rest = variance * rough * rough
+    return rough * _improved(rest, inverse_root(rest))
+
+
+def _improved(x: Value, root: Value) -> Value:
+    """One step of Newton's method. The ReLU is free, and shows that the result is not negative."""
+    return root * ops.Activated(constant(1.5, F32), x * root * root * 0.5, Sub, ops.Relu)

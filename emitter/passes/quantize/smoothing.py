@@ -18,7 +18,7 @@ import numpy as np
 from jax2tflite.emitter.ir import F32, Array, Program, Value, b, constant, dims, ops, translate, walk, with_origin
 from jax2tflite.emitter.ir.schedule import schedule
 from jax2tflite.emitter.passes.quantize.patterns import is_channelwise, is_on_a_grid, kind_of
-from jax2tflite.emitter.passes.quantize.rotation import can_rotate, rotate
+from jax2tflite.emitter.passes.quantize.rotation import rotate, worth_rotating
 from jax2tflite.emitter.passes.quantize.statistics import Calibrate, Statistics, column_energies
 from jax2tflite.emitter.tflite.buffers import Buffers
 
@@ -73,10 +73,9 @@ class _Smoother:
         """The values outside loops and branches."""
         self.tables = {x.x for x in self.values if isinstance(x, ops.Gather)}
         self.layers = dict.fromkeys(self._changeable_layers())
-        unfit = {x.weights for x in self.layers if not can_rotate(x)} | self.tables
-        self.int4 = {x.weights for x in self.layers if x.weights in statistics.int4} - unfit
+        self.rotated = worth_rotating([x for x in self.layers if x.weights not in self.tables], statistics)
         self.to_rotate = set[Value]()
-        """Those int4 weights, once they are rescaled."""
+        """Those weights, once they are rescaled."""
         self.columns = {weights: column_energies(weights.data) for weights in statistics.moments}
         self.absorbing = set[Value]()
         """The arithmetic whose constant takes the factors."""
@@ -148,7 +147,8 @@ class _Smoother:
             return None
         data, weights = (np.sum([x / x.sum() for x in side], 0) for side in zip(*shares))
         # With four bits, the weights' noise is the larger part, and a rotation evens out the data anyway.
-        power = 0.125 if any(layer.weights in self.int4 for layer in layers) else 0.25
+        is_int4 = (x.weights in self.rotated and self.statistics.dynamic[x.weights] == "int4" for x in layers)
+        power = 0.125 if any(is_int4) else 0.25
         ratios = _floored(data) ** power / _floored(weights) ** (0.5 - power)
         factors = np.asarray(ratios / np.exp(np.log(ratios).mean()), np.float32)
         return factors if _noise(data, weights) > least_gain * _noise(data / factors**2, weights * factors**2) else None
@@ -185,7 +185,7 @@ class _Smoother:
                     weights /= b.place_axes(constant(rows), [node.output_axis], weights.rank)
             if moments := self.statistics.moments.get(node.weights):
                 self.statistics.moments[weights] = [each.divided(columns) for each in moments]
-            self.to_rotate.update([weights] if node.weights in self.int4 else [])
+            self.to_rotate.update([weights] if node.weights in self.rotated else [])
             data = _scaled(inputs[0], self._factors(node.x) / columns, node.x.rank)
             inputs[:3] = data, weights, _scaled(node.bias, 1 / rows, 1)
         return node.on(inputs)

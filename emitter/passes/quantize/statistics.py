@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from jax2tflite.emitter.ir import Array, Program, Value
 from jax2tflite.emitter.passes.quantize.patterns import INT4_BLOCK
+from jax2tflite.schemas import Precision
 
 _WIDEST_BLOCK = 1536
 _SIGNS = np.array([1, -1, 1, 1, -1, 1, -1, -1, 1, 1, 1, -1, -1, 1, -1, -1])
@@ -29,6 +30,7 @@ class Moments:
     samples: int = 0
     squared_means: Array | float = 0.0
     """As `squares`, if each row were the mean of its sample's rows."""
+    fourth_powers: Array | float = 0.0
     factors: Array | float = 1.0
     """What smoothing divides the rows by. It is applied on reading, since layers share the other fields."""
     is_rotated: bool = False
@@ -45,7 +47,7 @@ class Moments:
     def add(self, rows: Array) -> None:
         """Outlier rows are scaled down: a transformer's few massive tokens would otherwise dominate the statistics."""
         energies = np.einsum("rk,rk->r", rows, rows)
-        if not energies.max() < 1e24:
+        if not energies.max() < 1e16:
             return
         most = 4 * np.median(energies[energies > 0]) if energies.any() else 1
         rows = rows * np.sqrt(most / np.maximum(energies, most))[:, None]
@@ -53,7 +55,8 @@ class Moments:
         self.samples += 1
         self.sums += (total := rows.sum(0))
         self.squared_means += np.square(total, dtype=np.float64) / len(rows)
-        self.squares += np.einsum("rk,rk->k", rows, rows)
+        self.squares += (squares := np.square(rows)).sum(0)
+        self.fourth_powers += np.einsum("rk,rk->k", squares, squares).astype(np.float64)
         for columns, block in zip(self._columns(), self.products):
             block += rows[:, columns].T @ rows[:, columns]
 
@@ -77,6 +80,12 @@ class Moments:
         variance = np.maximum(self.squared_means / self.count - np.square(self.sums / self.count), 0)
         return self._turned(variance / np.square(self.factors), np.square(ROTATION))
 
+    @property
+    def kurtosis(self) -> float:
+        """The mean over the channels. It is 3 for normal data, and far more where a few elements are outliers."""
+        is_used = self.squares > 0
+        return float(np.mean(self.count * np.asarray(self.fourth_powers)[is_used] / self.squares[is_used] ** 2))
+
     def blocks(self) -> Iterator[tuple[slice, Array]]:
         factors = np.broadcast_to(np.float32(self.factors), self.sums.shape)
         for columns, block in zip(self._columns(), self.products):
@@ -98,8 +107,8 @@ class Statistics(NamedTuple):
     """Weights of the first layers, if a float op may come before those."""
     integer: Set[Value]
     """The ops that are to compute on integers."""
-    int4: Set[Value]
-    """Weights that are to get four bits, with error feedback."""
+    dynamic: Mapping[Value, Precision] = {}
+    """Weights that are to be rounded with error feedback, for layers that round their own input."""
 
 
 Calibrate = Callable[[Sequence[Program]], Statistics]

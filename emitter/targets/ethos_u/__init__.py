@@ -39,6 +39,8 @@ def _describe(model: ModelFile, path: Path, parity: Session, report: Report) -> 
     if not options.npu_compile:
         return None
     report.micro = micro.needs_of(model, compiled.op_names)
+    if report.model:
+        report.model.size = compiled.facts.compiled_bytes
     return compiled.path
 
 

@@ -39,6 +39,10 @@ LAYERS = {
     "two-pass layer norm": on_tokens(lambda x: (x - x.mean(-1, keepdims=True)) / (x.std(-1, keepdims=True) + 1e-5)),
     "rms norm": on_tokens(lambda x: nn.RMSNorm()(x)),
     "norm of rows of all sizes": on_tokens(lambda x: nn.RMSNorm()(x * np.geomspace(1, 30, 12)[:, None])),
+    "norm of an outlier": on_tokens(
+        lambda x: nn.LayerNorm()(x + np.pad(np.float32([[200]]), ((0, 11), (0, 31))))[:, 1:]
+    ),
+    "gelu of an outlier": on_tokens(lambda x: nn.gelu(x + np.pad(np.float32([[60]]), ((0, 11), (0, 31))))[:, ::-1] / 2),
     "norm of padding": on_tokens(lambda x: nn.LayerNorm()(jnp.pad(x, ((0, 0), (0, 4), (0, 0))))),
     "norm of pixels": on_images(lambda x: nn.LayerNorm()(x)),
     "norm of a batch": (lambda x: nn.Dense(8)(nn.LayerNorm()(nn.Dense(32)(x))), (3, 12, 8)),

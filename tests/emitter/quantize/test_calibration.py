@@ -55,7 +55,7 @@ def test_smoothed_weights_are_recipes_and_the_function_stays_the_same():
         last = ops.Dense(hidden, constant(second.T), constant(rand(64)))
         moments = Moments.empty(512, with_products=False)
         moments.add(rand(32, 512) * np.tile(OUTLIERS, 8))
-        found = Statistics({last.weights: [moments]}, set(), set(), set())
+        found = Statistics({last.weights: [moments]}, set(), set())
         (program,) = smooth(lambda _: found, [Program({"x": given}, {"y": last})])
 
     def run(layer):
@@ -255,3 +255,12 @@ def test_shared_keys_and_values_get_eight_bits():
 
     recipe = Subject(block, (rand(16, 128),)).convert(quantize="int4_weights")[1].quantization.recipe
     assert {("kv" in name, precision) for name, precision in recipe.items()} == {(True, "int8"), (False, "int4")}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("power", [1, 3])
+def test_int8_layers_are_rotated_only_after_outliers(power):
+    samples = [(rand(64, 256, seed=seed) ** power,) for seed in range(4)]
+    source = Subject(lambda x: jnp.tanh(x @ weight(256, 4096) / 8) @ weight(4096, 256), *samples)
+    model, _ = source.model(quantize="int8_weights")
+    assert model.counts["FULLY_CONNECTED"] == (3 if power == 3 else 2) and source.snr(model) > 35

@@ -92,3 +92,8 @@ def test_the_budget_chooses_between_8_and_16_bits():
 def test_int16_layers_of_symbolic_sizes(shapes):
     source = Subject(lambda x: jnp.tanh(x @ weight(16, 8)), (rand(3, 5, 16),), shapes=(shapes,))
     assert_whole_and_right(source, 33, quantize="int16x8")
+
+
+def test_an_embedding_needs_no_float():
+    tokens = [(np.random.default_rng(seed).integers(0, 50, (1, 12), np.int32),) for seed in range(8)]
+    assert_whole_and_right(network(lambda x: nn.Dense(8)(nn.LayerNorm()(nn.Embed(50, 32)(x))), tokens))

@@ -44,6 +44,12 @@ def test_the_compiled_file_is_checked_before_it_is_compiled():
     assert Model(content).ops == ["CUSTOM"] and report.verdict == "pass" and report.npu.is_compiled
 
 
+def test_the_budgets_are_for_the_compiled_model():
+    content, report = subject("silu").convert(**INTEGER, npu_compile=True, max_size="1 kB", max_memory="1 MB")
+    found = {x.name: (x.measured, x.passed) for x in report.gate}
+    assert found == {"max_size": (len(content), False), "max_memory": (report.npu.sram_bytes, True)}
+
+
 def test_without_vela(monkeypatch):
     monkeypatch.setattr(vela, "is_installed", lambda: False)
     _, report = subject("silu").convert(**INTEGER)

@@ -55,6 +55,11 @@ class Scale(NamedTuple):
         """The type and quantization parameters of a tensor."""
         return {"type": type_code(np.dtype(self.dtype)), "quantization": scaled_by(self.scale, self.zero_point)}
 
+    @property
+    def magnitude(self) -> float:
+        limits = np.iinfo(self.dtype)
+        return self.scale * max(limits.max - self.zero_point, self.zero_point - limits.min)
+
     @np.errstate(over="ignore")
     def stored(self, real: Array) -> Array:
         limits = np.iinfo(self.dtype)
@@ -161,7 +166,8 @@ class Scaler:
         sets = Partition([*shared, *(pair for pair in pairs if all(form in ranges for form in pair))])
 
         scales: Scales = {}
-        for group in sets.grouped(forms, lambda x: x).values():
+        groups = sets.grouped(forms, lambda x: x)
+        for group in groups.values():
             bounds = np.nan_to_num([each for form in group for each in ranges[form]])
             scale = Scale.covering(bounds.min(), bounds.max(), group[0][1])
             seen = np.nan_to_num(
@@ -173,7 +179,18 @@ class Scaler:
                 if is_alone or np.abs(demanded[form].error(held)).max() <= 1.01 * demanded[form].scale:
                     scale = demanded[form]
             scales |= dict.fromkeys(group, scale)
+        for place, op in graph.ops.items():
+            if op.name == "MUL" and (form := (place, plan[place].dtype)) in scales:
+                least = self._least_product_scale(op, form[1], scales)
+                if scales[form].scale < least:
+                    scales |= dict.fromkeys(groups[sets[form]], scales[form]._replace(scale=float(np.float32(least))))
         return scales
+
+    def _least_product_scale(self, op: Operator, dtype: str, scales: Scales) -> float:
+        """The builtin MUL wraps around, instead of saturating, if its result overflows an integer twice as wide."""
+        factors = [scales[x, dtype].magnitude for x in self._graph.computed(op)]
+        factors += [float(np.abs(x).max()) for x in self._graph.constants(op)]
+        return math.prod(factors) / (2**15 - 2**8 if dtype == "int8" else 2**30)
 
     def _protect(self, plan: Plan, scales: Scales, least_in_int8: float) -> None:
         """Widens the tensors with a low SNR or, if none can be widened, keeps them in float.

@@ -92,10 +92,10 @@ def as_numbers(node: ops.Movement, dtype: DType = F32) -> Value:
     return node.on([*(b.cast(x, dtype) for x in node.sources), *node.inputs[len(node.sources) :]]) > 0
 
 
-def tanh_gelu(x: Value) -> Value:
+def tanh_gelu(x: Value, is_wide: bool = False) -> Value:
     """GELU's tanh approximation, with a logistic function in place of (1 + tanh) / 2."""
-    slope = math.sqrt(8 / math.pi)
-    return x * ops.Logistic(x * b.polynomial(x * x, [0.044715 * slope, slope]))
+    slope, near = math.sqrt(8 / math.pi), b.clip(x, -6, 6) if is_wide else x
+    return x * ops.Logistic(near * b.polynomial(near * near, [0.044715 * slope, slope]))
 
 
 def split_groups(node: ops.Conv) -> Value:

@@ -46,7 +46,8 @@ def fit_to_ranges(observe: Observe, programs: Sequence[Program], options: Option
 @rule
 def _wide_gelu(node: ops.Gelu, *, original: ops.Gelu, seen: Mapping[Value, Array]) -> Value | None:
     """A trained transformer has outliers here. The decomposition can have 16 bits, and the kernel cannot."""
-    return tanh_gelu(node.x) if original.x in seen and seen[original.x].max() > _LARGEST_GELU else None
+    is_wide = original.x in seen and seen[original.x].max() > _LARGEST_GELU
+    return tanh_gelu(node.x, is_wide) if is_wide else None
 
 
 @rule

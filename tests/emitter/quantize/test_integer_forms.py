@@ -97,3 +97,10 @@ def test_int16_layers_of_symbolic_sizes(shapes):
 def test_an_embedding_needs_no_float():
     tokens = [(np.random.default_rng(seed).integers(0, 50, (1, 12), np.int32),) for seed in range(8)]
     assert_whole_and_right(network(lambda x: nn.Dense(8)(nn.LayerNorm()(nn.Embed(50, 32)(x))), tokens))
+
+
+def test_a_product_that_saturates_does_not_wrap_around():
+    samples = [(rand(4, 32, seed=seed) * 40, rand(4, 32, seed=9 + seed) * 40) for seed in range(8)]
+    content, report = Subject(lambda x, y: nn.sigmoid(x * y), *samples).convert(quantize="int8", parity="report")
+    by_runtime = {check.runtime: check.outputs[0].snr for check in report.checks if check.sample == "sample 1"}
+    assert "MUL" in Model(content).ops and by_runtime["builtin"] > by_runtime["xnnpack"] - 1 > 10

@@ -1,5 +1,6 @@
 """Lets integer ops read an input that is integers in JAX too, such as a camera's bytes or 16-bit audio."""
 
+from jax2tflite.emitter.passes.quantize.patterns import SMALL_INTEGERS
 from jax2tflite.emitter.quantize.editing import Editor
 from jax2tflite.emitter.quantize.graph import Graph
 from jax2tflite.emitter.quantize.scales import Scale
@@ -12,7 +13,7 @@ def read_integer_inputs(model: ModelFile) -> None:
     for place in graph.inputs:
         dtype, readers = type_of(graph.tensor(place)), graph.readers[place]
         casts = [op for op in readers if op.name == "CAST" and type_of(op.outputs[0]) == "float32"]
-        if dtype not in ("uint8", "int8", "int16") or len(readers) != 1 or not casts or place in graph.outputs:
+        if dtype not in SMALL_INTEGERS or len(readers) != 1 or not casts or place in graph.outputs:
             continue
         edit, signed = Editor(cast := casts[0]), place[1]
         vars(graph.tensor(place)).update(Scale(1.0, 0, dtype).fields)

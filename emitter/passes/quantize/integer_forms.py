@@ -9,7 +9,6 @@ from collections.abc import Callable, Container
 import numpy as np
 
 from jax2tflite.emitter.ir import (
-    BOOL,
     F32,
     Analysis,
     Program,
@@ -29,7 +28,7 @@ from jax2tflite.emitter.passes.fuse.sharing import can_change
 from jax2tflite.emitter.passes.legalize.decompositions import tanh_gelu
 from jax2tflite.emitter.passes.quantize import hazards, masks, norms
 from jax2tflite.emitter.passes.quantize.norms import inverse_root
-from jax2tflite.emitter.passes.quantize.patterns import is_on_a_grid, kind_of, with_activation
+from jax2tflite.emitter.passes.quantize.patterns import SMALL_INTEGERS, is_on_a_grid, kind_of, with_activation
 
 Computes = Callable[[str], bool]
 """Whether the target has a builtin in the model's integer type."""
@@ -80,10 +79,11 @@ def _clamp(node: Select) -> Value | None:
 
 
 @rule
-def _zero_state(node: Mul | ops.Dense) -> Value | None:
-    """The first step of an unrolled recurrence. Integers are finite, so their product with zero is zero."""
+def _zero_state(node: Mul | ops.Dense, *, facts: Analysis) -> Value | None:
+    """The first step of an unrolled recurrence."""
     if isinstance(node, Mul):
-        return b.full(node.shape, 0, F32) if node.dtype == F32 and node.y.scalar == 0 else None
+        is_zero = node.dtype == F32 and node.y.scalar == 0 and not facts(node.x).may_be_nan
+        return b.full(node.shape, 0, F32) if is_zero else None
     if not node.x.is_fixed or not node.is_small or not (node.weights.is_constant and node.bias.is_constant):
         return None
     (state,) = evaluate([node.x], {})
@@ -116,7 +116,7 @@ def _gate_after_mean(node: ops.Mean) -> Value | None:
 def _is_from_bytes(x: Value) -> bool:
     """Whether it is an input of integers, such as pixels, at most shifted."""
     x = x.x if isinstance(x, Add | ops.Sub) and x.y.is_constant else x
-    return isinstance(x, Cast) and isinstance(x.x, ops.Input) and x.x.is_discrete and x.x.dtype != BOOL
+    return isinstance(x, Cast) and isinstance(x.x, ops.Input) and x.x.dtype.name in SMALL_INTEGERS
 
 
 @fusion
@@ -156,10 +156,14 @@ NO_SLOWER = Rules(
 
 @rule
 def _quotient(node: Div | ops.Activated, *, original: Value, facts: Analysis, unsafe: Container[Value]) -> Value | None:
-    """For a divisor that is never negative, such as a vector's length or a count."""
+    """For a divisor that is never negative, such as a vector's length or a count.
+
+    A division by zero becomes finite, so the program must not test for it.
+    """
     if kind_of(node) is not Div or node.dtype != F32 or node.y.is_constant:
         return None
-    if original in unsafe or facts(original.inputs[1]).low < 0:
+    divisor = facts(original.inputs[1])
+    if original in unsafe or divisor.low < 0 or (divisor.may_be_zero and facts.is_compared(original)):
         return None
     match node.y:
         case Mul(square, ops.Rsqrt() as root) if root is inverse_root(square):
@@ -168,7 +172,7 @@ def _quotient(node: Div | ops.Activated, *, original: Value, facts: Analysis, un
             root is inverse_root(square) and (least.scalar or 0) > 1e-15
         ):
             return with_activation(node.x * ops.Rsqrt(b.maximum(square, least.scalar**2)), node)
-    factor = inverse_root(node.y) if facts(original.inputs[1]).may_be_zero else ops.Rsqrt(node.y)
+    factor = inverse_root(node.y) if divisor.may_be_zero else ops.Rsqrt(node.y)
     return with_activation(node.x * (factor * factor), node)
 
 

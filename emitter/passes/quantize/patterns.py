@@ -10,6 +10,8 @@ _Copying = ops.Reshape | ops.Transpose | ops.Slice | ops.Broadcast | ops.Gather 
 _Choosing = ops.Select | ops.Maximum | ops.Minimum | ops.Max | ops.Min
 Moving = _Copying | ops.Reverse | ops.DepthToSpace | _Choosing | ops.Pool | ops.ResizeImage
 """Ops that copy or average their operands."""
+SMALL_INTEGERS = ("uint8", "int8", "int16")
+"""The types of inputs that integer ops can read as they are."""
 MASKED = -1e4
 """A logit at or below this is masked out."""
 

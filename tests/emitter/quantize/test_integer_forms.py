@@ -104,3 +104,12 @@ def test_a_product_that_saturates_does_not_wrap_around():
     content, report = Subject(lambda x, y: nn.sigmoid(x * y), *samples).convert(quantize="int8", parity="report")
     by_runtime = {check.runtime: check.outputs[0].snr for check in report.checks if check.sample == "sample 1"}
     assert "MUL" in Model(content).ops and by_runtime["builtin"] > by_runtime["xnnpack"] - 1 > 10
+
+
+def test_a_division_by_zero_that_the_program_tests_for_is_kept():
+    def share(x):
+        quotient = x / jnp.abs(x).sum(-1, keepdims=True)
+        return jnp.where(jnp.isnan(quotient), 0.25, quotient)
+
+    model, _ = Subject(share, *((rand(8, 4, seed=seed),) for seed in range(4))).model(quantize="int8")
+    np.testing.assert_allclose(model(np.zeros((8, 4), np.float32))[0], 0.25, atol=0.01)

@@ -8,20 +8,7 @@ from collections.abc import Callable, Container
 
 import numpy as np
 
-from jax2tflite.emitter.ir import (
-    F32,
-    Analysis,
-    Program,
-    Rules,
-    Value,
-    b,
-    constant,
-    dims,
-    evaluate,
-    fusion,
-    ops,
-    rule,
-)
+from jax2tflite.emitter.ir import F32, Analysis, Program, Rules, Value, b, constant, dims, evaluate, fusion, ops, rule
 from jax2tflite.emitter.ir.ops import Add, Cast, Div, Maximum, Mul, Select, Sqrt
 from jax2tflite.emitter.passes.fuse import layers
 from jax2tflite.emitter.passes.fuse.sharing import can_change

@@ -148,13 +148,15 @@ def _values(name: str) -> tuple[str, ...]:
 
 
 def _needs(name: str) -> dict[str, tuple[str, ...]]:
-    """Derived from `Options.inapplicable`, by trying each value of each other option."""
+    """Derived from `Options.inapplicable`, by trying each value of each other option while this one has an effect."""
     needs: dict[str, tuple[str, ...]] = {"baseline": ("True",)} if name in BASELINE_OPTIONS else {}
     if name not in GATE_OPTIONS:
         needs["kind"] = ("convert",) if name in _ONLY_CONVERTING else ("convert", "verify")
+    changed = (Options().model_copy(update={other: x}) for other in Options.model_fields for x in _values(other))
+    effective = next(each for each in changed if name not in each.inapplicable)
     for other in Options.model_fields:
         values = _values(other)
-        fitting = tuple(x for x in values if name not in Options().model_copy(update={other: x}).inapplicable)
+        fitting = tuple(x for x in values if name not in effective.model_copy(update={other: x}).inapplicable)
         if 0 < len(fitting) < len(values):
             needs[other] = fitting
     return needs

@@ -20,17 +20,9 @@ from jax2tflite.schemas import PROVENANCE_ENTRY, Options
 from jax2tflite.schemas.options import GATE_OPTIONS
 
 # These options affect only the checks. They are left out so that the same model has the same bytes.
-_NOT_IN_THE_MODEL = {
-    "parity",
-    "rtol",
-    "atol",
-    "min_snr",
-    "min_top1",
-    "max_kl",
-    "max_accuracy_drop",
-    "metadata",
-    *GATE_OPTIONS,
-}
+_NOT_IN_THE_MODEL = {"parity", "rtol", "atol", "metadata", *GATE_OPTIONS}
+_BUDGETS = {"min_snr", "min_top1", "max_kl", "max_accuracy_drop"}
+"""Likewise, unless the quantizer searches for a model that meets them."""
 
 
 class Provenance:
@@ -47,11 +39,13 @@ class Provenance:
         background.shutdown(wait=False)
 
     def entries(self, options: Options, versions: Mapping[str, str]) -> dict[str, bytes]:
+        is_searched = options.is_calibrated or options.quantize == "auto"
+        omitted = _NOT_IN_THE_MODEL if is_searched else _NOT_IN_THE_MODEL | _BUDGETS
         record = {
             "version": 2,
             "artifacts": {name: digest.result() for name, digest in self._artifacts.items()},
             "weights": self._weights and self._weights.result(),
-            "options": options.model_dump(exclude_none=True, exclude=_NOT_IN_THE_MODEL),
+            "options": options.model_dump(exclude_none=True, exclude=omitted),
             "versions": dict(versions),
         }
         texts = {PROVENANCE_ENTRY: json.dumps(record), **options.metadata_entries}

@@ -53,7 +53,7 @@ def test_a_variant_inherits_what_applies_to_it(content):
     [
         ('quantize = "int8"', 'quantise = "int8"', "14: models.a.variants.android.quantise: .* mean `quantize`"),
         ('"int8"', '"int7"', "14: models.a.variants.android.quantize: .*'int7'"),
-        ('quantize_skip = ["head", "stem"]', 'format = "onnx"', "15: models.a.variants.android.format: .*'onnx'"),
+        ('quantize_skip = ["head", "stem"]', 'format = "coreml"', "15: models.a.variants.android.format: .*'coreml'"),
         ('"int8"', "int8", "14: This is not valid TOML .*: quantize = int8"),
         ('"decode.jaxexport"', "3", "5: models.a.artifacts: It takes a path"),
         ("b = 1", 'b = "one"', "9: models.a.dims: "),

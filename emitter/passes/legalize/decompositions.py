@@ -82,6 +82,13 @@ def integer_cumsum(node: ops.Cumsum) -> Value | None:
     return x
 
 
+@rule
+def depth_to_space(node: ops.DepthToSpace) -> Value:
+    batch, height, width, channels = node.x.shape
+    blocks = b.reshape(node.x, (batch * height, width, node.block, channels // node.block))
+    return b.reshape(b.transpose(blocks, (0, 2, 1, 3)), node.shape)
+
+
 FOR_DEVICES = (constant_iota, top_k_by_ranking, segments_by_masks, flipped_low_bits, forward_cumsum, integer_cumsum)
 """The rules that every target with a reduced set of kernels needs."""
 

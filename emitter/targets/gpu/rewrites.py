@@ -130,13 +130,6 @@ def _max_pool_of_anything(node: ops.MaxPool, *, facts: Analysis) -> Value | None
 
 
 @rule
-def _depth_to_space(node: ops.DepthToSpace) -> Value:
-    batch, height, width, channels = node.x.shape
-    blocks = b.reshape(node.x, (batch * height, width, node.block, channels // node.block))
-    return b.reshape(b.transpose(blocks, (0, 2, 1, 3)), node.shape)
-
-
-@rule
 def _groups_apart(node: ops.Conv) -> Value | None:
     """The accelerator takes only groups that fill its lanes."""
     inputs = node.weights.shape[3]
@@ -172,7 +165,14 @@ def _transposed_conv(node: ops.TransposedConv) -> Value | None:
 
 MISSING = (
     *(_log_softmax, _unequal_floats, _reverse, _strided_booleans, _packed_constant, _integer_pad),
-    *(_filled_pad, _max_pool_of_anything, _depth_to_space, _groups_apart, _repeated_channels, _transposed_conv),
+    *(
+        _filled_pad,
+        _max_pool_of_anything,
+        decompositions.depth_to_space,
+        _groups_apart,
+        _repeated_channels,
+        _transposed_conv,
+    ),
 )
 
 

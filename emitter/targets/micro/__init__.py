@@ -13,6 +13,7 @@ from jax2tflite.emitter.ir import Rules
 from jax2tflite.emitter.parity.session import Session
 from jax2tflite.emitter.passes import OPTIMIZED, SELECTED, Pass
 from jax2tflite.emitter.passes.legalize import ranks
+from jax2tflite.emitter.passes.legalize.decompositions import depth_to_space
 from jax2tflite.emitter.passes.tune.delegation import broadcast_by_ones
 from jax2tflite.emitter.runtimes import RunFailed, Runtime, RuntimeMissing
 from jax2tflite.emitter.targets import Target, require_fixed_sizes
@@ -125,7 +126,11 @@ def _runtimes(model: ModelFile, path: Path, parity: Session, report: Report) -> 
 
 TARGET = Target(
     "TFLite Micro",
-    tuning=[Pass("rewrite ops that an npu lacks", SELECTED, Rules(npu_forms), when=lambda x: x.is_calibrated)],
+    tuning=[
+        Pass(
+            "rewrite ops that an npu lacks", SELECTED, Rules(npu_forms, depth_to_space), when=lambda x: x.is_calibrated
+        )
+    ],
     fitting=[
         Pass("broadcast by multiplying", OPTIMIZED, Rules(broadcast_by_ones, once=True), lambda x: x.is_calibrated),
         Pass("decompose sorts and scatters", OPTIMIZED, COMPOUND),

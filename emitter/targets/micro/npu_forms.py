@@ -83,13 +83,6 @@ def resize(node: ops.ResizeImage) -> Value | None:
 
 
 @rule
-def depth_to_space(node: ops.DepthToSpace) -> Value:
-    batch, height, width, channels = node.x.shape
-    rows = b.reshape(node.x, (batch * height, width, node.block, channels // node.block))
-    return b.reshape(b.transpose(rows, (0, 2, 1, 3)), node.shape)
-
-
-@rule
 def reverse(node: ops.Reverse) -> Value | None:
     if node.dtype != F32 or not dims.at_most(length := node.shape[node.axis], _MOST_SLICES):
         return None

@@ -11,7 +11,8 @@ def test_each_kernel_is_a_builtin_declared_once():
 
 
 def test_the_back_ends_have_rows_for_just_the_kernels():
-    chosen = {kernel.name for kernel in KERNELS if kernel.op and not issubclass(kernel.op, ops.Control)}
+    built_apart = ops.Control | ops.FakeQuantize
+    chosen = {kernel.name for kernel in KERNELS if kernel.op and not issubclass(kernel.op, built_apart)}
     assert set(TF_OPS) == chosen >= set(direct.OPERANDS)
 
 

@@ -60,5 +60,6 @@ def _stored(port: Port, entry: Entry, name: str, tensor: Any) -> ModelTensor:
     described, sizes = _described(port, entry, name=name, dtype=type_of(tensor)), shape_of(tensor)
     if (declared := sizes_of(tensor)) != dims.declared(port.shape):  # as from another converter
         described.shape, described.example_shape = ["?" if size < 0 else size for size in declared], list(sizes)
-    described.scale, described.zero_point = scale_of(tensor)
+    if (found := scale_of(tensor)) != (1, 0) or described.dtype != port.dtype.name:  # else JAX's own integers
+        described.scale, described.zero_point = found
     return described

@@ -212,3 +212,11 @@ def test_a_header_is_saved_but_not_called_and_nothing_is_left_behind(tmp_path, m
     del model
     gc.collect()
     assert not list(tmp_path.iterdir())
+
+
+def test_an_integer_model_takes_the_same_bytes_as_jax():
+    pixels = list(np.random.default_rng(0).integers(0, 256, (8, 4, 16), np.uint8))
+    weights = np.linspace(-1, 1, 128, dtype=np.float32).reshape(16, 8)
+    options = {"samples": pixels, "quantize": "int8", "quantize_io": "integer", "backend": "direct"}
+    model = jax2tflite.convert(lambda x: (x / 255 - 0.5) @ weights, pixels[0], **options)
+    np.testing.assert_allclose(model(pixels[1]), (pixels[1] / 255 - 0.5) @ weights, atol=0.05)

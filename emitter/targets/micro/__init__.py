@@ -18,7 +18,7 @@ from jax2tflite.emitter.passes.tune.delegation import broadcast_by_ones
 from jax2tflite.emitter.runtimes import RunFailed, Runtime, RuntimeMissing
 from jax2tflite.emitter.targets import Target, require_fixed_sizes
 from jax2tflite.emitter.targets.micro import npu_forms
-from jax2tflite.emitter.targets.micro.rewrites import COMPOUND, MOST_PARTS, ON_INTEGERS, SIMPLE
+from jax2tflite.emitter.targets.micro.rewrites import COMPOUND, MOST_PARTS, ON_INTEGERS, SIMPLE, reduction_of_many_parts
 from jax2tflite.emitter.targets.micro.runtime import MicroInterpreter
 from jax2tflite.emitter.tflite import (
     Misfits,
@@ -30,6 +30,7 @@ from jax2tflite.emitter.tflite import (
     shape_of,
     type_of,
 )
+from jax2tflite.emitter.tflite.patches.operand_order import deepest_operand_last
 from jax2tflite.emitter.tflite.patches.unsigned_bytes import dequantize_bytes
 from jax2tflite.emitter.tflite.variables import assigned_values
 from jax2tflite.schemas import InvalidOption, Microcontroller, Report
@@ -132,6 +133,7 @@ TARGET = Target(
         )
     ],
     fitting=[
+        Pass("reduce in groups", OPTIMIZED, Rules(reduction_of_many_parts), lambda x: x.is_calibrated),
         Pass("broadcast by multiplying", OPTIMIZED, Rules(broadcast_by_ones, once=True), lambda x: x.is_calibrated),
         Pass("decompose sorts and scatters", OPTIMIZED, COMPOUND),
         Pass("limit ranks", OPTIMIZED, partial(ranks.limit_all_ranks, most=MOST_AXES)),
@@ -141,7 +143,7 @@ TARGET = Target(
     kernels=TYPES,
     misfits=_misfits,
     remedy="Write that line another way, or move it out of the model.",
-    patches=[dequantize_bytes],
+    patches=[dequantize_bytes, deepest_operand_last],
     check_request=_check_request,
     mixes_types=False,
     has_old_runtime=False,

@@ -5,11 +5,10 @@ The limits are those of `vela --supported-ops-report`. A U65 has the same, and a
 
 import numpy as np
 
-from jax2tflite.emitter.ir import F32, Value, b, constant, dims, fusion, ops, rule
+from jax2tflite.emitter.ir import F32, Value, b, constant, dims, ops, rule
 from jax2tflite.emitter.passes.fuse.resizing import resize_matrix
 from jax2tflite.emitter.passes.tune.delegation import joined_with_fill
 from jax2tflite.emitter.passes.tune.subpixel import by_phases
-from jax2tflite.emitter.targets.micro.rewrites import MOST_PARTS
 
 _MOST_STRIDE, _MOST_AVERAGED, _MOST_SLICES = 3, 4095, 256
 
@@ -42,18 +41,6 @@ def long_stride(node: ops.Convolution | ops.Pool) -> Value | None:
 def transposed_conv(node: ops.TransposedConv) -> Value | None:
     is_supported = node.strides in ((1, 1), (2, 2))
     return None if is_supported or not node.weights.is_constant else by_phases(node)
-
-
-@fusion
-def reduction_of_many_parts(node: ops.Mean | ops.Sum | ops.Max) -> Value | None:
-    """Such as that of an unrolled loop's outputs. Reducing them a group at a time frees each group's memory."""
-    match node.x:
-        case ops.Concatenate(parts, axis) if len(parts) > MOST_PARTS and axis in node.axes:
-            size = max(n for n in range(1, MOST_PARTS + 1) if len(parts) % n == 0)
-            if size > 1 and len({x.shape for x in parts}) == 1:
-                groups = [b.concatenate(parts[i : i + size], axis) for i in range(0, len(parts), size)]
-                return node.replace(x=b.concatenate([node.replace(x=x) for x in groups], axis))
-    return None
 
 
 @rule

@@ -3,7 +3,7 @@
 import numpy as np
 
 from jax2tflite.emitter import targets
-from jax2tflite.emitter.ir import BOOL, F32, I32, Rules, Value, b, dims, ops, ranges, rule
+from jax2tflite.emitter.ir import BOOL, F32, I32, Rules, Value, b, dims, fusion, ops, ranges, rule
 from jax2tflite.emitter.lowering.reduction import pairwise
 from jax2tflite.emitter.passes.driver import is_fast
 from jax2tflite.emitter.passes.legalize import decompositions
@@ -106,6 +106,21 @@ def _negated_integer(node: ops.Neg) -> Value | None:
 
 
 ON_INTEGERS = Rules(_reduction, _moved_as_floats, _updated_booleans, _floor_division, _negated_integer, once=True)
+
+
+@fusion
+def reduction_of_many_parts(node: ops.Mean | ops.Sum | ops.Max) -> Value | None:
+    """Such as that of an unrolled loop's outputs. Reducing them a group at a time frees each group's memory.
+
+    The earliest group comes last, which is where Vela starts.
+    """
+    match node.x:
+        case ops.Concatenate(parts, axis) if len(parts) > MOST_PARTS and axis in node.axes:
+            size = max(n for n in range(1, MOST_PARTS + 1) if len(parts) % n == 0)
+            if size > 1 and len({x.shape for x in parts}) == 1:
+                groups = [b.concatenate(parts[i : i + size], axis) for i in range(0, len(parts), size)]
+                return node.replace(x=b.concatenate([node.replace(x=x) for x in reversed(groups)], axis))
+    return None
 
 
 @rule

@@ -10,6 +10,7 @@ from jax2tflite.emitter.tflite import ModelFile, Operator, shape_of
 from jax2tflite.emitter.tflite.patches.aliases import protect_aliases
 from jax2tflite.emitter.tflite.patches.dot_products import make_rows_odd
 from jax2tflite.emitter.tflite.patches.int16 import flatten_wide_rows, widen_by_cast
+from jax2tflite.emitter.tflite.patches.operand_order import deepest_operand_last
 from jax2tflite.emitter.tflite.patches.outputs import fit_to_buffers
 from jax2tflite.emitter.tflite.patches.products import restore_products
 from jax2tflite.emitter.tflite.patches.slices import size_slices_ahead
@@ -29,6 +30,7 @@ PATCHES: dict[Patch, Moment] = {
     dequantize_bytes: "finished",
     widen_by_cast: "finished",
     flatten_wide_rows: "finished",
+    deepest_operand_last: "finished",
 }
 
 

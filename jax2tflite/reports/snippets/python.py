@@ -112,9 +112,10 @@ def _inputs(signature: Signature) -> Iterator[str]:
 def _zeros(tensor: ModelTensor) -> str:
     if tensor.scale is None:
         return f'np.zeros({tensor.example_shape}, "{tensor.dtype}")'
-    limit = 2 ** (int(tensor.dtype.removeprefix("int")) - 1)
+    levels = 2 ** int(tensor.dtype.partition("int")[2])
+    least = 0 if tensor.dtype.startswith("u") else -levels // 2
     rounded = f"np.round(np.zeros({tensor.example_shape}) / {tensor.scale:.9g} {plus(tensor.zero_point or 0)})"
-    return f'{rounded}.clip({-limit}, {limit - 1}).astype("{tensor.dtype}")'
+    return f'{rounded}.clip({least}, {least + levels - 1}).astype("{tensor.dtype}")'
 
 
 def _outputs(signature: Signature) -> Iterator[str]:

@@ -69,7 +69,7 @@ def test_integer_inputs_go_straight_in(dtype, normalize, options):
     pixels = [(np.random.default_rng(seed).integers(0, 256, (1, 8, 8, 3)).astype(dtype),) for seed in range(8)]
     model, report = assert_whole_and_right(network(lambda x: nn.Conv(8, (3, 3))(normalize(x)), pixels), 33, **options)
     (taken,) = report.signatures[0].inputs
-    assert (taken.dtype, taken.scale, taken.zero_point) == (np.dtype(dtype).name, 1, 0) and "MUL" not in model.ops
+    assert (taken.dtype, taken.scale) == (np.dtype(dtype).name, None) and "MUL" not in model.ops
 
 
 def test_a_classifier_may_end_in_argmax():

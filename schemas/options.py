@@ -358,9 +358,13 @@ class Options(BaseModel):
         return self.numerics == "strict" or (by_default and not self.takes_finite_inputs)
 
     @property
+    def is_for_a_gpu(self) -> bool:
+        return TARGETS[self.target].needs_gpu
+
+    @property
     def runs_on_a_gpu(self) -> bool:
         """Whether the parity check runs the model on a GPU."""
-        return TARGETS[self.target].needs_gpu and self.parity != "off"
+        return self.is_for_a_gpu and self.parity != "off"
 
     @property
     def uses_samples(self) -> bool:

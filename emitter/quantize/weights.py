@@ -86,7 +86,7 @@ def to_dynamic(op: Operator, rounded: Rounded, scales_each_row: bool) -> None:
 
 
 def _scale_afterwards(op: Operator, scales: Array) -> None:
-    """Before runtime 2.17, and on the GPU, FULLY_CONNECTED on floats takes only one scale for all its weights.
+    """Before runtime 2.17, FULLY_CONNECTED on floats takes only one scale for all its weights.
 
     Before: act(x @ (integers * scales).T + bias)   After: act((x @ integers.T + bias / scales) * scales)
     """

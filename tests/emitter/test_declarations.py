@@ -39,7 +39,7 @@ def test_no_code_outside_their_package_compares_with_their_names(kind):
     ("given", "message"),
     [
         ({"target": "web", "quantize": "int8", "quantize_io": "integer"}, "no int8 tensors.*Pass quantize_io=float."),
-        ({"target": "gpu", "quantize": "auto"}, "Pass quantize=none, float16, int8_weights or int8."),
+        ({"target": "gpu", "quantize": "auto"}, "Pass quantize=none, float16, int8_weights, int4_weights or int8."),
         ({"target": "web", "cpu_fallback": True}, "no effect without target=gpu."),
         ({"format": "tfjs", "metadata": "{}"}, "no effect without format=tflite, onnx, c_header or litertlm."),
     ],

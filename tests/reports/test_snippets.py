@@ -17,7 +17,7 @@ from playwright.sync_api import expect
 
 from jax2tflite import emitter
 from jax2tflite.emitter.runtimes import OLD_RUNTIME
-from jax2tflite.emitter.targets.gpu.runtime import LAVAPIPE, _with_lavapipe
+from jax2tflite.emitter.targets.gpu.runtime import LAVAPIPE, with_lavapipe
 from jax2tflite.reports import snippets
 from jax2tflite.reports.html import report_html
 from jax2tflite.reports.text import evidence
@@ -186,7 +186,7 @@ def test_a_model_for_the_gpu_is_called_on_the_gpu(converted, artifact, tmp_path,
     needs((ROOT / ".tools/lavapipe/ready").exists(), "lavapipe: make lavapipe")
     monkeypatch.setenv(LAVAPIPE, str(ROOT / ".tools/lavapipe"))
     code = converted(("artifact", ("m.jaxexport", artifact)), target="gpu", **dims).signatures[0].code
-    numbers, log = run_by(sys.executable, code["python"], tmp_path, **_with_lavapipe())
+    numbers, log = run_by(sys.executable, code["python"], tmp_path, **with_lavapipe())
     np.testing.assert_allclose(np.reshape(numbers, (-1, 10))[-1], BIAS, rtol=1e-6)
     assert "Selected adapter" in log
     assert ("Accelerator.GPU, Accelerator.CPU" if dims else "(Accelerator.GPU)") in code["kotlin"]

@@ -3,16 +3,18 @@
 `contract` finds the function's parts, `entries` derives the runtime's signatures, and `storage` lays out their cache.
 `bundle` packs the model with its tokenizer and its translated chat `template`. The quantizer is calibrated on `text`,
 and `check` compares the model with the `reference` on that text, and then holds a `conversation`.
+`gpu` has what the runtime's GPU back end needs.
 """
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
-from jax2tflite.emitter import compiler, quantize
+from jax2tflite.emitter import compiler, quantize, targets
 from jax2tflite.emitter.formats import Format
-from jax2tflite.emitter.formats.litertlm import bundle, contract, entries as derived, storage
+from jax2tflite.emitter.formats.litertlm import bundle, contract, entries as derived, gpu, storage
 from jax2tflite.emitter.formats.litertlm.check import Examiner, with_a_budget
 from jax2tflite.emitter.formats.litertlm.template import Template
 from jax2tflite.emitter.formats.litertlm.text import Text
@@ -23,7 +25,7 @@ from jax2tflite.emitter.parity import divergence
 from jax2tflite.emitter.provenance import Provenance
 from jax2tflite.emitter.quantize.editing import drop_unused_buffers
 from jax2tflite.files.tokenizer import Tokenizer
-from jax2tflite.schemas import InvalidTokenizer, Language, Report
+from jax2tflite.schemas import InvalidTokenizer, Language, Options, Report
 
 _USUAL_TOKENS = 2048
 
@@ -31,15 +33,24 @@ _USUAL_TOKENS = 2048
 class Chat(TfLite):
     verify = Format.verify
 
+    @cached_property
+    def target(self) -> targets.Target:
+        target = targets.named(self.options.target)
+        return gpu.adapted(target) if self.options.is_for_a_gpu else target
+
     def prepare(self, entries: list[Entry], samples: Sequence[Path], tokenizer: Mapping[str, Path]) -> list[Program]:
-        options = self.options = self.options.model_copy(update={"target": "litert"})  # LiteRT-LM has a current LiteRT
+        if not self.options.is_for_a_gpu:  # LiteRT-LM has a current LiteRT
+            self.options = self.options.model_copy(update={"target": "litert"})
+        options = self.options
         if any(entry.obstacles for entry in entries):
             compiler.legalize_all(entries, options)  # refuses, and lists the obstacles of both stages
         for entry in entries:
             divergence.check(entry, [], self.limits.run_seconds)
         self.tokenizer, self.steps = Tokenizer(tokenizer), contract.steps_of(entries, self.limits)
+        if options.is_for_a_gpu:
+            gpu.check_request(self.steps, options)
         self.template = Template.of(self.tokenizer)
-        self.facts = _facts(self.steps, self.tokenizer)
+        self.facts = _facts(self.steps, self.tokenizer, options)
         self.text = Text(samples, self.tokenizer, self.facts.most_tokens)
         self.entries = derived.served(self.steps, options, self.limits)
         self.adapt([entry.program for entry in self.entries])
@@ -59,8 +70,9 @@ class Chat(TfLite):
         report.notes += _advice(self.entries, copied, self.facts, self.tokenizer) + self.template.notes
         self.build(self.entries + self.extra, safe, report, source)
         path, self.packed = self.save(report, self.scratch / "model.tflite"), self.scratch / "model.litertlm"
-        del self.model  # frees the weights before the check
-        bundle.write(path, self.template, self.facts.most_tokens, self.packed)
+        if not self.options.runs_on_a_gpu:  # that check looks up the source lines of ops
+            del self.model  # frees the weights before the check
+        bundle.write(path, self.template, self.facts, self.packed)
         report.model = self.stored.facts.model_copy(update={"size": self.packed.stat().st_size})
         return self.packed  # LiteRT-LM loads only a file with this suffix
 
@@ -78,9 +90,13 @@ class Chat(TfLite):
             self.steps, self.entries, self.template, self.text, options, self.limits, report, self.facts
         )
         examiner.check(self.stored.path, self.packed)
+        if report.gpu and any(check.failed and not check.decisive for check in report.checks):
+            tokens, seconds = self.text.passages[0].tokens, self.limits.run_seconds
+            report.gpu.float16_overflows = gpu.overflows(self.model, self.stored, self.entries, tokens, seconds)
+            report.notes += [f"In float16, {each}" for each in report.gpu.float16_overflows[:1]]
 
 
-def _facts(steps: contract.Steps, tokenizer: Tokenizer) -> Language:
+def _facts(steps: contract.Steps, tokenizer: Tokenizer, options: Options) -> Language:
     decode, grows = steps.decode, dims.is_symbolic(steps.context)
     assert decode.logits
     if (vocabulary := decode.logits.shape[-1]) < tokenizer.size:
@@ -93,7 +109,8 @@ def _facts(steps: contract.Steps, tokenizer: Tokenizer) -> Language:
     )
     while grows and decode.entry.constraints.violated({str(steps.context): most}):
         most -= 1 + most // 64
-    return Language(most_tokens=most, grows=grows, stop_tokens=tokenizer.stops)
+    backends = ["cpu", "gpu"] if options.is_for_a_gpu else ["cpu"]
+    return Language(most_tokens=most, grows=grows, stop_tokens=tokenizer.stops, backends=backends)
 
 
 def _calibration_inputs(entry: Entry, text: Text) -> list[dict[str, Array]]:
@@ -109,7 +126,7 @@ def _advice(entries: Sequence[Entry], copied: Sequence[str], facts: Language, to
             f"Each call of {', '.join(copied)} copies the cache. It is written in place if the function "
             "updates it once with `lax.dynamic_update_slice`, and reads only the result."
         )
-    if not facts.grows:
+    if not facts.grows and facts.backends == ["cpu"]:
         notes.append("Attention reads all of a fixed cache. On the CPU, one of symbolic length is faster.")
     if all(entry.inputs[0].shape == (1, 1) for entry in entries):
         notes.append("A prompt is read a token at a time. Export the function for a symbolic number of tokens.")

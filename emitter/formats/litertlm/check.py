@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import gc
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -22,14 +22,26 @@ from jax2tflite.emitter.parity.comparison import Closeness
 from jax2tflite.emitter.parity.fidelity import EXACT, Fidelity, divergence, log_softmax, shortfall
 from jax2tflite.emitter.parity.reference import NotRunnable
 from jax2tflite.emitter.runtimes import RunFailed, RuntimeMissing, Worker
-from jax2tflite.schemas import Check, Comparison, Culprit, Language, Limits, Options, Report
+from jax2tflite.emitter.targets.gpu import runtime as accelerator
+from jax2tflite.schemas import Check, Comparison, Culprit, Gpu, Language, Limits, Options, Report
 
 DEFAULT_KL = {"float16": 0.01, "int8_weights": 0.05, "int4_weights": 0.3, "auto": 0.05}
 _SIGNATURES, _ENGINE = "compiled_model", "litert_lm"
+_GPU_FLOAT32, _GPU_FLOAT16 = "litert_lm_gpu_float32", "litert_lm_gpu_float16"
+_ROUNDING, _FLOAT16_ROUNDING = 1e-3, 0.05
+"""The mean error of a log-probability that is put down to a runtime's own rounding."""
 _WORKER = Path(__file__).with_name("worker.py")
 _QUESTION, _OPENING, _ANSWER_TOKENS = "Why is the sky blue?", "The sky is blue because", 20
 
 Call = tuple[str, int, list[int]]
+
+
+class _NoDriver(Exception):
+    """The machine has no GPU driver."""
+
+
+class _Untried(Exception):
+    """The driver failed or was too slow, which says nothing about the model."""
 
 
 @dataclasses.dataclass
@@ -52,11 +64,18 @@ class Examiner:
             got = self._through_signatures(model, want)
             if got is not None:
                 self._in_the_engine(bundle, want, got)
+                if self.options.is_for_a_gpu and not any(check.failed for check in self.report.checks):
+                    self._on_the_gpu(bundle, want, got)
+        except _NoDriver:
+            self.report.notes.append(accelerator.NO_DRIVER)
+        except _Untried as reason:
+            self.report.verdict, self.report.summary = "unverified", f"It passes the checks on the CPU. {reason}"
+            return
         except (NotRunnable, RuntimeMissing) as reason:
             remedy = reason.remedy if isinstance(reason, RuntimeMissing) else "Export the function for the CPU"
             self.report.verdict, self.report.summary = "unverified", messages.could_not_run(reason, remedy)
             return
-        if failed := next((check for check in self.report.checks if check.failed), None):
+        if failed := next((check for check in self.report.checks if check.failed and check.decisive), None):
             remedy = f" {self.report.culprit.remedy}" if self.report.culprit else ""
             self.report.verdict = "fail"
             self.report.summary = f"In {self.report.runtimes[failed.runtime]}, {failed.detail}.{remedy}"
@@ -67,6 +86,8 @@ class Examiner:
             f"same first choice in {facts.top1:.1%}. The perplexity is {facts.perplexity[_ENGINE]:g} in LiteRT-LM, and "
             f"{facts.perplexity['jax']:g} in JAX."
         )
+        if self.report.gpu:
+            self.report.summary += " It passes on the GPU too." if self.report.gpu.adapter else " No GPU ran it."
 
     def _in_jax(self) -> Array:
         """The logits that predict each passage's rest."""
@@ -100,40 +121,103 @@ class Examiner:
         return None
 
     def _in_the_engine(self, bundle: Path, want: Array, got: Array) -> None:
-        """LiteRT-LM reports only each token's log-probability. Its error may be a little above the signatures'."""
         with self._trying(_ENGINE, "litert_lm", "LiteRT-LM {}") as (worker, check):
-            wanted = self._scores(want)
-            allowed = 2 * np.abs(self._scores(got) - wanted).mean() + 1e-3
-            # When it scores, release 0.18 writes an opening's last token over the one before. So that is sent twice.
-            for repeats in (1, 0):
-                parts = [(x.opening + x.opening[-1:] * repeats, x.rest) for x in self.text.passages]
-                answers = [worker.exchange([], model=str(bundle), opening=x, rest=rest)[1] for x, rest in parts]
-                if len(scores := np.concatenate([x["scores"] for x in answers])) != len(wanted):
-                    raise RunFailed("error", f"makes {len(scores)} tokens of a text that has {len(wanted)}")
-                if (error := np.abs(scores - wanted).mean()) <= allowed:
-                    break
-            self.facts.perplexity[_ENGINE] = _perplexity(scores)
-            if not error <= allowed:
-                check.status = "fail"
-                check.detail = f"a token's log-probability is {error:.3g} from JAX's, where {allowed:.3g} is allowed"
-            elif detail := conversation.fault(worker, bundle, self.template, self.facts.most_tokens):
+            model = {"model": str(bundle)}
+            detail = self._score(_ENGINE, worker, model, self.text.passages, want, got, _ROUNDING)
+            if detail := detail or conversation.fault(worker, bundle, self.template, self.facts.most_tokens):
                 check.status, check.detail = "fail", detail
-            elif question := self.facts.question:
-                request = {
-                    "history": [],
-                    "questions": [question],
-                    "most": _ANSWER_TOKENS,
-                    "room": self.facts.most_tokens,
-                }
-                _, answer = worker.exchange([], model=str(bundle), context=conversation.CONTEXT, **request)
-                self.facts.answers[_ENGINE] = answer["turns"][0].get("answer", "")
+            elif self.facts.question:
+                self.facts.answers[_ENGINE] = self._answer(worker, model)
+
+    def _on_the_gpu(self, bundle: Path, want: Array, got: Array) -> None:
+        """Float16 does not change the verdict, since the bundle asks for float32."""
+        passages = self.text.passages[: accelerator.most_samples(bundle)]
+        assert self.report.model
+        self.report.gpu = gpu = Gpu(ops=sum(self.report.model.ops.values()))
+        environment, description = accelerator.with_lavapipe(), "LiteRT-LM {} on the GPU in float"
+        with self._trying(_GPU_FLOAT32, "litert_lm", description + "32", environment) as (worker, check):
+            model = {"model": str(bundle), "mode": "gpu"}
+            self._load_on_the_gpu(worker, model, gpu)
+            detail = self._score(_GPU_FLOAT32, worker, model, passages, want, got, _ROUNDING)
+            if not detail and self.facts.question:  # only generation runs the GPU's sampler
+                answer, on_cpu = self._answer(worker, model), self.facts.answers[_ENGINE]
+                if answer != on_cpu and self.options.quantize == "none":  # the CPU rounds a quantized layer's input
+                    detail = f"the answer is {answer!r}, and on the CPU it is {on_cpu!r}"
+            if detail:
+                check.status, check.detail = "fail", detail
+        if check.status == "inconclusive":
+            raise _Untried(f"On the GPU, {check.detail}. Check it on a machine with a GPU.")
+        if check.failed:
+            return
+        with self._trying(_GPU_FLOAT16, "litert_lm", description + "16", environment) as (worker, check):
+            model, check.decisive = {"model": str(bundle), "mode": "gpu float16"}, False
+            if detail := self._score(_GPU_FLOAT16, worker, model, passages, want, got, _FLOAT16_ROUNDING):
+                check.status, check.detail = "fail", detail
+        outcome = f"In float16, {check.detail}." if check.failed else "It also passes in float16, if an app sets that."
+        self.report.notes.append(f"The bundle asks the GPU for float32. {outcome}")
+
+    def _load_on_the_gpu(self, worker: Worker, model: Mapping[str, str], gpu: Gpu) -> None:
+        """LiteRT-LM loads a model only if the accelerator takes all of its ops."""
+        try:
+            worker.request(**model)
+        except RunFailed as failure:
+            gpu.adapter = accelerator.adapter_of(worker)
+            if not gpu.adapter:
+                breakdown = accelerator.breakdown_of(worker, failure)
+                raise (_Untried(accelerator.why_none_ran(breakdown)) if breakdown else _NoDriver()) from None
+            if failure.status == "hang" and worker.why_slow:
+                raise RunFailed("inconclusive", f"{failure}, {worker.why_slow}") from None
+            raise
+        gpu.adapter, gpu.delegated_ops = accelerator.adapter_of(worker) or accelerator.UNNAMED, gpu.ops
+
+    def _score(
+        self,
+        name: str,
+        worker: Worker,
+        model: Mapping[str, str],
+        passages: Sequence[Passage],
+        want: Array,
+        got: Array,
+        rounding: float,
+    ) -> str:
+        """What is wrong on the text's first `passages`, or an empty string.
+
+        LiteRT-LM reports only each token's log-probability. Its error may be a little above the signatures'.
+        """
+        wanted = self._scores(want)
+        allowed = 2 * np.abs(self._scores(got) - wanted).mean() + rounding
+        wanted = wanted[: sum(len(x.tokens) - x.given for x in passages)]
+        tried = []
+        # When it scores, release 0.18 writes an opening's last token over the one before. So that is sent twice.
+        for repeats in (1, 0):
+            parts = [(x.opening + x.opening[-1:] * repeats, x.rest) for x in passages]
+            answers = [worker.exchange([], **model, opening=x, rest=rest)[1] for x, rest in parts]
+            if len(scores := np.concatenate([x["scores"] for x in answers])) != len(wanted):
+                raise RunFailed("error", f"makes {len(scores)} tokens of a text that has {len(wanted)}")
+            tried.append((error := np.abs(scores - wanted).mean(), scores))
+            if error <= allowed:
+                break
+        error, scores = min(tried, key=lambda each: np.nan_to_num(each[0], nan=np.inf))
+        if len(passages) == len(self.text.passages):
+            self.facts.perplexity[name] = _perplexity(scores)
+        if error <= allowed:
+            return ""
+        return f"a token's log-probability is {error:.3g} from JAX's, where {allowed:.3g} is allowed"
+
+    def _answer(self, worker: Worker, model: Mapping[str, str]) -> str:
+        request = {"questions": [self.facts.question], "most": _ANSWER_TOKENS, "room": self.facts.most_tokens}
+        _, answer = worker.exchange([], **model, context=conversation.CONTEXT, history=[], **request)
+        return str(answer["turns"][0].get("answer", ""))
 
     @contextlib.contextmanager
-    def _trying(self, name: str, package: str, description: str) -> Iterator[tuple[Worker, Check]]:
+    def _trying(
+        self, name: str, package: str, description: str, environment: Mapping[str, str] = {}
+    ) -> Iterator[tuple[Worker, Check]]:
         check = Check(
             signature=DECODE, sample="text", origin=self.text.origin, runtime=name, status="pass", decisive=True
         )
-        with contextlib.closing(Worker.running(_WORKER, package, self.limits.run_seconds)) as worker:
+        worker = Worker.running(_WORKER, package, self.limits.run_seconds, environment=environment)
+        with contextlib.closing(worker):
             try:
                 yield worker, check
             except RunFailed as reason:

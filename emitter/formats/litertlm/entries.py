@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 
 from jax2tflite.emitter import compiler
-from jax2tflite.emitter.formats.litertlm import storage
+from jax2tflite.emitter.formats.litertlm import gpu, storage
 from jax2tflite.emitter.formats.litertlm.contract import Step, Steps
 from jax2tflite.emitter.frontend.artifact import Leaf
 from jax2tflite.emitter.frontend.artifact.names import LeafPath
@@ -23,13 +23,18 @@ _PREFILL_LENGTHS = (128, 16, 1)
 
 def served(steps: Steps, options: Options, limits: Limits) -> list[Entry]:
     """`decode`, and then each prefill. Their programs are legalized."""
-    decode = compiler.legalize(_adapted(steps.decode, steps.context, with_logits=True), options)
+    decode = compiler.legalize(_adapted(steps.decode, steps.context, options, with_logits=True), options)
     layouts = storage.layouts_for(decode, _cache_names(steps.decode), steps.context)
-    entries = [_entry(DECODE, steps.decode, storage.stored(decode, layouts))]
+
+    def signature(name: str, step: Step, program: Program) -> Entry:
+        program = storage.stored(program, layouts)
+        return _entry(name, step, gpu.with_copied_cache(program) if options.is_for_a_gpu else program)
+
+    entries = [signature(DECODE, steps.decode, decode)]
     for name, step in _prefills(steps, limits).items():
         context = steps.context if step.free_context is None else step.free_context
-        program = compiler.legalize(_adapted(step, context, with_logits=False), options)
-        entries.append(_entry(name, step, storage.stored(program, layouts)))
+        program = compiler.legalize(_adapted(step, context, options, with_logits=False), options)
+        entries.append(signature(name, step, program))
     return entries
 
 
@@ -37,7 +42,7 @@ def calibrating(steps: Steps, length: int, options: Options, limits: Limits) -> 
     """From some tokens, on an empty cache, to their logits. It shares the weights, and shows each layer many rows."""
     step = max(steps.prefills, key=lambda x: (bool(x.logits), dims.estimate(x.length)))
     step = step.pinned({step.length: length, step.free_context: length}, limits)
-    program = _adapted(step, length if dims.is_symbolic(steps.context) else steps.context, bool(step.logits))
+    program = _adapted(step, length if dims.is_symbolic(steps.context) else steps.context, options, bool(step.logits))
     inputs = {name: program.inputs[name] for name in ("tokens", "input_pos")}
     given = {x: b.full(x.shape, 0, x.dtype) for name, x in program.inputs.items() if name not in inputs}
     program = dataclasses.replace(program, outputs=dict([list(program.outputs.items())[-1]]))
@@ -59,14 +64,13 @@ def _cache_names(step: Step) -> list[str]:
     return [f"cache_{i}" for i in range(len(step.caches))]
 
 
-def _adapted(step: Step, context: Dim, with_logits: bool) -> Program:
+def _adapted(step: Step, context: Dim, options: Options, with_logits: bool) -> Program:
     """With the runtime's inputs. It pads the positions with zeros, so they are counted on from the first."""
     program, length = step.entry.program, step.length
-    inputs: dict[str, Value] = {
-        "tokens": Input((1, length), I32),
-        "input_pos": Input((length,), I32),
-        "mask": Input((1, 1, length, context), BOOL),
-    }
+    inputs: dict[str, Value] = {"tokens": Input((1, length), I32), "input_pos": Input((length,), I32)}
+    # The mask only tells the runtime the cache's length. The GPU's sampler fails on an input that no op reads.
+    if not options.is_for_a_gpu:
+        inputs["mask"] = Input((1, 1, length, context), BOOL)
     first = b.slice_axis(inputs["input_pos"], 0, 0, 1)
     positions = first + b.iota(length)
     given = [(step.tokens, inputs["tokens"])]

@@ -11,8 +11,6 @@ from typing import Any
 
 import numpy as np
 
-_CACHE = "kv_cache_"
-
 
 class _Signatures:
     def __init__(self, path: str) -> None:
@@ -33,15 +31,15 @@ class _Signatures:
                 "input_pos": positions,
                 "mask": (np.arange(rows) <= positions[:, None])[None, None],
             }
-            for name, details in model.get_input_tensor_details(key).items():
+            for name, details in (inputs := model.get_input_tensor_details(key)).items():
                 old = list(details["shape"])
                 shape = list(arrays[name].shape) if name in arrays else [*old[:2], rows, old[3]]
                 if request["resize"]:
                     model.resize_input_tensor_by_name(key, name, shape)
-                if name.startswith(_CACHE) and name not in cache:
+                if name not in arrays and name not in cache:
                     cache[name] = model.create_input_buffer_by_name(key, name)
                     cache[name].write(np.zeros(shape, details["dtype"]))
-            given = {name: model.create_input_buffer_by_name(key, name) for name in arrays}
+            given = {name: model.create_input_buffer_by_name(key, name) for name in arrays if name in inputs}
             for name, buffer in given.items():
                 buffer.write(arrays[name])
             taken = {"logits": model.create_output_buffer_by_name(key, "logits")} if key == "decode" else {}
@@ -51,10 +49,15 @@ class _Signatures:
 
 
 class _Engine:
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, mode: str) -> None:
+        """`mode` is the back end, and may ask for float16 in place of the precision that the bundle prefers."""
         self.api = api = importlib.import_module("litert_lm")
         self.engine = api.Engine(
-            path, backend=api.Backend.CPU(thread_count=1), cache_dir=":nocache", enable_benchmark=True
+            path,
+            backend=api.Backend.GPU() if "gpu" in mode else api.Backend.CPU(thread_count=1),
+            activation_data_type=api.ActivationDataType.FLOAT16 if "float16" in mode else None,
+            cache_dir=":nocache",
+            enable_benchmark=True,
         )
 
     def run(self, _: list[Any], request: dict[str, Any]) -> tuple[list[Any], Any]:
@@ -85,4 +88,5 @@ def start(package: str) -> str:
 
 
 def load(package: str, request: dict[str, Any]) -> Any:
-    return (_Engine if package == "litert_lm" else _Signatures)(request["model"])
+    path = request["model"]
+    return _Engine(path, request.get("mode", "cpu")) if package == "litert_lm" else _Signatures(path)

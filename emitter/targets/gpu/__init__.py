@@ -1,6 +1,7 @@
 """LiteRT's GPU accelerator, ML Drift."""
 
 from functools import partial
+from itertools import chain
 
 from jax2tflite.emitter.ir import Rules
 from jax2tflite.emitter.passes import OPTIMIZED, SELECTED, Pass
@@ -29,11 +30,13 @@ TARGET = Target(
     ],
     kernels=limits.TYPES,
     misfits=limits.misfits,
-    faults=limits.faults,
+    faults=lambda model: chain(limits.faults(model), limits.int4_faults(model)),
     remedy="Write that line another way, or pass cpu_fallback=true to run it on the CPU.",
     reads_any_rank=False,
     transposes_operands=False,
     widens_weights=False,
+    scales_each_row=True,
+    has_old_runtime=False,
     patches=[make_rows_odd, size_slices_ahead],
     runtimes=check.runtimes,
     after_verdict=check.measure_float16,

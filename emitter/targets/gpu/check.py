@@ -2,11 +2,12 @@
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.ir import Array
 from jax2tflite.emitter.parity.cases import Case, Cases
 from jax2tflite.emitter.parity.fidelity import Fidelity, shortfall
@@ -15,17 +16,13 @@ from jax2tflite.emitter.parity.tracing import batches, tensors_of
 from jax2tflite.emitter.parity.trial import new_check
 from jax2tflite.emitter.runtimes import Interpreter, RunFailed, Runtime, bind
 from jax2tflite.emitter.targets.gpu import limits
-from jax2tflite.emitter.targets.gpu.runtime import LAVAPIPE, Accelerator
+from jax2tflite.emitter.targets.gpu.runtime import Accelerator, why_none_ran
 from jax2tflite.emitter.tflite import ModelFile, operators, size_of, type_of
 from jax2tflite.schemas import Check, Gpu, Obstacle, Report
 
 LARGEST_HALF = 65504
 _LEAST_SNR = 30.0
 _MOST_OVERFLOWS = 5
-_NO_GPU = (
-    "No GPU ran the model, since LiteRT found no driver. Install your GPU's Vulkan driver, or Mesa's lavapipe, which "
-    f"needs no GPU: `make lavapipe` does so, and {LAVAPIPE} names its folder."
-)
 
 
 def runtimes(model: ModelFile, path: Path, parity: Session, report: Report) -> list[Runtime]:
@@ -34,7 +31,7 @@ def runtimes(model: ModelFile, path: Path, parity: Session, report: Report) -> l
     parity.callback(gpu.worker.close)
     left, count = gpu.load(), len(operators(model))
     report.gpu = Gpu(ops=count, adapter=gpu.adapter or None, delegated_ops=count - left if gpu.adapter else None)
-    why_not = f"No GPU ran the model, since its driver failed ({gpu.breakdown})." if gpu.breakdown else _NO_GPU
+    why_not = why_none_ran(gpu.breakdown)
     report.notes.append(f"The GPU accelerator took {count - left} of {count} ops." if gpu.adapter else why_not)
     return [gpu] if gpu.adapter else []
 
@@ -55,7 +52,7 @@ def measure_float16(report: Report, runtimes: Sequence[Runtime], cpu: Interprete
     if failure := next((each for each in tried if each[2].failed), None):
         cases, case, check = failure
         with contextlib.suppress(RunFailed):
-            report.gpu.float16_overflows = _overflows(gpu, cpu, cases, case)
+            report.gpu.float16_overflows = likeliest(overflows(gpu.model, cpu, cases.entry, case.sample.inputs))
         cause = "".join(f" {each}" for each in report.gpu.float16_overflows[:1]) or " No overflow was found."
         report.notes.append(
             f"In float16, the accelerator's default, {check.detail} on {check.sample}.{cause} "
@@ -76,14 +73,14 @@ def _checked(gpu: Accelerator, cases: Cases, case: Case, judge: Fidelity) -> Che
     return check
 
 
-def _overflows(gpu: Accelerator, cpu: Interpreter, cases: Cases, case: Case) -> list[Obstacle]:
+def overflows(model: ModelFile, cpu: Interpreter, entry: Entry, inputs: Mapping[str, Array]) -> list[Obstacle]:
     """The ops at which the numbers, as the CPU computes them, first leave float16's range."""
-    binding = bind(cpu.model, cases.entry)
-    main = [op for op in operators(gpu.model) if op.subgraph == binding.subgraph]
-    peaks = {index: _peak(case.sample.inputs[name]) for name, index in binding.inputs.items()}
+    binding = bind(cpu.model, entry)
+    main = [op for op in operators(model) if op.subgraph == binding.subgraph]
+    peaks = {index: _peak(inputs[name]) for name, index in binding.inputs.items()}
     floats = (op for op in main if type_of(op.outputs[0]) == "float32")
     for batch in batches({op.raw.outputs[0]: size_of(op.outputs[0]) for op in floats}):
-        peaks |= zip(batch, map(_peak, tensors_of(cpu, binding, case.sample.inputs, batch)))
+        peaks |= zip(batch, map(_peak, tensors_of(cpu, binding, inputs, batch)))
     found = []
     for op in main:
         if all(peaks.get(i, 0) <= LARGEST_HALF or i in binding.inputs.values() for i in op.raw.inputs):
@@ -91,9 +88,13 @@ def _overflows(gpu: Accelerator, cpu: Interpreter, cases: Cases, case: Case) -> 
             if (peak := peaks.get(op.raw.outputs[0], 0) * count) > LARGEST_HALF:
                 what = "Its sum" if count > 1 else "It"
                 reason = f"{what} reaches {peak:.3g}, and float16 ends at {LARGEST_HALF}."
-                # A mask's huge number is mostly harmless, so it is named last.
-                found.append((op.name.startswith("SELECT"), Obstacle(op=op.name, source=op.source, reason=reason)))
-    return [each for _, each in sorted(found, key=lambda pair: pair[0])][:_MOST_OVERFLOWS]
+                found.append(Obstacle(op=op.name, source=op.source, reason=reason))
+    return found
+
+
+def likeliest(found: Sequence[Obstacle]) -> list[Obstacle]:
+    """A few of the overflows. A mask's huge number is mostly harmless, so it is named last."""
+    return sorted(dict.fromkeys(found), key=lambda each: each.op.startswith("SELECT"))[:_MOST_OVERFLOWS]
 
 
 def _peak(x: Array) -> float:

@@ -60,7 +60,7 @@ TYPES: dict[str, frozenset[str]] = {
 }
 """The target's builtins, and the data types that each one takes."""
 
-_NEWEST_VERSIONS = {"STRIDED_SLICE": 2, "TRANSPOSE_CONV": 3, "SUB": 2, "DIV": 2, "DEQUANTIZE": 3, "FULLY_CONNECTED": 9}
+_NEWEST_VERSIONS = {"STRIDED_SLICE": 2, "TRANSPOSE_CONV": 3, "SUB": 2, "DIV": 2, "DEQUANTIZE": 3, "FULLY_CONNECTED": 14}
 _TAKE_CONSTANTS = (*_BINARY, *_SELECTS, "CONCATENATION", "PACK", "GATHER", "DYNAMIC_UPDATE_SLICE")
 
 
@@ -81,6 +81,11 @@ def faults(model: ModelFile) -> Misfits:
         elif not any(checker.misfits(op)) and (what := checker.fault(op)):
             pin = ", or pin symbolic dimensions with `dims`" if any(map(is_resizable, op.inputs)) else ""
             yield op, f"The GPU accelerator gets {what} wrong. Write that line another way{pin}."
+
+
+def int4_faults(model: ModelFile) -> Misfits:
+    reason = "LiteRT 2.3's GPU accelerator aborts on int4 weights. Pass quantize=int8_weights."
+    return ((op, reason) for op in operators(model) if any(type_of(x) == "int4" for x in op.inputs))
 
 
 class _Checker:

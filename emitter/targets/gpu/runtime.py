@@ -16,6 +16,13 @@ from jax2tflite.emitter.tflite import ModelFile
 LAVAPIPE = "JAX2TFLITE_LAVAPIPE"
 """The prefix in which lavapipe is installed, with Vulkan's loader."""
 
+UNNAMED = "this machine's GPU"
+"""Only the accelerator's WebGPU back end logs the adapter's name."""
+
+NO_DRIVER = (
+    "No GPU ran the model, since LiteRT found no driver. Install your GPU's Vulkan driver, or Mesa's lavapipe, which "
+    f"needs no GPU: `make lavapipe` does so, and {LAVAPIPE} names its folder."
+)
 _SMALL_MODEL, _SAMPLES_OF_A_SMALL_MODEL = 1 << 24, 4
 
 
@@ -31,9 +38,9 @@ class Accelerator(Compiled):
     @classmethod
     def of(cls, model: ModelFile, path: Path, seconds: float, with_cpu: bool) -> Self:
         """In float32. Close its worker afterwards."""
-        samples = _SAMPLES_OF_A_SMALL_MODEL if path.stat().st_size < _SMALL_MODEL else 1
         mode = "gpu float32 cpu" if with_cpu else "gpu float32"
-        return cls("gpu_float32", Worker.current(seconds, _with_lavapipe()), model, path, mode, most_samples=samples)
+        worker = Worker.current(seconds, with_lavapipe())
+        return cls("gpu_float32", worker, model, path, mode, most_samples=most_samples(path))
 
     def in_float16(self) -> Self:
         """The same accelerator in float16, its default precision."""
@@ -48,12 +55,11 @@ class Accelerator(Compiled):
         """Finds the adapter, if there is one. Returns how many ops it leaves to the CPU."""
         try:
             self.worker.request(model=str(self.path), mode=self.mode)
-            self.adapter = "this machine's GPU"  # only its WebGPU back end logs a name
+            self.adapter = UNNAMED
         except RunFailed as failure:  # if it got as far as an adapter, a run will say why
-            self.breakdown = "" if failure.status == "error" else f"{failure.status}: {self.worker.last_log_line()}"
-        self.adapter = next(iter(re.findall(r"Selected adapter: (.*), arch=", log := self.worker.log)), self.adapter)
-        self.worker.why_slow = "on a driver that computes on the CPU" if "llvmpipe" in self.adapter else ""
-        return sum(map(int, re.findall(r"(\d+) operations will run on the CPU", log)))
+            self.breakdown = breakdown_of(self.worker, failure)
+        self.adapter = adapter_of(self.worker) or self.adapter
+        return sum(map(int, re.findall(r"(\d+) operations will run on the CPU", self.worker.log)))
 
     def _exchange(self, arrays: list[Array], **request: Any) -> list[Array]:
         """A shader that does not compile is only logged, and leaves zeros."""
@@ -63,7 +69,28 @@ class Accelerator(Compiled):
         return results
 
 
-def _with_lavapipe() -> Mapping[str, str]:
+def most_samples(model: Path) -> int:
+    """A driver that computes on the CPU is slow on a large model."""
+    return _SAMPLES_OF_A_SMALL_MODEL if model.stat().st_size < _SMALL_MODEL else 1
+
+
+def adapter_of(worker: Worker) -> str | None:
+    """The GPU that the worker logged as it loaded a model. Marks the worker as slow if that is a software driver."""
+    found = re.search(r"Selected adapter: (.*), arch=", worker.log)
+    worker.why_slow = "on a driver that computes on the CPU" if found and "llvmpipe" in found[1] else ""
+    return found[1] if found else None
+
+
+def breakdown_of(worker: Worker, failure: RunFailed) -> str:
+    """How the driver crashed or hung while it loaded a model, or an empty string."""
+    return "" if failure.status == "error" else f"{failure.status}: {worker.last_log_line()}"
+
+
+def why_none_ran(breakdown: str) -> str:
+    return f"No GPU ran the model, since its driver failed ({breakdown})." if breakdown else NO_DRIVER
+
+
+def with_lavapipe() -> Mapping[str, str]:
     """The environment that adds lavapipe to the machine's own drivers, which the accelerator prefers."""
     if not (prefix := os.environ.get(LAVAPIPE)):
         return {}

@@ -25,7 +25,7 @@ TARGET = dataclasses.replace(
     title="LiteRT.js",
     check_request=_check_request,
     always_falls_back=True,
-    has_old_runtime=False,
+    scales_each_row=False,
     patches=(),
     obstacles_field="",
 )

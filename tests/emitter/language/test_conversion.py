@@ -53,7 +53,7 @@ def test_what_does_not_fit_says_what_to_change(tmp_path, function, specs, messag
         tiny.convert(tmp_path, exported(function, *specs))
 
 
-@pytest.mark.parametrize("given", [{"quantize": "int8"}, {"target": "gpu"}, {"gradient": True}])
+@pytest.mark.parametrize("given", [{"quantize": "int8"}, {"target": "micro"}, {"gradient": True}])
 def test_options_that_do_not_go_with_it(given):
     with pytest.raises(InvalidOption, match="format="):
         Options.parse({"format": "litertlm", **given})

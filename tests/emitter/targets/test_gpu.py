@@ -110,6 +110,15 @@ def test_a_quantized_model_runs_there(mode, lavapipe):
     assert gpu_checks(report) == {"gpu_float32": "pass", "gpu_float16": "pass"}
 
 
+def test_int8_weights_need_no_product_by_their_scales_and_int4_is_refused(lavapipe):
+    subject = Subject(lambda x: x @ (rand(64, 32) * np.linspace(0.1, 3, 32, dtype=np.float32)), (rand(3, 64),))
+    _, report = subject.convert(target="gpu", quantize="int8_weights", parity="report")
+    assert gpu_checks(report)["gpu_float32"] == "pass" and report.gpu.delegated_ops == report.gpu.ops
+    assert report.quantization.weight_bytes["int8"] and "MUL" not in report.model.ops
+    with pytest.raises(Unsupported, match="aborts on int4"):
+        Subject(lambda x: x @ rand(64, 64), (rand(32, 64),)).convert(target="gpu", quantize="int4_weights")
+
+
 def test_the_line_that_overflows_float16_is_named(lavapipe):
     def function(x):
         squares = (x * 300) ** 2

@@ -53,6 +53,8 @@ class Chat(TfLite):
         self.facts = _facts(self.steps, self.tokenizer, options)
         self.text = Text(samples, self.tokenizer, self.facts.most_tokens)
         self.entries = derived.served(self.steps, options, self.limits)
+        if options.is_for_a_gpu:  # each prefill has its own shaders, and only LiteRT-LM runs those
+            self.text.lengthen_first_opening(sum(entry.inputs[0].shape[1] for entry in self.entries))
         self.adapt([entry.program for entry in self.entries])
         self.extra = (
             [derived.calibrating(self.steps, self.text.window, options, self.limits)] if options.uses_samples else []

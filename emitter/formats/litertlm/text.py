@@ -41,6 +41,7 @@ class Text:
         checked = _spread(len(windows), _CHECKED)
         length = max(min(_CHECKED_TOKENS, most_tokens - 8), 2)
         self.passages = [self._passage(windows[i][:length], most_tokens) for i in checked]
+        self._first_window, self._most_tokens = windows[checked[0]], most_tokens
         self.is_held_out = len(windows) >= 3 * _CHECKED
         others = [x for i, x in enumerate(windows) if i not in checked or not self.is_held_out]
         self._windows = [others[i] for i in _spread(len(others), _MOST_WINDOWS)]
@@ -53,6 +54,17 @@ class Text:
             before = tokenizer.prompt("Go on.") if tokenizer.chats and not number % _IN_A_CHAT else tokenizer.begun([])
             rows.append(np.resize(before[: length // 2] + stream[at : at + length], length).tolist())
         return rows
+
+    def lengthen_first_opening(self, count: int) -> None:
+        """Puts text before the first passage, so that its opening has about `count` tokens, or as many as fit."""
+        encode, decode, passage = self._tokenizer.encode, self._tokenizer.decode, self.passages[0]
+        room = min(count - passage.given, self._most_tokens - len(passage.tokens) - _FEWEST_TOKENS)
+        lead = np.resize(np.roll(self._first_window, -_CHECKED_TOKENS), max(room, 0)).tolist()
+        while lead and len(encode(decode(lead))) > room:
+            lead.pop()
+        start, last = decode(lead) + passage.opening[0], passage.opening[1]
+        first = self._tokenizer.begun(encode(start) + encode(last))
+        self.passages[0] = Passage([start, last], passage.rest, first + passage.tokens[passage.given :], len(first))
 
     def _passage(self, window: list[int], most_tokens: int) -> Passage:
         """LiteRT-LM takes text, so the tokens are those of the parts, each by itself."""

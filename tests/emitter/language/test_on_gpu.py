@@ -5,7 +5,9 @@ import jax.numpy as jnp
 import litert_lm
 import numpy as np
 import pytest
+from tokenizers import Tokenizer
 
+from jax2tflite.emitter.runtimes import Worker
 from jax2tflite.emitter.targets.gpu.runtime import LAVAPIPE
 from jax2tflite.schemas import InvalidOption
 from tests.emitter.language import tiny
@@ -42,6 +44,19 @@ def test_a_transformer_runs_there(tmp_path, lavapipe, mode, backend):
     assert (report.verdict, on_gpu(report)) == ("pass", ["pass", "pass"]), report.summary
     assert report.gpu.adapter and report.language.backends == ["cpu", "gpu"]
     assert mode == "none" or report.quantization.weight_bytes[mode.removesuffix("_weights")]
+
+
+def test_a_long_prompt_reaches_the_longest_prefill(tmp_path, lavapipe, monkeypatch):
+    scored, exchange = [], Worker.exchange
+
+    def recorded(worker, arrays, **request):
+        scored.extend(request.get("opening", [])[:1] if request.get("mode") == "gpu" else [])
+        return exchange(worker, arrays, **request)
+
+    monkeypatch.setattr(Worker, "exchange", recorded)
+    report = convert(tmp_path, summing(), dims="c=256")
+    assert (report.verdict, on_gpu(report)[0]) == ("pass", "pass"), report.summary
+    assert len(Tokenizer.from_file(str(tmp_path / "tokenizer.json")).encode(scored[0])) > 128
 
 
 def test_float16_does_not_decide_and_its_overflow_is_named(tmp_path, lavapipe):

@@ -72,7 +72,7 @@ class Quantizer:
     def _prepared(self, model: ModelFile, programs: Sequence[Program]) -> tuple[Graph, state.Streams, Samples]:
         """Also returns the samples to calibrate on."""
         convert_fake_quantization(model)
-        if self._options.is_calibrated:
+        if self._options.is_calibrated and not self._options.is_for_a_gpu:  # a GPU dequantizes no uint8 or int16
             read_integer_inputs(model)
         streams = state.streams_of(graph := Graph(model, programs), self._entries, self._samples, self._options)
         return graph, streams, {name: holding_out.in_fixed_order(each) for name, each in streams.samples.items()}

@@ -167,6 +167,8 @@ class Planner:
         if not (largest := self.graph.largest(weights)) < (_LARGEST_HALF if precision == "float16" else _MASK):
             return Choice(Method.FLOAT, f"It holds {largest:g}, which is out of the smaller type's reach.")
         if precision == "float16":
+            if op.name == "GATHER" and self.options.is_for_a_gpu and not self._target.always_falls_back:
+                return Choice(Method.FLOAT, f"{self._target.title} does not look up rows of a float16 table.")
             return Choice(Method.HALF)
         if op.name == "GATHER":
             return Choice(Method.TABLE)

@@ -128,6 +128,8 @@ class _Checker:
             return "a computed scalar" if not constants and () in shapes else None
         if op.name in _SELECTS:
             return "choices to broadcast" if set(shapes[1:]) - {(), (1,), shape_of(op.outputs[0])} else None
+        if op.name == "GATHER" and op.inputs[0] in self.halves:
+            return "a float16 table"
         if op.name == "GATHER":
             return "indices other than a computed vector" if len(shapes[1]) != 1 or len(constants) == 2 else None
         if op.name in ("PAD", "PADV2"):

@@ -38,9 +38,9 @@ def summing(scores=lambda x: x):
     return tiny.exported(step, *tiny.inputs(t), tiny.spec((1, c, 4), np.float32))
 
 
-@pytest.mark.parametrize(("mode", "backend"), [("none", "tf"), ("int8_weights", "direct"), ("int4_weights", "direct")])
-def test_a_transformer_runs_there(tmp_path, lavapipe, mode, backend):
-    report = convert(tmp_path, tiny.usual(), quantize=mode, backend=backend)
+@pytest.mark.parametrize("mode", ["none", "float16", "int8_weights", "int4_weights"])
+def test_a_transformer_runs_there(tmp_path, lavapipe, mode):
+    report = convert(tmp_path, tiny.usual(), quantize=mode, backend="tf" if mode == "none" else "direct")
     assert (report.verdict, on_gpu(report)) == ("pass", ["pass", "pass"]), report.summary
     assert report.gpu.adapter and report.language.backends == ["cpu", "gpu"]
     assert mode == "none" or report.quantization.weight_bytes[mode.removesuffix("_weights")]

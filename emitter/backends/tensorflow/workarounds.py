@@ -113,6 +113,16 @@ def product_of_two_matrices(node: ops.MatmulTransposed) -> Value | None:
 
 
 @rule
+def activation_of_a_product(node: ops.Relu | ops.Relu6 | ops.Maximum | ops.Minimum) -> Value | None:
+    """The converter would fuse it into a FULLY_CONNECTED, and then drop it as it makes a BATCH_MATMUL of that."""
+    x = node.x
+    while isinstance(x, ops.Reshape):
+        x = x.x
+    is_clamp = all(y.is_constant for y in node.inputs[1:])
+    return node.replace(x=_unfusable(node.x)) if isinstance(x, ops.MatrixProduct) and is_clamp else None
+
+
+@rule
 def operands_of_many_axes(node: ops.Binary) -> Value | None:
     """The converter would move the op ahead of both reshapes, to a rank at which it takes only static shapes."""
     match node.inputs:
@@ -132,13 +142,13 @@ def _needs_layers(options: Options) -> bool:
 
 _EDGES = Rules(broadcast_before_the_edge, gather_behind_the_edge, division_by_a_root, negated_order, once=True)
 _FUSIONS = Rules(logarithm_of_a_sum, choice_of_equal_shapes, transposed_operand, gather_in_the_targets_type, once=True)
-_BATCHES = Rules(transposed_batch, once=True)
+_BATCHES = Rules(transposed_batch, activation_of_a_product, once=True)
 _RANKS = Rules(product_of_two_matrices, operands_of_many_axes, once=True)
 
 BEFORE_THE_TARGET = [Pass("block the converter's rewrites of casts and roots", OPTIMIZED, _EDGES, when=_is_used)]
 AFTER_THE_TARGET = [
     Pass("block fusions that the target lacks", OPTIMIZED, _FUSIONS, when=_is_used),
-    Pass("block transpose folding in broadcasting products", OPTIMIZED, _BATCHES, when=_is_used),
+    Pass("block faulty fusions into products", OPTIMIZED, _BATCHES, when=_is_used),
     Pass("block the converter's rank changes", OPTIMIZED, _RANKS, when=_is_used),
     Pass("flatten rows for the converter", OPTIMIZED, Rules(ranks.flat_rows, once=True), when=_needs_layers),
     Pass("block implicit broadcasts", OPTIMIZED, Rules(operand_with_added_axes, once=True), when=_is_used),

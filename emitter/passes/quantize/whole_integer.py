@@ -13,8 +13,11 @@ _LARGE = 1 << 26
 def is_worth_it(programs: Sequence[Program], options: Options) -> bool:
     """It is, except for a large int8 model with float inputs and outputs, on a target with a fast float unit.
 
-    XNNPACK has no int16 kernels, and its float norms and softmax are faster than the builtin integer ones.
+    XNNPACK has no int16 kernels, and its float norms and softmax are faster than the builtin integer ones. A GPU
+    computes in float anyway.
     """
+    if options.is_for_a_gpu:
+        return False
     if options.quantize != "int8" or options.quantize_io == "integer" or not TARGETS[options.target].has_fast_floats:
         return True
     return all(sum(map(_multiply_adds, program.values)) < _LARGE for program in programs)

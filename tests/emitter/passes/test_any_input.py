@@ -158,3 +158,12 @@ def test_sines_keep_relative_precision_near_zero_where_that_is_observable(backen
 
 def test_a_bounded_angle_needs_no_reduction():
     assert check(lambda x: jnp.sin(30 * jnp.tanh(x)), rand(5)).ops == ["TANH", "MUL", "SIN"]
+
+
+@pytest.mark.parametrize("activation", [jax.nn.relu, jax.nn.relu6, lambda x: jnp.clip(x, -1, 1)])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_an_activation_after_a_product_of_two_inputs(activation, transposed):
+    def function(x, y):
+        return activation((x.reshape(6, 8) @ (y.T if transposed else y)).reshape(1, 2, 3, 8))
+
+    check(function, rand(1, 2, 3, 8), rand(8, 8))

@@ -39,6 +39,7 @@ def test_a_mean_too_large_for_its_accumulator():
     assert next((x.op, "overflow" in x.reason) for x in report.quantization.float_ops) == ("MEAN", True)
 
 
+@pytest.mark.slow
 def test_a_mean_of_a_large_image_takes_two_steps():
     subject = Subject(lambda x: (x + 8).mean((1, 2)), (rand(1, 400, 400, 1) / 8,))
     model, report = subject.model(quantize="int16x8")

@@ -94,6 +94,7 @@ def test_int16_layers_of_symbolic_sizes(shapes):
     assert_whole_and_right(source, 33, quantize="int16x8")
 
 
+@pytest.mark.slow
 def test_an_embedding_needs_no_float():
     tokens = [(np.random.default_rng(seed).integers(0, 50, (1, 12), np.int32),) for seed in range(8)]
     assert_whole_and_right(network(lambda x: nn.Dense(8)(nn.LayerNorm()(nn.Embed(50, 32)(x))), tokens))

@@ -77,14 +77,17 @@ class Quantizer:
         streams = state.streams_of(graph := Graph(model, programs), self._entries, self._samples, self._options)
         return graph, streams, {name: holding_out.in_fixed_order(each) for name, each in streams.samples.items()}
 
-    def _temporary_model(self, programs: Sequence[Program]) -> tuple[ModelFile, list[Program]]:
+    def _emitted(self, entries: Sequence[Entry], programs: Sequence[Program]) -> tuple[ModelFile, list[Program]]:
         """From the direct back end, which is quick to emit. Also returns its fitted programs."""
         options = self._options.model_copy(update={"backend": "direct"})
+        fitted = compiler.fit(compiler.guard(programs, options), options)
+        return compiler.emit(entries, fitted, options), fitted
+
+    def _temporary_model(self, programs: Sequence[Program]) -> tuple[ModelFile, list[Program]]:
         # XNNPACK packs the weights anew for each signature, even for one that never runs.
         pairs = list(zip(self._entries, map(track_values, programs)))
         entries, programs = zip(*([pair for pair in pairs if self._samples.get(pair[0].name)] or pairs))
-        fitted = compiler.fit(compiler.guard(programs, options), options)
-        return compiler.emit(entries, fitted, options), fitted
+        return self._emitted(entries, programs)
 
     def _observe(self, programs: Sequence[Program], values: Sequence[Value]) -> dict[Value, Array]:
         if not any(self._samples.values()):
@@ -95,9 +98,7 @@ class Quantizer:
     def _calibrate(self, programs: Sequence[Program]) -> Statistics:
         options, tell = self._options, calibration.throttled(self._progress, "optimize")
         if options.skipped_layers or options.recipe:  # a bad name is refused before the slow work
-            direct = options.model_copy(update={"backend": "direct"})
-            fitted = compiler.fit(compiler.guard(programs, direct), direct)
-            names.overrides_of(Graph(compiler.emit(self._entries, fitted, direct)), options)
+            names.overrides_of(Graph(self._emitted(self._entries, programs)[0]), options)
         model, programs = self._temporary_model(programs)
         self._samples, self._held_out = holding_out.split(self._samples, model if options.quantize == "auto" else None)
         graph, streams, samples = self._prepared(model, programs)
@@ -147,9 +148,7 @@ class Quantizer:
                 samples,
                 streams,
             )
-            result, plan, _ = widths.narrowest(
-                scaler, rounder, overrides, samples, lambda text: tell(f"widths, {text}")
-            )
+            result, plan = widths.narrowest(scaler, rounder, overrides, samples, lambda text: tell(f"widths, {text}"))
         else:
             if options.quantize == "auto":
                 searcher = search.Search(planner, rounder, samples, self._held_out, self._entries, self._labels, tell)

@@ -35,13 +35,12 @@ _PRODUCTS_PER_ELEMENT = 64
 class Built(NamedTuple):
     model: ModelFile
     plan: Plan
-    scales: Scales
 
 
 def built(scaler: Scaler, rounder: Rounder, plan: Plan, scales: Scales) -> Built:
     planner, graph = scaler.planner, scaler.planner.graph
     rounder.least_scales = integers.least_scales(graph, plan, scales)
-    return Built(build(graph.model, plan, rounder, planner.options, scales, planner.port_types), plan, scales)
+    return Built(build(graph.model, plan, rounder, planner.options, scales, planner.port_types), plan)
 
 
 def narrowest(

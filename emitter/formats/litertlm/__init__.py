@@ -2,8 +2,8 @@
 
 `contract` finds the function's parts, `entries` derives the runtime's signatures, and `storage` lays out their cache.
 `bundle` packs the model with its tokenizer and its translated chat `template`. The quantizer is calibrated on `text`,
-and `check` compares the model with the `reference` on that text, and then holds a `conversation`.
-`gpu` has what the runtime's GPU back end needs.
+and `check` compares the model's `logits` with the `reference` on that text, and then runs the `engine`, which holds a
+`conversation`. `gpu` has what the runtime's GPU back end needs, and `gpu_check` runs the bundle there.
 """
 
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,9 @@ import numpy as np
 from jax2tflite.emitter import compiler, quantize, targets
 from jax2tflite.emitter.formats import Format
 from jax2tflite.emitter.formats.litertlm import bundle, contract, entries as derived, gpu, storage
-from jax2tflite.emitter.formats.litertlm.check import Examiner, with_a_budget
+from jax2tflite.emitter.formats.litertlm.check import check
+from jax2tflite.emitter.formats.litertlm.examination import Examination
+from jax2tflite.emitter.formats.litertlm.logits import with_a_budget
 from jax2tflite.emitter.formats.litertlm.template import Template
 from jax2tflite.emitter.formats.litertlm.text import Text
 from jax2tflite.emitter.formats.tflite import TfLite
@@ -88,11 +90,9 @@ class Chat(TfLite):
 
     def check(self, report: Report) -> None:
         options = self.parity.options if self.is_dynamic else self.options
-        examiner = Examiner(
-            self.steps, self.entries, self.template, self.text, options, self.limits, report, self.facts
-        )
-        examiner.check(self.stored.path, self.packed)
-        if report.gpu and any(check.failed and not check.decisive for check in report.checks):
+        exam = Examination(self.steps, self.entries, self.template, self.text, options, self.limits, report, self.facts)
+        check(exam, self.stored.path, self.packed)
+        if report.gpu and any(each.failed and not each.decisive for each in report.checks):
             tokens, seconds = self.text.passages[0].tokens, self.limits.run_seconds
             report.gpu.float16_overflows = gpu.overflows(self.model, self.stored, self.entries, tokens, seconds)
             report.notes += [f"In float16, {each}" for each in report.gpu.float16_overflows[:1]]

@@ -15,13 +15,14 @@ from jaxlib.mlir.dialects import stablehlo
 from jax2tflite.emitter.frontend.artifact.container import Artifact
 from jax2tflite.emitter.frontend.artifact.without_jax import new_context
 from jax2tflite.emitter.frontend.importer import Index, Place
-from jax2tflite.emitter.ir import Array
+from jax2tflite.emitter.ir import Array, DType
 from jax2tflite.emitter.parity.reference import (
     exact_top_k,
     instrumentation,
     legacy_lapack,
     mlir,
     nan_spreading,
+    narrow_weights,
     original,
     perturbation,
     unrolled,
@@ -55,11 +56,15 @@ class Runnable:
         taps: Sequence[Place] | None,
         entered: Entered,
         repaired: Sequence[weight_uses.Weight] = (),
+        narrow: Mapping[int, DType] = {},
+        is_large: bool = False,
     ) -> None:
         """`known` holds the custom calls that may run. With `taps`, those values take the place of the results.
 
-        The `repaired` weights are made finite.
+        The `repaired` weights are made finite. The arguments at the `narrow` positions are given in those types.
         """
+        self._is_large = is_large
+        self._narrow = {artifact.kept.index(position): dtype for position, dtype in narrow.items()}
         module = original.original_module(artifact)
         calls = _checked_calls(module, known)
         self._needs_lapack = any(map(legacy_lapack.is_lapack, calls))
@@ -90,7 +95,7 @@ class Runnable:
         """
         with _failing("does not compile it"):
             code, tables = self._rewritten(shapes, variant)
-            executable = xla.compiled(code, quickly, self._needs_lapack, self._is_worth_fusing)
+            executable = xla.compiled(code, quickly, self._needs_lapack, self._is_worth_fusing, self._is_large)
         keys = [] if variant == "overflow" else self._keys
 
         def run(arguments: Sequence[Any], limit: int, draw: int) -> Outcome:
@@ -105,7 +110,7 @@ class Runnable:
         return run
 
     def _rewritten(self, shapes: Sequence[tuple[int, ...]], variant: Variant) -> tuple[bytes, list[perturbation.Table]]:
-        if variant == "plain" and not (self._is_symbolic or self._has_calls_to_rewrite):
+        if variant == "plain" and not (self._is_symbolic or self._has_calls_to_rewrite or self._narrow):
             return self._code, []
         module = ir.Module.parse(self._code, new_context())
         if self._is_symbolic:
@@ -120,6 +125,7 @@ class Runnable:
                 perturbation.record_overflow(main)
             if variant == "spread":
                 nan_spreading.spread_nan(main)
+            narrow_weights.retype(main, self._narrow)
             mlir.update_type(main)
             return mlir.to_bytecode(module), tables
 

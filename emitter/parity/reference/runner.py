@@ -110,22 +110,29 @@ class Reference:
 
     def _load(self) -> tuple["Runnable", dict[int, Any]]:
         # These load JAX, which a conversion without parity never needs.
-        from jax2tflite.emitter.parity.reference import xla
+        from jax2tflite.emitter.parity.reference import narrow_weights, xla
         from jax2tflite.emitter.parity.reference.runnable import Runnable
 
         if self._obstacle:
             raise self._obstacle
         if not self._loaded:
             entry = self._entry
+            types = {i: entry.artifact.arguments[i].dtype for i in entry.artifact.kept if i in entry.bound}
+            is_large = 4 * sum(entry.bound[i].size for i in types) > narrow_weights.LEAST_BYTES
+            narrow = {
+                i: entry.bound[i].dtype
+                for i in types
+                if is_large and narrow_weights.can_stay_narrow(entry.bound[i], types[i])
+            }
             try:
-                runnable = Runnable(entry.artifact, RULES, self._taps, self._entered, self._repaired)
+                runnable = Runnable(entry.artifact, RULES, self._taps, self._entered, self._repaired, narrow, is_large)
             except NotRunnable as reason:
                 self._obstacle = reason
                 raise
-            places = {entry.keys[i]: i for i in entry.artifact.kept if i in entry.bound}
+            places = {entry.keys[i]: i for i in types}
             files = dict.fromkeys(entry.checkpoint[key] for key in places)
             arrays = ((places[key], x) for key, x in weights.read(files, places))
-            bound = {i: xla.on_device([np.asarray(x, entry.artifact.arguments[i].dtype)])[0] for i, x in arrays}
+            bound = {i: xla.on_device([np.asarray(x, narrow.get(i, types[i]))])[0] for i, x in arrays}
             self._loaded, self.branches = (runnable, bound), runnable.branches
         return self._loaded
 

@@ -18,6 +18,7 @@ from jax2tflite.files.checkpoints import format_of, unzipped
 
 Arrays = Iterator[tuple[str, Array]]
 
+_BYTES_AT_ONCE = 128 << 20
 _FLOAT8 = {"F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E5M2": ml_dtypes.float8_e5m2}
 
 
@@ -31,7 +32,13 @@ def read(paths: Iterable[Path], keys: Collection[str]) -> Arrays:
 def _safetensors(path: Path, keys: Collection[str]) -> Arrays:
     with safetensors.safe_open(path, "numpy") as tensors:
         types = {key: tensors.get_slice(key).get_dtype() for key in tensors.offset_keys() if key in keys}
-        yield from ((key, tensors.get_tensor(key)) for key, dtype in types.items() if dtype not in _FLOAT8)
+    pending = [key for key, dtype in types.items() if dtype not in _FLOAT8]
+    while pending:  # the pages that were read count as this process's memory until the file is closed
+        with safetensors.safe_open(path, "numpy") as tensors:
+            size = 0
+            while pending and size < _BYTES_AT_ONCE:
+                yield (key := pending.pop(0)), (array := tensors.get_tensor(key))
+                size += array.nbytes
     # safetensors makes no NumPy array of float8, and gives those bytes only with the whole file's.
     for key, raw in safetensors.deserialize(path.read_bytes()) if _FLOAT8.keys() & types.values() else ():
         if types.get(key) in _FLOAT8:

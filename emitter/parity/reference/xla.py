@@ -15,12 +15,16 @@ from jax2tflite.emitter.ir import Array
 __all__ = ["compiled", "on_device", "refine_polymorphic_shapes", "run"]
 
 
-def compiled(code: bytes, quickly: bool, needs_lapack: bool = False, fusing: bool = True) -> Any:
+def compiled(
+    code: bytes, quickly: bool, needs_lapack: bool = False, fusing: bool = True, saving_memory: bool = False
+) -> Any:
     device = jax.devices("cpu")[0]
     if needs_lapack:  # it imports SciPy, which takes as long as a small conversion
         linalg.initialize_lapack()
     options = compiler.get_compile_options(num_replicas=1, num_partitions=1)
     settings: list[tuple[str, Any]] = [] if fusing else [("xla_disable_hlo_passes", "fusion")]
+    if saving_memory:  # the default schedule widens all the weights first
+        settings.append(("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"))
     if quickly:
         options.executable_build_options.debug_options.xla_backend_optimization_level = 0
     options.env_option_overrides = [*settings, ("xla_cpu_parallel_codegen_split_count", 1)]

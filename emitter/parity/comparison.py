@@ -62,6 +62,7 @@ def compare(name: str, got: Array, want: Array, rtol: float, atol: float | None,
     if not result.elements:
         return result
 
+    result.cosine = _cosine(got, want)  # first, so that its arrays are freed before the others are made
     # Much of a large output, such as a cache, is often bit-identical.
     places = np.flatnonzero((got != want) & compared)
     places = places if places.size else compared.argmax(keepdims=True).ravel()
@@ -75,7 +76,6 @@ def compare(name: str, got: Array, want: Array, rtol: float, atol: float | None,
     result.max_abs_error = _rounded_up(error.max())
     result.max_rel_error = _rounded_up((error[size > 0] / size[size > 0]).max(initial=0))
     result.passing_rtol = None if is_exact else _rounded_up(_least_rtol(error, size, mean))
-    result.cosine = _cosine(got, want)
     at = np.unravel_index(places[excess.argmax()], want.shape)
     result.worst = Element(index=[int(i) for i in at], got=str(got[at]), want=str(want[at]))
     return result

@@ -54,6 +54,7 @@ def through_signatures(exam: Examination, model: Path, want: Array) -> Array | N
         got = np.concatenate(
             [_logits(exam, worker, model, _calls(exam, x), want.shape[-1]) for x in exam.text.passages]
         )
+        worker.stop()  # the comparison takes much memory too
         check.outputs = [output := _judged(exam, got, want)]
         exam.facts.kl, exam.facts.top1 = divergence(got, want), float(np.mean(got.argmax(-1) == want.argmax(-1)))
         exam.facts.perplexity[_SIGNATURES] = perplexity(exam.scores(got))

@@ -15,7 +15,7 @@ import numpy as np
 from jax2tflite.emitter.frontend.artifact import Artifact
 from jax2tflite.emitter.frontend.entry import Entry, variables_of
 from jax2tflite.emitter.ir import Array
-from jax2tflite.emitter.tflite import buffers
+from jax2tflite.emitter.ir.pages import release
 from jax2tflite.schemas import PROVENANCE_ENTRY, Options
 from jax2tflite.schemas.options import GATE_OPTIONS
 
@@ -67,5 +67,5 @@ def _digest(arrays: Iterable[Array], start: bytes = b"") -> str:
     for array in arrays:
         digest.update(f"{array.dtype.name}{array.shape}".encode())
         digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-        buffers.release(array)
+        release(array)
     return digest.hexdigest()

@@ -106,9 +106,9 @@ class _Survey:
             sizes = tuple(tuple(shapes[i]) for i in (*op.raw.inputs, *op.raw.outputs) if i >= 0)
             return op if called_fields(op.options) else (op.name, sizes, *((x.type, not x.buffer) for x in op.inputs))
 
-        kinds, excerpts, times = list(map(kind, ops)), Excerpts(self._interpreter.model, self._model), {}
+        kinds, excerpts, times = list(map(kind, ops)), Excerpts(self._model, self._interpreter.model.buffer), {}
         added = {
-            key: excerpts.add([*(weights[i] for i in op.raw.inputs if i in weights), op], shapes)
+            key: excerpts.add([*(weights[i] for i in op.raw.inputs if i in weights), op], shapes, op.raw.outputs)
             for key, op in dict(zip(kinds, ops)).items()
         }
         with scratch_folder() as folder:

@@ -13,6 +13,7 @@ import numpy as np
 from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.frontend.importer import Place
 from jax2tflite.emitter.ir import Array, dtypes
+from jax2tflite.emitter.ir.pages import release
 from jax2tflite.emitter.lowering.registry import RULES
 from jax2tflite.emitter.parity import generation
 from jax2tflite.emitter.parity.reference import NotRunnable, Reference, weight_uses
@@ -101,7 +102,9 @@ def _has_non_finite(data: Array) -> bool:
     if not dtypes.is_float(data.dtype):
         return False
     flat = data.reshape(-1, order="A")
-    return not all(np.isfinite(flat[start : start + _CHUNK]).all() for start in range(0, flat.size, _CHUNK))
+    is_finite = all(np.isfinite(flat[start : start + _CHUNK]).all() for start in range(0, flat.size, _CHUNK))
+    release(data)
+    return not is_finite
 
 
 def _first_read(replay: Replay, weight: weight_uses.Weight) -> str:

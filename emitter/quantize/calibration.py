@@ -1,7 +1,8 @@
 """Runs a float model on samples, and collects statistics of its tensors."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +14,11 @@ from jax2tflite.emitter.ir import Array, Value
 from jax2tflite.emitter.ir.windows import Slide
 from jax2tflite.emitter.passes.quantize.statistics import Moments
 from jax2tflite.emitter.quantize import saturation
-from jax2tflite.emitter.quantize.editing import copy_of
 from jax2tflite.emitter.quantize.graph import Graph, Place, data_of, keeps_channels, place_of
+from jax2tflite.emitter.quantize.segments import Inputs, Progress, Samples, runs
 from jax2tflite.emitter.tflite import ModelFile, Operator, as_real, as_stored, shape_of, text_of
+from jax2tflite.emitter.tflite.buffers import Spill
 from jax2tflite.files.scratch import scratch_folder
-
-Inputs = Mapping[str, Array]
-Samples = Mapping[str, Sequence[Inputs]]
-"""For each signature."""
-Progress = Callable[[str], None]
 
 _MOST_FOR_MOMENTS = 128
 _MOST_ROWS = 512
@@ -43,19 +40,14 @@ def throttled(progress: Progress, stage: str) -> Progress:
 
 
 class Observer:
-    """An interpreter in which the `watched` tensors outlive a run. With None all do, on the slow builtin kernels."""
+    """An interpreter of a whole model. With `keeps_all`, every tensor outlives a run, on the slow builtin kernels."""
 
-    def __init__(self, model: ModelFile, watched: Iterable[Place] | None = ()) -> None:
+    def __init__(self, model: ModelFile, keeps_all: bool = False) -> None:
         keeping: dict[str, Any] = {}
         self._model = model
-        if watched is None:
+        if keeps_all:
             kernels = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
             keeping = {"experimental_op_resolver_type": kernels, "experimental_preserve_all_tensors": True}
-        elif watched:
-            model = copy_of(model)
-            for subgraph, graph in enumerate(model.subgraphs):
-                known = {*graph.inputs, *graph.outputs}
-                graph.outputs += sorted({index for at, index in watched if at == subgraph} - known)
         with scratch_folder() as folder:
             model.write(path := Path(folder, "model.tflite"))
             self.size = path.stat().st_size
@@ -80,16 +72,6 @@ class Observer:
             return None
         return np.asarray(array) if array.size else None
 
-    def each(self, samples: Samples, places: Iterable[Place], tell: Progress) -> Iterator[tuple[Place, Array]]:
-        """What the tensors hold, sample after sample."""
-        runs = [(signature, inputs) for signature, each in samples.items() for inputs in each]
-        for number, (signature, inputs) in enumerate(runs, 1):
-            tell(f"sample {number} of {len(runs)}")
-            self.run(signature, inputs)
-            for place in places:
-                if place[0] == self._subgraphs[signature] and (array := self.read(*place)) is not None:
-                    yield place, array
-
 
 def moments_of(
     graph: Graph, layers: Iterable[Operator], samples: Samples, tell: Progress, with_products: bool = True
@@ -106,10 +88,15 @@ def moments_of(
         has_products = with_products and op.name != "DEPTHWISE_CONV_2D"
         found[place_of(op)] = Moments.empty(int(np.prod(shape_of(op.inputs[1])[1:])), has_products)
     samples, random = {name: each[:_MOST_FOR_MOMENTS] for name, each in samples.items()}, np.random.default_rng(0)
-    for place, array in Observer(graph.model, readers).each(samples, readers, tell) if readers else ():
-        for op in readers[place]:
-            if len(rows := _rows(op, array, random)):
-                found[place_of(op)].add(rows)
+    size = sum(block.nbytes for ops in readers.values() for op in ops for block in found[place_of(op)].products)
+    with Spill(size) as spill:
+        for run in runs(graph, readers, samples, tell):
+            for place, array in run:
+                for op in readers[place]:
+                    if len(rows := _rows(op, array, random)):
+                        found[place_of(op)].add(rows)
+            for each in (found[place_of(op)] for place in run.places if run.is_last for op in readers[place]):
+                each.products[:] = map(spill.stored, each.products)
     return {place: each for place, each in found.items() if each.squares.any()}
 
 
@@ -135,7 +122,7 @@ def elements_of(graph: Graph, values: Sequence[Value], samples: Samples, tell: P
     """The distinct elements that values of the IR had, or an even selection of them that keeps the extremes."""
     places = {place: found for place, sources in graph.sources.items() if (found := sources.intersection(values))}
     parts: dict[Value, list[Array]] = {}
-    for place, array in Observer(graph.model, places).each(samples, places, tell) if places else ():
+    for place, array in chain.from_iterable(runs(graph, places, samples, tell)):
         ordered = np.unique(array)
         for value in places[place]:
             parts.setdefault(value, []).extend([ordered[:: 1 + len(ordered) // _KEPT_EXTREMES], ordered[-1:]])
@@ -181,8 +168,8 @@ def distributions_of(
     """Leaves out tensors that were always empty, and values at which all readers saturate."""
     found: dict[Place, Distribution] = {}
     random, count = np.random.default_rng(0), min(map(len, samples.values()), default=1)
-    observer = Observer(graph.model, places)
-    for place, array in observer.each(samples, places, tell):
-        read = saturation.as_read(graph, place, array, lambda other: observer.read(*other) if other in places else None)
-        found.setdefault(place, Distribution()).add(read, count, random)
+    for run in runs(graph, places, samples, tell):
+        for place, array in run:
+            clipped = saturation.as_read(graph, place, array, run.read)
+            found.setdefault(place, Distribution()).add(clipped, count, random)
     return found

@@ -74,7 +74,7 @@ def _changed_layers(original: ModelFile, quantized: ModelFile, cuts: _Cuts) -> l
 
 
 def _held(model: ModelFile, places: set[Place], samples: Mapping[str, Inputs]) -> dict[Place, Array]:
-    observer = Observer(model, None)
+    observer = Observer(model, keeps_all=True)
     for signature, inputs in samples.items():
         observer.run(signature, inputs)
     arrays = {place: array for place in places if (array := observer.read(*place)) is not None}
@@ -102,7 +102,7 @@ def _run_pieces(
         if results:
             model.add_signature(str(subgraph), subgraph, list(map(str, given)), list(map(str, results)))
 
-    observer, arrays = Observer(model, None), {}
+    observer, arrays = Observer(model, keeps_all=True), {}
     for signature in model.signatures:
         subgraph, tensors = signature.subgraphIndex, model.subgraphs[signature.subgraphIndex].tensors
         inputs = {x.name: as_stored(seen[subgraph, int(x.name)], tensors[x.tensorIndex]) for x in signature.inputs}

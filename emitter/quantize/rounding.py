@@ -8,6 +8,7 @@ import numpy as np
 
 from jax2tflite.emitter.ir import Array
 from jax2tflite.emitter.ir.grids import exact_scales
+from jax2tflite.emitter.ir.pages import release
 from jax2tflite.emitter.passes.quantize.patterns import INT4_BLOCK, exact_int4_scales
 from jax2tflite.emitter.passes.quantize.statistics import Moments, column_energies
 from jax2tflite.emitter.quantize import feedback
@@ -62,6 +63,8 @@ class Rounder:
                 self._done[key] = _to_int4(np.ascontiguousarray(data).reshape(len(data), -1), moments)
             else:
                 self._done[key] = _to_int8(data, axes, moments, least)
+            for mapped in (data, *(x for each in moments for x in each.products)):
+                release(mapped)
         return self._done[key]
 
 
@@ -85,7 +88,9 @@ def _to_int8(data: Array, axes: tuple[int, ...], moments: Sequence[Moments], lea
         rows = scaled.reshape(len(data), -1)
         integers = feedback.to_int8(rows, moments).reshape(data.shape)
     else:
-        integers = np.clip(np.rint(scaled), -128, 127).astype(np.int8, order="C")
+        integers, step = np.empty(data.shape, np.int8), max(1, _CHUNK * len(data) // data.size)
+        for at in range(0, len(data), step):  # a table may be a third of the model, so it gets no more copies
+            integers[at : at + step] = np.clip(np.rint(scaled[at : at + step]), -128, 127)
     if not moments:
         return Rounded(integers, scales)
     scaled -= integers

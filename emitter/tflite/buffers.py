@@ -1,16 +1,19 @@
 """The constants of a model: each is stored once, and computed only when it is written."""
 
 import contextlib
-import mmap
+import tempfile
 from collections import defaultdict
 from collections.abc import Hashable
 from pathlib import Path
 
 import numpy as np
 
+from jax2tflite.emitter.ir import Array
 from jax2tflite.emitter.ir.content import Content, as_array, fingerprint, same_elements
+from jax2tflite.emitter.ir.pages import release
 
 _CHUNK = 1 << 17
+SPILLED_BYTES = 128 << 20
 
 
 class Buffers:
@@ -48,10 +51,23 @@ def write(content: Content, path: Path, offset: int) -> None:
     release(array)
 
 
-def release(view: object) -> None:
-    """Drop the pages of the mapped file that this is a view of. They are read again if they are needed."""
-    while isinstance(view, np.ndarray | memoryview):
-        view = view.base if isinstance(view, np.ndarray) else view.obj
-    if isinstance(view, mmap.mmap):
-        with contextlib.suppress(AttributeError):  # Windows has no madvise
-            view.madvise(mmap.MADV_DONTNEED)
+class Spill(contextlib.ExitStack):
+    """Moves arrays to one temporary file, if they will total over `SPILLED_BYTES`. Their views outlive the context."""
+
+    def __init__(self, total_bytes: int) -> None:
+        super().__init__()
+        self._mapped: Array | None = None
+        if total_bytes > SPILLED_BYTES:
+            self._file = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+            self._file.truncate(total_bytes)
+            self._mapped = np.memmap(self._file, mode="r")
+            self._file.seek(0)
+
+    def stored(self, array: Array) -> Array:
+        """Writes through the file, since a full disk would crash a write to the mapping."""
+        if self._mapped is None:
+            return array
+        start = self._file.tell()
+        self._file.write(np.ascontiguousarray(array).data)
+        self._file.flush()
+        return self._mapped[start : start + array.nbytes].view(array.dtype, np.ndarray).reshape(array.shape)

@@ -8,8 +8,8 @@ from onnx import helper, numpy_helper
 from jax2tflite.emitter.formats.onnx.graph import Graph, declared
 from jax2tflite.emitter.formats.onnx.operators import translate
 from jax2tflite.emitter.ir import Program, workspace
+from jax2tflite.emitter.ir.pages import release
 from jax2tflite.emitter.ir.schedule import schedule
-from jax2tflite.emitter.tflite import buffers
 from jax2tflite.schemas import VERSION, LimitExceeded
 from jax2tflite.schemas.signature import Signature
 
@@ -44,5 +44,5 @@ def write(program: Program, signature: Signature, metadata: Mapping[str, bytes],
     while built.constants:
         name, array = built.constants.popitem()
         model.graph.initializer.append(numpy_helper.from_array(array, name))
-        buffers.release(array)
+        release(array)
     path.write_bytes(model.SerializeToString(deterministic=True))

@@ -188,7 +188,7 @@ class Cast(Unary, keeps_nan=_ALWAYS):
         if x.dtype.kind == "c" and dtype.kind not in "cb":
             x = x.real
         if x.dtype.kind != "f" or not dtypes.is_integer(dtype):
-            return x.astype(dtype)
+            return x.astype(dtype, copy=False)
         low, high = dtypes.limits(dtype)
         x = np.nan_to_num(x.astype(np.float64))
         wide = np.dtype(np.uint64 if low == 0 else np.int64)

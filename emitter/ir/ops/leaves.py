@@ -7,6 +7,7 @@ import numpy as np
 from jax2tflite.emitter.ir.dims import Dim, Shape
 from jax2tflite.emitter.ir.dtypes import I32, DType
 from jax2tflite.emitter.ir.evaluation import compute
+from jax2tflite.emitter.ir.pages import release
 from jax2tflite.emitter.ir.value import Array, Type, Value
 
 
@@ -41,7 +42,13 @@ class Constant(Value, is_constant=True, is_distinct=True):
     @property
     def known(self) -> Array:
         """A lazily folded constant is recomputed on each access."""
-        return compute(x, *(each.data for each in x.inputs)) if isinstance(x := self.source, Value) else x
+        if not isinstance(self.source, Value):
+            return self.source
+        operands = [each.data for each in self.source.inputs]
+        result = compute(self.source, *operands)
+        for each in operands:
+            release(each)
+        return result
 
     @property
     def scalar(self) -> Any:

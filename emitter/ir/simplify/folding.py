@@ -5,7 +5,7 @@ from typing import cast
 import numpy as np
 
 from jax2tflite.emitter.ir import dims, ops
-from jax2tflite.emitter.ir.builder import constant
+from jax2tflite.emitter.ir.builder import constant, reshape, slice_axis
 from jax2tflite.emitter.ir.evaluation import compute
 from jax2tflite.emitter.ir.ops import Broadcast, Concatenate, Constant, Reshape, Slice, Transpose
 from jax2tflite.emitter.ir.rewrite import rule
@@ -37,6 +37,9 @@ def fold_constant(node: Value) -> Value | None:
             return constant(compute(node)) if node.is_small else None
         case ops.Max(x) | ops.Min(x) if x.size == 0:
             return None  # NumPy raises an error here, and `simplify_reduction` handles it
+        case ops.Gather(x, index, axis) if index.size == 1 and not x.is_small and 0 <= index.scalar < x.shape[axis]:
+            # A layer of an unrolled scan. As a slice it is a view, which is read without the rest of the stack.
+            return reshape(slice_axis(x, axis, index.scalar, index.scalar + 1), node.shape)
         case Transpose() | Slice() | Reshape() if isinstance(node.x, Constant) and _is_uniform(node.x.source):
             # Apply the view before the lazy op, so that transposes cancel and a slice computes only its own part.
             source = cast(Value, node.x.source)

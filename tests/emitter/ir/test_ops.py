@@ -56,3 +56,11 @@ def test_sizes_that_may_be_equal_are_accepted():
 def test_same_padding(length, move, padding):
     same = move.same(length)
     assert ((same.low, same.high), same.count(length)) == (padding, 4)
+
+
+def test_a_layer_of_a_stack_is_folded_from_a_view_of_that_layer():
+    stack = np.random.default_rng(0).random((3, 200, 200)).astype(np.float16)
+    layer = b.reshape(ops.Gather(b.cast(constant(stack), F32), constant([1], I32), 0), (200, 200))
+    assert layer.source.x.size == layer.size
+    assert np.shares_memory(layer.source.x.data, stack[1])
+    np.testing.assert_array_equal(layer.data, stack[1])

@@ -23,7 +23,7 @@ _CHUNK = 1 << 16
 @dataclasses.dataclass(frozen=True)
 class Rounded:
     integers: Array
-    """As int8, in the shape of the weights."""
+    """As int8, in the shape of the weights. A `Rounder` packs int4 two to a byte, the first in the low bits."""
     scales: Array
     """They broadcast against the integers. For int4 they are [rows, blocks]."""
     shift: Array | None = None
@@ -60,7 +60,7 @@ class Rounder:
             self._tell(f"layer {list(self._graph.layers).index(place) + 1} of {len(self._graph.layers)}")
             data = elements(op.model, weights)
             if bits == 4:
-                self._done[key] = _to_int4(np.ascontiguousarray(data).reshape(len(data), -1), moments)
+                self._done[key] = _packed(_to_int4(np.ascontiguousarray(data).reshape(len(data), -1), moments))
             else:
                 self._done[key] = _to_int8(data, axes, moments, least)
             for mapped in (data, *(x for each in moments for x in each.products)):
@@ -113,6 +113,11 @@ def _to_int4(data: Array, moments: Sequence[Moments]) -> Rounded:
     errors = data - (integers.reshape(blocks.shape) * scales[..., None]).reshape(data.shape)
     noise = column_energies(errors) @ importance / (column_energies(data) @ importance + 1e-30)
     return Rounded(integers, scales, errors @ _mean(moments, "mean") if moments else None, float(noise))
+
+
+def _packed(rounded: Rounded) -> Rounded:
+    nibbles = rounded.integers.view(np.uint8)
+    return dataclasses.replace(rounded, integers=nibbles[:, ::2] & 15 | nibbles[:, 1::2] << 4)
 
 
 def _candidates(blocks: Array, axis: int) -> Array:

@@ -101,19 +101,19 @@ def _scale_afterwards(op: Operator, scales: Array) -> None:
 
 
 def to_dynamic_int4(op: Operator, rounded: Rounded) -> None:
-    """Two to a byte, the first in the low bits. The builtin kernel ignores a fused activation, so that comes after."""
+    """The builtin kernel ignores a fused activation, so that comes after."""
     _correct_bias(op, rounded)
     if op.name == "CONV_2D":
         options = schema.FullyConnectedOptionsT(op.options.fusedActivationFunction, keepNumDims=True)
         vars(op.raw).update(vars(new_operator(op.model, "FULLY_CONNECTED", op.raw.inputs, op.raw.outputs, options)))
-    edit, weights, pairs = Editor(op), op.inputs[1], rounded.integers.view(np.uint8).reshape(-1, 2)
+    edit, weights, (rows, pairs) = Editor(op), op.inputs[1], rounded.integers.shape
     scales = edit.constant(weights, "scales", rounded.scales.astype(np.float16))
     blocks = schema.QuantizationParametersT(
         detailsType=schema.QuantizationDetails.BlockwiseQuantization,
         details=schema.BlockwiseQuantizationT(scales=scales, zeroPoints=-1, blockSize=INT4_BLOCK),
     )
-    buffer = op.model.buffers.index(pairs[:, 0] & 15 | pairs[:, 1] << 4)
-    fields = {"type": schema.TensorType.INT4, "shape": list(rounded.integers.shape), "quantization": blocks}
+    buffer = op.model.buffers.index(rounded.integers)
+    fields = {"type": schema.TensorType.INT4, "shape": [rows, 2 * pairs], "quantization": blocks}
     edit.read(1, edit.tensor(weights, "int4", buffer=buffer, **fields))
     activation, op.options.fusedActivationFunction = op.options.fusedActivationFunction, 0
     if activation:

@@ -10,6 +10,7 @@ from typing import Any
 from jax2tflite.emitter import compiler, formats, targets
 from jax2tflite.emitter.frontend.loading import by_signature, load_entries
 from jax2tflite.emitter.ir import workspace
+from jax2tflite.emitter.ir.pages import trim_heap
 from jax2tflite.emitter.parity.samples import read_samples
 from jax2tflite.emitter.parity.session import Session
 from jax2tflite.emitter.provenance import Provenance
@@ -95,6 +96,7 @@ def _convert(
         written = writer.write(programs, report, output, provenance)
         if parity.is_on:
             stage("check")
+            trim_heap()
             writer.check(report)
         if earlier or options.among(GATE_OPTIONS):
             stage("gate")

@@ -1,7 +1,9 @@
-"""Keeps the pages of memory-mapped weights from adding up in the process's memory."""
+"""Gives back to the system the pages that would otherwise add up in the process's memory."""
 
 import contextlib
+import ctypes
 import mmap
+import sys
 
 import numpy as np
 
@@ -13,3 +15,9 @@ def release(view: object) -> None:
     if isinstance(view, mmap.mmap):
         with contextlib.suppress(AttributeError):  # Windows has no madvise
             view.madvise(mmap.MADV_DONTNEED)
+
+
+def trim_heap() -> None:
+    """glibc keeps freed arrays of up to 32 MiB for this thread's later use, which does not help XLA or a worker."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

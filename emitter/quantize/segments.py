@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from jax2tflite.emitter.ir import Array
+from jax2tflite.emitter.ir.pages import trim_heap
 from jax2tflite.emitter.quantize.graph import Graph, Place
 from jax2tflite.emitter.runtimes import interpreter_worker
 from jax2tflite.emitter.tflite import Operator, shape_of, text_of
@@ -76,6 +77,7 @@ def _signature_runs(
                 np.savez(path, **{str(i): segment.read(i) for i in live})  # type: ignore[arg-type]
             yield Run(own, count == len(samples), segment.read)
         segment.close()
+        trim_heap()
 
 
 def _loaded(path: Path) -> dict[int, Array]:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from jax2tflite.emitter.formats.litertlm import engine, gpu_check, logits
 from jax2tflite.emitter.formats.litertlm.examination import Examination
+from jax2tflite.emitter.ir.pages import trim_heap
 from jax2tflite.emitter.parity import messages
 from jax2tflite.emitter.parity.reference import NotRunnable
 from jax2tflite.emitter.runtimes import RuntimeMissing
@@ -17,6 +18,7 @@ def check(exam: Examination, model: Path, bundle: Path) -> None:
     try:
         want = logits.in_jax(exam)
         gc.collect()  # XLA's copy of the weights
+        trim_heap()
         got = logits.through_signatures(exam, model, want)
         if got is not None:
             engine.check(exam, bundle, want, got)

@@ -7,9 +7,11 @@ from jax2tflite.emitter.formats.litertlm import engine, gpu_check, logits
 from jax2tflite.emitter.formats.litertlm.examination import Examination
 from jax2tflite.emitter.ir.pages import trim_heap
 from jax2tflite.emitter.parity import messages
-from jax2tflite.emitter.parity.reference import NotRunnable
+from jax2tflite.emitter.parity.reference import NotRunnable, TimedOut
 from jax2tflite.emitter.runtimes import RuntimeMissing
 from jax2tflite.emitter.targets.gpu import runtime as accelerator
+
+_MORE_TIME = "Raise JAX2TFLITE_LIMIT_RUN_SECONDS"
 
 
 def check(exam: Examination, model: Path, bundle: Path) -> None:
@@ -30,11 +32,14 @@ def check(exam: Examination, model: Path, bundle: Path) -> None:
         report.verdict, report.summary = "unverified", f"It passes the checks on the CPU. {reason}"
         return
     except (NotRunnable, RuntimeMissing) as reason:
-        remedy = reason.remedy if isinstance(reason, RuntimeMissing) else "Export the function for the CPU"
+        remedy = _MORE_TIME if isinstance(reason, TimedOut) else "Export the function for the CPU"
+        remedy = reason.remedy if isinstance(reason, RuntimeMissing) else remedy
         report.verdict, report.summary = "unverified", messages.could_not_run(reason, remedy)
         return
     if failed := next((check for check in report.checks if check.failed and check.decisive), None):
         remedy = f" {report.culprit.remedy}" if report.culprit else ""
+        if failed.status == "hang":
+            remedy = f" {_MORE_TIME} if the model is large, or the machine is busy."
         report.verdict = "fail"
         report.summary = f"In {report.runtimes[failed.runtime]}, {failed.detail}.{remedy}"
         return

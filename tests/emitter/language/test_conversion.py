@@ -9,6 +9,8 @@ import pytest
 
 from jax2tflite.emitter import compiler
 from jax2tflite.emitter.formats.litertlm.text import Text
+from jax2tflite.emitter.parity.reference import Reference, TimedOut
+from jax2tflite.emitter.runtimes import RunFailed, Worker
 from jax2tflite.emitter.targets import litert
 from jax2tflite.emitter.tflite import operators
 from jax2tflite.files.tokenizer import Tokenizer
@@ -93,6 +95,16 @@ def test_quantized_on_the_tf_back_end_with_a_start_token(tmp_path):
 def test_a_budget_that_is_missed(tmp_path):
     report = tiny.convert(tmp_path, tiny.usual(), quantize="int8_weights", max_kl=1e-9)
     assert (report.verdict, report.culprit.cause) == ("fail", "quantization") and "`max_kl` is 1e-09" in report.summary
+
+
+@pytest.mark.parametrize(("slow", "verdict"), [("JAX", "unverified"), ("the model", "fail")])
+def test_a_run_that_is_out_of_time_names_the_limit(tmp_path, monkeypatch, slow, verdict):
+    def out_of_time(*_, **__):
+        raise TimedOut("JAX itself had not finished") if slow == "JAX" else RunFailed.hang(120)
+
+    monkeypatch.setattr(*((Reference, "run") if slow == "JAX" else (Worker, "request")), out_of_time)
+    report = tiny.convert(tmp_path, tiny.usual())
+    assert report.verdict == verdict and "Raise JAX2TFLITE_LIMIT_RUN_SECONDS" in report.summary
 
 
 def test_a_cache_that_is_read_before_it_is_written(tmp_path):

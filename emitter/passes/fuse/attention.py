@@ -53,7 +53,16 @@ def _without_repeats(x: Value, axis: int) -> Value | None:
         case Reshape(Broadcast(source, spread)) if source.rank == x.rank + 1:
             times, once = spread[axis + 1], dims.replaced(spread, axis + 1)
             if source.shape == dims.replaced(spread, axis + 1, 1) and dims.is_static((times, once[axis])):
-                return b.reshape(source, once) if x.shape == dims.replaced(once, axis, once[axis] * times) else None
+                is_repeat = x.shape == dims.replaced(once, axis, once[axis] * times)
+                return _squeezed(source, axis + 1) if is_repeat else None
+
+
+def _squeezed(x: Value, axis: int) -> Value:
+    """A transpose stays outermost, so that it can cancel against the product's."""
+    if not isinstance(x, Transpose):
+        return b.squeeze(x, axis)
+    dropped = x.order[axis]
+    return b.transpose(b.squeeze(x.x, dropped), [i - (i > dropped) for i in x.order if i != dropped])
 
 
 @rule

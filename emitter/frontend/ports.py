@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jax2tflite.emitter.frontend import overrides
+from jax2tflite.emitter.frontend.counters import counters_of
 from jax2tflite.emitter.frontend.entry import Entry, Port
 from jax2tflite.emitter.frontend.overrides import End, Link
 from jax2tflite.emitter.frontend.uses import uses_of
@@ -47,6 +48,11 @@ def with_roles(entries: Sequence[Entry], options: Options, zeros: Collection[End
     roles, linked = dict[End, Role](), set(itertools.chain(*links))
     for entry in entries:
         own = {port: role for (name, port), role in declared.items() if name == entry.name}
+        for counter in counters_of(entry).items() if options.is_chat_model else ():
+            if own.keys().isdisjoint(counter):
+                own |= dict.fromkeys(counter, "state")
+                links.append(link := ((entry.name, counter[0]), (entry.name, counter[1])))
+                linked.update(link)
         guessed = _input_roles(entry, own, options) | own
         free = [port for port in entry.ports if own.get(port, "state") == "state" and (entry.name, port) not in linked]
         states = _states(entry, free, guessed, {port for name, port in zeros if name == entry.name}, options)
@@ -82,7 +88,9 @@ def _input_roles(entry: Entry, declared: Mapping[Port, Role], options: Options) 
     evidence = {port: (uses[port.name].is_offset, bool(_POSITION.search(port.name))) for port in integers}
     if options.is_chat_model:  # its inputs are tokens, one position, masks and the cache
         ranked = sorted((x for x in integers if len(x.shape) <= 2), key=lambda x: (evidence[x], -len(x.shape)))
-        positions = [] if "position" in declared.values() else ranked[-1:]
+        positions = [] if "position" in declared.values() else ranked[1:][-1:]
+        if any(role == "state" and dtypes.is_integer(x.dtype) for x, role in declared.items()):  # it may take none
+            positions = [x for x in positions if any(evidence[x])]
         return {**{x: "mask" for x in inputs if x.dtype == BOOL}, **dict.fromkeys(positions, "position")}
     weights = [port for port in inputs if uses[port.name].fan_in or _PARAMETERS.match(port.name)]
     return {

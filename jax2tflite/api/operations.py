@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
@@ -10,6 +9,7 @@ import jax
 import numpy as np
 
 from jax2tflite.api import data, tracing
+from jax2tflite.api.chat_tokenizers import add_tokenizer
 from jax2tflite.api.keywords import OptionKeywords
 from jax2tflite.api.model import Model
 from jax2tflite.api.report import Comparison, GateError, ParityError, Report
@@ -31,7 +31,7 @@ def convert(
     constraints: Sequence[str] = (),
     samples: Any = None,
     weights: Any = None,
-    tokenizer: str | os.PathLike[str] | None = None,
+    tokenizer: Any = None,
     class_names: Names | Sequence[Names] | None = None,
     vocabulary: Names | None = None,
     baseline: Model | File | None = None,
@@ -51,7 +51,8 @@ def convert(
         shapes, constraints: Symbolic shapes for the examples, as `jax.export.symbolic_args_specs` takes them.
         samples: Inputs to check and calibrate on: a tuple of arguments, the only argument, or a list of such.
         weights: A pytree or a checkpoint's path. The arguments that it names become constants.
-        tokenizer: With `format="litertlm"`, the model's Hugging Face folder.
+        tokenizer: With `format="litertlm"`, the model's Hugging Face folder, its name as "hf://ORG/NAME", or a KerasHub
+            tokenizer. A KerasHub causal language model defaults to its own, which has no chat template.
         class_names: With a `task`, a file of the classes' names, or the names. For several outputs, a list of such.
         vocabulary: With a text `task`, a WordPiece vocabulary's file, its Hugging Face folder, or its tokens.
         baseline: The last release's model. The new one is compared with it, and must keep its inputs and outputs.
@@ -68,8 +69,7 @@ def convert(
     examples = Examples(example_args, example_kwargs or {}, shapes, constraints)
     artifacts = _add_artifacts(request, source, examples, weights_apart=weights is None)
     _add_data(request, list(artifacts.values()), samples, weights)
-    if tokenizer is not None:
-        request.add("tokenizer", tokenizer)
+    add_tokenizer(request, source, tokenizer)
     request.add_names(class_names=class_names, vocabulary=vocabulary)
     _add_model(request, "baseline", baseline)
     with tracing.naming_weights(source):
@@ -113,7 +113,7 @@ def inspect(
     constraints: Sequence[str] = (),
     samples: Any = None,
     weights: Any = None,
-    tokenizer: str | os.PathLike[str] | None = None,
+    tokenizer: Any = None,
     class_names: Names | Sequence[Names] | None = None,
     vocabulary: Names | None = None,
     server: str | None = None,
@@ -131,8 +131,7 @@ def inspect(
         source = source.path if isinstance(source, Model) else source
         artifacts = _add_artifacts(request, source, examples, weights_apart=weights is None)
         _add_data(request, list(artifacts.values()), samples, weights)
-        if tokenizer is not None:
-            request.add("tokenizer", tokenizer)
+        add_tokenizer(request, source, tokenizer)
         request.add_names(class_names=class_names, vocabulary=vocabulary)
         if (outcome := request.run("inspect")).problem:
             raise refusal_of(outcome.problem, outcome.log_tail)
@@ -196,7 +195,7 @@ def _add_data(request: Request, artifacts: Sequence[Artifact], samples: Any, wei
         request.add("samples", file)
     if isinstance(weights, jax.Array | np.ndarray):
         weights = {_argument_shaped(weights.shape, artifacts[0], request): weights}
-    initial = data.initial_state(artifacts[0].examples)
+    initial = None if request.options.is_chat_model else data.initial_state(artifacts[0].examples)
     for each in (weights, *(artifact.weights for artifact in artifacts), initial):
         if each is not None:
             request.add("weights", each if is_file(each) else data.write_weights(each, request.next_path()))

@@ -11,10 +11,11 @@ from typing import Any, TypeGuard
 
 import jax
 
-from jax2tflite.api import keras_models, statics, tracing
-from jax2tflite.api.trees import OWN_STATE, Trees, plain
+from jax2tflite.api import causal_lms, keras_models, statics, tracing
+from jax2tflite.api.lifting import OwnState
+from jax2tflite.api.trees import OWN_STATE, Trees, as_array, plain
 from jax2tflite.schemas.options import Options
-from jax2tflite.schemas.problem import InvalidArtifact, InvalidOption
+from jax2tflite.schemas.problem import InvalidArtifact, InvalidOption, listed
 
 File = bytes | bytearray | str | os.PathLike[str]
 Source = Callable[..., Any] | jax.export.Exported | File
@@ -69,6 +70,8 @@ def is_file(given: object) -> TypeGuard[File]:
 def artifact_of(source: Source, examples: Examples, options: Options, *, weights_apart: bool) -> Artifact:
     """With `weights_apart`, a module's weights are not copied into the artifact, which could not hold 2 GB."""
     if keras_models.is_layer(source):
+        if options.is_chat_model and causal_lms.is_causal_lm(source):
+            return _of_causal_lm(source, examples, options, weights_apart)
         return _of_keras(source, examples, options)
     if callable(source):
         return _of_callable(source, examples, options, weights_apart)
@@ -89,12 +92,22 @@ def _of_callable(function: Callable[..., Any], examples: Examples, options: Opti
     exported, weights, state = tracing.export(
         function, *examples.specs(fixed), fixed, weights_apart=weights_apart, donated=donated, may_train=is_internal
     )
+    if options.is_chat_model:
+        _check_unused(state)
     args, kwargs = statics.split(examples.args, examples.kwargs, fixed)
     # With 0 for each weight, these are the export's arguments.
     own = {OWN_STATE: dict(state.initial), **jax.tree.map(lambda _: 0, weights or {})}
     values = jax.tree.leaves((args, {**kwargs, **own})) if is_internal or state.slots else []
     file, name = _serialized(exported, options.gradient), f"{exported.fun_name}.jaxexport"
     return Artifact(file, name, Trees.of(exported, fixed), weights, values, state.roles)
+
+
+def _check_unused(state: OwnState) -> None:
+    if used := [name for name, x in state.initial.items() if as_array(x).any()]:
+        raise InvalidArtifact(
+            f"LiteRT-LM starts each conversation from a cache of zeros, and {listed(used, most=3)} is not zero. "
+            "Call `init_cache` again, and then convert the module."
+        )
 
 
 def _of_keras(model: Any, examples: Examples, options: Options) -> Artifact:
@@ -113,6 +126,18 @@ def _of_keras(model: Any, examples: Examples, options: Options) -> Artifact:
         with contextlib.suppress(TypeError, ValueError, jax.errors.InconclusiveDimensionOperation):
             return artifact(args)
     return artifact(last)
+
+
+def _of_causal_lm(model: Any, examples: Examples, options: Options, weights_apart: bool) -> Artifact:
+    if examples or not weights_apart:
+        raise InvalidOption(
+            "A KerasHub language model has its own shapes and weights, so give no examples and no `weights`. "
+            "`dims={'c': 1024}` fixes the length of its cache."
+        )
+    exported, weights = causal_lms.export(model)
+    if options.parity != "off":
+        causal_lms.check_cached_path(model)
+    return Artifact(_serialized(exported, gradient=False), f"{exported.fun_name}.jaxexport", None, weights)
 
 
 def _stored_trees(file: File) -> Trees | None:

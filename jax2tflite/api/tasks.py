@@ -41,14 +41,19 @@ class Request:
 
     def keep_state(self, roles: str) -> None:
         """Has the model keep a callable's own state, whose inputs and outputs `roles` pairs."""
+        if not self.options.is_chat_model:  # whose state is the cache, which LiteRT-LM keeps
+            self._check_variables_allowed()
+            self._given["state"] = "internal"
+        self._given["roles"] = ",".join(filter(None, [self.options.roles, roles]))
+        self.options = self._settings.options(self._given)
+
+    def _check_variables_allowed(self) -> None:
         needs = "state=internal" if self._given.get("state") == "external" else self.options.inapplicable.get("state")
         if needs := needs or " and ".join(f"no `{name}`" for name in self.options.among(WITHOUT_STATE)):
             raise InvalidOption(
                 f"A call changes the object's own state, and a model keeps state only with {needs}. Otherwise, convert "
                 "a function that takes the state as an argument and returns the new state (`stateless_call` in Keras)."
             )
-        self._given |= {"state": "internal", "roles": ",".join(filter(None, [self.options.roles, roles]))}
-        self.options = self._settings.options(self._given)
 
     def next_path(self) -> Path:
         return self.folder / f"input-{len(self._inputs)}"

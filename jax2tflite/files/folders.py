@@ -1,7 +1,7 @@
 """The files that a path on this machine stands for. `roles` classifies a folder's files."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 from jax2tflite.files.roles import ORBAX_METADATA, Listing, is_index, metadata_parts_of
@@ -11,8 +11,10 @@ from jax2tflite.schemas.task import METADATA_PARTS
 
 StrPath = str | os.PathLike[str]
 
+TOKENIZER_MODELS = ("tokenizer.json", "tokenizer.model")
+"""A tokenizer needs one of these. The second, a SentencePiece model, is used only without the first."""
 TOKENIZER_FILES = (
-    "tokenizer.json",
+    *TOKENIZER_MODELS,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
@@ -37,9 +39,9 @@ def files_of(part: str, path: Path, samples: Iterable[Path] = ()) -> list[Path]:
         files = {x for x in (*path.iterdir(), *marks) if os.path.realpath(x) not in taken}
         return checkpoint_among(files, path, str(path))
     if part == "tokenizer" and path.is_dir():
-        if not (path / TOKENIZER_FILES[0]).is_file():
+        if not any((path / name).is_file() for name in TOKENIZER_MODELS):
             raise InvalidTokenizer(f"{path} holds no tokenizer.json. {WRITE_A_TOKENIZER}")
-        return [path / name for name in TOKENIZER_FILES if (path / name).is_file()]
+        return [path / name for name in tokenizer_among(lambda name: (path / name).is_file())]
     if part in METADATA_PARTS and path.is_dir():
         if not (found := _listing(path.iterdir(), path, str(path)).for_metadata(part)):
             raise InvalidOption(f"No file in {path} is named as one for `{part}`. Give the file itself.")
@@ -58,6 +60,12 @@ def all_files_of(part: str, given: StrPath | Sequence[StrPath] | None, samples: 
     return [file for path in paths for file in files_of(part, Path(path), map(Path, samples))]
 
 
+def tokenizer_among(exists: Callable[[str], bool]) -> list[str]:
+    """The names of the files to read from a tokenizer's folder."""
+    unused = list(filter(exists, TOKENIZER_MODELS))[1:]
+    return [name for name in TOKENIZER_FILES if exists(name) and name not in unused]
+
+
 def tokenizer_files(given: StrPath | Mapping[str, StrPath] | None, format_name: str) -> dict[str, Path]:
     """A valid tokenizer's files, by their published names."""
     named = given if isinstance(given, Mapping) else {file.name: file for file in all_files_of("tokenizer", given)}
@@ -73,7 +81,7 @@ def check_tokenizer(names: Sequence[str], format_name: str) -> None:
         raise InvalidTokenizer(
             f"The tokenizer has the files {listed(odd)}. Send each once, by its name: {listed(TOKENIZER_FILES)}."
         )
-    if FORMATS[format_name].takes_tokenizer and TOKENIZER_FILES[0] not in names:
+    if FORMATS[format_name].takes_tokenizer and set(TOKENIZER_MODELS).isdisjoint(names):
         raise InvalidTokenizer(
             f"format={format_name} needs `tokenizer`: the model's Hugging Face folder, or its tokenizer.json and the "
             f"JSON files beside that. {WRITE_A_TOKENIZER}"

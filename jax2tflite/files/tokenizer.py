@@ -1,4 +1,4 @@
-"""A Hugging Face tokenizer, with what the files beside it say of stopping, length and chat."""
+"""A tokenizer, with what Hugging Face's files beside it say of stopping, length and chat."""
 
 import json
 from collections.abc import Mapping
@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-import tokenizers
 
 from jax2tflite.files.chat_templates import JINJA, Message, conversation
-from jax2tflite.schemas import InvalidTokenizer
+from jax2tflite.files.tokenizer_models import HuggingFace, SentencePiece
+from jax2tflite.schemas import InvalidTokenizer, listed
 
 MARK = "7310958264"
 """Stands for an answer, to show where a template puts it. Filters such as `upper` and `trim` leave it as it is."""
@@ -24,46 +24,35 @@ class Tokenizer:
     def __init__(self, files: Mapping[str, Path]) -> None:
         """`files` has the tokenizer's files by their published names."""
         self._files = files
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(self._text("tokenizer.json"))
-        except Exception as error:  # the library raises nothing narrower
-            raise InvalidTokenizer(f"tokenizer.json is not a tokenizer: {error}. Download it again.") from None
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
-        self._settings = self._json("special_tokens_map.json") | self._json("tokenizer_config.json")
+        has_json = "tokenizer.json" in files
+        self.model = (
+            HuggingFace(self._text("tokenizer.json"))
+            if has_json
+            else SentencePiece(files["tokenizer.model"].read_bytes())
+        )
+        self.encode, self.decode, self.text_of = self.model.encode, self.model.decode, self.model.text_of
+        self._settings = (
+            self.model.settings | self._json("special_tokens_map.json") | self._json("tokenizer_config.json")
+        )
         self._configs = [self._json("generation_config.json"), self._json("config.json")]
         self.special = {name: text for name in _SPECIAL if (text := self._special_token(name))}
         self._template = self._chat_template() or None
         self.template = self._template or _PLAIN_TEMPLATE
-        self.size = 1 + max(self._tokenizer.get_vocab().values(), default=0)
+        self.size = self.model.size
         self.start = self._start()
         """The token that begins every sequence, if there is one."""
         self.start_text = "" if self.start is None else self.text_of(self.start)
 
     @property
-    def json(self) -> str:
-        """Without the padding and truncation that the file may ask for."""
-        return str(self._tokenizer.to_str())
-
-    @property
     def chats(self) -> bool:
         return self._template is not None
-
-    def encode(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
 
     def begun(self, tokens: list[int]) -> list[int]:
         return tokens if self.start is None else [self.start, *tokens]
 
-    def decode(self, tokens: list[int]) -> str:
-        return str(self._tokenizer.decode(tokens))
-
-    def text_of(self, token: int) -> str:
-        return str(self._tokenizer.decode([token], skip_special_tokens=False))
-
     @property
     def stops(self) -> list[int]:
-        found = [self._tokenizer.token_to_id(self.special.get("eos_token", ""))]
+        found = [self.model.token_of(self.special.get("eos_token", ""))]
         for given in (config.get("eos_token_id") for config in self._configs):
             found += given if isinstance(given, list) else [given]
         found.append(self._end_of_turn())
@@ -102,17 +91,20 @@ class Tokenizer:
         text = self.special.get("bos_token", "")
         if self._template is not None:
             is_written = text and "bos_token" in self._template and self.render(conversation("a")).startswith(text)
-            return self._tokenizer.token_to_id(text) if is_written else None
-        first = self._tokenizer.encode("a").ids[:1]
-        return int(first[0]) if first != self.encode("a")[:1] else None
+            return self.model.token_of(text) if is_written else None
+        return self.model.added_start(self._settings | {"bos_token": text})
 
     def _end_of_turn(self) -> int | None:
         """The special token with which the template closes an answer. Not every model's files list it as a stop."""
         if not self.chats:
             return None
-        after = self.render(conversation("a", MARK, "b")).partition(MARK)[2]
-        added = self._tokenizer.get_added_tokens_decoder()
-        return next((x for x in self.encode(after.lstrip())[:1] if x in added and added[x].special), None)
+        text = self.render(conversation("a", MARK, "b"))
+        if unreadable := self.model.unreadable(text.removeprefix(self.start_text), self._settings):
+            raise InvalidTokenizer(
+                f"The chat template writes {listed(unreadable)}, which tokenizer.model would spell out as ordinary "
+                "text. Give the model's tokenizer.json."
+            )
+        return self.model.leading_special(text.partition(MARK)[2].lstrip())
 
     def _chat_template(self) -> str | None:
         if "chat_template.jinja" in self._files:

@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from jax2tflite.files import roles
-from jax2tflite.files.folders import TOKENIZER_FILES
+from jax2tflite.files.folders import TOKENIZER_MODELS, tokenizer_among
 from jax2tflite.schemas.declarations import FORMATS
 from jax2tflite.schemas.options import Options
 from jax2tflite.schemas.problem import InvalidArtifact, InvalidWeights, TooLarge, listed
@@ -92,8 +92,10 @@ class VersionFiles:
 
     def tokenizer_in(self, folders: list[PurePosixPath]) -> list[PurePosixPath]:
         """The files of the tokenizer in the first of these folders that has one."""
-        folders = [folder for folder in folders if folder / TOKENIZER_FILES[0] in self._stored]
-        return [folder / name for folder in folders[:1] for name in TOKENIZER_FILES if folder / name in self._stored]
+        folder = next((x for x in folders if any(x / name in self._stored for name in TOKENIZER_MODELS)), None)
+        if folder is None:
+            return []
+        return [folder / name for name in tokenizer_among(lambda name: folder / name in self._stored)]
 
     def read(self, path: PurePosixPath, most_bytes: int) -> bytes:
         content = bytearray()

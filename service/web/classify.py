@@ -135,6 +135,8 @@ def _role(file: Dropped, file_list: FileList) -> str:
             return "samples"
         case ".json" | ".jinja":
             return "tokenizer"
+        case ".model" if file.path.name in TOKENIZER_FILES:
+            return "tokenizer"
         case ".npz" | ".zip" | ".safetensors" | ".msgpack":
             return ASK
     return "artifact"  # If it is not one, its inspection says what it is.

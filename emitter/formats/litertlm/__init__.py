@@ -6,6 +6,7 @@ and `check` compares the model's `logits` with the `reference` on that text, and
 `conversation`. `gpu` has what the runtime's GPU back end needs, and `gpu_check` runs the bundle there.
 """
 
+import bisect
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -109,8 +110,8 @@ def _facts(steps: contract.Steps, tokenizer: Tokenizer, options: Options) -> Lan
     most = (
         tokenizer.most_tokens or _USUAL_TOKENS if grows else min(steps.context, tokenizer.most_tokens or steps.context)
     )
-    while grows and decode.entry.constraints.violated({str(steps.context): most}):
-        most -= 1 + most // 64
+    if grows and (violated := decode.entry.constraints.violated)({str(steps.context): most}):
+        most = bisect.bisect(range(1, most), False, key=lambda rows: bool(violated({str(steps.context): rows})))
     backends = ["cpu", "gpu"] if options.is_for_a_gpu else ["cpu"]
     return Language(most_tokens=most, grows=grows, stop_tokens=tokenizer.stops, backends=backends)
 

@@ -12,6 +12,7 @@ from litert_lm_builder.litertlm_core import BLOCK_SIZE
 from litert_lm_builder.runtime.proto.llm_metadata_pb2 import LlmMetadata
 
 from jax2tflite.emitter.formats.litertlm.template import Template
+from jax2tflite.files.tokenizer_models import SentencePiece
 from jax2tflite.schemas import Language
 
 _GPU_PRECISION = "fp32"
@@ -31,11 +32,13 @@ def write(model: Path, template: Template, facts: Language, output: Path) -> Non
     for token in tokenizer.stops:
         metadata.stop_tokens.add().token_ids.ids.append(token)
     model.with_name("metadata.pb").write_bytes(metadata.SerializeToString())
-    model.with_name("tokenizer.json").write_bytes(tokenizer.json.encode())
+    is_sentencepiece = isinstance(tokenizer.model, SentencePiece)
+    tokenizer_file = model.with_name("tokenizer.model" if is_sentencepiece else "tokenizer.json")
+    tokenizer_file.write_bytes(tokenizer.model.content)
 
     bundle = builder.LitertLmFileBuilder()
     bundle.add_llm_metadata(str(model.with_name("metadata.pb")))
-    bundle.add_hf_tokenizer(str(model.with_name("tokenizer.json")))
+    (bundle.add_sentencepiece_tokenizer if is_sentencepiece else bundle.add_hf_tokenizer)(str(tokenizer_file))
     precision = None if facts.backends == ["cpu"] else _GPU_PRECISION
     with contextlib.redirect_stdout(io.StringIO()):  # the builder prints the precision
         bundle.add_tflite_model(str(model), builder.TfLiteModelType.PREFILL_DECODE, ",".join(facts.backends), precision)

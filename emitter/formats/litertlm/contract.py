@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
+from jax2tflite.emitter.frontend.counters import counters_of
 from jax2tflite.emitter.frontend.entry import Entry, Port, load_bound
 from jax2tflite.emitter.frontend.ports import State, states_of
 from jax2tflite.emitter.ir import BOOL, Dim, Shape, b, dims, dtypes, walk
@@ -20,8 +21,10 @@ _FORM = (
 class Step:
     entry: Entry
     tokens: Port
-    positions: Port
-    """Each token's, or only the first one's."""
+    positions: Sequence[Port]
+    """The input with a position for each of several tokens, if there is one."""
+    starts: Sequence[Port]
+    """The inputs that are filled with the first token's position: one of size 1, and the counters of tokens."""
     mask: Port | None
     caches: Sequence[State]
     logits: Port | None
@@ -94,13 +97,14 @@ def _formatted(ports: Sequence[Port]) -> str:
 
 
 def _parts(entry: Entry) -> Step:
-    caches, masks = states_of(entry), [x for x in entry.inputs if x.role == "mask" and x.dtype == BOOL]
-    rest = [x for x in entry.inputs if x not in dict(caches) and x not in masks]
+    counters = [x for x in counters_of(entry) if x.role == "state"]
+    caches = [x for x in states_of(entry) if x.given not in counters]
+    masks = [x for x in entry.inputs if x.role == "mask" and x.dtype == BOOL]
+    rest = [x for x in entry.inputs if x not in dict(caches) and x not in masks + counters]
     integers = [x for x in rest if dtypes.is_integer(x.dtype) and len(x.shape) <= 2]
-    if sorted(x.role for x in integers) != ["data", "position"]:
-        fault = f"has the integer inputs {_formatted(integers)}" if integers else "has no integer input"
-        _refuse(entry, fault, "It needs two, the tokens and their positions. Compute all else from those.")
-    tokens, positions = sorted(integers, key=lambda x: x.role == "position")
+    tokens, *placed = _tokens_and_position(entry, integers, bool(counters))
+    positions = [x for x in placed if _without_ones(x.shape)]
+    starts = [x for x in placed if x not in positions] + counters
     if loose := [x for x in rest if x not in integers]:
         remedy = "Return each part of the cache in the shape and type that it came in, and give weights as `weights`."
         _refuse(entry, f"takes {_formatted(loose)}, and gives nothing like that back", remedy)
@@ -111,7 +115,24 @@ def _parts(entry: Entry) -> Step:
         _refuse(entry, f"gives {_formatted(scores)}, of which any could be the logits", "Pass roles=NAME=logits.")
     if masks[1:]:
         _refuse(entry, f"takes the masks {_formatted(masks)}", "Compute them from the positions.")
-    return Step(entry, tokens, positions, next(iter(masks), None), caches, next(iter(scores), None))
+    return Step(entry, tokens, positions, starts, next(iter(masks), None), caches, next(iter(scores), None))
+
+
+def _tokens_and_position(entry: Entry, integers: Sequence[Port], has_counters: bool) -> list[Port]:
+    """A function with counters may take no position. One that it returns changed is a counter of something else."""
+    ordered, program = sorted(integers, key=lambda x: x.role), entry.program
+    roles = [x.role for x in ordered]
+    returned = walk((x for x in program.outputs.values() if x.is_discrete), lambda x: not x.is_discrete)
+    if has_counters and roles == ["data"]:
+        return ordered
+    if roles == ["data", "position"] and not (has_counters and program.inputs[ordered[1].name] in returned):
+        return ordered
+    _refuse(
+        entry,
+        f"has the integer inputs {_formatted(integers)}" if integers else "has no integer input",
+        "It needs two, the tokens and their positions, which roles=NAME=position names. Compute all else from those. "
+        "A counter such as `cache_index` can replace the positions if it is returned with the number of tokens added.",
+    )
 
 
 def _for_one_sequence(step: Step, limits: Limits) -> Step:
@@ -120,9 +141,9 @@ def _for_one_sequence(step: Step, limits: Limits) -> Step:
     length, context = step.length, step.free_context
     if step.tokens.shape[:-1] not in ((), (1,)):
         step.refuse(f"takes the batch {_formatted([step.tokens])}", "Export it for one sequence.")
-    if _without_ones(step.positions.shape) not in ((), (length,)):
+    if any(_without_ones(x.shape) != (length,) for x in step.positions):
         step.refuse(
-            f"takes {_formatted([step.tokens, step.positions])}", "Give one position a token, or the first one."
+            f"takes {_formatted([step.tokens, *step.positions])}", "Give one position a token, or the first one."
         )
     free = [size for size in (length, context) if dims.is_symbolic(size)]
     if not all(map(_is_variable, free)) or sorted(map(str, free)) != sorted(step.entry.constraints.names):
@@ -163,13 +184,13 @@ def _check_prefill(step: Step, decode: Step, count: int) -> None:
 def _context(decode: Step) -> Dim:
     """A fixed one is the length of the axis along which the positions say where to write."""
     program = decode.entry.program
-    positions = program.inputs[decode.positions.name]
+    positions = {program.inputs[x.name] for x in decode.starts}
     lengths = {
         size
         for node in walk(program.outputs[cache.returned.name] for cache in decode.caches)
         if isinstance(node, UpdateSlice)
         for size, written, start in zip(node.shape, node.update.shape, b.unstack(node.start, 0))
-        if size != written and positions in walk([start], lambda x: not x.is_discrete)
+        if size != written and not positions.isdisjoint(walk([start], lambda x: not x.is_discrete))
     }
     if (context := decode.free_context) is None:
         if not lengths:

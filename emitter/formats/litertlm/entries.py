@@ -74,7 +74,8 @@ def _adapted(step: Step, context: Dim, options: Options, with_logits: bool) -> P
     first = b.slice_axis(inputs["input_pos"], 0, 0, 1)
     positions = first + b.iota(length)
     given = [(step.tokens, inputs["tokens"])]
-    given += [(step.positions, first if dims.product(step.positions.shape) == 1 else positions)]
+    given += [(port, positions) for port in step.positions]
+    given += [(port, b.broadcast_to(b.reshape(first, ()), port.shape)) for port in step.starts]
     if mask := step.mask:
         if dims.product(mask.shape) != length * context:
             step.refuse(f"takes {mask.name} with no row for each token", "Compute the mask from the positions.")

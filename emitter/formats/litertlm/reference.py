@@ -40,7 +40,8 @@ class Reader:
 
     def _read(self, tokens: Sequence[int]) -> Array:
         step, positions = self._step, self._position + np.arange(self._width)
-        given = {step.tokens: np.array(tokens), step.positions: positions}
+        given = {step.tokens: np.array(tokens)} | dict.fromkeys(step.positions, positions)
+        given |= dict.fromkeys(step.starts, positions[:1])
         if step.mask:
             rows = np.prod(shape_at(step.mask, self._sizes)) // self._width
             given[step.mask] = np.arange(rows) <= positions[:, None]

@@ -7,10 +7,11 @@ from jax2tflite.emitter.ir import Program, Rules
 from jax2tflite.emitter.passes import SELECTED, Pass, is_fast
 from jax2tflite.emitter.passes.fuse.masks import mask_by_arithmetic
 from jax2tflite.emitter.passes.loops.cleanup import hoist_input_projection
-from jax2tflite.emitter.passes.quantize import integer_forms, norms
+from jax2tflite.emitter.passes.quantize import integer_forms, norms, thin_convolutions
 from jax2tflite.emitter.passes.quantize.smoothing import smooth
 from jax2tflite.emitter.passes.quantize.statistics import Calibrate
 from jax2tflite.emitter.passes.quantize.unrolling import batch_steps, unroll_loops
+from jax2tflite.emitter.passes.quantize.whole_integer import is_for_xnnpack
 
 
 def passes(
@@ -28,6 +29,7 @@ def passes(
         *(without_floats if avoids_float else with_floats),
         Pass("hoist input projections", SELECTED, Rules(hoist_input_projection), when=lambda x: x.is_calibrated),
         Pass("prefer ops with integer kernels", SELECTED, integer_forms.NO_SLOWER, when=lambda x: x.is_calibrated),
+        Pass("widen thin convolutions", SELECTED, Rules(thin_convolutions, once=True), when=is_for_xnnpack),
         Pass("smooth channels", SELECTED, partial(smooth, calibrate), when=lambda x: x.uses_samples, jointly=True),
         Pass("track values", SELECTED, track_values),
     ]

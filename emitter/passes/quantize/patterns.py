@@ -6,6 +6,8 @@ from jax2tflite.emitter.ir import Array, Value, b, ops
 from jax2tflite.emitter.ir.grids import exact_scales
 
 INT4_BLOCK = 32
+FEW_CHANNELS = 4
+"""An int8 convolution on up to so many input channels mostly multiplies by padding."""
 _Copying = ops.Reshape | ops.Transpose | ops.Slice | ops.Broadcast | ops.Gather | ops.Concatenate | ops.Pad
 _Choosing = ops.Select | ops.Maximum | ops.Minimum | ops.Max | ops.Min
 Moving = _Copying | ops.Reverse | ops.DepthToSpace | _Choosing | ops.Pool | ops.ResizeImage

@@ -18,9 +18,13 @@ def is_worth_it(programs: Sequence[Program], options: Options) -> bool:
     """
     if options.is_for_a_gpu:
         return False
-    if options.quantize != "int8" or options.quantize_io == "integer" or not TARGETS[options.target].has_fast_floats:
-        return True
-    return all(sum(map(_multiply_adds, program.values)) < _LARGE for program in programs)
+    return not is_for_xnnpack(options) or all(sum(map(_multiply_adds, x.values)) < _LARGE for x in programs)
+
+
+def is_for_xnnpack(options: Options) -> bool:
+    """Whether it is an int8 model for a CPU. Integer inputs and outputs suggest an accelerator."""
+    is_for_a_cpu = TARGETS[options.target].has_fast_floats and not options.is_for_a_gpu
+    return is_for_a_cpu and options.quantize == "int8" and options.quantize_io != "integer"
 
 
 def _multiply_adds(node: Value) -> int:

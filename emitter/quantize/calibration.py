@@ -133,7 +133,7 @@ class Distribution:
     """What a tensor held: the greatest and least numbers of its most extreme rows, and some rows at random."""
 
     def __init__(self) -> None:
-        self.count = 0
+        self.nonzeros = 0
         self.highs = self.lows = np.zeros(1, np.float32)
         self.ends: list[tuple[float, float]] = []
         """The least and the greatest number of each sample."""
@@ -141,7 +141,7 @@ class Distribution:
 
     def add(self, array: Array, samples: int, random: np.random.Generator) -> None:
         rows = array.reshape(-1, array.shape[-1] if array.ndim else 1)
-        self.count += array.size
+        self.nonzeros += np.count_nonzero(array)
         lows, highs = rows.min(1), rows.max(1)
         self.ends.append((lows.min(), highs.max()))
         self.highs = np.sort(np.append(self.highs, highs))[-_KEPT_EXTREMES:]

@@ -266,7 +266,7 @@ def _range_of(seen: Distribution, dtype: str, may_clip: bool) -> tuple[float, fl
     )
     scatter = np.std(seen.ends, 0, np.float64)
     below, above = _clipped(-seen.lows, -lows, scatter[0]), _clipped(seen.highs, highs, scatter[1])
-    rounding = seen.count * np.mean(seen.rows != 0) * ((highs.T - lows) / 255) ** 2 / 12
+    rounding = seen.nonzeros * ((highs.T - lows) / 255) ** 2 / 12
     first, second = np.unravel_index(np.argmin(rounding + below[:, None] + above), rounding.shape)
     return float(lows[first, 0]), float(highs[second, 0])
 

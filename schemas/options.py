@@ -107,7 +107,9 @@ class Options(BaseModel):
         "`auto` finds a precision for each layer that meets `min_snr` and the other budgets.",
     )
     optimize_for: Literal["size", "latency"] = Field(
-        "size", description="With `quantize=auto`, whether to search for the smallest model or for the fastest."
+        "size",
+        description="With `latency`, int4 weights get a scale for each channel, which is faster than one for each "
+        "block and loses more, and `auto` searches for the fastest model instead of the smallest.",
     )
     quantize_io: Literal["float", "integer"] = Field(
         "float", description="With `int8` or `int16x8`, the type of the inputs and outputs that are floats in JAX."
@@ -274,7 +276,7 @@ class Options(BaseModel):
         """The options that have no effect with these values, each with what it needs. The page hides them."""
         is_quantized = self.quantize != "none"
         needs = {
-            "optimize_for": (self.quantize == "auto", "quantize=auto"),
+            "optimize_for": (self.quantize in ("int4_weights", "auto"), "quantize=int4_weights or quantize=auto"),
             "quantize_io": (self.is_calibrated, "quantize=int8 or quantize=int16x8"),
             **dict.fromkeys(("quantize_skip", "quantize_recipe"), (is_quantized, "`quantize`")),
             **dict.fromkeys(("min_snr", "min_top1", "max_kl"), (is_quantized, "`quantize`")),

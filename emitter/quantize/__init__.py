@@ -130,7 +130,8 @@ class Quantizer:
         moments = {place: self._moments.get(graph.weights_value(op), []) for place, op in graph.layers.items()}
         low_snr = {place for place, each in moments.items() if any(x.has_low_snr for x in each)}
         planner = Planner(graph, options, streams.unknown_ranges, low_snr, self._avoids_float)
-        rounder = Rounder(graph, moments if any(samples.values()) else {}, lambda text: tell(f"rounding, {text}"))
+        measured, in_blocks = moments if any(samples.values()) else {}, options.optimize_for == "size"
+        rounder = Rounder(graph, measured, in_blocks, lambda text: tell(f"rounding, {text}"))
         plan, tried, notes = planner.plan(overrides), list[Candidate](), list(streams.notes)
         if options.is_calibrated:
             places = scales.rounded_places(planner, plan)

@@ -35,11 +35,11 @@ class _Block(NamedTuple):
     """The energy that a unit of error in each column adds to the results."""
 
 
-def to_int8(scaled: Array, moments: Sequence[Moments]) -> Array:
-    """The weights are already divided by their scales."""
+def to_integers(scaled: Array, moments: Sequence[Moments], most: int) -> Array:
+    """From `-most` to `most`. The weights are already divided by their scales."""
     integers = np.empty(scaled.shape, np.int8)
     for block in _blocks(scaled, moments, 1):
-        rounded, _ = _rounded(block.wanted, block.errors, block, np.ones(1, np.float32), (-127, 127))
+        rounded, _ = _rounded(block.wanted, block.errors, block, np.ones(1, np.float32), (-most, most))
         integers[:, block.columns] = rounded.astype(np.int8).T
     return integers
 

@@ -34,7 +34,7 @@ def with_integer_weights(model: ModelFile, options: Options, is_dynamic: bool) -
     if not is_dynamic and not any(is_from_integers(x) and x.dtype == np.float32 for x in model.buffers.contents):
         return model, notes
     graph, target = Graph(model), targets.named(options.target)
-    rounder, plan = Rounder(graph, {}, lambda _: None), dict.fromkeys(graph.ops, Choice(Method.FLOAT))
+    rounder, plan = Rounder(graph, {}, True, lambda _: None), dict.fromkeys(graph.ops, Choice(Method.FLOAT))
     for place, op in graph.layers.items():
         rounds = is_dynamic and op.name == "FULLY_CONNECTED" and size_of(weights_of(op)) >= FEWEST_WEIGHTS
         if not rounds and not is_from_integers(model.buffers.contents[weights_of(op).buffer]):

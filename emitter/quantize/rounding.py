@@ -17,6 +17,7 @@ from jax2tflite.emitter.quantize.graph import Graph, Place, place_of, weights_of
 from jax2tflite.emitter.tflite import Operator, elements, shape_of
 
 _SHRINKINGS = np.array([1.06, 1.0, 0.96, 0.92, 0.88, 0.84, 0.8], np.float32)
+_ROW_SHRINKINGS = np.geomspace(1, 0.25, 16, dtype=np.float32)
 _CHUNK = 1 << 16
 
 
@@ -25,7 +26,7 @@ class Rounded:
     integers: Array
     """As int8, in the shape of the weights. A `Rounder` packs int4 two to a byte, the first in the low bits."""
     scales: Array
-    """They broadcast against the integers. For int4 they are [rows, blocks]."""
+    """They broadcast against the integers. For int4 they are [rows, blocks], or [rows] if per channel."""
     shift: Array | None = None
     """The bias correction: the mean that rounding takes from the layer's results."""
     noise: float = 0.0
@@ -38,10 +39,10 @@ class Rounded:
 
 
 class Rounder:
-    """Rounds each buffer once, however many ops read it."""
+    """Rounds each buffer once, however many ops read it. Unless `in_blocks`, int4 has a scale for each channel."""
 
-    def __init__(self, graph: Graph, moments: Mapping[Place, list[Moments]], tell: Progress) -> None:
-        self._graph, self._moments, self._tell = graph, moments, tell
+    def __init__(self, graph: Graph, moments: Mapping[Place, list[Moments]], in_blocks: bool, tell: Progress) -> None:
+        self._graph, self._moments, self._in_blocks, self._tell = graph, moments, in_blocks, tell
         self._done: dict[Hashable, Rounded] = {}
         self.least_scales: dict[int, Array] = {}
         """For each buffer, a lower bound on each channel's scale."""
@@ -60,7 +61,8 @@ class Rounder:
             self._tell(f"layer {list(self._graph.layers).index(place) + 1} of {len(self._graph.layers)}")
             data = elements(op.model, weights)
             if bits == 4:
-                self._done[key] = _packed(_to_int4(np.ascontiguousarray(data).reshape(len(data), -1), moments))
+                matrix = np.ascontiguousarray(data).reshape(len(data), -1)
+                self._done[key] = _packed(_to_int4(matrix, moments, self._in_blocks))
             else:
                 self._done[key] = _to_int8(data, axes, moments, least)
             for mapped in (data, *(x for each in moments for x in each.products)):
@@ -86,7 +88,7 @@ def _to_int8(data: Array, axes: tuple[int, ...], moments: Sequence[Moments], lea
     scaled = data / (scales := np.maximum(scales, 1e-12).astype(np.float32))
     if exact is None and moments and all(each.products for each in moments):
         rows = scaled.reshape(len(data), -1)
-        integers = feedback.to_int8(rows, moments).reshape(data.shape)
+        integers = feedback.to_integers(rows, moments, 127).reshape(data.shape)
     else:
         integers, step = np.empty(data.shape, np.int8), max(1, _CHUNK * len(data) // data.size)
         for at in range(0, len(data), step):  # a table may be a third of the model, so it gets no more copies
@@ -98,19 +100,27 @@ def _to_int8(data: Array, axes: tuple[int, ...], moments: Sequence[Moments], lea
     return Rounded(integers, scales, (scaled.sum(axes, keepdims=True) * scales).ravel())
 
 
-def _to_int4(data: Array, moments: Sequence[Moments]) -> Rounded:
+def _to_int4(data: Array, moments: Sequence[Moments], in_blocks: bool = True) -> Rounded:
     blocks = data.reshape(len(data), -1, INT4_BLOCK)
     if (exact := exact_int4_scales(data)) is not None:
         return Rounded(np.rint(blocks / exact[..., None]).astype(np.int8).reshape(data.shape), _storable(exact))
     energy = _mean(moments, "energy") if moments else np.ones(data.shape[1], np.float32)
     importance = energy / energy.mean() + feedback.DAMPING
-    if moments and all(x.products for x in moments):
+    has_feedback = bool(moments) and all(x.products for x in moments)
+    if not in_blocks:
+        # The builtin kernel for scales by channel overflows on -8.
+        widest = np.maximum(np.abs(data).max(1) / 7, 1e-12)
+        scales = _best_scales(data[:, None], np.multiply.outer(_ROW_SHRINKINGS, widest)[..., None], importance, -7)[
+            :, 0
+        ]
+        scaled = data / scales[:, None]
+        integers = feedback.to_integers(scaled, moments, 7) if has_feedback else _nearest(scaled, -7).astype(np.int8)
+    elif has_feedback:
         integers, scales = feedback.to_int4(data, moments, lambda block: _candidates(block, 0))
     else:
-        parts = np.array_split(blocks, min(-(-data.size // _CHUNK), len(data)))
-        scales = np.concatenate([_block_scales(part, importance.reshape(-1, INT4_BLOCK)) for part in parts])
-        integers = np.clip(np.rint(blocks / scales[..., None]), -8, 7).astype(np.int8).reshape(data.shape)
-    errors = data - (integers.reshape(blocks.shape) * scales[..., None]).reshape(data.shape)
+        scales = _best_scales(blocks, _candidates(blocks, -1), importance, -8)
+        integers = _nearest(blocks / scales[..., None], -8).astype(np.int8).reshape(data.shape)
+    errors = data - (integers.reshape(*scales.shape, -1) * scales[..., None]).reshape(data.shape)
     noise = column_energies(errors) @ importance / (column_energies(data) @ importance + 1e-30)
     return Rounded(integers, scales, errors @ _mean(moments, "mean") if moments else None, float(noise))
 
@@ -120,20 +130,26 @@ def _packed(rounded: Rounded) -> Rounded:
     return dataclasses.replace(rounded, integers=nibbles[:, ::2] & 15 | nibbles[:, 1::2] << 4)
 
 
+def _nearest(scaled: Array, least: int) -> Array:
+    return np.asarray(np.clip(np.rint(scaled), least, 7))
+
+
 def _candidates(blocks: Array, axis: int) -> Array:
     """Scales for each block along an axis, stacked. With so few levels, it may pay to clip the largest weights."""
     widest = np.maximum(blocks.max(axis) / 7, blocks.min(axis) / -8)
     return _storable(np.multiply.outer(_SHRINKINGS, widest))
 
 
-def _block_scales(blocks: Array, importance: Array) -> Array:
-    """For each block, the candidate with the least error when it is rounded to nearest."""
-    tried, errors = _candidates(blocks, -1), []
-    for scales in tried:
-        scaled = blocks / scales[..., None]
-        scaled -= np.clip(np.rint(scaled), -8, 7)
-        errors.append(np.einsum("nbk,bk->nb", np.square(scaled, out=scaled), importance) * scales**2)
-    return np.take_along_axis(tried, np.argmin(errors, 0)[None], 0)[0]
+def _best_scales(blocks: Array, candidates: Array, importance: Array, least: int) -> Array:
+    """For each block of [rows, blocks, weights], the candidate with the least error when it is rounded to nearest."""
+    errors, step = np.empty_like(candidates), max(_CHUNK // importance.size, 1)
+    for rows in (slice(start, start + step) for start in range(0, len(blocks), step)):
+        for scales, error in zip(candidates[:, rows], errors[:, rows]):
+            scaled = blocks[rows] / scales[..., None]
+            scaled -= _nearest(scaled, least)
+            energies = np.einsum("nbk,bk->nb", np.square(scaled, out=scaled), importance.reshape(blocks.shape[1:]))
+            error[:] = energies * scales**2
+    return np.take_along_axis(candidates, errors.argmin(0)[None], 0)[0]
 
 
 def _storable(scales: Array) -> Array:

@@ -107,13 +107,16 @@ def to_dynamic_int4(op: Operator, rounded: Rounded) -> None:
         options = schema.FullyConnectedOptionsT(op.options.fusedActivationFunction, keepNumDims=True)
         vars(op.raw).update(vars(new_operator(op.model, "FULLY_CONNECTED", op.raw.inputs, op.raw.outputs, options)))
     edit, weights, (rows, pairs) = Editor(op), op.inputs[1], rounded.integers.shape
-    scales = edit.constant(weights, "scales", rounded.scales.astype(np.float16))
-    blocks = schema.QuantizationParametersT(
-        detailsType=schema.QuantizationDetails.BlockwiseQuantization,
-        details=schema.BlockwiseQuantizationT(scales=scales, zeroPoints=-1, blockSize=INT4_BLOCK),
-    )
+    if rounded.scales.ndim == 1:
+        op.options.asymmetricQuantizeInputs, quantization = True, scaled_by(rounded.scales)
+    else:
+        scales = edit.constant(weights, "scales", rounded.scales.astype(np.float16))
+        quantization = schema.QuantizationParametersT(
+            detailsType=schema.QuantizationDetails.BlockwiseQuantization,
+            details=schema.BlockwiseQuantizationT(scales=scales, zeroPoints=-1, blockSize=INT4_BLOCK),
+        )
     buffer = op.model.buffers.index(rounded.integers)
-    fields = {"type": schema.TensorType.INT4, "shape": [rows, 2 * pairs], "quantization": blocks}
+    fields = {"type": schema.TensorType.INT4, "shape": [rows, 2 * pairs], "quantization": quantization}
     edit.read(1, edit.tensor(weights, "int4", buffer=buffer, **fields))
     activation, op.options.fusedActivationFunction = op.options.fusedActivationFunction, 0
     if activation:

@@ -71,7 +71,7 @@ _GROUPS = {
     "The numbers": {
         "numerics": "NaN and infinity",
         "float64": "64-bit floats",
-        "optimize_for": "Search for",
+        "optimize_for": "Optimize for",
         "quantize_io": "Inputs and outputs",
         "quantize_skip": "Layers left in float",
         "quantize_recipe": "Precisions by layer",

@@ -117,16 +117,16 @@ def test_residual_sums_and_gates_leave_saturated_values_out_of_the_range():
         assert not report.quantization.float_ops
 
 
-@pytest.mark.parametrize("bits", [4, 8])
-def test_rounding_with_feedback_beats_rounding_to_nearest_on_new_rows(bits, monkeypatch):
+@pytest.mark.parametrize(("bits", "in_blocks"), [(4, True), (4, False), (8, False)])
+def test_rounding_with_feedback_beats_rounding_to_nearest_on_new_rows(bits, in_blocks, monkeypatch):
     monkeypatch.setattr(statistics, "_WIDEST_BLOCK", 48)
     rows, weights = rand(1000, 8) @ rand(8, 96, seed=1) + rand(1000, 96, seed=2) / 4 + 1, rand(24, 96, seed=3)
     moments = Moments.empty(96, with_products=True)
     moments.add(rows[:500])
 
     def errors(known):
-        rounded = _to_int4(weights, known) if bits == 4 else _to_int8(weights, (1,), known, None)
-        stored = rounded.integers * np.repeat(rounded.scales, 96 // rounded.scales.shape[1], 1)
+        rounded = _to_int4(weights, known, in_blocks) if bits == 4 else _to_int8(weights, (1,), known, None)
+        stored = rounded.integers * np.repeat(rounded.scales, 24 * 96 // rounded.scales.size).reshape(24, 96)
         return rows[500:] @ (stored - weights).T + (rounded.shift if known else 0)
 
     calibrated, nearest = errors([moments]), errors([])

@@ -248,3 +248,17 @@ def test_calibration_is_refused_without_samples():
 def test_options_that_make_no_sense(given, complaint):
     with pytest.raises(InvalidOption, match=complaint):
         Options.parse(given)
+
+
+@pytest.mark.parametrize("samples", [None, []], ids=["calibrated", "without samples"])
+@pytest.mark.parametrize("rows", [1, 5, 40])
+def test_for_latency_int4_has_a_scale_for_each_channel(rows, samples):
+    """The check also runs the builtin kernel, which overflows on -8."""
+    first, second, bias = weight(64, 96) * np.geomspace(0.1, 1, 96), weight(96, 50, seed=1), rand(96)
+    subject = Subject(lambda x: jax.nn.relu(x @ first + bias) @ second, *((rand(rows, 64, seed=x),) for x in range(3)))
+    options = {"quantize": "int4_weights", "optimize_for": "latency", "min_top1": 0}
+    model, report = subject.model(samples=samples, parity="enforce", **options)
+    stored = [x for x in model.unpacked.subgraphs[0].tensors if x.type == schema.TensorType.INT4]
+    assert [len(x.quantization.scale) for x in stored] == [96, 50]
+    assert subject.snr(model) > 14
+    assert report.verdict == "pass"

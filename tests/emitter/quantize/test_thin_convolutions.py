@@ -1,0 +1,59 @@
+"""Quantized convolutions on a few input channels."""
+
+import jax
+import pytest
+from ai_edge_litert import schema_py_generated as schema
+
+from tests.emitter.quantize.models import Subject, weight
+from tests.support import BUILTINS, rand
+
+
+def first_layer(image, window, strides, padding="SAME", shapes=None):
+    def layer(x):
+        filters = weight(*window, image[-1], 64)
+        return jax.lax.conv_general_dilated(x, filters, strides, padding, dimension_numbers=("NHWC", "HWIO", "NHWC"))
+
+    return Subject(layer, *((rand(*image, seed=seed),) for seed in range(2)), shapes=shapes)
+
+
+def filters_of(model):
+    (graph,), codes = model.unpacked.subgraphs, model.unpacked.operatorCodes
+    (layer,) = (op for op in graph.operators if BUILTINS[codes[op.opcodeIndex].builtinCode] == "CONV_2D")
+    return graph.tensors[layer.inputs[1]]
+
+
+@pytest.mark.parametrize(
+    ("image", "window", "strides", "padding", "shapes"),
+    [
+        ((1, 32, 45, 3), (7, 7), (2, 2), "SAME", None),
+        ((1, 32, 46, 3), (3, 3), (1, 1), "VALID", None),
+        ((2, 49, 40, 1), (10, 4), (2, 2), ((1, 0), (3, 2)), ("b, 49, 40, 1",)),
+        ((1, 98, 40, 1), (5, 5), (2, 3), "SAME", ("1, t, 40, 1",)),
+        ((1, 64, 131, 4), (2, 2), (1, 3), "VALID", None),
+        ((1, 80, 84, 3), (8, 8), (8, 8), "VALID", None),
+    ],
+)
+def test_a_row_of_the_window_becomes_one_tap(image, window, strides, padding, shapes):
+    subject = first_layer(image, window, strides, padding, shapes)
+    model, report = subject.model(quantize="int8")
+    assert list(filters_of(model).shape) == [64, window[0], 1, window[1] * image[-1]]
+    assert subject.snr(model) > 30
+    assert not report.quantization.float_ops
+
+
+@pytest.mark.parametrize("backend", ["direct", "tf"])
+def test_it_passes_the_check(backend):
+    _, report = first_layer((1, 32, 45, 3), (7, 7), (2, 2)).convert(quantize="int8", backend=backend, parity="enforce")
+    assert report.verdict == "pass"
+
+
+@pytest.mark.parametrize("options", [{"target": "micro"}, {"quantize_io": "integer"}])
+def test_a_model_for_an_accelerator_keeps_its_window(options):
+    model, _ = first_layer((1, 32, 45, 3), (7, 7), (2, 2)).model(quantize="int8", **options)
+    assert list(filters_of(model).shape) == [64, 7, 7, 3]
+
+
+def test_with_float_data_the_weights_are_widened_on_loading():
+    model, report = first_layer((1, 32, 45, 3), (7, 7), (2, 2)).model(quantize="int8_weights")
+    assert filters_of(model).type == schema.TensorType.FLOAT32
+    assert report.quantization.weight_bytes["int8"] == 7 * 7 * 3 * 64

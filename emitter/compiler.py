@@ -51,6 +51,7 @@ _AXES_BACK = Rules(layout.reshape_after_elementwise, attention.smaller_operand_l
 _CANONICAL_FORMS = Rules(patterns, *resizing.PATTERNS, norms.inverse_root_last, norms.scale_last)
 _WITHOUT_TRANSPOSES = Rules(layout, patterns, resizing.merged_resizes, attention.scale_queries)
 _ON_IMAGES = Rules(layout, pools, norms.groups_as_channels, norms.whole_axes_first, attention.rows_in_stored_order)
+_ON_CACHES = Rules(attention.shared_heads_as_rows, attention.cache_in_its_own_rank)
 _TIDY_LOOPS = [
     Pass("eliminate dead loop state", LEGALIZED, cleanup.eliminate_dead_state),
     Pass("canonicalize induction variables", LEGALIZED, induction.canonicalize_counters),
@@ -75,7 +76,7 @@ _CHOOSE_KERNELS = [
     # The analysis can only now tell which NaNs would reach an output.
     Pass("mask by arithmetic", LEGALIZED, masks.mask_by_arithmetic, when=lambda x: is_fast(x) and not x.is_calibrated),
     # Last, since no slice can be moved past the merged axis of tokens and heads.
-    Pass("fold grouped-query heads", LEGALIZED, Rules(attention.shared_heads_as_rows), leaves=SELECTED),
+    Pass("fold grouped-query heads", LEGALIZED, _ON_CACHES, leaves=SELECTED),
 ]
 
 

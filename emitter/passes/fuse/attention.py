@@ -66,6 +66,19 @@ def _squeezed(x: Value, axis: int) -> Value:
 
 
 @rule
+def cache_in_its_own_rank(node: Matmul) -> Value | None:
+    """Some models merge a batch of 1 with the heads. That reshape would copy the updated cache, which is an output."""
+    views = [b.swap_last(x) if isinstance(x, Transpose) else x for x in node.inputs]
+    if not any(isinstance(x, Reshape) and isinstance(x.x, UpdateSlice) and x.x.shape == (1, *x.shape) for x in views):
+        return None
+    x, y = (
+        b.expand_dims(view, 0) if view is x else b.swap_last(b.expand_dims(view, 0))
+        for x, view in zip(node.inputs, views)
+    )
+    return b.reshape(b.matmul(x, y), node.shape)
+
+
+@rule
 def rows_in_stored_order(node: Matmul) -> Value | None:
     """Sink a transpose that only reorders the rows of the scores below the product, whose result is no larger."""
     match node:

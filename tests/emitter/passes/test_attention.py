@@ -35,6 +35,32 @@ def test_grouped_queries_share_their_keys(tokens, backend):
     assert largest_result(check(attend, rand(2, tokens, 6, 16), k, v, backend=backend)) == k.size
 
 
+def test_a_heads_first_cache_is_not_moved_to_repeat_its_heads():
+    def step(q, keys, values):
+        return attend(q, *(x.swapaxes(1, 2) for x in (keys, values)))
+
+    model = check(step, rand(1, 1, 6, 16), rand(1, 2, 40, 16), rand(1, 2, 40, 16, seed=1))
+    assert not any(40 in shape and 16 in shape for shape in result_shapes(model, "TRANSPOSE"))
+
+
+def test_a_cache_is_not_reshaped_to_merge_its_batch_and_heads():
+    def step(x, keys, at):
+        keys = lax.dynamic_update_slice(keys, x[:, :, :1], (0, 0, at, 0))
+        return jax.nn.softmax(x[0] @ keys[0].swapaxes(1, 2)) @ keys[0], keys
+
+    model = check(step, rand(1, 2, 3, 16), rand(1, 2, 40, 16), np.int32(7))
+    assert not any(40 in shape and 16 in shape for shape in result_shapes(model, "RESHAPE", "MAXIMUM"))
+
+
+def test_only_the_needed_rows_of_a_symbolic_window_mask_are_computed():
+    def masked(scores, at):
+        square = jnp.ones((scores.shape[1],) * 2, bool)
+        return scores * lax.dynamic_slice(jnp.triu(square, -3) & jnp.tril(square), (at, 0), scores.shape)
+
+    model = check(masked, rand(5, 40), np.int32(7), shapes=("t, c", None), constraints=["c >= t"])
+    assert not any(len(shape) > 1 for shape in result_shapes(model, "GATHER"))
+
+
 @both
 @pytest.mark.parametrize("heads", [2, 6])
 def test_the_scores_are_neither_transposed_nor_scaled(heads, backend):

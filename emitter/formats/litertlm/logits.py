@@ -80,7 +80,8 @@ def _calls(exam: Examination, passage: Passage) -> list[Call]:
 
 
 def _logits(exam: Examination, worker: Worker, model: Path, calls: Sequence[Call], vocabulary: int) -> Array:
-    rows = sum(length for _, length, _ in calls) if exam.facts.grows else exam.steps.context
+    # One length for all passages: a loaded model fails to allocate its outputs once its cache has shrunk.
+    rows = max(len(x.tokens) - 1 for x in exam.text.passages) if exam.facts.grows else exam.steps.context
     request = {"calls": calls, "rows": rows, "resize": exam.facts.grows, "vocabulary": vocabulary}
     return worker.exchange([], model=str(model), **request)[0][0]
 

@@ -168,3 +168,10 @@ def test_only_the_models_signatures_are_legalized(tmp_path, monkeypatch):
     monkeypatch.setattr(compiler, "legalize", lambda *given: seen.append(given) or legalize(*given))
     report = tiny.convert(tmp_path, exported(counting, *inputs(1), ROWS), parity="off")
     assert len(seen) == len(report.signatures)
+
+
+def test_passages_of_different_lengths(tmp_path):
+    """A passage that is cut inside a character gets more tokens."""
+    report = tiny.convert(tmp_path, tiny.usual(), text="日本語" * 15 + TEXT * 12)
+    first, *_, last = Text([tmp_path / "samples.txt"], tokenizer_in(tmp_path), 2048).passages
+    assert len(first.tokens) > len(last.tokens) and report.verdict == "pass", report.summary

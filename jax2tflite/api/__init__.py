@@ -12,7 +12,7 @@ lifting       the arrays that a callable changes, as its arguments and results
 statefulness  refuses a callable that keeps any other state
 keras_models  a Keras model's input specs and names
 causal_lms    a KerasHub language model, as a step function
-chat_tokenizers  its tokenizer, or a published one, as files
+tokenizers    a KerasHub tokenizer or a published one, as files
 tasks         one task, in a child process or on a server
 model         a converted model, to call and to save
 report        a report or a comparison, to show

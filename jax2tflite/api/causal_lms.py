@@ -13,6 +13,7 @@ import numpy as np
 from jax2tflite.api import statefulness
 from jax2tflite.schemas.problem import InvalidArtifact
 
+_STEP_PARAMETERS = ("token_ids", "cache", "cache_update_index")
 _CHECKED_TOKENS = 8
 _FLOAT32_ERROR, _ROUNDED_ERROR = 0.01, 0.1
 """How far two ways of computing the logits may differ, relative to the logits' standard deviation."""
@@ -26,10 +27,11 @@ def is_causal_lm(source: Any) -> bool:
 
 def export(model: Any) -> tuple[jax.export.Exported, dict[str, Any]]:
     """The step for `t` tokens and a cache of `c` rows, and the checkpoint for its argument `weights`."""
-    if isinstance(model, sys.modules["keras_hub"].models.Seq2SeqLM) or not hasattr(model, "call_with_cache"):
+    parameters = inspect.signature(getattr(model, "call_with_cache", model.call)).parameters
+    if tuple(parameters)[:3] != _STEP_PARAMETERS:
         raise InvalidArtifact(
-            f"format=litertlm takes a decoder with `call_with_cache`, and {type(model).__name__} is not one. "
-            "Write its step function, or convert it to a .tflite."
+            f"format=litertlm takes a decoder with `call_with_cache({', '.join(_STEP_PARAMETERS)})`, and "
+            f"{type(model).__name__} has none. Write its step function, or convert it to a .tflite."
         )
     keras, variables = sys.modules["keras"], {f"{i}/{x.path}": x for i, x in enumerate(model.weights)}
 

@@ -9,12 +9,12 @@ import jax
 import numpy as np
 
 from jax2tflite.api import data, tracing
-from jax2tflite.api.chat_tokenizers import add_tokenizer
 from jax2tflite.api.keywords import OptionKeywords
 from jax2tflite.api.model import Model
 from jax2tflite.api.report import Comparison, GateError, ParityError, Report
 from jax2tflite.api.sources import Artifact, Examples, File, Source, artifact_of, is_file
 from jax2tflite.api.tasks import Names, Request, refusal_of
+from jax2tflite.api.tokenizers import add_tokenizer
 from jax2tflite.schemas.inspection import Inspection
 from jax2tflite.schemas.problem import InvalidOption, InvalidWeights
 from jax2tflite.schemas.task import COMPARISON, FAILING_INPUTS, INSPECTION, REPORT, Kind

@@ -123,10 +123,12 @@ def test_gpt2_with_its_own_tokenizer_and_its_table_of_positions(tmp_path):
         assert (engine.bos_token_id, engine.eos_token_ids) == (0, [[0]])
 
 
-def test_qwen_for_the_gpu(tmp_path):
+def test_qwen_for_the_gpu_with_a_tokenizer_by_name(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **_: {"org/qwen": tmp_path}[name])
     model = seeded("Qwen", byte_pairs(hub.QwenTokenizer, tmp_path), **GROUPED | {"num_layers": 1})
-    report, _ = converted(model, tmp_path, tokenizer=tmp_path, target="gpu", dims={"c": 96})
+    report, _ = converted(model, tmp_path, tokenizer="hf://org/qwen", target="gpu", dims={"c": 96})
     assert (report.language.backends, report.language.most_tokens) == (["cpu", "gpu"], 96)
+    assert not any("no chat template" in note for note in report.notes)
 
 
 def test_what_is_refused(tmp_path):
@@ -135,8 +137,11 @@ def test_what_is_refused(tmp_path):
         jax2tflite.convert(model, np.zeros((1, 4), np.int32), format="litertlm")
     with pytest.raises(InvalidTokenizer, match="is not this model's tokenizer"):
         converted(model, tmp_path, tokenizer=tiny.write_tokenizer(tmp_path), parity="off")
+    model.save_to_preset(preset := tmp_path / "preset")  # whose tokenizer.json describes a Keras object
+    with pytest.warns(UserWarning, match="keeps no chat template"), pytest.raises(InvalidOption, match="Set `dims`"):
+        converted(model, tmp_path, tokenizer=preset, target="gpu", parity="off")
     cached = model.call_with_cache
-    model.call_with_cache = lambda tokens, cache, _: cached(tokens, cache, 0)
+    model.call_with_cache = lambda token_ids, cache, cache_update_index: cached(token_ids, cache, 0)
     with pytest.raises(InvalidArtifact, match="other logits than the model does without a cache"):
         converted(model, tmp_path)
 

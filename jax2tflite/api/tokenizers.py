@@ -10,12 +10,11 @@ from typing import Any
 
 from jax2tflite.api.causal_lms import is_causal_lm
 from jax2tflite.api.tasks import Request
-from jax2tflite.files.folders import TOKENIZER_MODELS, files_of, tokenizer_among
+from jax2tflite.files.folders import TOKENIZER_FILES, TOKENIZER_MODELS, files_of, tokenizer_among
 from jax2tflite.files.tokenizer import Tokenizer
 from jax2tflite.schemas.problem import InvalidTokenizer
 
 _HUB = "hf://"
-_HUB_PATTERNS = ["tokenizer*", "*config.json", "special_tokens_map.json", "chat_template.jinja"]
 _PROBE = "The quick brown fox jumps over the lazy dog, and it isn't 42 years old."
 _NO_TEMPLATE = (
     "KerasHub keeps no chat template, so the model will continue each message as plain text. For a chat model, pass "
@@ -59,7 +58,7 @@ def _files_at(given: str | os.PathLike[str], may_be_partial: bool) -> list[Path]
 def _downloaded(name: str) -> Path:
     try:
         hub = importlib.import_module("huggingface_hub")  # `tokenizers` depends on it
-        return Path(hub.snapshot_download(name, allow_patterns=_HUB_PATTERNS))
+        return Path(hub.snapshot_download(name, allow_patterns=list(TOKENIZER_FILES)))
     except Exception as error:  # those of the hub, of its HTTP client and of the file system
         raise InvalidTokenizer(f"The tokenizer of {_HUB}{name} could not be downloaded: {error}") from error
 

@@ -81,9 +81,12 @@ _CHOOSE_KERNELS = [
 
 
 def _may_merge_layers(options: Options) -> bool:
-    """Merged layers share a scale and a name. A name with `#` comes from the report of a model with merged layers."""
+    """Merged layers share a scale and a name. A name with `#` comes from the report of a model with merged layers.
+
+    A chat model would merge them only in `decode`, whose layers would then not be the calibrated ones.
+    """
     is_named = options.quantize_recipe or any("#" not in name for name in options.skipped_layers)
-    return not (options.is_calibrated or options.quantize == "auto" or is_named)
+    return not (options.is_calibrated or options.quantize == "auto" or is_named or options.is_chat_model)
 
 
 _LAST_OF_A_LAYER = Rules(layers.enlarge_last, layers.activation, norms.small_factors_first)
@@ -115,8 +118,10 @@ def legalize_all(entries: Sequence[Entry], options: Options) -> list[Program]:
     return programs
 
 
-def optimize(programs: Sequence[Program], options: Options, quantizing: Sequence[Pass] = ()) -> list[Program]:
-    """The programs of one model. `quantizing` are the passes of its `Quantizer`, if it has one."""
+def optimize(
+    programs: Sequence[Program], options: Options, quantizing: Sequence[Pass] = (), tuning: Sequence[Pass] = ()
+) -> list[Program]:
+    """The programs of one model. `quantizing` are its `Quantizer`'s passes, and `tuning` are its format's."""
     passes = [
         *_TIDY_LOOPS,
         *targets.named(options.target).looping,
@@ -126,6 +131,7 @@ def optimize(programs: Sequence[Program], options: Options, quantizing: Sequence
         Pass("find exclusive weights", SELECTED, partial(sharing.find_exclusive_weights, _FOLD_LAYERS), jointly=True),
         *_FOLD_LAYERS,
         Pass("hoist input projections", SELECTED, Rules(cleanup.hoist_input_projection), lambda x: not x.is_calibrated),
+        *tuning,
         *targets.named(options.target).tuning,
         Pass("pad tensors that may be empty", SELECTED, Rules(empty_tensors, once=True)),
         Pass("fold transposes into products", SELECTED, Rules(attention.transposed_operand)),
@@ -155,7 +161,7 @@ def emit(entries: Sequence[Entry], programs: Sequence[Program], options: Options
     backend = importlib.import_module(BACKENDS[options.backend])  # TensorFlow takes seconds to load
     model = ModelFile()
     for entry, program in zip(entries, programs):
-        subgraph = backend.emit(program, entry.example, model)
+        subgraph = backend.emit(program, dict.fromkeys(program.computed_sizes, 1) | dict(entry.example), model)
         patches.apply("signature", model, subgraph)
         model.add_signature(entry.name, subgraph, list(program.inputs), list(program.outputs))
     patches.apply("emitted", model)

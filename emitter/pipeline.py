@@ -90,7 +90,7 @@ def _convert(
         stage("optimize")
         programs = writer.prepare(entries, samples, tokenizer)
         targets.named(writer.options.target).check_request(writer.entries)
-        programs = compiler.optimize(programs, writer.options, writer.passes)
+        programs = compiler.optimize(programs, writer.options, writer.passes, writer.tuning)
         stage("emit")
         report = unchecked(writer.entries, options, converted=True)
         written = writer.write(programs, report, output, provenance)

@@ -114,6 +114,9 @@ class Options(BaseModel):
     quantize_io: Literal["float", "integer"] = Field(
         "float", description="With `int8` or `int16x8`, the type of the inputs and outputs that are floats in JAX."
     )
+    quantize_cache: Literal["int8", "float"] = Field(
+        "int8", description="With `int8_weights` or `int4_weights`, the type of a chat model's KV cache on the CPU."
+    )
     quantize_skip: str | None = Field(
         None, max_length=4096, description="Layers to leave in float, by parts of their JAX names: `Conv_0,head/*`."
     )
@@ -278,6 +281,10 @@ class Options(BaseModel):
         needs = {
             "optimize_for": (self.quantize in ("int4_weights", "auto"), "quantize=int4_weights or quantize=auto"),
             "quantize_io": (self.is_calibrated, "quantize=int8 or quantize=int16x8"),
+            "quantize_cache": (
+                self.may_quantize_cache,
+                "format=litertlm for the CPU, with int8_weights or int4_weights",
+            ),
             **dict.fromkeys(("quantize_skip", "quantize_recipe"), (is_quantized, "`quantize`")),
             **dict.fromkeys(("min_snr", "min_top1", "max_kl"), (is_quantized, "`quantize`")),
             "max_accuracy_drop": (is_quantized and not self.is_chat_model, "`quantize`, and samples with labels"),
@@ -339,6 +346,10 @@ class Options(BaseModel):
     @property
     def is_chat_model(self) -> bool:
         return FORMATS[self.format].takes_tokenizer
+
+    @property
+    def may_quantize_cache(self) -> bool:
+        return self.is_chat_model and not self.is_for_a_gpu and self.quantize in ("int8_weights", "int4_weights")
 
     @property
     def metadata_entries(self) -> dict[str, str]:

@@ -50,6 +50,7 @@ _GUIDES = {
     "models.md#symbolic-dimensions": ["dims"],
     "models.md#roles": ["roles"],
     "state.md": ["state"],
+    "language-models.md#the-cache": ["quantize_cache"],
     "numerics.md#types": ["float64"],
     "targets.md": ["target"],
     "targets.md#gpu": ["cpu_fallback"],

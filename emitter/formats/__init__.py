@@ -34,6 +34,8 @@ class Format(ABC):
         """The model's signatures, once it is prepared."""
         self.passes: Sequence[Pass] = ()
         """Further passes for the optimizer to run before it adds guards."""
+        self.tuning: Sequence[Pass] = ()
+        """Passes for the optimizer to run before the target's."""
         self.is_dynamic = False
         """Whether kernels round the layers' inputs in a float program's place, so that it is checked as quantized."""
         self.tflite: Path | None = None

@@ -30,6 +30,8 @@ class Program:
     """Whether layers that rounded their inputs to int8 have become plain products, for kernels that round likewise."""
     least_sizes: Mapping[str, int] = dataclasses.field(default_factory=dict)
     """The lower bound of each symbolic dimension that the artifact constrains to be more than 1."""
+    computed_sizes: Mapping[str, Value] = dataclasses.field(default_factory=dict)
+    """The symbolic dimensions that no input's shape gives. Each is a positive int32 scalar, which no pass rewrites."""
 
     @cached_property
     def values(self) -> list[Value]:

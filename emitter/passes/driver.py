@@ -38,6 +38,8 @@ class Pass:
     """The stage after the pass, if that differs from `needs`."""
     jointly: bool = False
     """Whether `transform` takes and gives all of a model's programs at once."""
+    changes_outputs: bool = False
+    """Whether the programs' outputs may get other shapes and types."""
 
     def __call__(self, programs: Sequence[Program], options: Options) -> list[Program]:
         takes_options = isinstance(self.transform, Rules) or "options" in inspect.signature(self.transform).parameters
@@ -63,6 +65,7 @@ def run(passes: Sequence[Pass], programs: Sequence[Program], options: Options) -
                 if debug and debug != "1":
                     _dump(each.name, programs, time.perf_counter() - started, Path(debug))
                 if debug and (each.leaves or any(map(operator.is_not, programs, before))):
+                    before = programs if each.changes_outputs else before
                     for violation in itertools.chain(*map(stage.violations, programs, before)):
                         raise BrokenGraph(f"The pass {each.name!r} left a graph that is not {stage.name}: {violation}.")
     return list(programs)

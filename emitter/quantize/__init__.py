@@ -66,6 +66,11 @@ class Quantizer:
         rewrites = passes(self._calibrate, self._observe, self._computes, self._avoids_float)
         self.passes = rewrites if options.quantize != "none" else []
 
+    @property
+    def moments(self) -> Mapping[Value, Sequence[Moments]]:
+        """Of each layer's input, by the layer's weights, once the `passes` have run."""
+        return self._moments
+
     def _computes(self, kernel: str) -> bool:
         return targets.named(self._options.target).computes(kernel_named(kernel), integer_type(self._options))
 

@@ -204,7 +204,7 @@ KERNELS = (
     Kernel("STRIDED_SLICE", ops.Slice, options=lambda x: schema.StridedSliceOptionsT(endMask=x.end_mask), most_axes=5,
            integer=_ints(2, 2), needs=_by_data(rank_5=4, bool=3),
            since={3: "2.1", 4: "2.2", 5: "2.5", 6: "2.6", 7: "2.14"}),
-    Kernel("DYNAMIC_UPDATE_SLICE", ops.UpdateSlice, _CARRIERS, since={1: "2.9", 2: "2.17"}),
+    Kernel("DYNAMIC_UPDATE_SLICE", ops.UpdateSlice, _CARRIERS | {"int8"}, since={1: "2.9", 2: "2.17"}),
     Kernel("CONCATENATION", ops.Concatenate, options=lambda x: schema.ConcatenationOptionsT(x.axis),
            integer=_ints(2, 3), since={3: "2.3", 4: "2.14", 5: "2.21"}),
     Kernel("PAD", ops.Pad, _NUMBERS, when=lambda x: x.fill.is_constant and not any(x.fill.data.tobytes()), most_axes=5,

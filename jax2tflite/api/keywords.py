@@ -29,6 +29,7 @@ class OptionKeywords(TypedDict, total=False):
     quantize: Literal["none", "float16", "int8_weights", "int4_weights", "int8", "int16x8", "auto"] | None
     optimize_for: Literal["size", "latency"] | None
     quantize_io: Literal["float", "integer"] | None
+    quantize_cache: Literal["int8", "float"] | None
     quantize_skip: str | list[str] | tuple[str, ...] | None
     quantize_recipe: str | Mapping[str, Precision] | Path | None
     min_snr: float | None

@@ -15,7 +15,7 @@ import numpy as np
 
 from jax2tflite.emitter import compiler, quantize, targets
 from jax2tflite.emitter.formats import Format
-from jax2tflite.emitter.formats.litertlm import bundle, contract, entries as derived, gpu, storage
+from jax2tflite.emitter.formats.litertlm import bundle, contract, entries as derived, gpu, kernels, storage
 from jax2tflite.emitter.formats.litertlm.check import check
 from jax2tflite.emitter.formats.litertlm.examination import Examination
 from jax2tflite.emitter.formats.litertlm.logits import with_a_budget
@@ -25,6 +25,8 @@ from jax2tflite.emitter.formats.tflite import TfLite
 from jax2tflite.emitter.frontend.entry import Entry
 from jax2tflite.emitter.ir import Array, Program, dims
 from jax2tflite.emitter.parity import divergence
+from jax2tflite.emitter.passes import SELECTED, Pass
+from jax2tflite.emitter.passes.quantize.kv_cache import quantize_caches
 from jax2tflite.emitter.provenance import Provenance
 from jax2tflite.emitter.quantize.editing import drop_unused_buffers
 from jax2tflite.files.tokenizer import Tokenizer
@@ -65,16 +67,31 @@ class Chat(TfLite):
         inputs = {entry.name: _calibration_inputs(entry, self.text) for entry in self.extra}
         budgeted = with_a_budget(options) if self.extra else options
         self.quantizer = quantize.Quantizer(self.entries + self.extra, budgeted, inputs, self.stage)
-        self.passes = self.quantizer.passes
+        caching = Pass("quantize the cache", SELECTED, self._quantize_caches, jointly=True, changes_outputs=True)
+        has_int8_cache = options.may_quantize_cache and options.quantize_cache == "int8"
+        self.passes = [*self.quantizer.passes, *[caching] * has_int8_cache]
+        self.tuning = [Pass("attend to rows in use", SELECTED, derived.on_rows_in_use, lambda x: not x.is_for_a_gpu)]
         return [entry.program for entry in self.entries + self.extra]
 
+    def _quantize_caches(self, programs: Sequence[Program]) -> list[Program]:
+        quantized = quantize_caches(programs, self.quantizer.moments, "input_pos", self.facts.most_tokens)
+        return list(map(storage.named_by_layout, quantized))
+
     def write(self, programs: list[Program], report: Report, output: Path, source: Provenance) -> Path:
+        self.entries = list(map(derived.with_ports_of, self.entries, programs))
         safe = list(map(storage.safe_in_place, programs))
         copied = [entry.name for entry, before, after in zip(self.entries, programs, safe) if after is not before]
         report.language = self.facts
-        report.notes += _advice(self.entries, copied, self.facts, self.tokenizer) + self.template.notes
+        advice = _advice(self.entries, copied, bool(programs[0].computed_sizes), self.facts, self.tokenizer)
+        report.notes += advice + self.template.notes
         self.build(self.entries + self.extra, safe, report, source)
+        if not self.options.is_for_a_gpu:
+            kernels.use_fast_kernels(self.model)
         path, self.packed = self.save(report, self.scratch / "model.tflite"), self.scratch / "model.litertlm"
+        for signature in report.signatures:  # a cache's result may not declare its symbolic size
+            by_name = {x.name: x for x in signature.inputs}
+            for x in signature.outputs:
+                x.shape = by_name.get(x.name, x).shape
         if not self.options.runs_on_a_gpu:  # that check looks up the source lines of ops
             del self.model  # frees the weights before the check
         bundle.write(path, self.template, self.facts, self.packed)
@@ -122,15 +139,20 @@ def _calibration_inputs(entry: Entry, text: Text) -> list[dict[str, Array]]:
     return [{"tokens": row[None], "input_pos": positions} for row in rows]
 
 
-def _advice(entries: Sequence[Entry], copied: Sequence[str], facts: Language, tokenizer: Tokenizer) -> list[str]:
+def _advice(
+    entries: Sequence[Entry], copied: Sequence[str], reads_rows_in_use: bool, facts: Language, tokenizer: Tokenizer
+) -> list[str]:
     notes = []
     if copied:
         notes.append(
             f"Each call of {', '.join(copied)} copies the cache. It is written in place if the function "
             "updates it once with `lax.dynamic_update_slice`, and reads only the result."
         )
-    if not facts.grows and facts.backends == ["cpu"]:
-        notes.append("Attention reads all of a fixed cache. On the CPU, one of symbolic length is faster.")
+    if not reads_rows_in_use and facts.backends == ["cpu"]:
+        notes.append(
+            "Attention reads all of the cache. It reads only the rows in use if the function computes a causal mask "
+            "from the positions, and applies it just before the softmax."
+        )
     if all(entry.inputs[0].shape == (1, 1) for entry in entries):
         notes.append("A prompt is read a token at a time. Export the function for a symbolic number of tokens.")
     if not tokenizer.chats:

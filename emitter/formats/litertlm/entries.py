@@ -11,6 +11,7 @@ from jax2tflite.emitter.frontend.artifact.names import LeafPath
 from jax2tflite.emitter.frontend.entry import Entry, Port
 from jax2tflite.emitter.ir import BOOL, F32, I32, Dim, Program, Value, b, dims, dtypes
 from jax2tflite.emitter.ir.ops import Input
+from jax2tflite.emitter.passes.tune.rows_in_use import attend_to_rows_in_use
 from jax2tflite.schemas import Limits, Options
 from jax2tflite.schemas.inspection import Role
 
@@ -48,6 +49,12 @@ def calibrating(steps: Steps, length: int, options: Options, limits: Limits) -> 
     program = dataclasses.replace(program, outputs=dict([list(program.outputs.items())[-1]]))
     program = storage.with_inputs(program, given, inputs)
     return _entry(CALIBRATION, step, compiler.legalize(program, options))
+
+
+def on_rows_in_use(program: Program) -> Program:
+    """The calibration signature has no mask, and no row to spare."""
+    mask = program.inputs.get("mask")
+    return attend_to_rows_in_use(program, program.inputs["input_pos"], mask.shape[-1]) if mask else program
 
 
 def _prefills(steps: Steps, limits: Limits) -> dict[str, Step]:
@@ -93,8 +100,11 @@ def _adapted(step: Step, context: Dim, options: Options, with_logits: bool) -> P
 
 
 def _entry(name: str, step: Step, program: Program) -> Entry:
-    inputs, outputs = _ports(program.inputs), _ports(program.outputs)
-    return dataclasses.replace(step.entry, name=name, inputs=list(inputs), outputs=list(outputs), program=program)
+    return with_ports_of(dataclasses.replace(step.entry, name=name, program=program), program)
+
+
+def with_ports_of(entry: Entry, program: Program) -> Entry:
+    return dataclasses.replace(entry, inputs=list(_ports(program.inputs)), outputs=list(_ports(program.outputs)))
 
 
 def _ports(values: Mapping[str, Value]) -> Iterator[Port]:

@@ -82,7 +82,9 @@ def _calls(exam: Examination, passage: Passage) -> list[Call]:
 def _logits(exam: Examination, worker: Worker, model: Path, calls: Sequence[Call], vocabulary: int) -> Array:
     # One length for all passages: a loaded model fails to allocate its outputs once its cache has shrunk.
     rows = max(len(x.tokens) - 1 for x in exam.text.passages) if exam.facts.grows else exam.steps.context
-    request = {"calls": calls, "rows": rows, "resize": exam.facts.grows, "vocabulary": vocabulary}
+    arrays = (port for port in exam.entries[0].inputs if port.role == "state")
+    cache = {port.name: [rows if dims.is_symbolic(size) else size for size in port.shape] for port in arrays}
+    request = {"calls": calls, "rows": rows, "cache": cache, "resize": exam.facts.grows, "vocabulary": vocabulary}
     return worker.exchange([], model=str(model), **request)[0][0]
 
 

@@ -3,10 +3,11 @@
 import dataclasses
 import itertools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from jax2tflite.emitter.ir import F32, Dim, DType, Program, Rules, Shape, Value, b, dims, translate, walk, workspace
-from jax2tflite.emitter.ir.ops import Cast, Concatenate, Input, Movement, Reshape, ShapeOf, UpdateSlice
+from jax2tflite.emitter.ir.ops import Cast, Concatenate, Input, Movement, Reshape, ShapeOf, Slice, UpdateSlice
+from jax2tflite.emitter.passes.quantize.kv_cache import SCALES
 from jax2tflite.emitter.passes.tune import caches
 
 _RULES = Rules(caches)
@@ -109,6 +110,18 @@ def stored(program: Program, layouts: Mapping[str, Layout]) -> Program:
     return _RULES(with_inputs(dataclasses.replace(program, outputs=outputs), given, inputs))
 
 
+def named_by_layout(program: Program) -> Program:
+    """LiteRT-LM grows all the arrays that it takes for keys along one axis, and all the values along another."""
+    arrays = {name: x for name, x in program.inputs.items() if name in program.outputs}
+    if SCALES not in arrays:
+        return program
+    length, numbers = arrays[SCALES].shape[3], defaultdict[str, Iterator[int]](itertools.count)
+    kinds = {name: "v" if x.shape[2] == length else "k" for name, x in arrays.items()}
+    names = {name: f"kv_cache_{kind}_{next(numbers[kind])}" for name, kind in kinds.items()}
+    inputs, outputs = ({names.get(k, k): x for k, x in each.items()} for each in (program.inputs, program.outputs))
+    return dataclasses.replace(program, inputs=inputs, outputs=outputs)
+
+
 def safe_in_place(program: Program) -> Program:
     """A result overwrites its input, so all that reads the input must come first. Where that is not certain, all read
     a copy. It takes an optimized program, and returns the same one if it is safe.
@@ -122,6 +135,8 @@ def safe_in_place(program: Program) -> Program:
 
 
 def _is_safe(x: Value, result: Value, readers: Sequence[Value]) -> bool:
+    if isinstance(result, Concatenate) and all(isinstance(part, UpdateSlice) for part in result.parts):
+        return {part.inputs[0] for part in result.parts} == set(readers) and all(isinstance(y, Slice) for y in readers)
     if not isinstance(result, UpdateSlice) or result.x is not x:
         return False
     others = {node for node in readers if node is not result and not isinstance(node, ShapeOf)}

@@ -32,8 +32,7 @@ class _Signatures:
                 "mask": (np.arange(rows) <= positions[:, None])[None, None],
             }
             for name, details in (inputs := model.get_input_tensor_details(key)).items():
-                old = list(details["shape"])
-                shape = list(arrays[name].shape) if name in arrays else [*old[:2], rows, old[3]]
+                shape = list(arrays[name].shape) if name in arrays else request["cache"][name]
                 if request["resize"]:
                     model.resize_input_tensor_by_name(key, name, shape)
                 if name not in arrays and name not in cache:

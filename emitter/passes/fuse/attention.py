@@ -8,6 +8,7 @@ from jax2tflite.emitter.ir.ops import (
     MatmulTransposed,
     Mul,
     Reshape,
+    Slice,
     Sum,
     Transpose,
     UpdateSlice,
@@ -116,7 +117,7 @@ def single_row_in_place(node: Matmul) -> Value | None:
 def keys_on_the_left(node: Matmul) -> Value | None:
     """XNNPACK packs the right operand on each call, and reads the left one where it lies."""
     match node:
-        case Matmul(queries, Transpose(UpdateSlice() as keys) as y) if y is b.swap_last(keys):
+        case Matmul(queries, Transpose(UpdateSlice() | Slice(UpdateSlice()) as keys) as y) if y is b.swap_last(keys):
             is_few = dims.at_most(queries.shape[-2], _FEW_ROWS) and dims.estimate(keys.shape[-2]) > 4 * _FEW_ROWS
             return b.swap_last(Matmul(keys, b.swap_last(queries))) if is_few else None
 

@@ -31,6 +31,10 @@ def add_sizes(program: Program) -> Program:
         sized = {"size_operands": tuple(sizes.operands(node))} if isinstance(node, ops.Sized) else {}
         return node.on(inputs, **sized)
 
+    for name, size in program.computed_sizes.items():
+        # Kernels are prepared once RANGE has run. Sizes from its shape are then constants, so the rest is in the arena.
+        limit = translate(Program(program.inputs, {name: size}), visit).outputs[name]
+        sizes.axes[dims.variable(name)] = ops.Iota(dims.variable(name), size_operands=(limit,)), 0
     return translate(program, visit)
 
 

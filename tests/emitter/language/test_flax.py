@@ -73,7 +73,9 @@ def initialized(model):
 
 def check(report, folder, forward):
     """`forward` reads the whole passage at once, without a cache."""
-    assert report.verdict == "pass" and not any("copies" in note for note in report.notes), report.summary
+    assert report.verdict == "pass" and not any("copies" in note or "reads all" in note for note in report.notes), (
+        report.summary
+    )
     assert len([x for x in report.signatures[0].inputs if x.name.startswith("kv_cache")]) == 4
     (passage,) = Text([folder / "samples.txt"], Tokenizer({x.name: x for x in folder.iterdir()}), ROWS).passages
     tokens = np.array(passage.tokens)

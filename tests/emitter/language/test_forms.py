@@ -103,6 +103,7 @@ def test_form(tmp_path, name):
     assert [x.shape[1::2] for x in decode.inputs if x.name.startswith("kv_cache")] == [[SHARED, WIDTH]] * 2 * LAYERS
     copying = [note.split()[3] for note in report.notes if "copies" in note]
     assert copying == (["prefill_24"] if name == "two artifacts" else [])
+    assert not any("reads all" in note for note in report.notes)
 
 
 def test_the_option_roles_says_which_output_is_the_logits(tmp_path):

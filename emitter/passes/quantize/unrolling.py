@@ -1,24 +1,18 @@
 """Unrolls loops of fixed length. Calibration cannot see into a loop, and an NPU does not run one."""
 
 from collections import defaultdict
-from collections.abc import Callable, Container
-from functools import cache
+from collections.abc import Container
 
 from jax2tflite.emitter.ir import Program, Rules, Value, Values, b, dims, loops, ops, rule
 from jax2tflite.emitter.passes.loops.cleanup import merge_gate_additions
+from jax2tflite.emitter.passes.loops.inlining import MOST_OPS, inline_control_flow
 
-_MOST_OPS = 20_000
 _MOST_WEIGHTS = 1 << 27
 """Over all iterations, since XNNPACK packs a layer's weights again for each op that reads them."""
 
 
 def unroll_loops(program: Program) -> Program:
-    return Rules(_unrolled_result)(Rules(merge_gate_additions)(program), unrolled=cache(_unrolled))
-
-
-@rule
-def _unrolled_result(node: ops.Result, *, unrolled: Callable[[Value], Values | None]) -> Value | None:
-    return results[node.index] if (results := unrolled(node.control)) else None
+    return inline_control_flow(Rules(merge_gate_additions)(program), _unrolled)
 
 
 def _unrolled(loop: Value) -> Values | None:
@@ -26,7 +20,7 @@ def _unrolled(loop: Value) -> Values | None:
         return None
     body = loops.body_of(loop)
     weights = sum(x.weights.size for x in body if isinstance(x, ops.Layer) and x.weights.is_constant)
-    return loops.unrolled(loop, min(_MOST_OPS // len(body), _MOST_WEIGHTS // weights)) if weights else None
+    return loops.unrolled(loop, min(MOST_OPS // len(body), _MOST_WEIGHTS // weights)) if weights else None
 
 
 def batch_steps(program: Program) -> Program:

@@ -1,26 +1,13 @@
 """Unrolls loops and turns branches into selects, for a device that has no control flow."""
 
-from collections.abc import Callable
-from functools import cache
-
-from jax2tflite.emitter.ir import Program, Rules, Value, Values, b, rule, walk
+from jax2tflite.emitter.ir import Program, Value, Values, b, walk
 from jax2tflite.emitter.ir.loops import unrolled
-from jax2tflite.emitter.ir.ops import If, Result, While
-
-MOST_OPS = 20_000
-"""The most ops that one unrolled loop may have."""
+from jax2tflite.emitter.ir.ops import If, While
+from jax2tflite.emitter.passes.loops.inlining import MOST_OPS, inline_control_flow
 
 
 def flatten(program: Program) -> Program:
-    """Repeats, since an inner loop's iteration count may be constant only once the outer loop is unrolled."""
-    while (flatter := Rules(_straight, once=True)(program, results=cache(_results))) is not program:
-        program = flatter
-    return program
-
-
-@rule
-def _straight(node: Result, *, results: Callable[[Value], Values | None]) -> Value | None:
-    return b.broadcast_to(found[node.index], node.shape) if (found := results(node.control)) else None
+    return inline_control_flow(program, _results)
 
 
 def _results(control: Value) -> Values | None:

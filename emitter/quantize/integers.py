@@ -7,6 +7,7 @@ import numpy as np
 from jax2tflite.emitter.ir import Array
 from jax2tflite.emitter.quantize.editing import Editor, scaled_by
 from jax2tflite.emitter.quantize.graph import MOVES, Graph, Place, bias_of, bias_position, data_of, is_plain_layer
+from jax2tflite.emitter.quantize.islands import THROUGH_FLOATS
 from jax2tflite.emitter.quantize.plan import Method, Plan
 from jax2tflite.emitter.quantize.rounding import Rounded, Rounder
 from jax2tflite.emitter.quantize.scales import Form, Scale, Scales, fixed_scale
@@ -59,6 +60,8 @@ def convert(graph: Graph, plan: Plan, scales: Scales, rounder: Rounder, port_typ
     for place, op in graph.ops.items():
         if place in made:
             _fit_kernel(op, scales[place, made[place]])
+        if plan[place].reason == THROUGH_FLOATS:
+            _through_floats(op)
     for main in graph.mains:
         outputs = graph.model.subgraphs[main].outputs
         places = [(main, i) for i in outputs]
@@ -96,6 +99,14 @@ def _fit_kernel(op: Operator, scale: Scale) -> None:
         edit, final = Editor(op), op.raw.outputs[0]
         op.raw.outputs[0] = edit.tensor(op.outputs[0], "fixed", **demanded.fields)
         edit.after("QUANTIZE", [op.raw.outputs[0]], final)
+
+
+def _through_floats(op: Operator) -> None:
+    edit, (given,), (final,) = Editor(op), op.raw.inputs, op.raw.outputs
+    x, y = (edit.tensor(each, "floats", type=type_code(np.dtype(np.float32))) for each in (*op.inputs, *op.outputs))
+    op.raw.inputs, op.raw.outputs = [x], [y]
+    edit.before("DEQUANTIZE", [given], x)
+    edit.after("QUANTIZE", [y], final)
 
 
 def _round_constants(op: Operator, form: Form, scales: Scales, rounder: Rounder) -> None:

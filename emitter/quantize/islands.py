@@ -13,6 +13,9 @@ from jax2tflite.emitter.tflite import Operator
 _FEWEST_LAYERS = 4
 """A gated feed-forward block has three."""
 IN_A_SHORT_RUN = "Between float ops, a CPU runs it faster so. `quantize_io=integer` asks for integers throughout."
+THROUGH_FLOATS = "XNNPACK has no int8 kernel for it, so its input is dequantized and its result quantized again."
+WITHOUT_INT8_KERNELS = ("HARD_SWISH", "AVERAGE_POOL_2D", "RELU", "RELU6", "ABS")
+"""The ops that go `THROUGH_FLOATS`. XNNPACK turns an activation between two such conversions into a lookup table."""
 
 
 def is_faster_in_float(op: Operator) -> bool:

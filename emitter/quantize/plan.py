@@ -1,6 +1,7 @@
 """Decides how each operator is quantized, or why it is not."""
 
 import enum
+from collections import Counter
 from collections.abc import Mapping, Set
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from jax2tflite.emitter.passes.quantize.patterns import FEW_CHANNELS, INT4_BLOCK
 from jax2tflite.emitter.quantize import islands, saturation, sensitivity
 from jax2tflite.emitter.quantize.graph import MOVES, Graph, Place, is_plain_layer, keeps_channels, weights_of
 from jax2tflite.emitter.tflite import Operator, shape_of, size_of, type_of
-from jax2tflite.schemas import Options, Precision
+from jax2tflite.schemas import Options, Precision, Source
 
 FEWEST_WEIGHTS = 1024
 """Below this, the scales and the extra ops cost what the smaller type saves."""
@@ -99,6 +100,10 @@ class Planner:
         is_trained = any(isinstance(x, ops.FakeQuantize) for x in values)
         self._is_for_a_cpu = options.is_calibrated and not avoids_float and not is_trained
         self._overflowing = {each: graph.by_operator(hazards.overflowing(values, each)) for each in ("int8", "int16")}
+        self._depthwise_sizes = Counter[tuple[str, Source]]()
+        """The pieces of a split filter count together."""
+        for op in (op for op in graph.layers.values() if op.name == "DEPTHWISE_CONV_2D"):
+            self._depthwise_sizes[op.name, op.source] += size_of(weights_of(op))
         self._wider = self._worth_more_bits() if options.quantize in ("int8_weights", "int4_weights", "auto") else {}
 
     @property
@@ -162,7 +167,7 @@ class Planner:
     def _for_weights(self, place: Place, op: Operator, precision: Precision) -> Choice:
         if (weights := weights_of(op)) is None:
             return Choice(Method.FLOAT, "Only the weights of layers and the tables of lookups are quantized.")
-        if size_of(weights) < FEWEST_WEIGHTS:
+        if max(size_of(weights), self._depthwise_sizes[op.name, op.source]) < FEWEST_WEIGHTS:
             return Choice(Method.FLOAT, "It is too small to gain by it.")
         if not (largest := self.graph.largest(weights)) < (_LARGEST_HALF if precision == "float16" else _MASK):
             return Choice(Method.FLOAT, f"It holds {largest:g}, which is out of the smaller type's reach.")
@@ -201,7 +206,8 @@ class Planner:
         reasons = [self._against_integers(place, op, floats, dtype) for dtype in types]
         if all(reasons):
             return Choice(self._for_weights(place, op, "int8").method, reasons[-1])
-        return Choice(Method.INTEGER, dtype=types[reasons.index("")])
+        is_slow = self._is_for_a_cpu and not self.options.is_for_a_gpu and op.name in islands.WITHOUT_INT8_KERNELS
+        return Choice(Method.INTEGER, islands.THROUGH_FLOATS if is_slow else "", types[reasons.index("")])
 
     def _against_integers(self, place: Place, op: Operator, floats: set[Place], integer: str) -> str:
         """Why the operator cannot compute in this integer type, or an empty string."""

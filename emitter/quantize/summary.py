@@ -24,7 +24,9 @@ def float_ops(graph: Graph, plan: Plan) -> list[Obstacle]:
     def is_float(op: Operator) -> bool:
         return op.name not in ("WHILE", "IF", "SHAPE") and any(type_of(x) == "float32" for x in op.inputs + op.outputs)
 
-    left = ((op, plan[place]) for place, op in graph.ops.items() if plan[place].method.gives_floats)
+    left = (
+        (op, plan[place]) for place, op in graph.ops.items() if plan[place].method.gives_floats or plan[place].reason
+    )
     found = (Obstacle(op=op.name, reason=choice.reason, source=op.source) for op, choice in left if is_float(op))
     return sorted(dict.fromkeys(found), key=lambda each: each.reason == AFTER_A_FLOAT)
 

@@ -27,8 +27,8 @@ def window_rows_as_channels(node: ops.Conv) -> Value | None:
     # The windows of one phase do not overlap, so one slice holds them all, and it copies long runs.
     count, step = dims.ceil_div(columns, phases), move.stride * channels
     needed = ((count + 1) * phases - 1) * move.stride
-    padded = b.pad(x, (0, 0, move.low, 0), (0, 0, needed - move.low - width, 0))
-    flat = b.reshape(padded, (batch, height, needed * channels))
+    flat = b.reshape(x, (batch, height, width * channels))  # first, since PAD copies one last axis at a time
+    flat = b.pad(flat, (0, 0, move.low * channels), (0, 0, (needed - move.low - width) * channels))
     parts = [b.slice_axis(flat, 2, phase * step, (phase + count * phases) * step) for phase in range(phases)]
     joined = b.concatenate([b.reshape(part, (batch, height, count, phases * step)) for part in parts], 3)
     rows = b.reshape(joined, (batch, height, count * phases, phases * step))

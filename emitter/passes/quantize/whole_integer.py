@@ -6,8 +6,8 @@ from jax2tflite.emitter.ir import Program, Value, dims, ops
 from jax2tflite.schemas import Options
 from jax2tflite.schemas.declarations import TARGETS
 
-_LARGE = 1 << 26
-"""Multiply-adds for one call: about a millisecond on a phone's CPU."""
+_LARGE = 1 << 25
+"""Multiply-adds for one call: about half a millisecond on a phone's CPU."""
 
 
 def is_worth_it(programs: Sequence[Program], options: Options) -> bool:

@@ -1,10 +1,11 @@
-"""Quantized convolutions on a few input channels."""
+"""The forms that keep a quantized model on XNNPACK's fast kernels."""
 
+import flax.linen as nn
 import jax
 import pytest
 from ai_edge_litert import schema_py_generated as schema
 
-from tests.emitter.quantize.models import Subject, weight
+from tests.emitter.quantize.models import Subject, conv, weight
 from tests.support import BUILTINS, rand
 
 
@@ -18,7 +19,7 @@ def first_layer(image, window, strides, padding="SAME", shapes=None):
 
 def filters_of(model):
     (graph,), codes = model.unpacked.subgraphs, model.unpacked.operatorCodes
-    (layer,) = (op for op in graph.operators if BUILTINS[codes[op.opcodeIndex].builtinCode] == "CONV_2D")
+    layer = next(op for op in graph.operators if BUILTINS[codes[op.opcodeIndex].builtinCode] == "CONV_2D")
     return graph.tensors[layer.inputs[1]]
 
 
@@ -57,3 +58,36 @@ def test_with_float_data_the_weights_are_widened_on_loading():
     model, report = first_layer((1, 32, 45, 3), (7, 7), (2, 2)).model(quantize="int8_weights")
     assert filters_of(model).type == schema.TensorType.FLOAT32
     assert report.quantization.weight_bytes["int8"] == 7 * 7 * 3 * 64
+
+
+def mobile_block():
+    def block(x):
+        for seed in range(4):
+            x = jax.nn.hard_swish(conv(x, weight(3, 3, 32, 32, seed=seed) * 2))
+        return conv(nn.avg_pool(x, (2, 2), (2, 2)), weight(1, 1, 32, 8))
+
+    return Subject(block, *((rand(1, 32, 32, 32, seed=seed),) for seed in range(2)))
+
+
+def test_ops_with_no_int8_kernel_stay_in_the_delegate():
+    model, report = mobile_block().model(quantize="int8", parity="enforce", min_top1=0)
+    assert report.verdict == "pass" and mobile_block().snr(model) > 24
+    assert filters_of(model).type == schema.TensorType.INT8
+    assert {x.op for x in report.quantization.float_ops} == {"HARD_SWISH", "AVERAGE_POOL_2D"}
+    assert [x["op_name"] for x in model.interpreter._get_ops_details()].count("DELEGATE") == 1
+
+
+def test_with_integer_inputs_and_outputs_those_ops_compute_on_integers():
+    model, report = mobile_block().model(quantize="int8", quantize_io="integer")
+    assert not report.quantization.float_ops and not model.counts["DEQUANTIZE"]
+
+
+@pytest.mark.parametrize("mode", ["float16", "int8_weights", "int8"])
+def test_a_large_depthwise_filter_is_split_in_a_quantized_model_too(mode):
+    def layer(x):
+        numbers = ("NHWC", "HWIO", "NHWC")
+        return jax.lax.conv_general_dilated(x, weight(7, 7, 1, 64), (1, 1), "SAME", None, None, numbers, 64)
+
+    subject = Subject(layer, *((rand(1, 14, 14, 64, seed=seed),) for seed in range(2)))
+    model, _ = subject.model(quantize=mode)
+    assert model.counts["DEPTHWISE_CONV_2D"] == 3 and subject.snr(model) > 30

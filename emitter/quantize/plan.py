@@ -158,8 +158,7 @@ class Planner:
         found = dict[Place, Precision]()
         if self.options.quantize == "int4_weights":
             dense = [op for op in layers if op.name == "FULLY_CONNECTED" and self._takes_int4(op, op.inputs[1])]
-            found |= dict.fromkeys(sensitivity.on_few_rows(graph, dense), "int8")
-            found |= dict.fromkeys(sensitivity.keys_and_values(graph, dense), "int8")
+            found |= dict.fromkeys(sensitivity.worth_int8(graph, dense), "int8")
         if self._target.widens_weights:
             found |= dict.fromkeys(sensitivity.on_raw_inputs(graph, layers), "float16")
         return found

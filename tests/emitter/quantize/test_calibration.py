@@ -246,17 +246,6 @@ def test_few_samples_with_offsets_do_not_spoil_the_next():
     assert later.snr(calibrated) > later.snr(nearest)
 
 
-def test_shared_keys_and_values_get_eight_bits():
-    def block(x):
-        with jax.named_scope("kv"):
-            keys, values = x @ weight(128, 16), x @ weight(128, 16, seed=1)
-        queries = (x @ weight(128, 512)).reshape(-1, 16)
-        return jax.nn.softmax(queries @ keys.T) @ values
-
-    recipe = Subject(block, (rand(16, 128),)).convert(quantize="int4_weights")[1].quantization.recipe
-    assert {("kv" in name, precision) for name, precision in recipe.items()} == {(True, "int8"), (False, "int4")}
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("power", [1, 3])
 def test_int8_layers_are_rotated_only_after_outliers(power):

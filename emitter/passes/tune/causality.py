@@ -2,11 +2,11 @@
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax2tflite.emitter.ir import BOOL, I32, Value, b, constant, dims, ops, walk
+from jax2tflite.emitter.ir import BOOL, I32, Dim, Value, b, constant, dims, ops, walk
 from jax2tflite.emitter.ir.evaluation import compute
 from jax2tflite.emitter.passes.tune.digits import Digit, Digits, Untraceable, before_broadcast, before_views, by_axis
 
@@ -20,6 +20,13 @@ _ON_SIZES: Mapping[type[Value], Callable[..., Any]] = {
     ops.Maximum: dims.maximum,
     ops.Minimum: dims.minimum,
 }
+
+
+class Function(NamedTuple):
+    """A scalar function of one element of a tensor, and of its indices."""
+
+    result: Value
+    argument: Value
 
 
 class Indices:
@@ -47,6 +54,8 @@ class Indices:
                 return x.on(self.element(each, before_broadcast(each.shape, x, digits)) for each in x.inputs)
             case ops.Slice(source, start) if x.size == 1 and set(start) == {0}:
                 return self.element(source, [Digit(size, 0) for size in source.shape if size != 1])
+            case ops.Gather(table, index) if table.rank == 1 and table is b.iota(table.size):
+                return self.element(index, digits)
             case _ if x is self._positions and all(digit.stride == 0 for digit in digits):
                 return self.first
         raise Untraceable
@@ -74,16 +83,30 @@ class Indices:
         terms = (b.cast(self._index(digit), x.dtype) * step for digit, step in zip(digits, steps) if step)
         return sum(terms, constant(start))
 
-    def is_causal(self, scores: Value, masked: Value) -> bool:
-        """`masked` is a scalar function of the indices, and of the variable `scores`."""
-        first, token, gap = (dims.variable(f"?{name}") - 1 for name in ("first", "token", "gap"))
-        token = 0 if self._positions.size == 1 else token
-        own, later = (
-            _known(masked, {self.first: first, self.token: token, self.row: first + token + ahead})
-            for ahead in (0, 1 + gap)
-        )
-        kept, hidden = _offset(masked, scores, own), _offset(masked, scores, later)
-        return kept is not None and hidden is not None and kept > _HIDING / 2 and hidden <= _HIDING
+    def is_causal(self, masked: Function, weight: Function) -> bool:
+        """Whether the softmax's input keeps a token's own row and hides later ones, whose `weight` then stays 0."""
+        later = _any("gap") + 1
+        kept, hidden = (_offset(*masked, self._known(masked.result, ahead)) for ahead in (0, later))
+        stays_zero = self._known(weight.result, later, {weight.argument: 0.0})[weight.result] == 0
+        return kept is not None and hidden is not None and kept > _HIDING / 2 and hidden <= _HIDING and stays_zero
+
+    def _known(self, result: Value, ahead: Dim, given: Mapping[Value, float] = {}) -> dict[Value, Any]:
+        """Each scalar at a row `ahead` of a token's own: a number, an expression, or None if neither can be proved."""
+        first, token = _any("first"), 0 if self._positions.size == 1 else _any("token")
+        known = {self.first: first, self.token: token, self.row: first + token + ahead, **given}
+        last_start = self._rows.size - self._positions.size
+        for node in walk([result], known.__contains__):
+            operands = [known[x] for x in node.inputs]
+            if isinstance(node, ops.Minimum) and set(operands) == {first, last_start}:
+                known[node] = first  # a dynamic slice clamps its start, and the runtime's tokens always fit the cache
+            else:
+                known[node] = _folded(node, operands) if node.known is None else node.data.item()
+        return known
+
+
+def _any(name: str) -> Dim:
+    """Stands for any number from 0 up. No artifact's variable can have its name."""
+    return dims.variable(f"?{name}") - 1
 
 
 def _offset(x: Value, scores: Value, known: Mapping[Value, Any]) -> float | None:
@@ -97,14 +120,6 @@ def _offset(x: Value, scores: Value, known: Mapping[Value, Any]) -> float | None
             left, right = (_offset(each, scores, known) for each in x.inputs)
             return None if left is None or right is None else left + (right if isinstance(x, ops.Add) else -right)
     return 0
-
-
-def _known(result: Value, given: Mapping[Value, Any]) -> dict[Value, Any]:
-    """Each scalar as a number, as an expression in the indices, or as None if neither can be proved."""
-    known = dict(given)
-    for node in walk([result], given.__contains__):
-        known[node] = node.data.item() if node.known is not None else _folded(node, [known[x] for x in node.inputs])
-    return known
 
 
 def _folded(node: Value, operands: Sequence[Any]) -> Any:

@@ -10,7 +10,7 @@ import dataclasses
 from typing import NamedTuple
 
 from jax2tflite.emitter.ir import F32, I32, Dim, Program, Rules, Value, b, dims, ops, rule, substitute
-from jax2tflite.emitter.passes.tune.causality import Indices
+from jax2tflite.emitter.passes.tune.causality import Function, Indices
 from jax2tflite.emitter.passes.tune.digits import (
     Digits,
     Untraceable,
@@ -39,9 +39,10 @@ class _Attention(NamedTuple):
     values: Value
     """Both are [1, heads, rows, width]."""
     indices: Indices
-    score: Value
-    masked: Value
-    """The input of the softmax, as a scalar function of `score` and the `indices`."""
+    masked: Function
+    """From a score to the input of the softmax."""
+    weight: Function
+    """From the result of the softmax to the weight of a row of values. Keras applies the mask there again."""
     inner_groups: int
     """How many of the groups lie between one token's row of the result and the next token's."""
 
@@ -68,7 +69,7 @@ def _in_blocks(node: ops.Matmul, *, positions: Value, context: Dim, first: Value
         attention = _traced(node, positions) if node.x.shape[-1] == context != 1 else None
     except Untraceable:
         return None
-    if not attention or not attention.indices.is_causal(attention.score, attention.masked):
+    if not attention or not attention.indices.is_causal(attention.masked, attention.weight):
         return None
     queries, inner = attention.queries, attention.inner_groups
     heads, groups, count, width = queries.shape
@@ -88,24 +89,28 @@ def _attended(attention: _Attention, queries: Value, first: Value, block: _Block
     keys, values = (b.slice_axis(x, 2, 0, block.rows) for x in (attention.keys, attention.values))
     if queries.shape[0] != 1:
         keys, values = (b.reshape(x, (x.shape[1], 1, *x.shape[2:])) for x in (keys, values))
-    given = {
-        attention.score: b.matmul(queries, b.swap_last(keys)),
+    indices = {
         attention.indices.first: first,
         attention.indices.token: b.place_axes(block.tokens, [2], 4),
         attention.indices.row: b.iota(block.rows, 3, 4),
     }
-    return b.matmul(ops.Softmax(substitute([attention.masked], given)[0]), values)
+
+    def applied(function: Function, x: Value) -> Value:
+        return substitute([function.result], {**indices, function.argument: x})[0]
+
+    softmax = ops.Softmax(applied(attention.masked, b.matmul(queries, b.swap_last(keys))))
+    return b.matmul(applied(attention.weight, softmax), values)
 
 
 def _traced(node: ops.Matmul, positions: Value) -> _Attention | None:
     """Follows the weights of a product with the values back through the softmax and the masks, to the scores."""
     (weights, values), count = node.inputs, positions.size
     rows = (digits := digits_of(weights.shape))[-1]
-    softmax, own = before_views(weights, digits)
-    if not isinstance(softmax, ops.Softmax) or by_axis(own, softmax.shape)[-1] != [rows]:
+    indices = Indices(positions, rows)
+    weight, softmax, own = _function_of(ops.Softmax, weights, digits, indices)
+    if by_axis(own, softmax.shape)[-1] != [rows]:
         return None
-    indices, score = Indices(positions, rows), ops.Variable((), F32)
-    masked, product, own = _masked(softmax.x, own, indices, score)
+    masked, product, own = _function_of(ops.Matmul, softmax.inputs[0], own, indices)
     *batch, left, right = by_axis(own, product.shape)
     queries, keys = product.inputs[0], b.swap_last(product.inputs[1])
     if left == [rows]:
@@ -124,7 +129,7 @@ def _traced(node: ops.Matmul, positions: Value) -> _Attention | None:
     ordered = b.transpose(split, [0, *(1 + left.index(digit) for digit in _in_order(left)), split.rank - 1])
     grouped = b.move_axis(b.reshape(ordered, (heads, groups // inner, count, inner, width)), 2, 3)
     keys, values = (b.reshape(x, (1, heads, *x.shape[-2:])) for x in (keys, values))
-    return _Attention(b.reshape(grouped, (heads, groups, count, width)), keys, values, indices, score, masked, inner)
+    return _Attention(b.reshape(grouped, (heads, groups, count, width)), keys, values, indices, masked, weight, inner)
 
 
 def _in_order(digits: Digits) -> Digits:
@@ -132,11 +137,11 @@ def _in_order(digits: Digits) -> Digits:
     return sorted(digits, key=lambda digit: -dims.estimate(digit.stride))
 
 
-def _masked(x: Value, digits: Digits, indices: Indices, score: Value) -> tuple[Value, Value, Digits]:
-    """An element of `x` as a function of a `score`, the product that computes the scores, and its digits."""
+def _function_of(op: type[Value], x: Value, digits: Digits, indices: Indices) -> tuple[Function, Value, Digits]:
+    """An element of `x` as a function of an element of the `op` before it. Also returns that op, and its digits."""
     x, digits = before_views(x, digits)
-    if isinstance(x, ops.Matmul):
-        return score, x, digits
+    if isinstance(x, op):
+        return Function(argument := ops.Variable((), F32), argument), x, digits
     if not isinstance(x, ops.Elementwise):
         raise Untraceable
     elements, found = {}, None
@@ -147,7 +152,8 @@ def _masked(x: Value, digits: Digits, indices: Indices, score: Value) -> tuple[V
         except Untraceable:
             if found or operand.shape != x.shape:
                 raise
-            elements[operand], *_ = found = _masked(operand, own, indices, score)
+            found = _function_of(op, operand, own, indices)
+            elements[operand] = found[0].result
     if not found:
         raise Untraceable
-    return x.on(elements[operand] for operand in x.inputs), *found[1:]
+    return found[0]._replace(result=x.on(elements[operand] for operand in x.inputs)), *found[1:]

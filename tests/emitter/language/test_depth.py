@@ -23,6 +23,13 @@ def grouped(q, keys, values, masked):
     return jnp.einsum("hgtc,chw->thgw", jax.nn.softmax(masked(scores)), values)
 
 
+def masked_twice(q, keys, values, masked):
+    """As Keras's softmax is."""
+    scores = jnp.einsum("thgw,chw->hgtc", q.reshape(-1, SHARED, GROUPS, WIDTH), keys)
+    weights = jnp.where(masked(jnp.zeros(scores.shape[2:])) == 0, jax.nn.softmax(masked(scores)), 0)
+    return jnp.einsum("hgtc,chw->thgw", weights, values)
+
+
 def ungrouped(q, keys, values, masked):
     weights = jax.nn.softmax(masked(q[:, :SHARED].swapaxes(0, 1) @ keys.transpose(1, 2, 0)))
     return jnp.tile((weights @ values.swapaxes(0, 1)).swapaxes(0, 1), (1, GROUPS, 1))
@@ -113,7 +120,7 @@ def tokens_of(count):
         (grouped, "added", None, (5, 99), "tf"),
         (ungrouped, "capped, in a window", None, (41, 3), "direct"),
         (repeated, "added", 300, (16, 128, 1), "direct"),
-        (grouped, "capped, in a window", 300, (128, 16), "direct"),
+        (masked_twice, "capped, in a window", 300, (128, 16), "direct"),
     ],
 )
 def test_rows_past_the_last_token_are_not_read(tmp_path, attend, mask, rows, turns, backend):

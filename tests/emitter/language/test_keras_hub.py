@@ -84,7 +84,7 @@ def check_against_the_uncached_call(model, report, folder, tokenizer):
 def check_updated_in_place(report):
     caches = [x.shape for x in report.signatures[0].inputs if x.name.startswith("kv_cache")]
     assert [shape[2] for shape in caches] == ["c"] * 4 and report.language.grows
-    assert not any("copies" in note for note in report.notes)
+    assert not any("copies" in note or "reads all" in note for note in report.notes)
     assert report.model.ops["DYNAMIC_UPDATE_SLICE"] == 8
 
 

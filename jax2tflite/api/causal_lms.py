@@ -58,13 +58,13 @@ def check_cached_path(model: Any) -> None:
     empty = jax.tree.map(jnp.zeros_like, _cache(model, _CHECKED_TOKENS))
     first, second = np.split(tokens, 2, axis=1)
     early, cache = _step(model, first, 0, empty)
-    got = jnp.concatenate([early, _step(model, second, first.size, cache)[0]], 1)
+    got = np.concatenate([early, _step(model, second, first.size, cache)[0]], 1, dtype=np.float32)
     text = {"token_ids": tokens, "padding_mask": np.ones_like(tokens), "position_ids": np.arange(tokens.size)[None]}
     # A multimodal model's own call needs an image too.
     want = (
         model({x: text[x] for x in model.input}) if set(model.input) <= set(text) else _step(model, tokens, 0, empty)[0]
     )
-    got, want = (np.asarray(x, np.float32) for x in (got, want))
+    want = np.asarray(want, np.float32)
     error = np.std(got - want, -1).mean() / np.std(want, -1).mean()
     is_float32 = {model.compute_dtype, *(x.dtype for x in model.weights)} == {"float32"}
     if error > (_FLOAT32_ERROR if is_float32 else _ROUNDED_ERROR):

@@ -66,7 +66,7 @@ class SentencePiece:
             raise InvalidTokenizer(
                 "tokenizer.model is not a SentencePiece model. Download it again, or give the model's tokenizer.json."
             ) from None
-        proto = sentencepiece_model_pb2.ModelProto.FromString(content)
+        proto = sentencepiece_model_pb2.ModelProto.FromString(content)  # type: ignore[attr-defined, unused-ignore]
         pieces, kinds = proto.pieces, proto.SentencePiece
         self._tokens = {x.piece: i for i, x in enumerate(pieces)}
         self._control = [x.piece for x in pieces if x.type == kinds.CONTROL]

@@ -3,6 +3,7 @@
 import io
 import json
 from functools import cache
+from unittest import mock
 
 import jax
 import litert_lm
@@ -32,7 +33,11 @@ GEMMA_TEMPLATE = (
 def seeded(name, tokenizer=None, **sizes):
     """The weights are large enough for attention to matter."""
     preprocessor = tokenizer and getattr(hub, f"{name}CausalLMPreprocessor")(tokenizer)
-    backbone, random = getattr(hub, f"{name}Backbone")(**sizes), np.random.default_rng(0)
+    zeros = dict.fromkeys(
+        ["normal", "truncated_normal", "uniform"], lambda _, shape, dtype, **__: np.zeros(shape, dtype)
+    )
+    with mock.patch.multiple(jax.random, **zeros):  # Keras's initializers would take seconds to compile
+        backbone, random = getattr(hub, f"{name}Backbone")(**sizes), np.random.default_rng(0)
     for weight in (x for x in backbone.weights if len(x.shape) > 1):
         weight.assign(random.normal(0, 0.2, weight.shape))
     return getattr(hub, f"{name}CausalLM")(backbone=backbone, preprocessor=preprocessor)

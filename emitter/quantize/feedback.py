@@ -20,6 +20,9 @@ _DISTRUST = 0.4
 _UNSEEN = 8
 """Further damping, by the variance between samples. A sample's rows share an offset, such as the subject of a picture.
 A few samples show few of its directions, and its error adds up over the rows instead of averaging out."""
+_TALL, _ALIGNED = 3, 0.6
+"""Training aligns a layer's rows with the directions in which its data varied, and a layer with `_TALL` rows for each
+column shows those well. In int4, this share of the unseen variance is assumed to lie along them."""
 _AT_ONCE = INT4_BLOCK
 _ROWS_IN_CACHE = 1024
 
@@ -47,7 +50,8 @@ def to_integers(scaled: Array, moments: Sequence[Moments], most: int) -> Array:
 def to_int4(weights: Array, moments: Sequence[Moments], candidates: Callable[[Array], Array]) -> tuple[Array, Array]:
     """Also returns the scales. Each block is rounded with all its `candidates`, and keeps the one with least error."""
     integers, scales = np.empty(weights.shape, np.int8), np.empty_like(weights[:, ::INT4_BLOCK])
-    for block in _blocks(weights, moments, INT4_BLOCK):
+    aligned = _ALIGNED if len(weights) >= _TALL * weights.shape[1] else 0
+    for block in _blocks(weights, moments, INT4_BLOCK, aligned):
         for start in range(0, len(weights), _ROWS_IN_CACHE):
             rows = slice(start, start + _ROWS_IN_CACHE)
             tried = candidates(wanted := block.wanted[:, rows]).ravel()
@@ -73,13 +77,17 @@ def _rounded(
     return rounded, block.costs @ np.square(wanted, out=wanted)
 
 
-def _blocks(weights: Array, moments: Sequence[Moments], together: int) -> Iterator[_Block]:
+def _blocks(weights: Array, moments: Sequence[Moments], together: int, aligned: float = 0) -> Iterator[_Block]:
     """Runs of `together` neighbouring columns stay together."""
     count = sum(each.count for each in moments)
     unseen = sum(x.count * x.variance_between_samples * min(1, len(x.sums) / x.samples) for x in moments)
     for parts in zip(*(each.blocks() for each in moments)):
         products = functools.reduce(np.add, (block for _, block in parts))
-        products[np.diag_indices(len(products))] += _UNSEEN * np.asarray(unseen)[parts[0][0]]
+        variances = _UNSEEN * np.asarray(unseen)[parts[0][0]]
+        products[np.diag_indices(len(products))] += (1 - aligned) * variances
+        if aligned:
+            directions = (part := weights[:, parts[0][0]]).T @ part
+            products += directions / (np.trace(directions) or 1) * np.float32(aligned * variances.sum())
         energies = np.diag(products).reshape(-1, together)
         runs = np.argsort(-energies.sum(1), kind="stable")
         order = (runs[:, None] * together + np.argsort(-energies[runs], kind="stable")).ravel()

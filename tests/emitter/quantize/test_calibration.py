@@ -9,6 +9,7 @@ from jax2tflite.emitter.ir import F32, Program, constant, ops, workspace
 from jax2tflite.emitter.passes.quantize import statistics
 from jax2tflite.emitter.passes.quantize.smoothing import smooth
 from jax2tflite.emitter.passes.quantize.statistics import Moments, Statistics
+from jax2tflite.emitter.quantize import feedback
 from jax2tflite.emitter.quantize.calibration import Distribution
 from jax2tflite.emitter.quantize.rounding import _to_int4, _to_int8
 from jax2tflite.emitter.quantize.scales import _range_of
@@ -244,6 +245,23 @@ def test_few_samples_with_offsets_do_not_spoil_the_next():
     source, later = Subject(lambda x: x @ weights, *drawn[:4]), Subject(lambda x: x @ weights, *drawn[4:])
     calibrated, nearest = (source.model(quantize="int4_weights", samples=x)[0] for x in (None, []))
     assert later.snr(calibrated) > later.snr(nearest)
+
+
+def test_a_tall_layer_is_rounded_for_the_directions_of_its_rows_that_no_sample_showed(monkeypatch):
+    """As after training, the weights and the samples' offsets lie mostly along the same directions."""
+    directions, moments = rand(16, 64), Moments.empty(64, with_products=True)
+    weights, offsets = (rand(256, 16, seed=seed) @ directions + rand(256, 64, seed=seed + 1) for seed in (1, 3))
+    for seed, offset in enumerate(offsets[:4]):
+        moments.add(offset + rand(64, 64, seed=10 + seed))
+
+    def error():
+        rounded = _to_int4(weights, [moments])
+        stored = rounded.integers * np.repeat(rounded.scales, 32, 1)
+        return np.square(offsets[4:] @ (stored - weights).T + rounded.shift).sum()
+
+    aligned = error()
+    monkeypatch.setattr(feedback, "_ALIGNED", 0)
+    assert aligned < 0.8 * error()
 
 
 @pytest.mark.slow

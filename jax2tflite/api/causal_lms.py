@@ -14,6 +14,8 @@ from jax2tflite.api import statefulness
 from jax2tflite.schemas.problem import InvalidArtifact
 
 _STEP_PARAMETERS = ("token_ids", "cache", "cache_update_index")
+_LENGTH_LIMITS = ("max_sequence_length", "pretraining_sequence_length")
+"""A table of positions ends at the first. Past the second, Phi-3 rotates keys in a way that the cached ones are not."""
 _CHECKED_TOKENS = 8
 _FLOAT32_ERROR, _ROUNDED_ERROR = 0.01, 0.1
 """How far two ways of computing the logits may differ, relative to the logits' standard deviation."""
@@ -43,12 +45,18 @@ def export(model: Any) -> tuple[jax.export.Exported, dict[str, Any]]:
         return {"logits": logits, "cache": cache}
 
     step.__name__ = type(model).__name__
-    most = getattr(model.backbone, "max_sequence_length", None)  # a table of positions has no more rows
-    t, c = jax.export.symbolic_shape("t, c", constraints=["c >= t", *([f"c <= {most}"] if most else [])])
+    limits = [f"c <= {most}" for name in _LENGTH_LIMITS if (most := getattr(model.backbone, name, None))]
+    t, c = jax.export.symbolic_shape("t, c", constraints=["c >= t", *limits])
     weights = {name: jax.ShapeDtypeStruct(x.shape, _widened(x.dtype)) for name, x in variables.items()}
     with statefulness.fresh_trace(), _computing_in_float32(model):
         specs = weights, _tokens(t), jax.ShapeDtypeStruct((), np.int32), _cache(model, c)
-        exported = jax.export.export(jax.jit(step), platforms=["cpu"])(*specs)
+        try:
+            exported = jax.export.export(jax.jit(step), platforms=["cpu"])(*specs)
+        except jax.errors.InconclusiveDimensionOperation as error:
+            raise InvalidArtifact(
+                f"{step.__name__}.call_with_cache branches on the number of tokens or the cache's length, as a model "
+                "with recurrent layers does, so it cannot be exported for all lengths. Write its step function."
+            ) from error
     return exported, {"weights": {name: x.value for name, x in variables.items()}}
 
 
@@ -99,7 +107,12 @@ def _step(model: Any, tokens: Any, position: Any, cache: Any) -> tuple[Any, Any]
 
 def _cache(model: Any, rows: Any) -> Any:
     """Its shapes and types. They differ between architectures, and KerasHub has no public way to ask for them."""
-    return jax.eval_shape(lambda tokens: _on_text(model._build_cache, tokens)[1], _tokens(rows))
+    short, long = (jax.eval_shape(lambda x: _on_text(model._build_cache, x)[1], _tokens(count)) for count in (2, 3))
+
+    def resized(x: Any, y: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct([size if size == other else rows for size, other in zip(x.shape, y.shape)], x.dtype)
+
+    return jax.tree.map(resized, short, long)
 
 
 def _tokens(count: Any) -> jax.ShapeDtypeStruct:

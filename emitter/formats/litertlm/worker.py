@@ -2,11 +2,15 @@
 
 With `ai_edge_litert` it calls the signatures as LiteRT-LM would, and so can give whole rows of logits. With
 `litert_lm` it is that runtime itself, which takes and gives text.
+
+On the CPU both use XNNPACK's weight cache, as LiteRT-LM does in an app, and write it beside the model. Without it each
+signature would have its own packed copy of the weights.
 """
 
 import importlib
 import importlib.metadata
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +21,7 @@ class _Signatures:
         api = importlib.import_module("ai_edge_litert.compiled_model")
         options = api.Options(api.HardwareAccelerator.CPU)
         options.cpu_options.num_threads = 1
+        options.cpu_options.xnnpack_weight_cache_path = f"{path}.packed"
         self.model = api.CompiledModel.from_file(path, options=options)
 
     def run(self, _: list[Any], request: dict[str, Any]) -> tuple[list[Any], Any]:
@@ -55,7 +60,7 @@ class _Engine:
             path,
             backend=api.Backend.GPU() if "gpu" in mode else api.Backend.CPU(thread_count=1),
             activation_data_type=api.ActivationDataType.FLOAT16 if "float16" in mode else None,
-            cache_dir=":nocache",
+            cache_dir=":nocache" if "gpu" in mode else str(Path(path).parent),
             enable_benchmark=True,
         )
 

@@ -54,9 +54,16 @@ def emit(program: Program, example: Mapping[str, int], model: ModelFile) -> int:
     return first
 
 
+class _Converter(tf.lite.TFLiteConverter):
+    def _freeze_concrete_function(self) -> tuple[Any, Any, Any, Any]:
+        """There are no variables to freeze, and that step would fill a tensor for each argument: all the weights."""
+        (function,) = self._funcs
+        return function.graph.as_graph_def(), function.inputs, function.outputs, function
+
+
 def _converted(function: Any) -> Any:
     _forget_earlier_loops()
-    converter = tf.lite.TFLiteConverter.from_concrete_functions([function])
+    converter = _Converter.from_concrete_functions([function])
     converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]
     converter.canonicalizing_inf_as_min_max_float = False
     converted = schema.ModelT.InitFromPackedBuf(converter.convert())

@@ -62,3 +62,11 @@ def test_a_branch_in_a_loop_converts_twice_in_one_process():
 
 def test_an_arctangent_whose_operands_the_converter_knows_unequally_well():
     check(jnp.arctan, rand(1, 4, 1), more=[(rand(1, 2, 1),)], shapes=["1, t, 1"], backend="tf", numerics="strict")
+
+
+def test_grappler_never_runs_since_it_would_allocate_every_weight(monkeypatch):
+    from tensorflow.python.grappler import tf_optimizer
+
+    monkeypatch.delattr(tf_optimizer, "OptimizeGraph")
+    weights = rand(8, 8)
+    check(lambda x: x @ weights, rand(2, 8), backend="tf")

@@ -141,7 +141,7 @@ class Distribution:
 
     def add(self, array: Array, samples: int, random: np.random.Generator) -> None:
         rows = array.reshape(-1, array.shape[-1] if array.ndim else 1)
-        self.nonzeros += np.count_nonzero(array)
+        self.nonzeros += int(np.count_nonzero(array))
         lows, highs = rows.min(1), rows.max(1)
         self.ends.append((lows.min(), highs.max()))
         self.highs = np.sort(np.append(self.highs, highs))[-_KEPT_EXTREMES:]

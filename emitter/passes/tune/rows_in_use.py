@@ -89,7 +89,7 @@ def _attended(attention: _Attention, queries: Value, first: Value, block: _Block
     keys, values = (b.slice_axis(x, 2, 0, block.rows) for x in (attention.keys, attention.values))
     if queries.shape[0] != 1:
         keys, values = (b.reshape(x, (x.shape[1], 1, *x.shape[2:])) for x in (keys, values))
-    indices = {
+    indices: dict[Value, Value] = {
         attention.indices.first: first,
         attention.indices.token: b.place_axes(block.tokens, [2], 4),
         attention.indices.row: b.iota(block.rows, 3, 4),

@@ -3,7 +3,8 @@
 `contract` finds the function's parts, `entries` derives the runtime's signatures, and `storage` lays out their cache.
 `bundle` packs the model with its tokenizer and its translated chat `template`. The quantizer is calibrated on `text`,
 and `check` compares the model's `logits` with the `reference` on that text, and then runs the `engine`, which holds a
-`conversation`. `gpu` has what the runtime's GPU back end needs, and `gpu_check` runs the bundle there.
+`conversation`. `kernels` picks the CPU's fastest ops for the cache.
+`gpu` has what the runtime's GPU back end needs, and `gpu_check` runs the bundle there.
 """
 
 import bisect

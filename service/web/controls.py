@@ -1,5 +1,6 @@
 """The options as the page offers them: what a model may be for, and a control for each option."""
 
+import itertools
 import re
 from collections.abc import Mapping
 from typing import Literal, NamedTuple, get_args, get_origin
@@ -154,7 +155,9 @@ def _needs(name: str) -> dict[str, tuple[str, ...]]:
     needs: dict[str, tuple[str, ...]] = {"baseline": ("True",)} if name in BASELINE_OPTIONS else {}
     if name not in GATE_OPTIONS:
         needs["kind"] = ("convert",) if name in _ONLY_CONVERTING else ("convert", "verify")
-    changed = (Options().model_copy(update={other: x}) for other in Options.model_fields for x in _values(other))
+    choices = [(other, x) for other in Options.model_fields for x in _values(other)]
+    changes = (each for count in (1, 2) for each in itertools.combinations(choices, count))
+    changed = (Options().model_copy(update=dict(each)) for each in changes)
     effective = next(each for each in changed if name not in each.inapplicable)
     for other in Options.model_fields:
         values = _values(other)

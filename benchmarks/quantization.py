@@ -50,8 +50,8 @@ class Subject:
         flags = ["--saved-model", folder / "saved", "--opset", "18", "--output", self.floats[".onnx"]]
         subprocess.run([sys.executable, "-m", "tf2onnx.convert", *flags], check=True, capture_output=True)
 
-    def _convert(self, path, mode="none", samples=()):
-        options = Options(backend="direct", parity="off", quantize=mode)
+    def _convert(self, path, mode="none", samples=(), **others):
+        options = Options(backend="direct", parity="off", quantize=mode, **others)
         return emitter.convert(self.artifact, path, options, samples=samples)
 
     def ours(self, mode, path):
@@ -59,6 +59,9 @@ class Subject:
 
     def ours_without_samples(self, mode, path):
         self._convert(path, mode)
+
+    def ours_for_latency(self, mode, path):
+        self._convert(path, mode, [self.folder / "samples.npz"], optimize_for="latency")
 
     def litert(self, mode, path):
         tool = quantizer.Quantizer(str(self.floats[".tflite"]), RECIPES[mode]())
@@ -114,6 +117,7 @@ class Feed(quantization.CalibrationDataReader):
 TOOLS = {
     "jax2tflite": (Subject.ours, ".tflite", MODES),
     "Without samples": (Subject.ours_without_samples, ".tflite", MODES[:2]),
+    "`optimize_for=latency`": (Subject.ours_for_latency, ".tflite", ["int4_weights"]),
     "litert-quantizer": (Subject.litert, ".tflite", MODES),
     "ONNX Runtime": (Subject.onnx, ".onnx", MODES),
 }

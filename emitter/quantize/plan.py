@@ -11,7 +11,7 @@ from jax2tflite.emitter import targets
 from jax2tflite.emitter.ir import ops
 from jax2tflite.emitter.ir.grids import is_from_integers
 from jax2tflite.emitter.passes.quantize import hazards
-from jax2tflite.emitter.passes.quantize.patterns import FEW_CHANNELS, INT4_BLOCK
+from jax2tflite.emitter.passes.quantize.patterns import INT4_BLOCK
 from jax2tflite.emitter.quantize import islands, saturation, sensitivity
 from jax2tflite.emitter.quantize.graph import MOVES, Graph, Place, is_plain_layer, keeps_channels, weights_of
 from jax2tflite.emitter.tflite import Operator, shape_of, size_of, type_of
@@ -181,7 +181,7 @@ class Planner:
         if place not in self._low_snr:
             if precision == "int4" and self._takes_int4(op, weights):
                 return Choice(Method.DYNAMIC_INT4)
-            is_faster_in_float = self._target.widens_weights and shape_of(weights)[-1] <= FEW_CHANNELS
+            is_faster_in_float = self._target.widens_weights and sensitivity.is_thin_convolution(op)
             if op.name == "FULLY_CONNECTED" or (op.name == "CONV_2D" and keeps_channels(op) and not is_faster_in_float):
                 return Choice(Method.DYNAMIC)
         # XNNPACK has no dynamic kernel for the rest, and its float kernels are faster than the builtin ones.

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from jax2tflite.emitter.ir import reachable
+from jax2tflite.emitter.passes.quantize.patterns import FEW_CHANNELS
 from jax2tflite.emitter.quantize.graph import Graph, Place, data_of, place_of, weights_of
-from jax2tflite.emitter.tflite import Operator, size_of, sizes_of
+from jax2tflite.emitter.tflite import Operator, shape_of, size_of, sizes_of
 
 _FIRST_SHARE, _INT8_SHARE, _KEYS_AND_VALUES_SHARE = 1 / 100, 1 / 10, 1 / 15
 """The largest share of the model's weights that each kind of layer may have."""
@@ -19,12 +20,18 @@ _MEMORY_BOUND_ROWS = 2
 def on_raw_inputs(graph: Graph, layers: Sequence[Operator]) -> list[Place]:
     """Most of an image or a sound is smooth, and a first layer's weights cancel that. Their rounding errors do not.
 
-    Only where it is as small a part of the work, since it then computes in float.
+    Only where it is as small a part of the work, since it then computes in float, as a thin convolution does anyway.
     """
     raw = graph.raw()
     first = [op for op in layers if data_of(op) in raw]
-    is_small = _weights(first) <= _FIRST_SHARE * _weights(layers) and work(first) <= 4 * _FIRST_SHARE * work(layers)
+    slowed = [op for op in first if not is_thin_convolution(op)]
+    is_small = _weights(first) <= _FIRST_SHARE * _weights(layers) and work(slowed) <= 4 * _FIRST_SHARE * work(layers)
     return list(map(place_of, first)) if is_small else []
+
+
+def is_thin_convolution(op: Operator) -> bool:
+    """Whether it has so few input channels that it is faster in float than in int8."""
+    return op.name == "CONV_2D" and shape_of(weights_of(op))[-1] <= FEW_CHANNELS
 
 
 def worth_int8(graph: Graph, layers: Sequence[Operator]) -> list[Place]:

@@ -60,6 +60,14 @@ def test_with_float_data_the_weights_are_widened_on_loading():
     assert report.quantization.weight_bytes["int8"] == 7 * 7 * 3 * 64
 
 
+def test_a_thin_first_layer_with_few_of_the_weights_gets_float16_however_much_work_it_does():
+    def classify(image):
+        return jax.nn.relu(conv(image, weight(5, 5, 3, 16))).reshape(1, -1) @ weight(16 * 16 * 16, 32)
+
+    _, report = Subject(classify, (rand(1, 16, 16, 3),)).convert(quantize="int8_weights")
+    assert list(report.quantization.recipe.values()) == ["float16", "int8"]
+
+
 def mobile_block():
     def block(x):
         for seed in range(4):

@@ -68,6 +68,12 @@ class Transpose(Movement, numpy=lambda x, order: x.transpose(order)):
     x: Value
     order: tuple[int, ...]
 
+    @property
+    def is_a_reshape(self) -> bool:
+        """Whether it moves only axes of size 1."""
+        others = [axis for axis in self.order if self.x.shape[axis] != 1]
+        return others == sorted(others)
+
     def infer(self) -> Type:
         self.require(sorted(self.order) == list(range(self.x.rank)), "each axis once")
         return tuple(self.x.shape[axis] for axis in self.order), self.x.dtype

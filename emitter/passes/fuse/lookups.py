@@ -12,6 +12,7 @@ _MOST_OPS = 48
 @dataclasses.dataclass(frozen=True)
 class Lookup:
     tables: list[Value]
+    """Constants, or values computed from constants alone."""
     index: Value
     length: int
     """The tables' number of rows."""
@@ -26,7 +27,7 @@ class Lookup:
             if (x := pending.pop()).is_constant or x in seen:
                 continue
             seen.add(x)
-            if isinstance(x, ops.Gather) and x.x.is_constant and x.axis == 0:
+            if isinstance(x, ops.Gather) and x.x.is_fixed and x.axis == 0:
                 gathers.append(x)
             elif isinstance(x, ops.Select) and x.no.scalar is not None:
                 masks.add(b.reshape(x.condition, (x.condition.size,)))
@@ -62,7 +63,7 @@ class Lookup:
             outer, row = parts
             merged = len(outer) - 1
             match x:
-                case ops.Gather(table, axis=0) if table.is_constant:
+                case ops.Gather(table, axis=0) if table.is_fixed:
                     return b.slice_axis(table, 0, 0, count)
                 case ops.Select(mask, yes, no) if mask.shape == (*outer, *[1] * len(row)) and yes.shape == x.shape:
                     return operand(yes, outer) if is_valid else b.broadcast_to(no, (count, *row))

@@ -56,7 +56,7 @@ def dequantized_rows(node: ops.Mul | ops.Div) -> Value | None:
     if node.dtype != F32 or node.is_fixed or not (lookup := Lookup.of(node)):
         return None
     count = lookup.length * (node.size // lookup.index.size)
-    if not any(_holds_integers(table, count) and not table.is_small for table in lookup.tables):
+    if not any(_holds_integers(table, count) and not table.is_small for table in walk(lookup.tables)):
         return None
     if not (table := lookup.rebuilt(node, is_valid=True)) or not (filled := lookup.rebuilt(node, is_valid=False)):
         return None

@@ -134,7 +134,7 @@ def _transpose(node: ops.Transpose, *, most: int) -> Value | None:
     x = node.x
     kept = [axis for axis, size in enumerate(x.shape) if size != 1]
     order = [kept.index(axis) for axis in node.order if axis in kept]
-    if order == sorted(order):
+    if node.is_a_reshape:
         return b.reshape(x, node.shape)
     if node.rank <= _BROADCASTING:
         return None

@@ -42,11 +42,19 @@ def _rescaled_product(node: Mul | Div, *, keeps_nan: bool) -> Value | None:
         if node.dtype != F32 or node.is_fixed or not (found := _unrounded(product)):
             continue
         factor, constant = scale.inputs if isinstance(scale, Mul) and scale.y.is_constant else (scale, None)
-        if found.sums and factor is found.factor and not isinstance(node, found.op):
+        is_same = factor.shape == found.factor.shape and _before_reshapes(factor) is _before_reshapes(found.factor)
+        if found.sums and is_same and not isinstance(node, found.op):
             result = node.on([found.plain, constant]) if constant else found.plain
             # A row that is not finite gave NaN, which the kernel would lose.
             return result + found.sums * 0 if keeps_nan else result
     return None
+
+
+def _before_reshapes(x: Value) -> Value:
+    """Keras 3.15's EinsumDense transposes the factors' axes of size 1."""
+    while isinstance(x, ops.Reshape) or (isinstance(x, ops.Transpose) and x.is_a_reshape):
+        x = x.x
+    return x
 
 
 def _unrounded(value: Value) -> _Scaled | None:

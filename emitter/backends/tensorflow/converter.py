@@ -112,7 +112,9 @@ def _value_of(tensor: Any, named: list[Value]) -> Value | None:
     if not numbers:
         return None
     value = named[max(numbers)]
-    same_shape = dims.declared(value.shape) == sizes_of(tensor)
+    # The converter forgets all the sizes of a slice that has a computed end.
+    is_a_slice = re.fullmatch(rb"v\d+/StridedSlice", tensor.name) and sizes_of(tensor) == (-1,) * value.rank
+    same_shape = is_a_slice or dims.declared(value.shape) == sizes_of(tensor)
     return value if same_shape and tensor.type == type_code(value.dtype) else None
 
 

@@ -6,9 +6,11 @@ from jax2tflite.emitter.tflite import ModelFile, Operator, new_operator, operato
 
 
 def use_fast_kernels(model: ModelFile) -> None:
-    rounded = {op.outputs[0] for op in operators(model) if op.name == "ROUND"}
+    rounded = set()
     for op in operators(model):
-        if op.name in ("SLICE", "STRIDED_SLICE") and _takes_first_rows(op):
+        if op.name == "ROUND" or (op.name in ("RESHAPE", "TRANSPOSE") and op.inputs[0] in rounded):
+            rounded.add(op.outputs[0])
+        elif op.name in ("SLICE", "STRIDED_SLICE") and _takes_first_rows(op):
             # STRIDED_SLICE copies an element at a time. SLICE's result is in the arena unless its operand is resizable.
             op.inputs[0].shapeSignature = None
             _replace(op, "SLICE", op.raw.inputs[:3])

@@ -4,11 +4,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
 
 from jax2tflite.schemas import InvalidOption, Options
 from tests.emitter.language import tiny
 from tests.emitter.language.tiny import HEADS, SHARED, WIDTH, exported, inputs, sizes, spec
+from tests.support import BUILTINS, Model
 
 GROUPS = HEADS // SHARED
 
@@ -134,6 +136,20 @@ def test_rows_past_the_last_token_are_not_read(tmp_path, attend, mask, rows, tur
 @pytest.mark.parametrize("mask", ["looking ahead", "without its own row", "weak", "capped afterwards"])
 def test_a_mask_that_is_not_causal_reads_all_rows(tmp_path, mask):
     assert reads_all(converted(tmp_path, model(mask=mask), parity="off"))
+
+
+@pytest.mark.parametrize(("backend", "rows"), [("direct", None), ("tf", None), ("tf", 300)])
+def test_the_int8_cache_is_read_and_written_by_the_fast_kernels(tmp_path, backend, rows):
+    converted(tmp_path, model(), rows, parity="off", quantize="int8_weights", backend=backend)
+    content = (tmp_path / "model.litertlm").read_bytes()
+    unpacked = Model(content[content.index(b"TFL3") - 4 :]).unpacked
+    on_int8 = {
+        BUILTINS[unpacked.operatorCodes[op.opcodeIndex].builtinCode]
+        for graph in unpacked.subgraphs
+        for op in graph.operators
+        if any(graph.tensors[i].type == schema.TensorType.INT8 for i in (op.inputs[0], op.outputs[0]))
+    }
+    assert {"SLICE", "QUANTIZE", "DEQUANTIZE"} <= on_int8 and not {"STRIDED_SLICE", "CAST"} & on_int8
 
 
 def types_in(report):

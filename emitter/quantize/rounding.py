@@ -110,9 +110,8 @@ def _to_int4(data: Array, moments: Sequence[Moments], in_blocks: bool = True) ->
     if not in_blocks:
         # The builtin kernel for scales by channel overflows on -8.
         widest = np.maximum(np.abs(data).max(1) / 7, 1e-12)
-        scales = _best_scales(data[:, None], np.multiply.outer(_ROW_SHRINKINGS, widest)[..., None], importance, -7)[
-            :, 0
-        ]
+        candidates = np.multiply.outer(_ROW_SHRINKINGS, widest)[..., None]
+        scales = _best_scales(data[:, None], candidates, importance, -7)[:, 0]
         scaled = data / scales[:, None]
         integers = feedback.to_integers(scaled, moments, 7) if has_feedback else _nearest(scaled, -7).astype(np.int8)
     elif has_feedback:

@@ -43,7 +43,7 @@ def _has_fast_floats(options: Options) -> bool:
     return _has_float_data(options) and is_fast(options)
 
 
-def _is_for_xnnpack(options: Options) -> bool:
+def _has_fast_floats_or_int8(options: Options) -> bool:
     return _has_fast_floats(options) or (whole_integer.is_for_xnnpack(options) and is_fast(options))
 
 
@@ -77,7 +77,12 @@ TARGET = Target(
         Pass("sink reshapes of attention scores", SELECTED, Rules(scores), when=_has_float_data),
         Pass("fuse batch norms", SELECTED, _BATCH_NORMS, when=_is_fast_float),
         Pass("flatten patch embeddings", SELECTED, Rules(substitutions.patches_as_rows), when=_has_fast_floats),
-        Pass("split large depthwise filters", SELECTED, Rules(substitutions.depthwise_in_pieces), when=_is_for_xnnpack),
+        Pass(
+            "split large depthwise filters",
+            SELECTED,
+            Rules(substitutions.depthwise_in_pieces),
+            when=_has_fast_floats_or_int8,
+        ),
         Pass("upsample by gathers", SELECTED, Rules(substitutions.nearest_by_gathers), when=_has_fast_floats),
         Pass("merge gate additions", SELECTED, Rules(cleanup.merge_gate_additions), when=_has_float_data),
         Pass("stack results in blocks", SELECTED, blocks.stack_in_blocks, when=_has_float_data),
